@@ -1,0 +1,3 @@
+defaults: [pyg, _self_]
+kind: Planetoid
+name: CiteSeer

@@ -1,0 +1,3 @@
+defaults: [pyg, _self_]
+kind: Coauthor
+name: CS

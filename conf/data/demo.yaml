@@ -1,0 +1,5 @@
+# A generated graph on which cut edges matter.
+reader: demo
+nodes: 4000
+split: null      # [train, val, test] shares; null is 60/20/20
+normalize: none  # or row: each node's features sum to 1

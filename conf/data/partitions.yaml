@@ -1,0 +1,3 @@
+# The folders that `fedgraph partition` or `fedgraph import` wrote.
+reader: partitions
+root: ???

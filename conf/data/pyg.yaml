@@ -1,0 +1,6 @@
+reader: pyg
+kind: ???        # a class in torch_geometric.datasets
+name: null       # its name argument
+root: data       # its root argument; only what is missing is downloaded
+split: null      # [train, val, test] shares; null keeps the data set's split, or is 60/20/20 without one
+normalize: none  # or row: each node's features sum to 1

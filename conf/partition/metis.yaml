@@ -1,0 +1,2 @@
+name: metis
+halo_hops: 1  # hops of structure that each partition stores

@@ -1,0 +1,2 @@
+name: random
+halo_hops: 1  # hops of structure that each partition stores

@@ -1,0 +1,1 @@
+"""Graphs, their partitions, and the partition file format."""

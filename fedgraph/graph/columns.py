@@ -1,0 +1,140 @@
+"""A column holds one row for each node or edge: a dense array, sparse rows or text."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal, NamedTuple, Self, TypeVar
+
+import numpy as np
+
+from fedgraph.kernels.segments import copy_segments, offsets, segment_ids
+from fedgraph.settings import Natural, Settings
+
+# Up to this share of non-zeros, indices and values take less room than the dense matrix.
+SPARSE_BELOW = 0.4
+
+
+@dataclass(frozen=True, eq=False)
+class SparseRows:
+    """A CSR matrix with int64 offsets and int32 indices."""
+
+    indptr: np.ndarray
+    indices: np.ndarray
+    values: np.ndarray
+    width: int
+
+    @classmethod
+    def from_dense(cls, matrix: np.ndarray) -> Self:
+        rows, columns = np.nonzero(matrix)
+        indptr = offsets(np.bincount(rows, minlength=len(matrix)))
+        return cls(indptr, columns.astype(np.int32), matrix[rows, columns], matrix.shape[1])
+
+    def __len__(self) -> int:
+        return len(self.indptr) - 1
+
+    def dense(self) -> np.ndarray:
+        matrix = np.zeros((len(self), self.width), self.values.dtype)
+        matrix[segment_ids(self.indptr), self.indices] = self.values
+        return matrix
+
+
+@dataclass(frozen=True, eq=False)
+class Text:
+    """Strings as UTF-8 bytes, end to end."""
+
+    indptr: np.ndarray
+    values: np.ndarray
+
+    @classmethod
+    def of(cls, strings: Iterable[str]) -> Self:
+        encoded = [string.encode() for string in strings]
+        lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
+        return cls(offsets(lengths), np.frombuffer(b"".join(encoded), np.uint8))
+
+    @classmethod
+    def of_integers(cls, integers: np.ndarray) -> Self:
+        digits = integers.astype("S20").view(np.uint8).reshape(-1, 20)
+        return cls(offsets(np.count_nonzero(digits, axis=1)), digits[digits != 0])
+
+    def __len__(self) -> int:
+        return len(self.indptr) - 1
+
+    def tolist(self) -> list[str]:
+        data = self.values.tobytes()
+        return [data[start:end].decode() for start, end in pairwise(self.indptr.tolist())]
+
+
+Column = np.ndarray | SparseRows | Text
+AnyColumn = TypeVar("AnyColumn", bound=Column)
+
+
+class ColumnSpec(Settings):
+    """What all rows of a column have in common. `shape` is that of one row."""
+
+    layout: Literal["dense", "sparse", "text"]
+    dtype: str
+    shape: tuple[Natural, ...]
+
+
+def spec_of(column: Column) -> ColumnSpec:
+    if isinstance(column, SparseRows):
+        return ColumnSpec(layout="sparse", dtype=column.values.dtype.name, shape=(column.width,))
+    if isinstance(column, Text):
+        return ColumnSpec(layout="text", dtype="uint8", shape=())
+    return ColumnSpec(layout="dense", dtype=column.dtype.name, shape=column.shape[1:])
+
+
+def compact(matrix: np.ndarray) -> np.ndarray | SparseRows:
+    """The matrix in whichever layout suits its share of zeros."""
+    return SparseRows.from_dense(matrix) if np.count_nonzero(matrix) < SPARSE_BELOW * matrix.size else matrix
+
+
+def to_arrays(column: Column) -> dict[str, np.ndarray]:
+    if isinstance(column, np.ndarray):
+        return {"values": column}
+    return {name: part for name, part in vars(column).items() if isinstance(part, np.ndarray)}
+
+
+def from_arrays(spec: ColumnSpec, arrays: Mapping[str, np.ndarray]) -> Column:
+    if spec.layout == "sparse":
+        return SparseRows(arrays["indptr"], arrays["indices"], arrays["values"], spec.shape[0])
+    return Text(arrays["indptr"], arrays["values"]) if spec.layout == "text" else arrays["values"]
+
+
+def size_of(column: Column) -> int:
+    return sum(array.nbytes for array in to_arrays(column).values())
+
+
+class Piece(NamedTuple):
+    """`column[rows]`, bound for `places` of a merged column."""
+
+    column: Column
+    rows: np.ndarray
+    places: np.ndarray
+
+
+def merge(count: int, pieces: Sequence[Piece]) -> Column:
+    """A column of `count` rows, put together from pieces of one layout. Rows that none fills are zero."""
+    first = pieces[0].column
+    sources = [to_arrays(piece.column) for piece in pieces]
+    if isinstance(first, np.ndarray):
+        out = np.zeros((count, *first.shape[1:]), first.dtype)
+        for piece, source in zip(pieces, sources, strict=True):
+            copy_segments(source["values"], piece.rows, np.ones(len(piece.rows), np.int64), out, piece.places)
+        return out
+    lengths = np.zeros(count, np.int64)
+    for piece, source in zip(pieces, sources, strict=True):
+        lengths[piece.places] = source["indptr"][piece.rows + 1] - source["indptr"][piece.rows]
+    indptr = offsets(lengths)
+    merged = {name: np.empty(indptr[-1], part.dtype) for name, part in sources[0].items() if name != "indptr"}
+    for piece, source in zip(pieces, sources, strict=True):
+        starts, sizes, places = source["indptr"][piece.rows], lengths[piece.places], indptr[piece.places]
+        for name, out in merged.items():
+            copy_segments(source[name], starts, sizes, out, places)
+    return from_arrays(spec_of(first), {"indptr": indptr, **merged})
+
+
+def take(column: AnyColumn, rows: np.ndarray) -> AnyColumn:
+    if isinstance(column, np.ndarray):
+        return np.take(column, rows, axis=0)
+    return merge(len(rows), [Piece(column, rows, np.arange(len(rows)))])  # type: ignore[return-value]

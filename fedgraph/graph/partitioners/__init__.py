@@ -1,0 +1,90 @@
+"""Ways to give each node of a pooled graph an owner."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
+
+import numpy as np
+from pydantic import Field
+
+from fedgraph.errors import InputError
+from fedgraph.graph.graph import Graph
+from fedgraph.graph.partition import Partition
+from fedgraph.graph.splitting import Assignment, split
+from fedgraph.registry import Component, Registry
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+DEFAULT_CLIENTS = 3
+
+
+@dataclass(frozen=True)
+class Untyped:
+    """A graph's nodes of all types in one numbering: type by type, each in key order.
+
+    Partitioners work on this, so that the order of the input cannot change their answer.
+    """
+
+    graph: Graph
+
+    def __len__(self) -> int:
+        return sum(map(len, self.graph.nodes.values()))
+
+    def values(self, by_type: dict[str, np.ndarray]) -> np.ndarray:
+        return np.concatenate([by_type[name][order] for name, order in self.graph.key_orders.items()])
+
+    def numbers(self) -> dict[str, np.ndarray]:
+        """Each node's number, by type and position in the input."""
+        numbers, start = {}, 0
+        for name, order in self.graph.key_orders.items():
+            numbers[name] = start + np.argsort(order)
+            start += len(order)
+        return numbers
+
+    def adjacency(self) -> "csr_array":
+        """Symmetric, without self-loops or repeats."""
+        from scipy.sparse import csr_array
+
+        numbers = self.numbers()
+        matrix = csr_array((len(self), len(self)), dtype=bool)
+        for edge_type, edges in self.graph.edges.items():
+            sources, targets = (
+                numbers[edge_type.source][edges.sources],
+                numbers[edge_type.target][edges.targets],
+            )
+            matrix += csr_array((sources != targets, (sources, targets)), shape=matrix.shape)
+        matrix += matrix.T
+        matrix.eliminate_zeros()
+        matrix.sort_indices()
+        return matrix
+
+
+class Partitioner(Component):
+    halo_hops: Annotated[int, Field(ge=1, le=16)]
+
+    def owners(self, nodes: Untyped, clients: int, seed: int) -> np.ndarray:
+        """A client's number for each node."""
+        raise NotImplementedError
+
+    def assign(self, graph: Graph, clients: int | None, seed: int) -> Assignment:
+        nodes, clients = Untyped(graph), clients or DEFAULT_CLIENTS
+        if clients > len(nodes):
+            raise InputError(
+                f"clients={clients} is more than the graph's {len(nodes)} nodes. Every client needs a node: "
+                "lower clients."
+            )
+        owners = self.owners(nodes, clients, seed) if clients > 1 else np.zeros(len(nodes), np.int64)
+        sizes = np.bincount(owners, minlength=clients)
+        for empty in np.flatnonzero(sizes == 0):
+            largest = sizes.argmax()
+            owners[np.argmax(owners == largest)] = empty
+            sizes[largest] -= 1
+        names = tuple(f"client-{i}" for i in range(clients))
+        return Assignment(names, {name: owners[numbers] for name, numbers in nodes.numbers().items()})
+
+    def split(self, graph: Graph, clients: int | None, seed: int) -> Iterator[Partition]:
+        return split(graph, self.assign(graph, clients, seed), self.halo_hops)
+
+
+partitioners: Registry[Partitioner] = Registry("partition", __name__)

@@ -1,0 +1,72 @@
+"""What all partitions of a graph agree on: its types, its columns and what is to be predicted."""
+
+from typing import Any, Literal, NamedTuple
+
+from fedgraph.graph.columns import ColumnSpec
+from fedgraph.settings import Settings
+
+
+class EdgeType(NamedTuple):
+    source: str
+    relation: str
+    target: str
+
+
+# A graph with one type of node and edge uses these.
+NODE = "node"
+EDGE = EdgeType(NODE, "to", NODE)
+
+# Columns with a meaning. Others are carried along.
+FEATURES = "x"  # float32 [nodes, width], dense or sparse
+LABEL = "y"  # see Target
+SPLIT = "split"  # uint8, a sum of SPLITS' flags
+SPLITS = {"train": 1, "val": 2, "test": 4}
+
+
+class Target(Settings):
+    """What the label column of `node_type` holds.
+
+    class: int64 [nodes], an index into `names`, or -1 for no label.
+    multilabel: float32 [nodes, names] of 0 and 1, or NaN for no label.
+    regression: float32 [nodes, names] in the user's units, or NaN for no label.
+    """
+
+    node_type: str
+    kind: Literal["class", "multilabel", "regression"]
+    names: tuple[str, ...]
+
+
+class EdgeSchema(Settings):
+    type: EdgeType
+    columns: dict[str, ColumnSpec]
+
+
+class Schema(Settings):
+    """`encoding` says how the source's values became features; it is plain data that its reader owns."""
+
+    nodes: dict[str, dict[str, ColumnSpec]]
+    edges: tuple[EdgeSchema, ...]
+    target: Target | None
+    encoding: dict[str, Any]
+
+    def difference(self, other: "Schema") -> str | None:
+        """The first thing that a model relies on in which `other` differs, in words."""
+        return _difference(self._for_models(), other._for_models(), "schema")
+
+    def _for_models(self) -> dict[str, Any]:
+        return {
+            "features": {
+                node_type: list(columns[FEATURES].shape) if FEATURES in columns else None
+                for node_type, columns in self.nodes.items()
+            },
+            "edge types": [list(edges.type) for edges in self.edges],
+            "target": self.target and self.target.plain(),
+            "encoding": self.encoding,
+        }
+
+
+def _difference(ours: Any, theirs: Any, where: str) -> str | None:
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        found = (_difference(ours.get(key), theirs.get(key), f"{where}.{key}") for key in ours | theirs)
+        return next(filter(None, found), None)
+    return None if ours == theirs else f"{where} is {theirs!r:.120}, not {ours!r:.120}"

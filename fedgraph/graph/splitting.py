@@ -1,0 +1,152 @@
+"""From a graph and its nodes' owners to partitions, and back."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from fedgraph.graph.book import Book
+from fedgraph.graph.columns import Column, Piece, Text, merge, take
+from fedgraph.graph.graph import Edges, Graph, Nodes
+from fedgraph.graph.keys import node_keys
+from fedgraph.graph.partition import EdgePart, NodePart, Partition
+from fedgraph.graph.schema import EdgeType
+from fedgraph.kernels.segments import offsets, segment_ids, segment_positions
+
+_UNSEEN = 255
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """`owners[node_type][position]` indexes `clients`, which is in name order."""
+
+    clients: tuple[str, ...]
+    owners: dict[str, np.ndarray]
+
+
+class _Csc(NamedTuple):
+    """The whole graph's edges of one type, with nodes numbered by their rank in key order."""
+
+    indptr: np.ndarray
+    sources: np.ndarray
+    rows: np.ndarray
+
+
+def _index_type(limit: int) -> type:
+    return np.int32 if limit < 2**31 else np.int64
+
+
+def _sorted_edges(graph: Graph, edge_type: EdgeType) -> _Csc:
+    edges = graph.edges[edge_type]
+    source_ranks, target_ranks = (
+        np.argsort(graph.key_orders[end]).astype(_index_type(len(graph.nodes[end])))
+        for end in (edge_type.source, edge_type.target)
+    )
+    sources, targets = source_ranks[edges.sources], target_ranks[edges.targets]
+    rows = np.argsort(targets.astype(np.int64) * len(source_ranks) + sources, kind="stable")
+    indptr = offsets(np.bincount(targets, minlength=len(target_ranks)))
+    return _Csc(indptr, sources[rows], rows.astype(_index_type(len(rows))))
+
+
+def split(graph: Graph, assignment: Assignment, halo_hops: int = 1) -> Iterator[Partition]:
+    """Yield each client's partition, one at a time."""
+    orders, schema = graph.key_orders, graph.schema
+    owners = {name: assignment.owners[name][order].astype(np.int32) for name, order in orders.items()}
+    cscs = {edge_type: _sorted_edges(graph, edge_type) for edge_type in graph.edges}
+
+    fingerprint = hashlib.sha256(json.dumps(assignment.clients).encode())
+    for name, order in orders.items():
+        fingerprint.update(graph.keys[name][order].tobytes() + owners[name].tobytes())
+    for csc in cscs.values():
+        fingerprint.update(csc.indptr.data)
+        fingerprint.update(csc.sources.data)
+
+    for index, client in enumerate(assignment.clients):
+        hops = _hops({name: of_type == index for name, of_type in owners.items()}, cscs, halo_hops)
+        ranks = {
+            name: np.concatenate([np.flatnonzero(hop == 0), np.flatnonzero((hop > 0) & (hop != _UNSEEN))])
+            for name, hop in hops.items()
+        }
+        nodes = {}
+        for name, known in ranks.items():
+            rows, hop, whole = orders[name][known], hops[name][known], graph.nodes[name]
+            book = Book(graph.keys[name][rows], owners[name][known], take(whole.ids, rows))
+            nodes[name] = NodePart(book, hop, rows[hop == 0], _take_all(whole.columns, rows[hop == 0]))
+        edges = {}
+        for edge_type, csc in cscs.items():
+            targets = nodes[edge_type.target]
+            complete = targets.hops < halo_hops
+            packed, positions = segment_positions(csc.indptr, ranks[edge_type.target][complete])
+            degrees = np.zeros(len(complete), np.int64)
+            degrees[complete] = np.diff(packed)
+            indptr, rows = offsets(degrees), csc.rows[positions]
+            local = np.empty(len(owners[edge_type.source]), csc.sources.dtype)
+            local[ranks[edge_type.source]] = np.arange(len(ranks[edge_type.source]))
+            columns = _take_all(graph.edges[edge_type].columns, rows[: indptr[targets.own]])
+            edges[edge_type] = EdgePart(indptr, local[csc.sources[positions]], rows, columns)
+        yield Partition(
+            client, assignment.clients, fingerprint.hexdigest()[:16], halo_hops, schema, nodes, edges
+        )
+
+
+def _take_all(columns: dict[str, Column], rows: np.ndarray) -> dict[str, Column]:
+    return {name: take(column, rows) for name, column in columns.items()}
+
+
+def _hops(own: dict[str, np.ndarray], cscs: dict[EdgeType, _Csc], limit: int) -> dict[str, np.ndarray]:
+    """Each node's distance to an own node along its outgoing edges, up to `limit`."""
+    hops = {name: np.where(mask, 0, _UNSEEN).astype(np.uint8) for name, mask in own.items()}
+    for hop in range(limit):
+        for edge_type, csc in cscs.items():
+            _, positions = segment_positions(csc.indptr, np.flatnonzero(hops[edge_type.target] == hop))
+            reached, distances = csc.sources[positions], hops[edge_type.source]
+            distances[reached[distances[reached] == _UNSEEN]] = hop + 1
+    return hops
+
+
+def assemble(partitions: Sequence[Partition]) -> Graph:
+    """The graph that `split` was given, in its original order."""
+    schema = partitions[0].schema
+
+    def gather(columns: Sequence[Column], places: Sequence[np.ndarray]) -> Column:
+        pieces = [Piece(column, np.arange(len(at)), at) for column, at in zip(columns, places, strict=True)]
+        return merge(sum(map(len, places)), pieces)
+
+    nodes, rows = {}, {}
+    for name, specs in schema.nodes.items():
+        parts = [partition.nodes[name] for partition in partitions]
+        places = [part.rows for part in parts]
+        ids, keys, owners = (
+            gather([getattr(part.book, field) for part in parts], places)
+            for field in ("ids", "keys", "owners")
+        )
+        assert (
+            isinstance(ids, np.ndarray | Text)
+            and isinstance(keys, np.ndarray)
+            and isinstance(owners, np.ndarray)
+        )
+        scoped = not np.array_equal(keys, node_keys(name, ids))
+        nodes[name] = Nodes(
+            ids,
+            {column: gather([part.columns[column] for part in parts], places) for column in specs},
+            take(Text.of(partitions[0].clients), owners) if scoped else None,
+        )
+        rows[name] = Book(keys, owners, ids)
+
+    edges = {}
+    for spec in schema.edges:
+        source, _, target = spec.type
+        stored = [partition.edges[spec.type] for partition in partitions]
+        places = [part.rows[: p.own_edges(spec.type)] for part, p in zip(stored, partitions, strict=True)]
+        ends = np.empty((2, sum(map(len, places))), np.int64)
+        for partition, edge_part, at in zip(partitions, stored, places, strict=True):
+            ends[0, at] = rows[source].find(partition.nodes[source].book.keys[edge_part.sources[: len(at)]])
+            ends[1, at] = partition.nodes[target].rows[segment_ids(edge_part.indptr)[: len(at)]]
+        columns = {
+            column: gather([part.columns[column] for part in stored], places) for column in spec.columns
+        }
+        edges[spec.type] = Edges(ends[0], ends[1], columns)
+    return Graph(nodes, edges, schema.target, schema.encoding)

@@ -1,0 +1,56 @@
+"""Rows of varying length, laid end to end in one array."""
+
+import numpy as np
+
+from fedgraph.kernels import frozen, kernel
+
+
+def offsets(lengths: np.ndarray) -> np.ndarray:
+    indptr = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=indptr[1:])
+    return indptr
+
+
+def segment_ids(indptr: np.ndarray) -> np.ndarray:
+    """For each element, the row that it belongs to."""
+    return np.repeat(np.arange(len(indptr) - 1), np.diff(indptr))
+
+
+def segment_positions(indptr: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The offsets of `rows` laid end to end, and the positions of their elements."""
+    starts = indptr[rows].astype(np.int64)
+    lengths = indptr[rows + 1] - starts
+    packed = offsets(lengths)
+    return packed, np.repeat(starts - packed[:-1], lengths) + np.arange(packed[-1])
+
+
+def filter_offsets(indptr: np.ndarray, keep: np.ndarray) -> np.ndarray:
+    """The offsets that remain when only the elements marked in `keep` do."""
+    return offsets(keep)[indptr]
+
+
+@kernel
+def _copy(
+    source: np.ndarray,
+    starts: np.ndarray,
+    lengths: np.ndarray,
+    out: np.ndarray,
+    places: np.ndarray,
+    size: int,
+) -> None:
+    for i in range(len(starts)):
+        read, write = source[starts[i] * size :], out[places[i] * size :]
+        for byte in range(lengths[i] * size):
+            write[byte] = read[byte]
+
+
+def copy_segments(
+    source: np.ndarray, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray, places: np.ndarray
+) -> None:
+    """`out[places[i]:][:lengths[i]] = source[starts[i]:][:lengths[i]]` along the first axis, for every i."""
+    if out.size == 0 or source.size == 0:
+        return
+    # Bytes, so that one compilation serves every dtype.
+    read, write = frozen(source, out.dtype).reshape(-1).view(np.uint8), out.reshape(-1).view(np.uint8)
+    starts, lengths, places = (frozen(array, np.int64) for array in (starts, lengths, places))
+    _copy(read, starts, lengths, write, places, out.nbytes // len(out))

@@ -1,0 +1,92 @@
+"""Settings are frozen dataclasses, checked against their annotations when they are parsed.
+
+The defaults of built-in components stand in `conf/` alone.
+"""
+
+import dataclasses
+import difflib
+from functools import cache
+from typing import Annotated, Any, ClassVar, TypeVar, dataclass_transform
+
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+
+from fedgraph.errors import InputError
+
+T = TypeVar("T")
+
+Count = Annotated[int, Field(ge=1)]
+Natural = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Seconds = Annotated[float, Field(gt=0, le=30 * 86400)]
+Rate = Annotated[float, Field(ge=0, lt=1)]
+Share = Annotated[float, Field(gt=0, le=1)]
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+class Settings:
+    """Every subclass is a frozen, keyword-only dataclass that refuses unknown keys."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    __pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+
+    def plain(self) -> dict[str, Any]:
+        """The settings as data that JSON and YAML can hold."""
+        return _plain(dataclasses.asdict(self))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+_adapter: Any = cache(TypeAdapter)
+
+
+def parse(kind: type[T], data: Any, prefix: str = "") -> T:
+    """Check plain data against `kind`. `prefix` is the key under which the user knows it."""
+    try:
+        return _adapter(kind).validate_python(data)
+    except ValidationError as error:
+        problems = dict.fromkeys(_explain(problem, prefix) for problem in error.errors()[:5])
+        raise InputError("\n".join(problems)) from None
+
+
+def _explain(problem: Any, prefix: str) -> str:
+    # Pydantic puts the branch of a union, such as "constrained-int", among the keys.
+    parts = [part for part in problem["loc"] if isinstance(part, str) and part.isidentifier()]
+    key = ".".join(filter(None, [prefix, *parts]))
+    if problem["type"] in ("unexpected_keyword_argument", "extra_forbidden"):
+        return f"Unknown setting {key}. See the settings with --cfg job."
+    if problem["type"] == "missing":
+        return f"The setting {key} is missing."
+    return f"{key}={problem['input']!r:.200}: {problem['msg'].removeprefix('Value error, ')}."
+
+
+def pick(kind: type[T], config: dict[str, Any]) -> T:
+    """Parse those keys of a command's configuration that `kind` owns."""
+    names = kind.__dataclass_fields__  # type: ignore[attr-defined]
+    return parse(kind, {key: value for key, value in config.items() if key in names})
+
+
+def suggest(word: str, options: list[str]) -> str:
+    close = difflib.get_close_matches(word, options, n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def require_inert(data: Any, key: str = "settings") -> None:
+    """Refuse data from another machine that holds Hydra's instructions to build or look up something."""
+    if isinstance(data, dict):
+        for name, value in data.items():
+            if name == "_target_":
+                raise InputError(f"{key} holds a _target_. Settings from the server must be plain data.")
+            require_inert(value, f"{key}.{name}")
+    elif isinstance(data, list):
+        for value in data:
+            require_inert(value, key)
+    elif isinstance(data, str) and "${" in data:
+        raise InputError(f"{key} holds an interpolation. Settings from the server must be plain data.")
