@@ -41,6 +41,11 @@ def exact_split(keys: np.ndarray, shares: tuple[float, ...], seed: int) -> np.nd
     return _flags(np.searchsorted(np.cumsum(shares) * len(keys), ranks + 0.5))
 
 
+def time_split(times: np.ndarray, cuts: tuple[float, ...]) -> np.ndarray:
+    """Split flags by time. `cuts` are the last times of the training, validation and test parts."""
+    return _flags(np.searchsorted(cuts, times))
+
+
 def _flags(parts: np.ndarray) -> np.ndarray:
     return np.array([*SPLITS.values(), 0], np.uint8)[parts]
 

@@ -14,11 +14,15 @@ from fedgraph.graph.schema import EdgeSchema, EdgeType, Schema, Target
 
 @dataclass(eq=False)
 class Nodes:
-    """`ids` are the user's own. `scopes` names each node's owner where ids are unique only per owner."""
+    """`ids` are the user's own. `scopes` names each node's owner where ids are unique only per owner.
+
+    `owner_names` are the names by which the user knows the column that became `columns[OWNER]`.
+    """
 
     ids: Ids
     columns: dict[str, Column] = field(default_factory=dict)
     scopes: Text | None = None
+    owner_names: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.ids)

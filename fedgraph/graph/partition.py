@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
@@ -69,7 +69,8 @@ class Partition:
     """`clients` is in name order, and the books' owners index it.
 
     `partitioning` is a fingerprint that all parts of one split share. Every node fewer than `halo_hops`
-    hops away has all its incoming edges here.
+    hops away has all its incoming edges here. `pending` is empty, except in a partition that its owner
+    imported alone: there it holds what joining needs, such as the cut edges that the owner listed.
     """
 
     name: str
@@ -79,6 +80,7 @@ class Partition:
     schema: Schema
     nodes: dict[str, NodePart]
     edges: dict[EdgeType, EdgePart]
+    pending: dict[str, np.ndarray] = field(default_factory=dict)
 
     @cached_property
     def index(self) -> int:

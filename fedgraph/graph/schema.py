@@ -20,6 +20,8 @@ EDGE = EdgeType(NODE, "to", NODE)
 FEATURES = "x"  # float32 [nodes, width], dense or sparse
 LABEL = "y"  # see Target
 SPLIT = "split"  # uint8, a sum of SPLITS' flags
+OWNER = "owner"  # text: the owner that the source names for each node
+TIME = "time"  # float64: seconds since 1970 UTC for dates, else the user's own numbers
 SPLITS = {"train": 1, "val": 2, "test": 4}
 
 

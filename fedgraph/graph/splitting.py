@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedgraph.errors import InputError
 from fedgraph.graph.book import Book
 from fedgraph.graph.columns import Column, Piece, Text, merge, take
 from fedgraph.graph.graph import Edges, Graph, Nodes
 from fedgraph.graph.keys import node_keys
 from fedgraph.graph.partition import EdgePart, NodePart, Partition
-from fedgraph.graph.schema import EdgeType
+from fedgraph.graph.schema import OWNER, EdgeType
 from fedgraph.kernels.segments import offsets, segment_ids, segment_positions
 
 _UNSEEN = 255
@@ -107,8 +108,18 @@ def _hops(own: dict[str, np.ndarray], cscs: dict[EdgeType, _Csc], limit: int) ->
     return hops
 
 
+def _places(rows: list[np.ndarray]) -> list[np.ndarray]:
+    """Owners who imported apart each count their rows from 0, and follow one another in the whole."""
+    if sum(0 in of_owner for of_owner in rows) < 2:
+        return rows
+    starts = offsets(np.array([len(of_owner) for of_owner in rows]))
+    return [start + of_owner for start, of_owner in zip(starts, rows, strict=False)]
+
+
 def assemble(partitions: Sequence[Partition]) -> Graph:
-    """The graph that `split` was given, in its original order."""
+    """The graph that `split` was given, in its original order, or that of partitions that have joined."""
+    if any(partition.pending for partition in partitions):
+        raise InputError("Imported partitions form one graph only after they have joined.")
     schema = partitions[0].schema
 
     def gather(columns: Sequence[Column], places: Sequence[np.ndarray]) -> Column:
@@ -118,7 +129,7 @@ def assemble(partitions: Sequence[Partition]) -> Graph:
     nodes, rows = {}, {}
     for name, specs in schema.nodes.items():
         parts = [partition.nodes[name] for partition in partitions]
-        places = [part.rows for part in parts]
+        places = _places([part.rows for part in parts])
         ids, keys, owners = (
             gather([getattr(part.book, field) for part in parts], places)
             for field in ("ids", "keys", "owners")
@@ -129,22 +140,22 @@ def assemble(partitions: Sequence[Partition]) -> Graph:
             and isinstance(owners, np.ndarray)
         )
         scoped = not np.array_equal(keys, node_keys(name, ids))
-        nodes[name] = Nodes(
-            ids,
-            {column: gather([part.columns[column] for part in parts], places) for column in specs},
-            take(Text.of(partitions[0].clients), owners) if scoped else None,
-        )
+        columns = {column: gather([part.columns[column] for part in parts], places) for column in specs}
+        named = columns.get(OWNER)
+        scopes = named if isinstance(named, Text) else take(Text.of(partitions[0].clients), owners)
+        nodes[name] = Nodes(ids, columns, scopes if scoped else None)
         rows[name] = Book(keys, owners, ids)
 
     edges = {}
     for spec in schema.edges:
         source, _, target = spec.type
         stored = [partition.edges[spec.type] for partition in partitions]
-        places = [part.rows[: p.own_edges(spec.type)] for part, p in zip(stored, partitions, strict=True)]
+        places = _places([p.edges[spec.type].rows[: p.own_edges(spec.type)] for p in partitions])
         ends = np.empty((2, sum(map(len, places))), np.int64)
         for partition, edge_part, at in zip(partitions, stored, places, strict=True):
             ends[0, at] = rows[source].find(partition.nodes[source].book.keys[edge_part.sources[: len(at)]])
-            ends[1, at] = partition.nodes[target].rows[segment_ids(edge_part.indptr)[: len(at)]]
+            targets = rows[target].find(partition.nodes[target].book.keys)
+            ends[1, at] = targets[segment_ids(edge_part.indptr)[: len(at)]]
         columns = {
             column: gather([part.columns[column] for part in stored], places) for column in spec.columns
         }

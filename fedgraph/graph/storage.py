@@ -63,6 +63,7 @@ def _arrays(partition: Partition) -> Iterator[tuple[str, np.ndarray]]:
         edges = partition.edges[spec.type]
         csc: dict[str, Column] = {"indptr": edges.indptr, "sources": edges.sources, "rows": edges.rows}
         yield from named(f"edges{i}", csc, [edges.columns[name] for name in spec.columns])
+    yield from named("pending", dict(partition.pending), [])
 
 
 def save_partition(partition: Partition, folder: Path) -> None:
@@ -166,6 +167,11 @@ def open_partition(folder: Path) -> Partition:
         manifest.schema,
         nodes,
         edges,
+        {
+            name.removeprefix("pending."): parts["values"]
+            for name, parts in stored.items()
+            if name.startswith("pending.")
+        },
     )
 
 
