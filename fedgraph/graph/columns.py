@@ -136,5 +136,5 @@ def merge(count: int, pieces: Sequence[Piece]) -> Column:
 
 def take(column: AnyColumn, rows: np.ndarray) -> AnyColumn:
     if isinstance(column, np.ndarray):
-        return np.take(column, rows, axis=0)
+        return np.take(column, rows, axis=0)  # type: ignore[return-value]
     return merge(len(rows), [Piece(column, rows, np.arange(len(rows)))])  # type: ignore[return-value]

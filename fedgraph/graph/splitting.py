@@ -36,7 +36,7 @@ class _Csc(NamedTuple):
     rows: np.ndarray
 
 
-def _index_type(limit: int) -> type:
+def _index_type(limit: int) -> type[np.signedinteger]:
     return np.int32 if limit < 2**31 else np.int64
 
 

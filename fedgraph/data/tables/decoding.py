@@ -60,6 +60,9 @@ def to_utf8(path: Path, data: bytes, encoding: str | None) -> bytes:
         raise InputError(f"{path} is neither text nor Parquet. Save the table as CSV, or set data.encoding.")
     if b"\r" in data:
         data = data.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    if data.startswith(b"```"):
+        # A Markdown fence. Its first line stays, blank, so that lines keep their numbers.
+        data = b"\n" + data.partition(b"\n")[2].rstrip().removesuffix(b"```")
     return data.removesuffix(b"\x1a")
 
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 import polars as pl
@@ -43,7 +44,7 @@ class _Column(NamedTuple):
         return pl.concat([values.without(table[name], self.nulls).alias("") for table, name in self.parts])
 
     def names(self) -> pl.Series:
-        return pl.concat([values.names(table, name, self.nulls).alias("") for table, name in self.parts])
+        return pl.concat([values.categories(table, name, self.nulls).alias("") for table, name in self.parts])
 
 
 def draft_schema(owners: Sequence[Tables], *, scaling: bool = False) -> TableSchema:
@@ -250,8 +251,10 @@ def _label(inputs: list[Inputs], nulls: tuple[str, ...], options: Tables) -> Lab
             f"{where} has {len(classes)} different values in {len(cells)} rows, such as {some(classes, 3)}. "
             "Name another column with data.label, or set data.label_kind=class if these are classes."
         )
-    if len({name.casefold() for name in classes}) < len(classes):
-        log.warning("%s: some classes differ only in letter case, and stay apart: %s.", where, some(classes))
+    if len({normalize("NFKC", name).casefold().rstrip(".") for name in classes}) < len(classes):
+        log.warning(
+            "%s: some classes differ only in case or punctuation, and stay apart: %s.", where, some(classes)
+        )
     return Label(kind="class", names=classes)
 
 

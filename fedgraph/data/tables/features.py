@@ -70,7 +70,7 @@ def _members(
         cells = values.without(table[column], nulls)
         rows, items = values.tokens(cells, feature.separator)
     else:
-        cells = values.names(table, column, nulls)
+        cells = values.categories(table, column, nulls)
         rows, items = np.flatnonzero(mask(cells.is_not_null())), cells.drop_nulls()
     places = values.positions(items, feature.values)
     if (unseen := places < 0).any():

@@ -52,7 +52,7 @@ def read_inputs(options: Tables, schema: TableSchema | None = None) -> Inputs:
     names = _likely_names(options, schema)
     roles, nodes, ids, owners = Roles(), None, None, None
     if options.nodes is not None:
-        hints = Hints("data.", options.header, options.separator, names)
+        hints = Hints("data.", options.header, options.separator, names, lambda _: False)
         nodes = read_table(options.nodes, "data.nodes", options, hints)
         if not len(nodes):
             raise InputError(f"{nodes.path} holds no nodes. Give a table with a row for each.")
@@ -69,7 +69,7 @@ def read_inputs(options: Tables, schema: TableSchema | None = None) -> Inputs:
         options.header if options.edge_header is None else options.edge_header,
         options.edge_separator or options.separator,
         names,
-        None if node_ids is None else lambda cell: cell in node_ids,
+        lambda cell: node_ids is not None and cell in node_ids,
     )
     edges = read_table(options.edges, "data.edges", options, hints)
     roles = _edge_roles(edges, options, known, roles, ids)

@@ -42,7 +42,7 @@ def read_labels(inputs: Inputs, schema: TableSchema, *, scoring: bool = False) -
         )
     if label.kind != "class" and not label.separator:
         return np.stack([_quantity(table, name, schema) for name in columns], axis=1).astype(np.float32)
-    cells = values.names(table, columns[0], schema.nulls)
+    cells = values.categories(table, columns[0], schema.nulls)
     if spelled := table[columns[0]].filter(cells.is_null()).drop_nulls().unique().sort().to_list():
         log.info("%s, column %s: %s means no label (data.nulls).", table.path, columns[0], some(spelled))
     filled = mask(cells.is_not_null())

@@ -34,7 +34,7 @@ class Hints:
     header: bool | int | None
     separator: str | None
     names: frozenset[str]
-    is_value: Callable[[str], bool] | None = None
+    is_value: Callable[[str], bool]
 
 
 class Layout(NamedTuple):
@@ -103,11 +103,11 @@ def _is_header(cells: list[str], body: list[list[str]], hints: Hints) -> bool | 
         below = [row[at] for row in body if at < len(row) and row[at].casefold() not in _BLANK]
         if cell.casefold() in _BLANK:
             continue
-        if _NUMERIC.fullmatch(cell) or cell in below or (hints.is_value and hints.is_value(cell)):
+        if _NUMERIC.fullmatch(cell) or cell in below or hints.is_value(cell):
             alike += 1
         elif fold(cell) in hints.names and len(cell) > 1:
             named += 1
-        elif below and all(_NUMERIC.fullmatch(value) for value in below):
+        elif below and (all(map(_NUMERIC.fullmatch, below)) or all(map(hints.is_value, below[:3]))):
             unlike += 1
         elif re.search(r"\d", cell):
             alike += re.sub(r"\d+", "0", cell) in {re.sub(r"\d+", "0", value) for value in below}
@@ -145,6 +145,9 @@ def _find_header(path: Path, rows: list[_Row], width: int, hints: Hints) -> int 
     above = rows[first - 1].cells if first else []
     if len(above) >= width and all(above[1:width]) and _is_header(above, [rows[first].cells, *body], hints):
         return first - 1
+    # A title may have as many cells as the table, above a header of known names.
+    if verdict is None and body and any(fold(cell) in hints.names for cell in body[0] if len(cell) > 1):
+        return first + 1
     if verdict is None:
         raise InputError(
             f"{path}, line {rows[first].start + 1}: cannot tell whether {', '.join(rows[first].cells[:6])!r} "

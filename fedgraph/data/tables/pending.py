@@ -27,7 +27,7 @@ class Pending:
     drawn_split: np.ndarray  # [1] bool
 
     def arrays(self) -> dict[str, np.ndarray]:
-        arrays = {}
+        arrays: dict[str, np.ndarray] = {}
         for name, value in vars(self).items():
             is_text = isinstance(value, Text)
             arrays |= {name: value.values, f"{name}_indptr": value.indptr} if is_text else {name: value}

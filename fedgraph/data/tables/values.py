@@ -40,7 +40,7 @@ def present(table: Table, column: str, nulls: tuple[str, ...]) -> pl.Series:
 
 
 def names(table: Table, column: str, nulls: tuple[str, ...] = ("\\N",)) -> pl.Series:
-    """Ids, owners, classes or categories as given, except that a column of integers loses its `.0`."""
+    """The cells as given, except that a column of integers loses its `.0`."""
     cells = without(table[column], nulls)
     if not cells.str.contains(r"\d[.,]\d").any():
         return cells
@@ -51,6 +51,11 @@ def names(table: Table, column: str, nulls: tuple[str, ...] = ("\\N",)) -> pl.Se
         remedy = "Export the column as text."
         raise table.error(column, rounded, "looks like a long id that a spreadsheet has rounded", remedy)
     return cells.str.replace(r"[.,]00?$", "")
+
+
+def categories(table: Table, column: str, nulls: tuple[str, ...]) -> pl.Series:
+    """Classes or categories, in which an accented letter is the same however it is stored."""
+    return names(table, column, nulls).str.normalize("NFC")
 
 
 def ids(table: Table, column: str) -> pl.Series:
@@ -142,7 +147,7 @@ def tokens(cells: pl.Series, separator: str) -> tuple[np.ndarray, pl.Series]:
     bracketed = cell.str.contains(r"^[\[{].*[\]}]$")
     inner = cell.str.strip_chars("[]{}").str.replace_all(r"[,|]", "\x1f")
     found = (
-        pl.DataFrame({"token": cells})
+        pl.DataFrame({"token": cells.str.normalize("NFC")})
         .with_row_index("row")
         .with_columns(
             token=pl.when(bracketed)
