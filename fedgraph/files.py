@@ -30,9 +30,7 @@ def make_folder(path: Path) -> None:
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(
-            f"Cannot create the folder {path}: {error.strerror}. Choose another out=."
-        ) from error
+        raise InputError(f"Cannot create the folder {path}: {error.strerror}. Choose another out=.") from error
 
 
 def write_file(path: Path, content: bytes | str, *, mode: int = 0o666, sync: bool = True) -> None:

@@ -49,9 +49,7 @@ def _labels(y: Any) -> tuple[np.ndarray, Target]:
         names = tuple(map(str, range(max(2, classes.max(initial=0) + 1))))
         return classes, Target(node_type=NODE, kind="class", names=names)
     names = tuple(map(str, range(labels.shape[1])))
-    return labels.astype(np.float32), Target(
-        node_type=NODE, kind="multilabel" if binary else "regression", names=names
-    )
+    return labels.astype(np.float32), Target(node_type=NODE, kind="multilabel" if binary else "regression", names=names)
 
 
 def _split(data: Any) -> np.ndarray | None:
@@ -133,7 +131,13 @@ class PygDataSet(DataSet):
                     "Set data.root to the folder that PyG's class takes as its root, or allow the download."
                 ) from error
             if len(dataset) != 1:
-                raise InputError(
-                    f"data.kind={self.kind} holds {len(dataset)} graphs, and task=node needs one."
-                )
+                raise InputError(f"data.kind={self.kind} holds {len(dataset)} graphs, and task=node needs one.")
             return from_pyg(dataset[0])
+
+
+@sources.register("object")
+class GivenGraph(DataSet):
+    """The `Data` that a Python caller passes."""
+
+    def read(self) -> Graph:
+        raise InputError("data=object stands for the graph given to fedgraph.simulate(). Choose another data= here.")

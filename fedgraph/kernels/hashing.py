@@ -67,9 +67,7 @@ def hash_text(data: np.ndarray, indptr: np.ndarray, salt: np.uint64) -> np.ndarr
 
 
 @kernel
-def _dropout_mask(
-    keys: np.ndarray, seed: np.uint64, threshold: np.uint64, kept: float, out: np.ndarray
-) -> None:
+def _dropout_mask(keys: np.ndarray, seed: np.uint64, threshold: np.uint64, kept: float, out: np.ndarray) -> None:
     for row in range(len(keys)):
         base = mix(np.uint64(keys[row]) ^ seed)
         for column in range(out.shape[1]):

@@ -6,9 +6,7 @@ from fedgraph.kernels import kernel
 
 
 @kernel
-def gather_rows(
-    indptr: np.ndarray, indices: np.ndarray, weights: np.ndarray, x: np.ndarray, out: np.ndarray
-) -> None:
+def gather_rows(indptr: np.ndarray, indices: np.ndarray, weights: np.ndarray, x: np.ndarray, out: np.ndarray) -> None:
     """out += A @ x"""
     for row in range(len(indptr) - 1):
         total = out[row]
@@ -19,9 +17,7 @@ def gather_rows(
 
 
 @kernel
-def scatter_rows(
-    indptr: np.ndarray, indices: np.ndarray, weights: np.ndarray, x: np.ndarray, out: np.ndarray
-) -> None:
+def scatter_rows(indptr: np.ndarray, indices: np.ndarray, weights: np.ndarray, x: np.ndarray, out: np.ndarray) -> None:
     """out += A.T @ x"""
     for row in range(len(indptr) - 1):
         source = x[row]
@@ -32,9 +28,7 @@ def scatter_rows(
 
 
 @kernel
-def edge_dots(
-    indptr: np.ndarray, indices: np.ndarray, rows: np.ndarray, x: np.ndarray, out: np.ndarray
-) -> None:
+def edge_dots(indptr: np.ndarray, indices: np.ndarray, rows: np.ndarray, x: np.ndarray, out: np.ndarray) -> None:
     """out[edge] += rows[the edge's row] . x[the edge's column]"""
     for row in range(len(indptr) - 1):
         left = rows[row]

@@ -1,0 +1,16 @@
+defaults:
+  - _self_
+  - shared/connection
+  - shared/hardware
+
+folder: ???         # this client's partition
+allow: none         # the exchanges that it consents to: none, features, or a list
+out: null           # its state folder; null is runs/<its name>
+wait: 600           # seconds to keep trying while the server is out of reach
+proxy: null         # http://USER:PASSWORD@HOST:PORT; null follows https_proxy and no_proxy
+listen: null        # HOST:PORT on which to take peers' calls directly
+advertise: null     # HOST:PORT that peers dial, if it is not the one in listen
+direct: true        # false calls every peer through the relay, even one that listens
+plugins: []         # Python files or modules to load, which register models and hooks
+health: null        # HOST:PORT for gRPC health checks without TLS
+metrics: null       # HOST:PORT for Prometheus

@@ -1,0 +1,2 @@
+# Cut edges are dropped, and clients never call each other.
+name: none

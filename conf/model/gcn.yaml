@@ -1,0 +1,4 @@
+name: gcn
+layers: 2
+hidden: 64
+dropout: 0.5

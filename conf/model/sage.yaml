@@ -1,0 +1,4 @@
+name: sage
+layers: 2
+hidden: 64
+dropout: 0.5

@@ -1,0 +1,17 @@
+defaults:
+  - _self_
+  - trainer: null
+  - optimizer: null
+  - model: null
+  - exchange: null
+  - strategy: null
+  - task: null
+  - partition: metis
+  - data: demo
+  - experiment: null
+
+clients: null       # null is 3, unless the partition decides
+seed: 0
+plugins: []         # Python files or modules to load, which register partitioners
+out: parts          # gets one folder for each client
+overwrite: false    # replace the partitions in out

@@ -1,0 +1,3 @@
+name: fedprox
+fraction: 1.0  # the share of clients that train in a round
+mu: 0.01

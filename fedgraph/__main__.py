@@ -1,0 +1,3 @@
+from fedgraph.cli.main import main
+
+main()

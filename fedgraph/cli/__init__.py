@@ -1,0 +1,1 @@
+"""The commands, and the only place that imports Hydra."""

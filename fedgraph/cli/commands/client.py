@@ -1,0 +1,25 @@
+from pathlib import Path
+
+from fedgraph.cli.jobs import Job
+from fedgraph.errors import InputError
+from fedgraph.federation.client import Client
+from fedgraph.federation.joining import Joining, join
+from fedgraph.files import folder_name, make_folder
+from fedgraph.graph.storage import open_partition
+from fedgraph.report.prometheus import serve_client_metrics
+from fedgraph.settings import pick
+from fedgraph.training.hardware import Hardware
+
+
+def run(job: Job) -> None:
+    joining, hardware = pick(Joining, job.config), pick(Hardware, job.config)
+    folder = Path(str(job.config["folder"])).expanduser()
+    partition = open_partition(folder)
+    state = Path(str(job.config["out"] or Path("runs", folder_name(partition.name)))).expanduser()
+    if state.resolve().is_relative_to(folder.resolve()):
+        raise InputError(f"A partition is read-only, so the state folder {state} must lie outside it. Set out=.")
+    make_folder(state)
+    client = Client(partition, joining.allowed, hardware, state, durable=True)
+    if job.config["metrics"]:
+        serve_client_metrics(str(job.config["metrics"]), client)
+    join(client, joining)

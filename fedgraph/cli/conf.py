@@ -1,0 +1,46 @@
+"""Where the configs are, and what `--help` shows of them."""
+
+import re
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+
+# Inside the package in a wheel, and beside it in a checkout.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+def options(group: str) -> list[str]:
+    return sorted(path.stem for path in (CONF / group).glob("*.yaml"))
+
+
+def _parts(name: str) -> tuple[dict[str, str], str]:
+    """A config's groups with their default options, and its other lines. Those that it includes come first.
+
+    A group whose default is null is there only so that a recipe may name it. The command does not use it.
+    """
+    text = (CONF / f"{name}.yaml").read_text()
+    groups: dict[str, str] = {}
+    body = ""
+    for entry, option in re.findall(r"^  - ([\w/]+)(?:: (\w+))?$", text, re.MULTILINE):
+        if option and (option != "null" or entry == "experiment"):
+            groups[entry] = option
+        elif not option and entry != "_self_":
+            included, lines = _parts(entry)
+            groups, body = groups | included, body + lines
+    return groups, body + re.sub(r"^(defaults:|  - .*|# @package.*|)\n", "", text, flags=re.MULTILINE)
+
+
+def keys(command: str) -> set[str]:
+    """The groups and top-level settings that a command uses."""
+    groups, body = _parts(command)
+    return {*groups, *re.findall(r"^(\w+):", body, re.MULTILINE)}
+
+
+def describe(command: str) -> str:
+    groups, body = _parts(command)
+    listed = "".join(
+        f"  {group}: {', '.join([default, *(name for name in options(group) if name != default)])}\n"
+        for group, default in groups.items()
+    )
+    heading = f"groups (the default first; --cfg job shows an option's own settings):\n{listed}\n" if groups else ""
+    return heading + "settings:\n" + "".join(f"  {line}\n" for line in body.splitlines())

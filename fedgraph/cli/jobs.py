@@ -1,0 +1,177 @@
+"""From a command line to plain settings, through Hydra."""
+
+import dataclasses
+import itertools
+import logging
+import re
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from fedgraph.cli.conf import CONF, keys, options
+from fedgraph.errors import InputError
+from fedgraph.registry import REGISTRIES, load_plugins
+from fedgraph.settings import suggest
+
+log = logging.getLogger(__name__)
+
+_MISSING = "???"
+_hydra = threading.Lock()  # Hydra's state is global
+
+
+@dataclass(frozen=True)
+class Job:
+    """`given` holds the keys that the user set, such as `model` and `model.hidden`."""
+
+    config: dict[str, Any]
+    given: frozenset[str]
+
+    def mentions(self, group: str) -> bool:
+        return any(key.partition(".")[0] == group for key in self.given)
+
+    def as_yaml(self) -> str:
+        return yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True)
+
+    def require_complete(self) -> None:
+        if missing := [key for key, value in flatten(self.config).items() if value == _MISSING]:
+            raise InputError(f"Set {' and '.join(f'{key}=...' for key in missing)}: there is no default.")
+
+
+def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
+    return flat
+
+
+def new_run_folder() -> Path:
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    names = itertools.chain([stamp], (f"{stamp}-{number}" for number in itertools.count(2)))
+    return next(path for name in names if not (path := Path("runs", name)).exists())
+
+
+def _parse(overrides: Sequence[str]) -> list[Override]:
+    parser, parsed = OverridesParser.create(), []
+    for text in overrides:
+        try:
+            parsed += parser.parse_overrides([text])
+        except OverrideParseException:
+            # A path or a URL is taken as it stands, whatever Hydra's grammar makes of its characters.
+            if not (match := re.fullmatch(r"([\w.+]+)=([^\[{'\"].*)", text)):
+                raise InputError(f"Cannot read {text!r}. Write key=value, with lists as [a,b].") from None
+            parsed += parser.parse_overrides([f"{match[1]}={quoted(match[2])}"])
+    return parsed
+
+
+def quoted(text: str) -> str:
+    return "'" + re.sub(r"(\\*)('|$)", lambda match: 2 * match[1] + ("\\'" if match[2] else ""), text) + "'"
+
+
+def expand(
+    command: str, overrides: Sequence[str], config_dir: str | None = None, sweeping: bool = False
+) -> Iterator[Job]:
+    """One job, or under `sweeping` one for each combination, with `out/<number>` as its folder."""
+    parsed, known = _parse(overrides), keys(command)
+    choices = []
+    for override in parsed:
+        if not override.is_sweep_override():
+            choices.append([override.input_line or ""])
+        elif sweeping and override.is_discrete_sweep():
+            choices.append([f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()])
+        else:
+            raise InputError(f"{override.input_line} gives several values. Write a list as [a,b], or add --multirun.")
+        if (key := override.key_or_group.partition(".")[0]) not in known:
+            hint = suggest(key, sorted(known))
+            raise InputError(
+                f"Unknown setting {override.key_or_group} for `fedgraph {command}`.{hint} --help lists them."
+            )
+    sources = next((one.value() for one in reversed(parsed) if one.key_or_group == "plugins"), None) or []
+    if "plugins" in known:
+        load_plugins(map(str, sources if isinstance(sources, list) else [sources]))
+    given = frozenset(override.key_or_group for override in parsed)
+    combinations = list(itertools.product(*choices))
+    jobs = [Job(_settings(command, list(combination), config_dir), given) for combination in combinations]
+    shared = new_run_folder()
+    for number, (job, combination) in enumerate(zip(jobs, combinations, strict=True)):
+        if sweeping:
+            job.config["out"] = str(Path(str(job.config["out"] or shared), str(number)))
+            log.info("Job %d: %s", number, " ".join(combination))
+        yield job
+
+
+def _offer_registered() -> None:
+    """A component that a plug-in registered without a YAML file gets one from its dataclass's defaults."""
+    for group, registry in REGISTRIES.items():
+        for name, kind in registry.options.items():
+            if not kind.__module__.startswith("fedgraph.") or name not in options(group):
+                fields = dataclasses.fields(kind)
+                node = {one.name: _MISSING if one.default is dataclasses.MISSING else one.default for one in fields}
+                ConfigStore.instance().store(name, node | {registry.key: name}, group=group)
+
+
+def _settings(command: str, overrides: list[str], config_dir: str | None) -> dict[str, Any]:
+    _offer_registered()
+    if config_dir is not None:
+        if not Path(config_dir).is_dir():
+            raise InputError(f"--config-dir {config_dir} is not a folder.")
+        overrides = [*overrides, f"hydra.searchpath=[{quoted(f'file://{Path(config_dir).resolve()}')}]"]
+    with _hydra:
+        outer = GlobalHydra.instance().hydra  # the caller may be a Hydra application itself
+        GlobalHydra.instance().clear()
+        try:
+            with initialize_config_dir(str(CONF), version_base="1.3"):
+                return _compose(command, overrides)
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+            raise InputError(_explain(error)) from None
+        finally:
+            GlobalHydra.instance().hydra = outer
+
+
+def _compose(command: str, overrides: list[str]) -> dict[str, Any]:
+    """Choosing another option of a group than the recipe's discards the recipe's values for that group."""
+
+    def key(override: str) -> str:
+        return override.partition("=")[0].lstrip("+~")
+
+    def choices(config: Any) -> dict[str, Any]:
+        return {group: name for group, name in config.hydra.runtime.choices.items() if group in config}
+
+    config: Any = compose(command, overrides, return_hydra_config=True)
+    chosen, recipe = choices(config), config.hydra.runtime.choices.get("experiment")
+    if recipe and chosen.keys() & set(map(key, overrides)):
+        alone = [override for override in overrides if key(override) in ("experiment", "hydra.searchpath")]
+        recipes = choices(compose(command, alone, return_hydra_config=True))
+        if others := [group for group in chosen if chosen[group] != recipes[group]]:
+            kept = [one for one in overrides if key(one).partition(".")[0] in (*others, "hydra")]
+            plain: Any = compose(command, kept + [f"{group}={chosen[group]}" for group in others])
+            for group in others:
+                config[group] = plain[group]
+    OmegaConf.set_struct(config, False)
+    for unused in set(config) - keys(command):  # Hydra's own section, and a recipe's values for other commands
+        del config[unused]
+    settings: Any = OmegaConf.to_container(config, resolve=True)
+    groups = {group: settings.pop(group) for group in sorted(chosen) if group in settings}
+    return settings | groups
+
+
+def _explain(error: Exception) -> str:
+    text = str(error)
+    if isinstance(error, MissingConfigException) and (match := re.search(r"Could not find '(\w+)/([^']*)'", text)):
+        known = sorted(error.options or options(match[1]))
+        return f"{match[1]}={match[2]} is unknown.{suggest(match[2], known)} Choose from {', '.join(known)}."
+    if match := re.search(r"Could not override '([^']*)'", text):
+        return f"Unknown setting {match[1]} for this command and these options. --cfg job lists those there are."
+    return text.split("\nConfig search path")[0].split("\n    full_key")[0].strip()

@@ -1,0 +1,119 @@
+"""`fedgraph COMMAND [key=value ...]`. Nothing heavy is imported until a command runs."""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+import traceback
+from types import FrameType
+from typing import NoReturn
+
+from fedgraph.errors import FedgraphError, InputError
+
+# A command is conf/<name>.yaml and a module with `run(job)`.
+COMMANDS = {
+    "simulate": ("simulate", "train a federation of simulated clients in this process"),
+    "partition": ("partition", "split a graph into one folder for each client"),
+    "server": ("server", "run the rounds for clients that connect to it"),
+    "client": ("client", "join a server with one partition"),
+    "certs": ("certs", "make, sign, renew and revoke a federation's certificates"),
+    "compose": ("compose", "write the Docker Compose file for a set of partitions"),
+    "check": ("check", "try a client's folder and connection without joining"),
+    "health": ("health", "exit with 0 if a server or client is serving"),
+}
+_SWEEPING = ("simulate", "partition")
+_LONG_LIVED = ("server", "client")
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, which stops a command as Ctrl-C does."""
+
+
+def _terminate(number: int, frame: FrameType | None) -> None:
+    raise Terminated
+
+
+def _overview() -> str:
+    lines = "".join(f"  {name:<11}{purpose}\n" for name, (_, purpose) in COMMANDS.items())
+    return (
+        "usage: fedgraph COMMAND [key=value ...]\n\nFederated graph learning that keeps the edges between clients.\n\n"
+        f"{lines}\n`fedgraph COMMAND --help` lists a command's settings."
+    )
+
+
+def _arguments(command: str, argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(f"fedgraph {command}", description=COMMANDS[command][1], add_help=False)
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
+    parser.add_argument("-h", "--help", action="store_true", help="show this help")
+    parser.add_argument("-c", "--cfg", choices=["job"], help="show the settings instead of running")
+    parser.add_argument("-cd", "--config-dir", help="a further folder of config groups, such as experiment/")
+    if command in _SWEEPING:
+        parser.add_argument("-m", "--multirun", action="store_true", help="run each of key=a,b,c in out/<number>")
+    arguments = parser.parse_intermixed_args(argv)
+    if arguments.help:
+        from fedgraph.cli.conf import describe
+
+        print(parser.format_help(), describe(command), sep="\n")
+        raise SystemExit(0)
+    return arguments
+
+
+def _dispatch(argv: list[str]) -> None:
+    if not argv or argv[0] in ("-h", "--help"):
+        print(_overview())
+        return
+    if argv[0] == "--version":
+        from importlib.metadata import version
+
+        print("fedgraph", version("fedgraph-platform"))
+        return
+    command = argv[0]
+    if command not in COMMANDS:
+        raise InputError(f"There is no command {command!r}. Choose from {', '.join(COMMANDS)}.")
+    arguments = _arguments(command, argv[1:])
+
+    from fedgraph.cli import jobs
+    from fedgraph.report.console import showing_log
+
+    with showing_log(timestamps=command in _LONG_LIVED):
+        sweeping = getattr(arguments, "multirun", False)
+        for job in jobs.expand(command, arguments.overrides, arguments.config_dir, sweeping):
+            if arguments.cfg:
+                print(job.as_yaml(), end="")
+            else:
+                job.require_complete()
+                importlib.import_module(f"fedgraph.cli.commands.{COMMANDS[command][0]}").run(job)
+
+
+def run(argv: list[str]) -> int:
+    """The exit status: 0, 1 for a failed run, 2 for a mistake, or 128 plus the number of a signal."""
+    try:
+        _dispatch(argv)
+    except FedgraphError as error:
+        from fedgraph.report.console import printable
+
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        return error.status
+    except KeyboardInterrupt as stop:
+        return 128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    return 0
+
+
+def main(*command: str) -> NoReturn:
+    signal.signal(signal.SIGTERM, _terminate)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    argv = [*command, *sys.argv[1:]]
+    try:
+        status = run(argv)
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    if status == 0 and argv[:1] != ["client"]:
+        raise SystemExit(0)
+    # A thread that is still inside torch would abort an ordinary exit.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

@@ -1,0 +1,83 @@
+"""What `simulate` and `server` share: their settings, the run's folder, and where the run starts from."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedgraph.cli.jobs import Job, flatten, new_run_folder
+from fedgraph.errors import InputError
+from fedgraph.federation.checkpoint import Checkpoint
+from fedgraph.federation.model_file import ModelFile
+from fedgraph.federation.plan import RunSettings
+from fedgraph.report.run_folder import RunFolder, stored_config
+from fedgraph.settings import Settings, pick
+
+# A resumed run keeps these from its config.yaml, ...
+_KEPT = ("data", "partition", "clients", "init", *RunSettings.__dataclass_fields__)
+# ... and of those, only these may be given anew.
+_CHANGEABLE = (
+    "rounds",
+    "patience",
+    "round.",
+    "exchange.timeout",
+    "exchange.on_failure",
+    "eval.chunk_mb",
+    "trainer.prefetch",
+    "data.root",
+)
+
+
+class Output(Settings):
+    out: str | None
+    resume: bool
+    overwrite: bool
+    init: str | None
+
+    def __post_init__(self) -> None:
+        if self.resume and self.overwrite:
+            raise InputError("Give resume=true or overwrite=true, not both.")
+        if self.resume and not self.out:
+            raise InputError("resume=true needs out=, the folder of the run to continue.")
+
+
+@dataclass(frozen=True)
+class Run:
+    config: dict[str, Any]
+    settings: RunSettings
+    folder: RunFolder
+    start: Checkpoint | ModelFile | None
+
+
+def _resumed(job: Job, stored: dict[str, Any], path: Path) -> dict[str, Any]:
+    """The stored settings, with those that the user may change and did."""
+    config = job.config | {key: stored[key] for key in _KEPT if key in stored and key in job.config}
+    old, new = flatten(config), flatten(job.config)
+    # A group is given by the name of its option, which stands in one of these keys.
+    naming = [f"{key}.{field}" for key in job.given for field in ("reader", "name") if f"{key}.{field}" in new]
+    for key in [*naming, *sorted(job.given)]:
+        if key not in new or old.get(key) == new[key]:
+            continue
+        if not key.startswith(_CHANGEABLE):
+            raise InputError(
+                f"The run in {path} has {key}={old.get(key)}, not {new[key]}. Leave that out to resume it, "
+                f"or start a new run from its model with init={path}."
+            )
+        group, _, leaf = key.rpartition(".")
+        (config[group] if group else config)[leaf] = new[key]
+    return config
+
+
+@contextmanager
+def open_run(job: Job) -> Iterator[Run]:
+    output = pick(Output, job.config)
+    path = Path(output.out).expanduser() if output.out else new_run_folder()
+    stored = stored_config(path) if output.resume else None
+    config = (_resumed(job, stored, path) if stored else job.config) | {"out": str(path)}
+    settings = pick(RunSettings, config)
+    with RunFolder(path, config, settings, output.resume, output.overwrite) as folder:
+        start: Checkpoint | ModelFile | None = folder.checkpoint
+        if start is None and config["init"]:
+            start = ModelFile.load(Path(str(config["init"])).expanduser())
+        yield Run(config, settings, folder, start)

@@ -1,0 +1,35 @@
+"""Both ends of the peer protocol: the owner's gate and service, and the asker's stubs and cache."""
+
+from typing import Literal
+
+from fedgraph.graph.partition import Partition
+from fedgraph.registry import Component, Registry
+from fedgraph.settings import Seconds
+
+
+class Exchange(Component):
+    """What travels between clients in a run. Its name is the consent that each client must give."""
+
+    def visible(self, partition: Partition) -> Partition:
+        """The part of a partition that training reads."""
+        return partition
+
+
+exchanges: Registry[Exchange] = Registry("exchange", __name__)
+
+NONE = "none"
+FEATURES = "features"
+
+
+@exchanges.register(NONE)
+class NoExchange(Exchange):
+    def visible(self, partition: Partition) -> Partition:
+        return partition.without_cut_edges()
+
+
+@exchanges.register(FEATURES)
+class FeatureExchange(Exchange):
+    """Peers are asked for neighbours and feature rows. A call is retried for up to `timeout` seconds."""
+
+    timeout: Seconds
+    on_failure: Literal["fail", "skip"]

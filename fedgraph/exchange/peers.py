@@ -1,0 +1,108 @@
+"""Calling peers: the deadline, the retries, and what happens when one stays silent."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TypeVar
+
+from fedgraph.errors import InputError, RunError
+from fedgraph.exchange import FeatureExchange
+from fedgraph.exchange.gate import Gate
+from fedgraph.exchange.tally import Tally
+from fedgraph.transport.channel import CallError, Channel, Fault
+from fedgraph.transport.wire import Packet, WireError, decode, encode
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+
+
+@dataclass
+class Call:
+    peer: str
+    kind: str
+    payload: bytes
+    deadline: float
+    future: Future[bytes] | None = None
+
+
+class Peers:
+    """`stopping` ends retries when the client shuts down."""
+
+    def __init__(
+        self, channel: Channel, gate: Gate, settings: FeatureExchange, tally: Tally, stopping: threading.Event
+    ) -> None:
+        self._channel, self._gate, self._settings, self._stopping = channel, gate, settings, stopping
+        self.tally = tally
+        self._down: set[str] = set()
+        self._round = 0
+
+    def begin_round(self, number: int, absent: Iterable[str] = ()) -> None:
+        """Under `skip`, a peer is waited for once a round, and not at all if the server knows that it is away."""
+        self._round = number
+        self._down = set(absent) if self._settings.on_failure == "skip" else set()
+
+    def start(self, peer: str, request: Packet) -> Call:
+        call = Call(peer, request.fields["kind"], encode(request), time.monotonic() + self._settings.timeout)
+        if peer not in self._down:
+            self._send(call)
+        return call
+
+    def finish(self, call: Call, unpack: Callable[[Packet], T]) -> T | None:
+        """The reply, or None if the peer is being skipped."""
+        if call.future is None:
+            return None
+        began = time.monotonic()
+        try:
+            payload = self._wait(call)
+            # The owner's gate counted these bytes too. The asker reports them, as only it knows their round.
+            self.tally.add("exchange_bytes", len(payload))
+            return unpack(decode(payload))
+        except WireError as error:
+            problem = f"sent a malformed reply: {error}"
+        except TimeoutError:
+            call.future.cancel()
+            problem = f"did not answer within exchange.timeout={self._settings.timeout:g} s"
+        except CallError as error:
+            if error.fault == Fault.FORBIDDEN:
+                raise InputError(str(error)) from None
+            if error.passing:
+                problem = f"was out of reach for exchange.timeout={self._settings.timeout:g} s: {error}"
+            else:
+                problem = f"{'refused' if error.fault == Fault.REFUSED else 'failed'} a call: {error}"
+        finally:
+            self.tally.add("waiting_seconds", time.monotonic() - began)
+        if self._settings.on_failure == "fail" or self._stopping.is_set():
+            raise RunError(f"The peer {call.peer} {problem}. To go on without it, set exchange.on_failure=skip.")
+        if call.peer not in self._down:
+            self._down.add(call.peer)
+            log.warning("Round %d: %s goes on without %s, which %s.", self._round, self._gate.name, call.peer, problem)
+        return None
+
+    def skipped(self, peer: str, nodes: int) -> None:
+        self.tally.add(f"skipped/{peer}", nodes)
+
+    def _send(self, call: Call) -> None:
+        call.future = self._channel.call(call.peer, self._gate.release(call.kind, call.peer, call.payload))
+        self.tally.add("exchange_bytes", len(call.payload))
+        self.tally.add("calls")
+
+    def _wait(self, call: Call) -> bytes:
+        pause = _FIRST_PAUSE
+        while True:
+            assert call.future is not None
+            try:
+                return call.future.result(max(0, call.deadline - time.monotonic()))
+            except CallError as error:
+                if not error.passing or time.monotonic() + pause > call.deadline or self._stopping.wait(pause):
+                    raise
+                if pause == _FIRST_PAUSE:
+                    log.warning("Round %d: %s tries %s again: %s.", self._round, self._gate.name, call.peer, error)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+            self.tally.add("retries")
+            self._send(call)

@@ -1,0 +1,55 @@
+"""What a round cost and what went wrong in it, in the form of `metrics.jsonl`."""
+
+from typing import Any
+
+from fedgraph.federation.messages import Work
+
+Account = dict[str, Any]
+
+# A client's counts, by the section and the name under which they are reported.
+_COUNTS = {
+    "exchange_bytes": ("bytes", "exchange"),
+    "calls": ("calls", "peer"),
+    "direct_calls": ("calls", "direct"),
+    "training_seconds": ("client_seconds", "training"),
+    "evaluation_seconds": ("client_seconds", "evaluation"),
+    "waiting_seconds": ("client_seconds", "waiting"),
+    "retries": ("faults", "retries"),
+    "direct_failures": ("faults", "direct_failures"),
+    "lost_states": ("faults", "lost_states"),
+}
+
+
+def combine(first: Account, second: Account) -> Account:
+    """Numbers add up, and lists and sections join."""
+    total = dict(first)
+    for key, value in second.items():
+        if key not in total or isinstance(value, str):
+            total[key] = value
+        else:
+            total[key] = combine(total[key], value) if isinstance(value, dict) else total[key] + value
+    return total
+
+
+def of_work(work: Work) -> Account:
+    account: Account = {}
+    for name, count in work.counts.items():
+        if name.startswith("skipped/"):
+            account = combine(account, {"faults": {"skipped_nodes": {name.removeprefix("skipped/"): int(count)}}})
+        elif name in _COUNTS:
+            section, key = _COUNTS[name]
+            account = combine(account, {section: {key: count if name.endswith("_seconds") else int(count)}})
+    return account
+
+
+def of_faults(kind: str, reasons: dict[str, str]) -> Account:
+    return {"faults": {kind: reasons}} if reasons else {}
+
+
+def for_summary(account: Account, round_number: int) -> Account:
+    """A line gives the reason why each client was missed. The totals give the rounds."""
+    faults = dict(account.get("faults", {}))
+    for kind in ("missed", "dropped"):
+        if kind in faults:
+            faults[kind] = {name: [round_number] for name in faults[kind]}
+    return {**account, "faults": faults}

@@ -1,0 +1,68 @@
+"""Everything that the server needs to go on with a run, in one file that is replaced after each round."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from fedgraph.federation.messages import Description, Introduction
+from fedgraph.federation.stored import group, grouped, load_arrays, save_arrays
+from fedgraph.settings import Settings, parse
+from fedgraph.training.weights import Arrays, Weights
+
+FORMAT = 1
+
+
+class Best(Settings):
+    """The evaluated round that leads on validation data. Without such data, the latest."""
+
+    round: int
+    score: float | None
+    val: dict[str, Any]
+    test: dict[str, Any]
+    clients: dict[str, Any]
+
+
+class Progress(Settings):
+    """`round` rounds are trained. `open_line` is the last one's, until its model has been evaluated."""
+
+    run: str
+    introduction: Introduction
+    descriptions: dict[str, Description]
+    metric: str
+    round: int
+    open_line: dict[str, Any] | None
+    last_trained: dict[str, int]
+    best: Best | None
+    totals: dict[str, Any]
+    flops: dict[str, dict[str, int]]
+
+    @property
+    def lines(self) -> int:
+        """How many lines of `metrics.jsonl` this checkpoint vouches for."""
+        return max(0, self.round - (self.open_line is not None))
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    progress: Progress
+    weights: Weights
+    best_weights: Weights
+    strategy_state: Arrays
+
+    def save(self, path: Path) -> None:
+        groups = {"strategy": self.strategy_state}
+        for name, weights in (("last", self.weights), ("best", self.best_weights)):
+            groups |= {f"{name}.parameters": weights.parameters, f"{name}.buffers": weights.buffers}
+        header = {"progress": self.progress.plain(), "parameters": list(self.weights.parameters)}
+        save_arrays(path, FORMAT, header, grouped(groups))
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        header, arrays = load_arrays(path, FORMAT)
+
+        def weights(name: str) -> Weights:
+            # Safetensors sorts its tensors, and Krum's distances depend on their order.
+            parameters = {key: arrays[f"{name}.parameters/{key}"] for key in header["parameters"]}
+            return Weights(parameters, group(arrays, f"{name}.buffers"))
+
+        return cls(parse(Progress, header["progress"]), weights("last"), weights("best"), group(arrays, "strategy"))

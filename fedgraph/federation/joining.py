@@ -1,0 +1,91 @@
+"""A client as a process: it dials the server, and serves it and its peers until the run ends."""
+
+import logging
+from contextlib import ExitStack
+from pathlib import Path
+
+from fedgraph.errors import InputError, error_for
+from fedgraph.exchange import NONE, exchanges
+from fedgraph.federation.client import Client
+from fedgraph.federation.messages import Introduction
+from fedgraph.graph.partition import Partition
+from fedgraph.settings import Seconds, Settings
+from fedgraph.transport import direct
+from fedgraph.transport.credentials import credentials_for
+from fedgraph.transport.diagnosis import diagnose
+from fedgraph.transport.health import health_port
+from fedgraph.transport.sockets import Proxy, split_address
+from fedgraph.transport.uplink import Route, Uplink
+
+log = logging.getLogger(__name__)
+
+
+class Dialling(Settings):
+    address: str
+    certs: str | None
+    insecure: bool
+    proxy: str | None
+    wait: Seconds
+
+    def route(self, name: str) -> Route:
+        credentials = credentials_for(self.certs, self.insecure, name)
+        return Route(self.address, credentials, Proxy.to(self.address, self.proxy))
+
+
+class Joining(Dialling):
+    allow: str | tuple[str, ...]
+    listen: str | None
+    advertise: str | None
+    direct: bool
+    health: str | None
+
+    def __post_init__(self) -> None:
+        known = exchanges.load()
+        if unknown := [name for name in self.allowed if name not in known]:
+            raise InputError(f"allow={unknown[0]} is unknown. Choose from {', '.join(known)}.")
+        if NONE in self.allowed and len(set(self.allowed)) > 1:
+            raise InputError("allow lists none beside an exchange. Give one or the other.")
+        if self.advertise and not self.listen:
+            raise InputError("advertise needs listen=HOST:PORT too.")
+        if self.listen and split_address(self.advertise or self.listen, "listen")[0] in ("0.0.0.0", "::"):
+            raise InputError(f"Peers cannot dial {self.advertise or self.listen}. Give advertise=HOST:PORT too.")
+
+    @property
+    def allowed(self) -> tuple[str, ...]:
+        return (self.allow,) if isinstance(self.allow, str) else self.allow
+
+
+def join(client: Client, joining: Joining) -> None:
+    route = joining.route(client.name)
+    client.channel = uplink = Uplink(route, client.name, Introduction.of(client.partition).plain())
+    if joining.direct:
+        client.channel = direct.DirectChannel(client.name, uplink, route.credentials, joining.proxy, client.tally.add)
+    with ExitStack() as stack:
+        stack.callback(client.close)
+        advertised = joining.advertise
+        if joining.listen:
+            listener = direct.listen(joining.listen, route.credentials, uplink, client.desk)
+            stack.callback(listener.stop)
+            advertised = advertised or f"{joining.listen.rpartition(':')[0]}:{listener.port}"
+        if joining.health:
+            stack.callback(health_port(joining.health, lambda: uplink.connected).stop)
+        ending = uplink.serve(client.desk, advertised, joining.wait)
+    if ending.status:
+        raise error_for(ending.status, ending.message)
+    log.info("%s: %s", client.name, ending.message)
+
+
+def check(partition: Partition, folder: Path, dialling: Dialling) -> None:
+    """Take every step of joining but the last."""
+    own = sum(nodes.own for nodes in partition.nodes.values())
+    log.info("Folder: ok. %s holds the %d nodes of %s.", folder, own, partition.name)
+    route = dialling.route(partition.name)
+    if route.credentials:
+        log.info("Certificate: ok. It names %s.", route.credentials.name)
+    ending = Uplink(route, partition.name, Introduction.of(partition).plain()).trial(dialling.wait)
+    if ending is None:
+        problem = diagnose(route.address, route.credentials, route.proxy, dialling.wait)
+        raise error_for(InputError.status if problem.lasting else 1, str(problem))
+    if ending.status:
+        raise error_for(ending.status, ending.message)
+    log.info("Connection: ok. %s", ending.message)

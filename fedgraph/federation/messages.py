@@ -1,0 +1,97 @@
+"""What the server and a client say to each other, as Flower records. Both sides check what they read."""
+
+import json
+from typing import Any, TypeVar
+
+from flwr.app import ArrayRecord, ConfigRecord, RecordDict
+
+from fedgraph.errors import InputError
+from fedgraph.federation.flower import from_record, to_record
+from fedgraph.graph.partition import Partition
+from fedgraph.graph.schema import Schema
+from fedgraph.settings import Natural, NonNegative, Settings, parse
+from fedgraph.training.weights import Arrays, Weights
+from fedgraph.transport.wire import WireError, load_json
+
+S = TypeVar("S", bound=Settings)
+
+DESCRIBE, TRAIN, EVALUATE = "query.describe", "train", "evaluate"
+
+# Records. Flower's strategies fix the first two, and the key of FedProx.
+PARAMETERS, CONFIG, BUFFERS, NOTE = "arrays", "config", "buffers", "note"
+PROXIMAL_MU, WANTS_GRADIENT = "proximal-mu", "gradient"
+
+
+class Introduction(Settings):
+    """What a client shows in order to join."""
+
+    clients: tuple[str, ...]
+    partitioning: str
+    schema: Schema
+
+    @classmethod
+    def of(cls, partition: Partition) -> "Introduction":
+        return cls(clients=partition.clients, partitioning=partition.partitioning, schema=partition.schema)
+
+
+class Order(Settings):
+    """Every message carries the whole plan, so a client that has just restarted needs nothing else.
+
+    `last_trained` is the latest round in which the server took this client's update. `absent` are the
+    clients that the server is not waiting for.
+    """
+
+    run: str
+    plan: dict[str, Any]
+    label_sums: tuple[float, ...] = ()
+    round: Natural = 0
+    evaluate: bool = False
+    last_trained: Natural = 0
+    absent: tuple[str, ...] = ()
+
+
+class Description(Settings):
+    """A client's counts. `edges_from` counts the edges into its nodes, by their source's owner."""
+
+    nodes: Natural
+    edges_from: dict[str, Natural]
+    examples: dict[str, Natural]
+    label_sums: tuple[float, ...]
+
+
+class Work(Settings):
+    """A client's account of a round. `loss` is None if it did not train or the loss is not finite."""
+
+    weight: NonNegative = 0
+    loss: float | None = None
+    steps: Natural = 0
+    flops: Natural = 0
+    counts: dict[str, NonNegative]
+
+
+def note(content: Settings) -> dict[str, Any]:
+    return {NOTE: ConfigRecord({"json": json.dumps(content.plain(), separators=(",", ":"))})}
+
+
+def read_note(content: RecordDict, kind: type[S]) -> S:
+    record = content.get(NOTE)
+    if not isinstance(record, ConfigRecord) or not isinstance(text := record.get("json"), str):
+        raise WireError("the message has no note")
+    try:
+        return parse(kind, load_json(text))
+    except InputError as error:
+        raise WireError(f"the message's note is malformed: {error}") from None
+
+
+def weight_records(weights: Weights) -> dict[str, Any]:
+    return {PARAMETERS: to_record(weights.parameters), BUFFERS: to_record(weights.buffers)}
+
+
+def read_arrays(content: RecordDict, name: str) -> Arrays:
+    if not isinstance(record := content.get(name), ArrayRecord):
+        raise WireError(f"the message has no record {name}")
+    return from_record(record)
+
+
+def read_weights(content: RecordDict) -> Weights:
+    return Weights(read_arrays(content, PARAMETERS), read_arrays(content, BUFFERS))

@@ -1,0 +1,37 @@
+"""The settings of a run."""
+
+import math
+from typing import Annotated, Any
+
+from pydantic import PlainValidator
+
+from fedgraph.exchange import Exchange, exchanges
+from fedgraph.federation.strategies import Strategy, strategies
+from fedgraph.settings import Count, Natural, Seconds, Settings, Share
+from fedgraph.training.learner import Learning
+
+
+class Plan(Learning):
+    """The part that clients are sent."""
+
+    exchange: Annotated[Exchange, PlainValidator(exchanges.parse)]
+
+
+class RoundRules(Settings):
+    """A round waits `timeout` seconds for its clients, and counts if the share `quorum` of them answered."""
+
+    timeout: Seconds
+    quorum: Share
+
+    def needed(self, asked: int) -> int:
+        return math.ceil(round(self.quorum * asked, 9))
+
+
+class RunSettings(Plan):
+    strategy: Annotated[Strategy, PlainValidator(strategies.parse)]
+    rounds: Natural
+    patience: Count | None
+    round: RoundRules
+
+    def plan(self) -> dict[str, Any]:
+        return {key: value for key, value in self.plain().items() if key in Plan.__dataclass_fields__}

@@ -1,0 +1,258 @@
+"""The server's round loop.
+
+The message of round r carries the model that round r - 1 made. Clients evaluate it and train from the same
+copy, so a round's line is complete when the next round's replies are in. One last message only evaluates.
+"""
+
+import secrets
+import time
+from dataclasses import replace
+from typing import Any, Protocol
+
+import numpy as np
+from flwr.app import Context, Message, RecordDict
+from flwr.serverapp import Grid, ServerApp
+
+from fedgraph.errors import InputError, RunError
+from fedgraph.federation import account, flower, messages
+from fedgraph.federation.aggregation import Aggregator
+from fedgraph.federation.answers import Answers, check_replies
+from fedgraph.federation.checkpoint import Best, Checkpoint, Progress
+from fedgraph.federation.fleet import Fleet, NoQuorum
+from fedgraph.federation.messages import Description, Introduction, Order
+from fedgraph.federation.model_file import ModelFile
+from fedgraph.federation.plan import RunSettings
+from fedgraph.kernels.hashing import stream
+from fedgraph.training.learner import HELD_OUT
+from fedgraph.training.objectives import add_sums, is_better
+from fedgraph.training.weights import Weights
+from fedgraph.transport.wire import WireError
+
+
+class Journal(Protocol):
+    """Where a run is kept."""
+
+    def begin(self, checkpoint: Checkpoint) -> None: ...
+
+    def record(self, checkpoint: Checkpoint, lines: list[dict[str, Any]]) -> None:
+        """Append the lines, then store the checkpoint."""
+
+    def end(self, checkpoint: Checkpoint, best: ModelFile, last: ModelFile, problem: BaseException | None) -> None: ...
+
+
+def is_finished(progress: Progress, settings: RunSettings) -> bool:
+    if progress.open_line is not None or progress.best is None:
+        return False
+    return progress.round >= settings.rounds or _out_of_patience(progress, settings)
+
+
+def _out_of_patience(progress: Progress, settings: RunSettings) -> bool:
+    best = progress.best
+    return bool(best and settings.patience and progress.round - best.round >= settings.patience)
+
+
+class Server:
+    """`start` is the checkpoint to resume, an earlier model to begin from, or None."""
+
+    def __init__(
+        self,
+        settings: RunSettings,
+        introduction: Introduction,
+        journal: Journal,
+        start: Checkpoint | ModelFile | None,
+    ) -> None:
+        self._settings, self._introduction, self._journal, self._start = (
+            settings,
+            introduction,
+            journal,
+            start,
+        )
+        self._plan = settings.plan()
+
+    def run(self, fleet: Fleet) -> None:
+        """Run the rounds as a `ServerApp` on the fleet's grid."""
+        app = ServerApp()
+
+        @app.main()
+        def main(grid: Grid, context: Context) -> None:
+            self._run(fleet)
+
+        app(fleet.grid, flower.empty_context())
+
+    def _run(self, fleet: Fleet) -> None:
+        settings, schema = self._settings, self._introduction.schema
+        self._fleet, self._clock = fleet, time.perf_counter()
+        resumed = self._start if isinstance(self._start, Checkpoint) else None
+        run = resumed.progress.run if resumed else secrets.token_hex(8)
+        descriptions = resumed.progress.descriptions if resumed else self._describe(run)
+        self._module = settings.model.build(schema, settings.seed).module
+        self._label_sums = tuple(np.sum([one.label_sums for one in descriptions.values()], axis=0).tolist())
+        self._eligible = [name for name, one in descriptions.items() if one.examples.get("train")]
+        self._check(descriptions)
+        self._objective = settings.task.objective(schema, self._label_sums)
+        checkpoint = resumed or self._first_checkpoint(run, descriptions)
+        self._aggregator = Aggregator(
+            settings.strategy, settings.optimizer, checkpoint.strategy_state, checkpoint.weights
+        )
+        self._journal.begin(checkpoint)
+        try:
+            while not is_finished(checkpoint.progress, settings):
+                following, lines = self._step(checkpoint)
+                self._journal.record(following, lines)
+                checkpoint = following
+        except BaseException as problem:
+            if isinstance(problem, NoQuorum):
+                missed = account.for_summary(account.of_faults("missed", problem.missed), checkpoint.progress.round + 1)
+                totals = account.combine(checkpoint.progress.totals, missed)
+                checkpoint = replace(checkpoint, progress=replace(checkpoint.progress, totals=totals))
+            self._end(checkpoint, problem)
+            raise
+        self._end(checkpoint, None)
+
+    def _describe(self, run: str) -> dict[str, Description]:
+        content = RecordDict(messages.note(Order(run=run, plan=self._plan)))
+        requests = {name: Message(content, node, messages.DESCRIBE) for name, node in self._fleet.node_ids.items()}
+        descriptions = {}
+        for name, reply in self._fleet.ask(requests, [], "The start", needed=len(requests)).answers.items():
+            try:
+                descriptions[name] = messages.read_note(reply.content, Description)
+            except WireError as error:
+                raise RunError(f"{name} described itself wrongly: {error}") from None
+        if len({len(one.label_sums) for one in descriptions.values()}) > 1:
+            raise RunError("The clients describe different numbers of classes.")
+        return descriptions
+
+    def _check(self, descriptions: dict[str, Description]) -> None:
+        settings = self._settings
+        if settings.rounds and not self._eligible:
+            raise InputError("No client has a labelled node in the training split. Check the labels and the split.")
+        if settings.patience and not any(one.examples.get("val") for one in descriptions.values()):
+            raise InputError("patience needs validation data, and no client has any. Set patience=null.")
+        settings.strategy.check(len(self._trainers(1, [])))
+
+    def _first_checkpoint(self, run: str, descriptions: dict[str, Description]) -> Checkpoint:
+        weights = Weights.of(self._module)
+        if isinstance(self._start, ModelFile):
+            weights = self._start.weights_for(self._module, self._settings.model.name, self._introduction.schema)
+        progress = Progress(
+            run=run,
+            introduction=self._introduction,
+            descriptions=descriptions,
+            metric=self._settings.task.deciding_metric(self._objective),
+            round=0,
+            open_line=None if self._settings.rounds else {"round": 0},
+            last_trained={},
+            best=None,
+            totals={"seconds": 0.0, "bytes": {"model": 0, "exchange": 0}, "faults": {}},
+            flops={},
+        )
+        return Checkpoint(progress, weights, weights, {})
+
+    def _trainers(self, round_number: int, absent: list[str]) -> list[str]:
+        """A seeded choice among the clients with training labels, of those present first."""
+        count = max(1, round(self._settings.strategy.fraction * len(self._eligible)))
+        seed = self._settings.seed
+        ranked = sorted(self._eligible, key=lambda name: (name in absent, stream("clients", seed, round_number, name)))
+        return ranked[:count]
+
+    def _step(self, checkpoint: Checkpoint) -> tuple[Checkpoint, list[dict[str, Any]]]:
+        settings, progress = self._settings, checkpoint.progress
+        number, evaluating = progress.round + 1, progress.open_line is not None
+        training = number <= settings.rounds
+        answers = self._ask(checkpoint, training, evaluating)
+
+        lines = []
+        if evaluating:
+            checkpoint, line = self._score(checkpoint, answers)
+            lines.append(line)
+            training = training and not _out_of_patience(checkpoint.progress, settings)
+        if training:
+            checkpoint = self._aggregate(checkpoint, answers)
+        now = time.perf_counter()
+        cost, self._clock = {"seconds": now - self._clock, **answers.cost}, now
+        progress = checkpoint.progress
+        if training:
+            line = {"round": number, "train": answers.training(), **cost}
+            if number % settings.eval.every == 0 or number == settings.rounds:
+                progress = replace(progress, open_line=line)
+            else:
+                lines.append(line)
+        else:
+            lines[-1] = account.combine(lines[-1], cost)
+        totals = account.combine(progress.totals, account.for_summary(cost, progress.round))
+        return replace(checkpoint, progress=replace(progress, totals=totals)), [one for one in lines if one["round"]]
+
+    def _ask(self, checkpoint: Checkpoint, training: bool, evaluating: bool) -> Answers:
+        progress, fleet, number = checkpoint.progress, self._fleet, checkpoint.progress.round + 1
+        absent = fleet.absent(list(fleet.node_ids))
+        chosen = self._trainers(number, absent) if training else []
+        if chosen and set(chosen) <= set(absent):
+            absent = []
+        nodes = {name: fleet.node_ids[name] for name in chosen}
+        contents = self._aggregator.configure(number, checkpoint.weights, nodes) if chosen else {}
+        model = messages.weight_records(checkpoint.weights)
+        order = Order(run=progress.run, plan=self._plan, label_sums=self._label_sums, round=number, evaluate=evaluating)
+        requests = {}
+        for name, node in fleet.node_ids.items():
+            evaluates = evaluating and any(progress.descriptions[name].examples.get(split) for split in HELD_OUT)
+            if name in contents or evaluates:
+                note = messages.note(
+                    replace(order, last_trained=progress.last_trained.get(name, 0), absent=tuple(absent))
+                )
+                kind = messages.TRAIN if name in contents else messages.EVALUATE
+                requests[name] = Message(RecordDict({**contents.get(name, model), **note}), node, kind)
+        when = f"Round {number}" if training else "The last evaluation"
+        replies = fleet.ask(requests, absent, when)
+        empty = self._objective.empty_sums() if evaluating else None
+        return check_replies(requests, replies, checkpoint.weights, empty, when)
+
+    def _score(self, checkpoint: Checkpoint, answers: Answers) -> tuple[Checkpoint, dict[str, Any]]:
+        """Close the open line with the pooled metrics, and keep the model if it is the best so far."""
+        progress, objective = checkpoint.progress, self._objective
+        pooled = {
+            split: objective.scores(
+                add_sums([objective.empty_sums(), *(sums[split] for sums in answers.sums.values())])
+            )
+            for split in HELD_OUT
+        }
+        line = {
+            **(progress.open_line or {}),
+            **pooled,
+            **({"estimate": True} if self._settings.eval.estimate else {}),
+        }
+        score, best = pooled["val"].get(progress.metric), progress.best
+        if best is None or best.score is None or (score is not None and is_better(progress.metric, score, best.score)):
+            clients = {
+                name: {split: objective.scores(sums[split]) for split in HELD_OUT}
+                for name, sums in answers.sums.items()
+            }
+            best = Best(round=progress.round, score=score, val=pooled["val"], test=pooled["test"], clients=clients)
+            checkpoint = replace(checkpoint, best_weights=checkpoint.weights)
+        return replace(checkpoint, progress=replace(progress, open_line=None, best=best)), line
+
+    def _aggregate(self, checkpoint: Checkpoint, answers: Answers) -> Checkpoint:
+        progress, number = checkpoint.progress, checkpoint.progress.round + 1
+        if not answers.updates:
+            reasons = "".join(f"\n  {name}: {why}" for name, why in answers.dropped.items())
+            advice = "\nIf training diverged, lower optimizer.lr." if reasons else ""
+            raise RunError(f"Round {number} has no usable update.{reasons}{advice}")
+        weights = self._aggregator.aggregate(number, checkpoint.weights, list(answers.updates.values()))
+        if why := weights.not_finite():
+            raise RunError(f"Round {number} diverged: {why}. Lower the learning rate.")
+        flops = dict(progress.flops)
+        for name in answers.updates:
+            work = answers.work[name]
+            first = flops.get(name, {"step": work.flops, "steps": 0})
+            flops[name] = {"step": first["step"], "steps": first["steps"] + work.steps}
+        trained = progress.last_trained | dict.fromkeys(answers.updates, number)
+        progress = replace(progress, round=number, last_trained=trained, flops=flops)
+        return Checkpoint(progress, weights, checkpoint.best_weights, self._aggregator.state())
+
+    def _end(self, checkpoint: Checkpoint, problem: BaseException | None) -> None:
+        def model_file(weights: Weights, round_number: int) -> ModelFile:
+            weights.load_into(self._module)
+            return ModelFile.of(self._module, self._settings.model.plain(), self._introduction.schema, round_number)
+
+        best = checkpoint.progress.best
+        last = model_file(checkpoint.weights, checkpoint.progress.round)
+        self._journal.end(checkpoint, model_file(checkpoint.best_weights, best.round) if best else last, last, problem)

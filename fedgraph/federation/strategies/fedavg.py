@@ -1,0 +1,12 @@
+from flwr.serverapp import strategy as flower
+
+from fedgraph.federation.strategies import EVERY_NODE, Strategy, strategies
+from fedgraph.training.optimizers import Optimizer
+
+
+@strategies.register("fedavg")
+class FedAvg(Strategy):
+    """The mean of the clients' models, weighted by their training examples."""
+
+    def build(self, optimizer: Optimizer) -> flower.Strategy:
+        return flower.FedAvg(**EVERY_NODE)

@@ -1,0 +1,55 @@
+from collections.abc import Iterable
+from typing import ClassVar
+
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from flwr.serverapp import strategy as flower
+
+from fedgraph.federation.flower import to_record
+from fedgraph.federation.messages import WANTS_GRADIENT
+from fedgraph.federation.strategies import EVERY_NODE, Strategy, strategies
+from fedgraph.training.optimizers import Optimizer
+from fedgraph.training.weights import Arrays, to_arrays, to_tensors
+
+_CPU = torch.device("cpu")
+
+
+def _tensors(record: ArrayRecord) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(array.numpy()) for name, array in record.items()}
+
+
+class _ServerStep(flower.FedAvg):
+    def __init__(self, optimizer: Optimizer) -> None:
+        super().__init__(**EVERY_NODE)
+        self._optimizer = optimizer
+        self.slots: Arrays | None = None
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        self._parameters = _tensors(arrays)
+        config[WANTS_GRADIENT] = True
+        return super().configure_train(server_round, arrays, config, grid)
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        gradients, metrics = super().aggregate_train(server_round, replies)
+        assert gradients is not None
+        for name, gradient in _tensors(gradients).items():
+            self._parameters[name].grad = gradient
+        slots = to_tensors(self.slots or {}, _CPU)
+        self._optimizer.step(self._parameters, slots, self._optimizer.lr)
+        self.slots = to_arrays(slots)
+        return to_record(to_arrays(self._parameters)), metrics
+
+
+@strategies.register("fedsgd")
+class FedSgd(Strategy):
+    """Clients send one gradient a round, and the server takes the optimiser's step with their mean."""
+
+    remembered: ClassVar[tuple[str, ...]] = ("slots",)
+
+    def build(self, optimizer: Optimizer) -> flower.Strategy:
+        return _ServerStep(optimizer)

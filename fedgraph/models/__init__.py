@@ -1,0 +1,50 @@
+"""Models, as training sees them."""
+
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field
+
+from fedgraph.errors import InputError
+from fedgraph.graph.schema import FEATURES, Schema
+from fedgraph.registry import Component, Registry
+from fedgraph.sampling.batch import MiniBatch
+
+
+class Network:
+    """A torch module, and the way to run it on a batch. `columns` are those that it reads."""
+
+    module: torch.nn.Module
+    columns: tuple[str, ...]
+
+    def inputs(self, batch: MiniBatch, device: torch.device) -> Any:
+        """The batch in the form that `forward` takes. It does not depend on the weights, so it may be kept."""
+        raise NotImplementedError
+
+    def forward(self, inputs: Any, noise: int) -> torch.Tensor:
+        """[seeds, outputs]. `noise` decides every random draw, such as dropout's."""
+        raise NotImplementedError
+
+
+class Model(Component):
+    """`layers` is the number of hops that the model looks at."""
+
+    layers: Annotated[int, Field(ge=1, le=64)]
+
+    def network(self, inputs: int, outputs: int) -> Network:
+        raise NotImplementedError
+
+    def build(self, schema: Schema, seed: int) -> Network:
+        from fedgraph.models.randomness import seeded
+
+        assert schema.target is not None
+        if len(schema.nodes) != 1 or len(schema.edges) != 1:
+            raise InputError(f"model={self.name} takes one type of node and one of edge, and this graph has more.")
+        features = schema.nodes[schema.target.node_type].get(FEATURES)
+        if features is None:
+            raise InputError(f"model={self.name} needs node features, and this graph has none.")
+        with seeded(torch.device("cpu"), "weights", seed):
+            return self.network(features.shape[0], len(schema.target.names))
+
+
+models: Registry[Model] = Registry("model", __name__)

@@ -1,0 +1,49 @@
+"""Velickovic et al., Graph Attention Networks (2018)."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from fedgraph.errors import InputError
+from fedgraph.models import models
+from fedgraph.models.block import Block
+from fedgraph.models.layered import Dropout, LayeredModel, glorot_linear
+from fedgraph.models.sparse import Input, product, project, softmax
+from fedgraph.settings import Count
+
+
+class GatConv(nn.Module):
+    def __init__(self, inputs: int, width: int, heads: int, concatenate: bool) -> None:
+        super().__init__()
+        self.concatenate = concatenate
+        self.lin = glorot_linear(inputs, heads * width)
+        bound = math.sqrt(6 / (heads + width))
+        self.att_src = nn.Parameter(torch.empty(1, heads, width).uniform_(-bound, bound))
+        self.att_dst = nn.Parameter(torch.empty(1, heads, width).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.zeros(heads * width if concatenate else width))
+
+    def forward(self, x: Input, block: Block, dropout: Dropout) -> Tensor:
+        edges = block.looped
+        projected = project(x, self.lin.weight).unflatten(1, self.att_src.shape[1:])  # [sources, heads, width]
+        sending = (projected * self.att_src).sum(-1).index_select(0, edges.columns)
+        receiving = (projected[: block.targets] * self.att_dst).sum(-1).index_select(0, edges.rows)
+        attention = softmax(edges, nn.functional.leaky_relu(sending + receiving, 0.2))  # [edges, heads]
+        if dropout.rate:
+            attention = dropout(attention, block.looped_keys, "attention")
+        heads = [product(edges, *pair) for pair in zip(attention.unbind(1), projected.unbind(1), strict=True)]
+        return (torch.cat(heads, 1) if self.concatenate else torch.stack(heads).mean(0)) + self.bias
+
+
+@models.register("gat")
+class Gat(LayeredModel):
+    """Hidden layers share `hidden` out among the heads. The last layer averages them."""
+
+    heads: Count
+
+    def __post_init__(self) -> None:
+        if self.hidden % self.heads:
+            raise InputError(f"model.hidden={self.hidden} must be a multiple of model.heads={self.heads}.")
+
+    def conv(self, inputs: int, outputs: int, last: bool) -> nn.Module:
+        return GatConv(inputs, outputs if last else outputs // self.heads, self.heads, not last)

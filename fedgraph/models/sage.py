@@ -1,0 +1,25 @@
+"""Hamilton, Ying and Leskovec, Inductive Representation Learning on Large Graphs (2017), with the mean."""
+
+from torch import Tensor, nn
+
+from fedgraph.models import models
+from fedgraph.models.block import Block
+from fedgraph.models.layered import Dropout, LayeredModel
+from fedgraph.models.sparse import Input, aggregate_projected, head, project
+
+
+class SageConv(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.lin_l = nn.Linear(inputs, outputs)
+        self.lin_r = nn.Linear(inputs, outputs, bias=False)
+
+    def forward(self, x: Input, block: Block, dropout: Dropout) -> Tensor:
+        neighbours = aggregate_projected(block.pattern, block.mean_weights, x, self.lin_l.weight)
+        return neighbours + self.lin_l.bias + project(head(x, block.targets), self.lin_r.weight)
+
+
+@models.register("sage")
+class Sage(LayeredModel):
+    def conv(self, inputs: int, outputs: int, last: bool) -> nn.Module:
+        return SageConv(inputs, outputs)

@@ -1,0 +1,42 @@
+"""Log lines, kept apart from the live progress bar. Users' text stays text in them."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+
+console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+_errors = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Control characters are spelled out, so that a name cannot steer the terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+class _Lines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        # On a terminal both go through the console that knows of the bar.
+        target = _errors if warning and not (console.is_terminal and _errors.is_terminal) else console
+        target.print(printable(self.format(record)), style="yellow" if warning else None)
+
+
+@contextmanager
+def showing_log(level: int = logging.INFO, timestamps: bool = False) -> Iterator[None]:
+    logger, handler = logging.getLogger("fedgraph"), _Lines()
+    handler.setFormatter(
+        logging.Formatter("%(asctime)s %(message)s" if timestamps else "%(message)s", "%Y-%m-%d %H:%M:%S")
+    )
+    before = logger.level
+    logger.setLevel(level)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(before)

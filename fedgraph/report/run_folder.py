@@ -1,0 +1,162 @@
+"""A run's folder (docs/formats.md)."""
+
+import fcntl
+import importlib.metadata
+import json
+import logging
+import os
+import platform
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fedgraph.errors import InputError, RunError
+from fedgraph.federation.checkpoint import Checkpoint
+from fedgraph.federation.model_file import BEST, LAST, ModelFile
+from fedgraph.federation.plan import RunSettings
+from fedgraph.files import check_format, make_folder, write_file, write_json, writing
+from fedgraph.report.progress import Display, outcome
+from fedgraph.report.summary import graph_counts, summarise
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
+CHECKPOINT, CLIENTS = "checkpoint.safetensors", "clients"
+_CONTENTS = (SUMMARY, BEST, LAST, "report.html", CHECKPOINT, METRICS, CLIENTS, CONFIG)
+_PACKAGES = ("fedgraph-platform", "flwr", "torch", "torch-geometric", "numpy", "numba")
+
+
+def stored_config(path: Path) -> dict[str, Any] | None:
+    """The settings of the run in `path`, if it holds one."""
+    if not (path / CONFIG).is_file():
+        return None
+    try:
+        config = yaml.safe_load((path / CONFIG).read_bytes())
+        check_format(config.pop("format"), FORMAT, path / CONFIG)
+        del config["versions"]
+    except (OSError, yaml.YAMLError, KeyError, AttributeError, TypeError):
+        raise InputError(f"{path / CONFIG} is damaged, or not from fedgraph. Choose another out=.") from None
+    return config
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """The lock ends with the process, however it dies."""
+    make_folder(path)
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another process is using {path}. Stop it, or choose another out=.") from None
+        except OSError:
+            log.debug("The file system of %s has no locks.", path)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+class RunFolder:
+    """The server's `Journal`. Nothing in the folder changes until the run has passed its checks and begins."""
+
+    def __init__(
+        self, path: Path, config: dict[str, Any], settings: RunSettings, resume: bool, overwrite: bool
+    ) -> None:
+        self.path = path
+        self.summary: dict[str, Any] = {}
+        self.watchers: list[Callable[[dict[str, Any]], None]] = []
+        self._config, self._settings, self._resume, self._overwrite = config, settings, resume, overwrite
+        self._stack = ExitStack()
+        self._display: Display | None = None
+        self.checkpoint: Checkpoint | None = None
+
+    def __enter__(self) -> "RunFolder":
+        with ExitStack() as stack:
+            if not self.path.exists():
+                stack.callback(self._remove_if_empty)
+            stack.enter_context(locked(self.path))
+            if self._resume and (self.path / CHECKPOINT).exists():
+                self.checkpoint = Checkpoint.load(self.path / CHECKPOINT)
+                if (done := self.checkpoint.progress.round) > self._settings.rounds:
+                    raise InputError(
+                        f"{self.path} has trained {done} rounds, more than rounds={self._settings.rounds}."
+                    )
+            elif self._resume and (self.path / BEST).exists():
+                raise InputError(
+                    f"{self.path} has lost its checkpoint. Start from its model with init= and another out=."
+                )
+            elif not self._resume and not self._overwrite and any((self.path / name).exists() for name in _CONTENTS):
+                raise InputError(
+                    f"{self.path} already holds a run. Choose another out=, continue it with resume=true, "
+                    "or replace it with overwrite=true."
+                )
+            elif (self.path / CLIENTS).exists() and not (self.path / CONFIG).exists():
+                raise InputError(f"{self.path} holds a folder named {CLIENTS} that no run wrote. Choose another out=.")
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def begin(self, checkpoint: Checkpoint) -> None:
+        progress = checkpoint.progress
+        with writing(self.path):
+            stale = [self.path / name for name in (_CONTENTS if self.checkpoint is None else [SUMMARY])]
+            for path in [*stale, *self.path.glob(".*.tmp")]:
+                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+            versions = {"python": platform.python_version()} | {
+                name: importlib.metadata.version(name) for name in _PACKAGES
+            }
+            config = {"format": FORMAT, **self._config, "versions": versions}
+            write_file(self.path / CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+            # Lines past the checkpoint are of a round that will be run again.
+            written = (self.path / METRICS).read_bytes() if (self.path / METRICS).exists() else b""
+            write_file(self.path / METRICS, b"".join(written.splitlines(keepends=True)[: progress.lines]))
+        counts = graph_counts(progress.descriptions)
+        log.info(
+            f"{len(progress.descriptions)} clients hold {counts['nodes']:,} nodes and {counts['edges']:,} edges, "
+            f"of which {counts['cut_edges']:,} are cut edges."
+        )
+        if self.checkpoint is not None:
+            log.info("Resuming %s after round %d.", self.path, progress.round)
+        self._display = Display(progress.lines, self._settings.rounds, progress.metric)
+        self._stack.callback(self._display.close)
+        self.watchers.append(self._display.show)
+
+    def record(self, checkpoint: Checkpoint, lines: list[dict[str, Any]]) -> None:
+        with writing(self.path / METRICS), (self.path / METRICS).open("ab") as file:
+            file.write("".join(json.dumps(line, allow_nan=False) + "\n" for line in lines).encode())
+            file.flush()
+            os.fsync(file.fileno())
+        checkpoint.save(self.path / CHECKPOINT)
+        for line in lines:
+            for watch in self.watchers:
+                watch(line)
+
+    def end(self, checkpoint: Checkpoint, best: ModelFile, last: ModelFile, problem: BaseException | None) -> None:
+        if self._display is not None:
+            self._display.close()
+        self.summary = summarise(checkpoint.progress, self._settings.eval.estimate, problem)
+        # After a failure the disk may be full, and that failure is the one to report.
+        with suppress(*([RunError] if problem else [])):
+            if (self.path / CHECKPOINT).exists():
+                best.save(self.path / BEST)
+                last.save(self.path / LAST)
+            write_json(self.path / SUMMARY, self.summary)
+        if problem is None:
+            log.info("%s\nThe run is in %s.", outcome(self.summary), self.path)
+        elif not isinstance(problem, Exception):
+            log.info(
+                "Stopped after round %d. resume=true out=%s continues the run.",
+                checkpoint.progress.round,
+                self.path,
+            )
+
+    def _remove_if_empty(self) -> None:
+        with suppress(OSError):
+            self.path.rmdir()

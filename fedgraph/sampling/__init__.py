@@ -1,0 +1,1 @@
+"""Mini-batches, sampled over the exchange."""

@@ -1,0 +1,136 @@
+"""A model's outputs for own nodes, from their L-hop neighbourhood, in chunks of bounded memory."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedgraph.exchange.protocol import DEGREE
+from fedgraph.graph.columns import size_of, spec_of
+from fedgraph.graph.schema import FEATURES
+from fedgraph.kernels.relabel import KeyTable
+from fedgraph.models.block import Block
+from fedgraph.models.layered import LayeredNetwork
+from fedgraph.models.sparse import as_input, tensor
+from fedgraph.sampling.batch import MiniBatch, SampledEdges
+from fedgraph.sampling.neighbor import Fanout, Remembered, fetch_columns, per_hop, sample
+from fedgraph.settings import Count, Positive, Settings
+from fedgraph.training.workbench import Workbench
+
+_BYTES_AN_EDGE = 128  # indices, weights and attention scores
+
+
+class Evaluation(Settings):
+    every: Count
+    fanout: Fanout
+    chunk_mb: Positive
+
+    @property
+    def estimate(self) -> bool:
+        return self.fanout != -1 if isinstance(self.fanout, int) else set(self.fanout) != {-1}
+
+
+class Inference:
+    """The neighbourhood's structure is fetched once. Its features are kept too if they fit in one chunk."""
+
+    def __init__(self, bench: Workbench, seeds: np.ndarray, settings: Evaluation) -> None:
+        self._bench, self._seeds = bench, seeds
+        self._fanout = per_hop(settings.fanout, bench.hops, "eval.fanout")
+        self._budget = settings.chunk_mb * 2**20
+        self._structure: MiniBatch | None = None
+        self._inputs: Any = None
+        features = bench.asker.partition.nodes[bench.node_type].columns[FEATURES]
+        if isinstance(bench.network, LayeredNetwork):
+            self._row_bytes = size_of(features) / max(len(features), 1) + 8 * bench.network.hidden
+            self._edge_bytes = _BYTES_AN_EDGE
+        else:
+            # Nothing is known of the module, so assume dense rows and a message as wide for every edge.
+            self._row_bytes = 4 * spec_of(features).shape[0]
+            self._edge_bytes = _BYTES_AN_EDGE + int(self._row_bytes)
+
+    @torch.no_grad()
+    def outputs(self) -> Tensor:
+        """[seeds, outputs], on the CPU."""
+        bench, network = self._bench, self._bench.network
+        network.module.eval()
+        if self._inputs is not None:
+            return network.forward(self._inputs, 0).cpu()
+        if self._structure is None or not self._structure.complete:
+            self._structure = sample(
+                bench.asker, bench.node_type, self._seeds, self._fanout, seed=bench.seed, step="eval"
+            )
+        if self._fits(self._structure):
+            batch = fetch_columns(bench.asker, self._structure)
+            inputs = network.inputs(batch, bench.device)
+            self._inputs = inputs if batch.complete else None
+            return network.forward(inputs, 0).cpu()
+        if isinstance(network, LayeredNetwork):
+            return self._by_layers(network, self._structure)
+        return torch.cat(list(self._by_seeds(Remembered(bench.asker.partition, self._structure))))
+
+    def _fits(self, batch: MiniBatch) -> bool:
+        nodes = sum(len(of_type.keys) for of_type in batch.nodes.values())
+        edges = sum(len(of_type.sources) for of_type in batch.edges.values())
+        return nodes * self._row_bytes + edges * self._edge_bytes <= self._budget
+
+    def _by_seeds(self, structure: Remembered) -> Iterator[Tensor]:
+        """A module that cannot be taken apart is run whole, on as many seeds at a time as fit."""
+        bench, start, size = self._bench, 0, len(self._seeds)
+        while start < len(self._seeds):
+            batch = sample(structure, bench.node_type, self._seeds[start : start + size], self._fanout)
+            if size > 1 and not self._fits(batch):
+                size = -(-size // 2)
+                continue
+            inputs = bench.network.inputs(fetch_columns(bench.asker, batch), bench.device)
+            yield bench.network.forward(inputs, 0).cpu()
+            start += size
+
+    def _by_layers(self, network: LayeredNetwork, structure: MiniBatch) -> Tensor:
+        bench = self._bench
+        nodes, (edges,) = structure.nodes[structure.seed_type], structure.edges.values()
+        lost = nodes.lost.copy()
+        degrees = np.zeros(len(lost), np.int64) if DEGREE in network.columns else None
+        hidden = torch.empty(0)
+        for layer, hop in enumerate(reversed(range(bench.hops))):
+            outputs = None
+            for targets, rows, chunk in self._chunks(edges, nodes.within[hop], nodes.within[hop + 1]):
+                if layer == 0:
+                    fetched, missing = bench.asker.rows({structure.seed_type: nodes.refs(rows)})
+                    lost[rows[missing.get(structure.seed_type, [])]] = True
+                    x = as_input(fetched[structure.seed_type][FEATURES], bench.device)
+                    if degrees is not None:
+                        degrees[rows] = np.asarray(fetched[structure.seed_type][DEGREE])
+                else:
+                    x = hidden.index_select(0, tensor(rows, hidden.device)).to(bench.device)
+                chunk = chunk.without(lost[rows]) if lost[rows].any() else chunk
+                block = Block(chunk, nodes.keys[rows], None if degrees is None else degrees[rows], bench.device)
+                out = network.layer(layer, x, block)
+                outputs = torch.empty(nodes.within[hop], out.shape[1]) if outputs is None else outputs
+                outputs[targets] = out.cpu()
+            assert outputs is not None
+            hidden = outputs
+        return hidden
+
+    def _chunks(
+        self, edges: SampledEdges, targets: int, sources: int
+    ) -> Iterator[tuple[slice, np.ndarray, SampledEdges]]:
+        """Runs of targets, each with the rows that it reads (targets first) and its edges among those."""
+        indptr = edges.indptr[: targets + 1]
+        if sources * self._row_bytes <= self._budget / 2:
+            costs = indptr * (2.0 * self._edge_bytes)
+        else:  # every edge may bring a row of its own
+            costs = (indptr + np.arange(targets + 1)) * (self._edge_bytes + self._row_bytes)
+        start = 0
+        while start < targets:
+            end = max(start + 1, int(np.searchsorted(costs, costs[start] + self._budget, side="right")) - 1)
+            table = KeyTable(np.arange(start, end))
+            relabelled, _ = table.add(edges.sources[indptr[start] : indptr[end]])
+            yield (
+                slice(start, end),
+                table.keys,
+                replace(edges, indptr=indptr[start : end + 1] - indptr[start], sources=relabelled),
+            )
+            start = end

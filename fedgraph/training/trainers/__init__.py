@@ -1,0 +1,34 @@
+"""A trainer decides which batches a client trains on in a round."""
+
+from collections.abc import Generator
+from typing import Protocol
+
+import numpy as np
+
+from fedgraph.registry import Component, Registry
+from fedgraph.settings import Count
+from fedgraph.training.workbench import Prepared, Workbench
+
+
+class Loader(Protocol):
+    def __len__(self) -> int:
+        """Batches in an epoch."""
+
+    def batches(self, round_number: int, steps: int) -> Generator[Prepared, None, None]:
+        """`steps` batches, running on into further epochs. The same round gives the same batches."""
+
+
+class Trainer(Component):
+    """A round is `steps` batches if that is set, and otherwise `epochs` passes over the examples."""
+
+    epochs: Count
+    steps: Count | None
+
+    def check(self, hops: int) -> None:
+        """Raise `InputError` if the settings do not fit a model of this depth."""
+
+    def loader(self, bench: Workbench, examples: np.ndarray) -> Loader:
+        raise NotImplementedError
+
+
+trainers: Registry[Trainer] = Registry("trainer", __name__)

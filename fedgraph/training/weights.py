@@ -1,0 +1,63 @@
+"""A module's state as plain arrays, with its trained parameters apart from the rest."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+Arrays = dict[str, np.ndarray]
+
+
+def to_arrays(tensors: dict[str, Tensor]) -> Arrays:
+    return {name: np.array(tensor.detach().cpu().numpy(), order="C") for name, tensor in tensors.items()}
+
+
+def to_tensors(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(np.array(array)).to(device) for name, array in arrays.items()}
+
+
+def trained_parameters(module: nn.Module) -> dict[str, Tensor]:
+    """A parameter that two layers share is here once."""
+    return {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
+
+
+def _buffers(module: nn.Module) -> dict[str, Tensor]:
+    state = module.state_dict(keep_vars=True)
+    return {name: value for name, value in state.items() if isinstance(value, Tensor) and not value.requires_grad}
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Strategies act on `parameters`. `buffers`, such as BatchNorm's statistics, are only ever averaged."""
+
+    parameters: Arrays
+    buffers: Arrays
+
+    @classmethod
+    def of(cls, module: nn.Module) -> Self:
+        return cls(to_arrays(trained_parameters(module)), to_arrays(_buffers(module)))
+
+    def load_into(self, module: nn.Module) -> None:
+        arrays = self.parameters | self.buffers
+        for name, tensor in (trained_parameters(module) | _buffers(module)).items():
+            if tensor.is_cpu:
+                tensor.detach().numpy()[...] = arrays[name]
+            else:
+                tensor.detach().copy_(torch.from_numpy(np.array(arrays[name])))
+
+    def mismatch(self, other: "Weights") -> str | None:
+        """Why `other` cannot stand in for these weights."""
+        for ours, theirs in ((self.parameters, other.parameters), (self.buffers, other.buffers)):
+            if odd := sorted(ours.keys() ^ theirs.keys()):
+                return f"the tensor {odd[0]} is {'missing' if odd[0] in ours else 'unknown'}"
+            for name, array in ours.items():
+                if (array.shape, array.dtype) != (theirs[name].shape, theirs[name].dtype):
+                    found = f"{theirs[name].dtype} {list(theirs[name].shape)}"
+                    return f"the tensor {name} is {found}, not {array.dtype} {list(array.shape)}"
+        return None
+
+    def not_finite(self) -> str | None:
+        arrays = self.parameters | self.buffers
+        return next((f"{name} holds NaN or infinity" for name in arrays if not np.isfinite(arrays[name]).all()), None)

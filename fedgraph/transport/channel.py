@@ -1,0 +1,100 @@
+"""What every transport offers: send bytes to a named party, and get bytes back."""
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future
+from enum import IntEnum
+from typing import Protocol
+
+from fedgraph.transport import limits
+from fedgraph.transport.wire import WireError
+from fedgraph.workers import Workers
+
+log = logging.getLogger(__name__)
+
+SERVER = ""  # no client has the empty name
+
+
+class Fault(IntEnum):
+    UNREACHABLE = 1  # worth trying again
+    BUSY = 2  # worth trying again
+    REFUSED = 3  # malformed, or past a limit
+    FORBIDDEN = 4  # the owner does not consent
+    FAILED = 5  # the other side raised
+
+
+class CallError(Exception):
+    def __init__(self, fault: Fault, message: str) -> None:
+        super().__init__(message)
+        self.fault = fault
+
+    @property
+    def passing(self) -> bool:
+        return self.fault in (Fault.UNREACHABLE, Fault.BUSY)
+
+
+class Channel(Protocol):
+    def call(self, to: str, payload: bytes) -> Future[bytes]:
+        """Never blocks. The future fails with `CallError`; cancel it to give up."""
+
+
+def failed(fault: Fault, message: str) -> Future[bytes]:
+    future: Future[bytes] = Future()
+    future.set_exception(CallError(fault, message))
+    return future
+
+
+def oversized(size: int, what: str) -> CallError:
+    return CallError(Fault.REFUSED, f"{what} has {size} bytes, and the limit is {limits.MESSAGE_BYTES}")
+
+
+class Desk:
+    """Where a client's incoming calls land.
+
+    The server's are handled one at a time, in order. Peers' are handled on other threads, so that a client
+    answers them while it trains.
+    """
+
+    def __init__(self, name: str, handle: Callable[[str, bytes], bytes], threads: int = 4) -> None:
+        self._name, self._handle = name, handle
+        self._rounds, self._peers = Workers(1, name), Workers(threads, f"{name} serving")
+        self._in_flight: Counter[str] = Counter()
+        self._idle = threading.Condition()
+
+    def submit(self, sender: str, payload: bytes) -> Future[bytes]:
+        if len(payload) > limits.MESSAGE_BYTES:
+            return failed(Fault.REFUSED, str(oversized(len(payload), "the call")))
+        with self._idle:
+            if self._in_flight[sender] >= limits.CALLS_IN_FLIGHT:
+                return failed(Fault.BUSY, f"it takes at most {limits.CALLS_IN_FLIGHT} calls in flight from one caller")
+            self._in_flight[sender] += 1
+        future = (self._rounds if sender == SERVER else self._peers).submit(self._answer, sender, payload)
+        future.add_done_callback(lambda _: self._finished(sender))
+        return future
+
+    def close(self, patience: float = 0) -> None:
+        self._rounds.close()
+        self._peers.close()
+        with self._idle:
+            self._idle.wait_for(lambda: not self._in_flight[SERVER], patience)
+
+    def _finished(self, sender: str) -> None:
+        with self._idle:
+            self._in_flight[sender] -= 1
+            self._idle.notify_all()
+
+    def _answer(self, sender: str, payload: bytes) -> bytes:
+        try:
+            reply = self._handle(sender, payload)
+            if len(reply) > limits.MESSAGE_BYTES:
+                raise oversized(len(reply), "the reply")
+            return reply
+        except (CallError, WireError) as error:
+            log.warning("%s refused a call from %s: %s", self._name, sender or "the server", error)
+            raise CallError(error.fault if isinstance(error, CallError) else Fault.REFUSED, str(error)) from None
+        except Exception as error:
+            # The error's text could quote the owner's data, so it stays in the owner's log.
+            log.exception("%s could not answer %s", self._name, sender or "the server")
+            raise CallError(Fault.FAILED, f"it raised {type(error).__name__}; its log has the details") from None

@@ -1,0 +1,87 @@
+"""The parts that both ends of a connection need: what waits to be sent, and what waits for an answer."""
+
+import itertools
+import queue
+import secrets
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+
+from fedgraph.transport import limits
+from fedgraph.transport.channel import CallError, Fault, failed, oversized
+from fedgraph.transport.frames import Frame, Kind
+
+# What a queued frame costs beyond its payload, so that a flood of empty ones is bounded too.
+_FRAME_OVERHEAD = 1024
+
+
+class Outbox:
+    """The frames that wait for one connection. Adding one never blocks, so a slow reader stalls nobody else."""
+
+    def __init__(self) -> None:
+        self._frames: queue.SimpleQueue[Frame | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._backlog = 0
+        self._closed = False
+
+    def put(self, frame: Frame) -> bool:
+        """False if the connection has closed or is too far behind."""
+        with self._lock:
+            if self._closed or self._backlog + len(frame.payload) > limits.BACKLOG_BYTES:
+                return False
+            self._backlog += len(frame.payload) + _FRAME_OVERHEAD
+            self._frames.put(frame)
+            return True
+
+    def close(self, last: Frame | None = None) -> None:
+        with self._lock:
+            if last is not None and not self._closed:
+                self._frames.put(last)
+            self._closed = True
+            self._frames.put(None)
+
+    def chunks(self) -> Iterator[bytes]:
+        """Ends on `close`, which the end of the connection brings about."""
+        while (frame := self._frames.get()) is not None:
+            yield from frame.chunks()
+            with self._lock:
+                self._backlog -= len(frame.payload) + _FRAME_OVERHEAD
+
+
+class Calls:
+    """Calls that await their answer, by callee and number."""
+
+    def __init__(self) -> None:
+        # A random start, so that a restarted process never takes an answer meant for its predecessor.
+        self._numbers = itertools.count(secrets.randbits(62))
+        self._waiting: dict[tuple[str, int], Future[bytes]] = {}
+
+    def start(self, outbox: Outbox | None, callee: str, party: str, payload: bytes) -> Future[bytes]:
+        if len(payload) > limits.MESSAGE_BYTES:
+            return failed(Fault.REFUSED, str(oversized(len(payload), "the call")))
+        key = (callee, next(self._numbers))
+        future: Future[bytes] = Future()
+        self._waiting[key] = future
+        future.add_done_callback(lambda _: self._waiting.pop(key, None))
+        if outbox is None or not outbox.put(Frame(Kind.CALL, payload, party, key[1])):
+            _fail(future, CallError(Fault.UNREACHABLE, "there is no connection to it"))
+        return future
+
+    def settle(self, callee: str, frame: Frame) -> None:
+        if (future := self._waiting.get((callee, frame.call))) is not None:
+            try:
+                with suppress(InvalidStateError):
+                    future.set_result(frame.result())
+            except CallError as error:
+                _fail(future, error)
+
+    def abandon(self, lost: Callable[[str], bool], why: str) -> None:
+        for (callee, _), future in self._waiting.copy().items():
+            if lost(callee):
+                _fail(future, CallError(Fault.UNREACHABLE, why))
+
+
+def _fail(future: Future[bytes], error: CallError) -> None:
+    with suppress(InvalidStateError):
+        future.set_exception(error)

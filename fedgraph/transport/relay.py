@@ -1,0 +1,228 @@
+"""The server's end of every client's connection. It carries the server's calls and relays the peers'."""
+
+import itertools
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import grpc
+from cryptography import x509
+
+from fedgraph.errors import InputError
+from fedgraph.transport import limits
+from fedgraph.transport.channel import SERVER, CallError, Fault
+from fedgraph.transport.credentials import Credentials, caller_certificate, common_name, fingerprint, lapse
+from fedgraph.transport.frames import Directory, End, Frame, Hello, Kind, Member, notify, read_frames
+from fedgraph.transport.health import serve_health
+from fedgraph.transport.link import Calls, Outbox
+from fedgraph.transport.sockets import Listener, split_address
+from fedgraph.transport.wire import WireError, load_json
+
+log = logging.getLogger(__name__)
+
+CONNECT = "/fedgraph.Relay/Connect"
+_GREETING_SECONDS = 30
+_REVIEW_SECONDS = 1
+
+
+@dataclass(eq=False)
+class _Connection:
+    number: int
+    context: Any
+    certificate: x509.Certificate | None
+    outbox: Outbox = field(default_factory=Outbox)
+    hello: Hello | None = None
+
+
+class Relay:
+    """`admit` sees each greeting and the names now connected, and refuses by raising `InputError`."""
+
+    def __init__(self, address: str, credentials: Credentials | None, admit: Callable[[Hello, set[str]], None]) -> None:
+        self._credentials, self._admit = credentials, admit
+        self._revoked = credentials.revoked() if credentials else set()
+        self._members: dict[str, _Connection] = {}
+        self._calls = Calls()
+        self._numbers = itertools.count()
+        self._changed = threading.Condition()
+        self._stopped = threading.Event()
+        self._ending: End | None = None
+        self._told: set[str] = set()
+        self._listener = Listener(address, credentials)
+        self._listener.route(CONNECT, self._connect)
+        serve_health(self._listener, lambda: not self._stopped.is_set())
+        self._listener.server.start()
+        self.port: int = self._listener.port
+        if credentials:
+            threading.Thread(target=self._review_certificates, daemon=True).start()
+
+    def call(self, to: str, payload: bytes) -> Future[bytes]:
+        member = self._members.get(to)
+        return self._calls.start(member.outbox if member else None, to, SERVER, payload)
+
+    def connected(self) -> set[str]:
+        with self._changed:
+            return set(self._members)
+
+    def wait_for(self, count: int, seconds: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: len(self._members) >= count, seconds)
+
+    def end(self, ending: End, count: int, seconds: float) -> None:
+        """Dismiss the clients, and wait up to `seconds` until `count` have come to hear it."""
+        with self._changed:
+            self._ending = ending
+            for name, member in self._members.items():
+                member.outbox.close(notify(Kind.END, ending))
+                self._told.add(name)
+            self._changed.wait_for(lambda: len(self._told) >= count, seconds)
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._listener.stop(grace=3 if self._ending else 0)
+
+    def _connect(self, chunks: Iterator[bytes], context: Any) -> Iterator[bytes]:
+        connection = _Connection(next(self._numbers), context, caller_certificate(context))
+        if context.add_callback(connection.outbox.close):
+            threading.Thread(target=self._read, args=(connection, chunks), daemon=True).start()
+            yield from connection.outbox.chunks()
+
+    def _read(self, connection: _Connection, chunks: Iterator[bytes]) -> None:
+        frames = read_frames(chunks, limits.GREETING_BYTES)
+        timer = threading.Timer(_GREETING_SECONDS, connection.context.cancel)
+        timer.daemon = True
+        timer.start()
+        try:
+            greeting = next(frames, None)
+            timer.cancel()
+            if greeting is not None and self._greet(connection, greeting):
+                for frame in frames:
+                    self._route(connection, frame)
+        except (InputError, WireError) as error:
+            self._refuse(connection, str(error))
+        except grpc.RpcError:
+            pass  # the connection broke, which `_leave` reports
+        finally:
+            timer.cancel()
+            connection.outbox.close()
+            self._leave(connection)
+
+    def _greet(self, connection: _Connection, greeting: Frame) -> bool:
+        match load_json(greeting.payload) if greeting.kind == Kind.HELLO else None:
+            case {"protocol": limits.PROTOCOL}:
+                connection.hello = hello = greeting.notice(Hello)
+            case {"protocol": other}:
+                raise InputError(
+                    f"Protocol version mismatch: the client speaks {other!r:.20} and the server {limits.PROTOCOL}. "
+                    "Install the same release of fedgraph on both."
+                )
+            case _:
+                raise WireError("the first frame must be a greeting")
+        if hello.address:
+            split_address(hello.address, "advertise")
+        if hello.name == SERVER:
+            raise WireError("a client needs a name")
+        if connection.certificate is not None:
+            if (certified := common_name(connection.certificate.subject)) != hello.name:
+                raise InputError(f"The certificate is {certified}'s, but the partition is {hello.name}'s.")
+            self._read_revoked()
+            self._check_certificate(connection.certificate)
+        with self._changed:
+            earlier = self._members.get(hello.name)
+            if earlier and earlier.hello and earlier.hello.instance != hello.instance and not hello.trial:
+                raise InputError(f"A client named {hello.name} is already connected. Stop that one first.")
+            self._admit(hello, set(self._members))
+            if hello.trial or self._ending:
+                ending = End(status=0, message="The server would admit this client.") if hello.trial else self._ending
+                connection.outbox.close(notify(Kind.END, ending))  # type: ignore[arg-type]
+                self._told |= set() if hello.trial else {hello.name}
+                self._changed.notify_all()
+                return False
+            if earlier:
+                earlier.context.cancel()
+                self._leave(earlier)
+            self._members[hello.name] = connection
+            log.info("%s joined (%d connected).", hello.name, len(self._members))
+            self._announce()
+        return True
+
+    def _route(self, connection: _Connection, frame: Frame) -> None:
+        assert connection.hello is not None
+        sender = connection.hello.name
+        if frame.kind not in (Kind.CALL, Kind.REPLY, Kind.FAULT) or (frame.kind, frame.party) == (
+            Kind.CALL,
+            SERVER,
+        ):
+            raise WireError(f"a client may not send this {frame.kind.name} frame")
+        if self._members.get(sender) is not connection:
+            return
+        if frame.party == SERVER:
+            self._calls.settle(sender, frame)
+            return
+        recipient = self._members.get(frame.party)
+        if recipient is not None and recipient.outbox.put(replace(frame, party=sender)):
+            return
+        if recipient is not None and self._ending is None:
+            log.warning("%s is not reading its connection, which is closed. It may reconnect.", frame.party)
+            recipient.context.cancel()
+        if frame.kind == Kind.CALL:
+            connection.outbox.put(frame.answer(CallError(Fault.UNREACHABLE, "it is not connected to the server")))
+
+    def _refuse(self, connection: _Connection, why: str) -> None:
+        log.warning("Refused %s: %s", connection.hello.name if connection.hello else connection.context.peer(), why)
+        connection.outbox.close(
+            notify(Kind.END, End(status=InputError.status, message=f"Refused by the server: {why}"))
+        )
+        self._leave(connection)
+
+    def _leave(self, connection: _Connection) -> None:
+        with self._changed:
+            if connection.hello is None or self._members.get(name := connection.hello.name) is not connection:
+                return
+            del self._members[name]
+            self._calls.abandon(name.__eq__, "its connection was lost")
+            if self._ending is None and not self._stopped.is_set():
+                log.warning("%s disconnected.", name)
+            self._announce()
+
+    def _announce(self) -> None:
+        members = {
+            name: Member(
+                connection=member.number,
+                address=member.hello.address if member.hello else None,
+                certificate=fingerprint(member.certificate) if member.certificate else None,
+            )
+            for name, member in self._members.items()
+        }
+        frame = notify(Kind.DIRECTORY, Directory(members=members))
+        for member in self._members.values():
+            member.outbox.put(frame)
+        self._changed.notify_all()
+
+    def _check_certificate(self, certificate: x509.Certificate) -> None:
+        if why := "was revoked" if certificate.serial_number in self._revoked else lapse(certificate):
+            raise InputError(f"The certificate of {common_name(certificate.subject)} {why}.")
+
+    def _read_revoked(self) -> str | None:
+        """Keep the last good list if the file is unreadable, as it is in the middle of a copy."""
+        try:
+            self._revoked = self._credentials.revoked() if self._credentials else set()
+        except InputError as error:
+            return str(error)
+        return None
+
+    def _review_certificates(self) -> None:
+        """Dismiss a connected client whose certificate is revoked or expires."""
+        reported = None
+        while not self._stopped.wait(_REVIEW_SECONDS):
+            if (problem := self._read_revoked()) and problem != reported:
+                log.warning("%s The previous list stays in force.", problem)
+            reported = problem
+            for member in list(self._members.values()):
+                try:
+                    if member.certificate is not None:
+                        self._check_certificate(member.certificate)
+                except InputError as error:
+                    self._refuse(member, str(error))

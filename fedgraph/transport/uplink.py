@@ -1,0 +1,134 @@
+"""A client's connection to the server. The client dials out, and dials again when the connection is lost."""
+
+import logging
+import secrets
+import threading
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from fedgraph.errors import InputError, RunError
+from fedgraph.transport import limits
+from fedgraph.transport.channel import Desk
+from fedgraph.transport.credentials import Credentials
+from fedgraph.transport.diagnosis import diagnose
+from fedgraph.transport.frames import Directory, End, Frame, Hello, Kind, Member, notify, read_frames
+from fedgraph.transport.link import Calls, Outbox
+from fedgraph.transport.relay import CONNECT
+from fedgraph.transport.sockets import Proxy, dial
+from fedgraph.transport.wire import WireError
+
+log = logging.getLogger(__name__)
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 3.0
+_WELCOME_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Route:
+    address: str
+    credentials: Credentials | None
+    proxy: Proxy | None
+
+
+class Uplink:
+    """As a `Channel`, it reaches peers through the server's relay."""
+
+    def __init__(self, route: Route, name: str, introduction: dict[str, Any]) -> None:
+        self._route, self._name, self._introduction = route, name, introduction
+        self._instance = secrets.token_hex(16)
+        self._calls = Calls()
+        self._outbox: Outbox | None = None
+        self._last_contact = time.monotonic()
+        self.members: dict[str, Member] = {}
+
+    @property
+    def connected(self) -> bool:
+        return self._outbox is not None
+
+    def call(self, to: str, payload: bytes) -> Future[bytes]:
+        return self._calls.start(self._outbox, to, to, payload)
+
+    def serve(self, desk: Desk, advertise: str | None, wait: float) -> End:
+        """Answer calls until the server ends the run, or has been out of reach for `wait` seconds."""
+        pause, reported = _FIRST_PAUSE, None
+        self._last_contact = time.monotonic()
+        while True:
+            began = time.monotonic()
+            patience = min(_WELCOME_SECONDS, max(1.0, self._last_contact + wait - began))
+            if (ending := self._session(self._hello(advertise, trial=False), desk, patience)) is not None:
+                return ending
+            if self._last_contact > began:
+                log.warning("%s lost its connection to the server, and will try again for %g s.", self._name, wait)
+                pause, reported = _FIRST_PAUSE, None
+            else:
+                problem = diagnose(self._route.address, self._route.credentials, self._route.proxy, min(5, wait))
+                if problem.lasting:
+                    raise InputError(str(problem))
+                if time.monotonic() > self._last_contact + wait:
+                    raise RunError(f"Gave up on the server after wait={wait:g} s. {problem}")
+                if problem != reported:
+                    log.info("%s is waiting for the server. %s", self._name, problem)
+                pause, reported = min(2 * pause, _LONGEST_PAUSE), problem
+            time.sleep(pause * (0.75 + secrets.randbelow(50) / 100))
+
+    def trial(self, seconds: float) -> End | None:
+        """Ask the server whether it would admit this client, without joining. None if it is out of reach."""
+        return self._session(self._hello(None, trial=True), None, seconds)
+
+    def _hello(self, address: str | None, trial: bool) -> Hello:
+        return Hello(
+            protocol=limits.PROTOCOL,
+            name=self._name,
+            instance=self._instance,
+            address=address,
+            trial=trial,
+            introduction=self._introduction,
+        )
+
+    def _session(self, hello: Hello, desk: Desk | None, patience: float) -> End | None:
+        outbox = Outbox()
+        outbox.put(notify(Kind.HELLO, hello))
+        with dial(self._route.address, self._route.credentials, self._route.proxy) as channel:
+            stream = channel.stream_stream(CONNECT)(outbox.chunks())
+            timer = threading.Timer(patience, stream.cancel)
+            timer.daemon = True
+            timer.start()
+            try:
+                for frame in read_frames(stream):
+                    timer.cancel()
+                    if frame.kind == Kind.END:
+                        return frame.notice(End)
+                    self._receive(frame, outbox, desk)
+            except WireError as error:
+                log.warning("%s refused a frame from the server: %s", self._name, error)
+            except grpc.RpcError as error:
+                log.debug("The connection ended: %s", error)
+            finally:
+                timer.cancel()
+                if self.connected:
+                    self._last_contact = time.monotonic()
+                self._outbox, self.members = None, {}
+                outbox.close()
+                self._calls.abandon(lambda _: True, "the connection to the server was lost")
+        return None
+
+    def _receive(self, frame: Frame, outbox: Outbox, desk: Desk | None) -> None:
+        if frame.kind == Kind.DIRECTORY:
+            earlier, self.members = self.members, frame.notice(Directory).members
+            self._calls.abandon(
+                lambda peer: peer in earlier and self.members.get(peer) != earlier[peer],
+                "its connection was lost",
+            )
+            if not self.connected:
+                log.info("%s joined the server at %s.", self._name, self._route.address)
+            self._outbox = outbox
+        elif frame.kind == Kind.CALL and desk is not None:
+            desk.submit(frame.party, frame.payload).add_done_callback(lambda done: outbox.put(frame.answer(done)))
+        elif frame.kind in (Kind.REPLY, Kind.FAULT):
+            self._calls.settle(frame.party, frame)
+        else:
+            raise WireError(f"a {frame.kind.name} frame is out of place")

@@ -1,0 +1,102 @@
+"""The payload of a peer call: a JSON header and raw numeric arrays (docs/formats.md)."""
+
+import json
+import math
+import struct
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+_LENGTH = struct.Struct("<I")
+_ALIGNMENT = 8
+_HEADER_BYTES = 1 << 20
+_DTYPES = {
+    name: np.dtype(name).newbyteorder("<")
+    for name in (
+        "bool",
+        "float16",
+        "float32",
+        "float64",
+        *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)),
+    )
+}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+class WireError(ValueError):
+    """Bytes from another party that do not follow the protocol."""
+
+
+@dataclass
+class Packet:
+    fields: dict[str, Any] = field(default_factory=dict)
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def integers(self, name: str, length: int | None = None, below: int | None = None) -> np.ndarray:
+        """A received vector as int64, checked for its length and for values in [0, below)."""
+        array = self.arrays.get(name)
+        if array is None or array.ndim != 1 or array.dtype.kind not in "iu" or length not in (None, len(array)):
+            raise WireError(f"{name} is missing, or is not a vector of integers of the right length")
+        if below is not None and len(array) and not 0 <= array.min() <= array.max() < below:
+            raise WireError(f"{name} holds a value outside 0 to {below - 1}")
+        return array.astype(np.int64, copy=False)
+
+
+def narrow(counts: np.ndarray) -> np.ndarray:
+    """Non-negative integers in the smallest type that holds them."""
+    return counts.astype(np.min_scalar_type(counts.max(initial=0)))
+
+
+def encode(packet: Packet) -> bytes:
+    table = [[name, _NAMES[array.dtype], array.shape] for name, array in packet.arrays.items()]
+    header = json.dumps([packet.fields, table], separators=(",", ":")).encode()
+    parts: list[Any] = [_LENGTH.pack(len(header)), header]
+    size = _LENGTH.size + len(header)
+    for array in packet.arrays.values():
+        padding = -size % _ALIGNMENT
+        parts += [bytes(padding), np.ascontiguousarray(array).reshape(-1).data]
+        size += padding + array.nbytes
+    return b"".join(parts)
+
+
+def load_json(data: bytes | str) -> Any:
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError):
+        raise WireError("the text is not valid JSON") from None
+
+
+def decode(payload: bytes) -> Packet:
+    """The arrays are read-only views of `payload`. Raises `WireError` and nothing else."""
+    if len(payload) < _LENGTH.size:
+        raise WireError("the payload is truncated")
+    at = _LENGTH.size + _LENGTH.unpack_from(payload)[0]
+    if at > min(len(payload), _HEADER_BYTES):
+        raise WireError("the header is truncated or too long")
+    match load_json(payload[_LENGTH.size : at]):
+        case [dict() as fields, list() as table]:
+            packet = Packet(fields)
+        case _:
+            raise WireError("the header is malformed")
+    for entry in table:
+        match entry:
+            case [str() as name, str() as dtype, list() as shape] if dtype in _DTYPES and _is_shape(shape):
+                at += -at % _ALIGNMENT
+            case _:
+                raise WireError("the header describes an array wrongly")
+        count = math.prod(shape)
+        end = at + count * _DTYPES[dtype].itemsize
+        if end > len(payload):
+            raise WireError("the payload is truncated")
+        packet.arrays[name] = np.frombuffer(payload, _DTYPES[dtype], count, at).reshape(shape)
+        at = end
+    if at != len(payload):
+        raise WireError("the payload is longer than its header says")
+    return packet
+
+
+def _is_shape(shape: list[Any]) -> bool:
+    if len(shape) > 8 or not all(type(size) is int and size >= 0 for size in shape):
+        return False
+    return math.prod(filter(None, shape)) < 2**48
