@@ -22,9 +22,9 @@ from fedgraph.federation.fleet import Fleet, NoQuorum
 from fedgraph.federation.messages import Description, Introduction, Order
 from fedgraph.federation.model_file import ModelFile
 from fedgraph.federation.plan import RunSettings
+from fedgraph.federation.scoring import improves, score_round
 from fedgraph.kernels.hashing import stream
 from fedgraph.training.learner import HELD_OUT
-from fedgraph.training.objectives import add_sums, is_better
 from fedgraph.training.weights import Weights
 from fedgraph.transport.wire import WireError
 
@@ -209,24 +209,16 @@ class Server:
     def _score(self, checkpoint: Checkpoint, answers: Answers) -> tuple[Checkpoint, dict[str, Any]]:
         """Close the open line with the pooled metrics, and keep the model if it is the best so far."""
         progress, objective = checkpoint.progress, self._objective
-        pooled = {
-            split: objective.scores(
-                add_sums([objective.empty_sums(), *(sums[split] for sums in answers.sums.values())])
-            )
-            for split in HELD_OUT
-        }
-        line = {
-            **(progress.open_line or {}),
-            **pooled,
-            **({"estimate": True} if self._settings.eval.estimate else {}),
-        }
-        score, best = pooled["val"].get(progress.metric), progress.best
-        if best is None or best.score is None or (score is not None and is_better(progress.metric, score, best.score)):
-            clients = {
-                name: {split: objective.scores(sums[split]) for split in HELD_OUT}
-                for name, sums in answers.sums.items()
-            }
-            best = Best(round=progress.round, score=score, val=pooled["val"], test=pooled["test"], clients=clients)
+        scored = score_round(objective, answers.sums)
+        marked = {"estimate": True} if self._settings.eval.estimate else {}
+        line = {**(progress.open_line or {}), "val": scored.val, "test": scored.test, **marked}
+        score, best = scored.val.get(progress.metric), progress.best
+        if (
+            best is None
+            or best.score is None
+            or (score is not None and improves(objective, progress.metric, score, best.score))
+        ):
+            best = Best(round=progress.round, score=score, val=scored.val, test=scored.test, clients=scored.clients())
             checkpoint = replace(checkpoint, best_weights=checkpoint.weights)
         return replace(checkpoint, progress=replace(progress, open_line=None, best=best)), line
 
