@@ -4,14 +4,13 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import numpy as np
 from flwr.app import Message
 
 from fedgraph.federation import account, messages
 from fedgraph.federation.aggregation import Contribution
 from fedgraph.federation.fleet import Replies
 from fedgraph.training.learner import HELD_OUT
-from fedgraph.training.objectives import Sums
+from fedgraph.training.objectives import Sums, flaw
 from fedgraph.training.weights import Weights
 from fedgraph.transport.wire import WireError
 
@@ -66,8 +65,6 @@ def check_replies(
 
 def _sums(reply: Message, split: str, empty: Sums) -> Sums:
     sums = messages.read_arrays(reply.content, split)
-    if sums.keys() != empty.keys() or any(sums[name].shape != empty[name].shape for name in empty):
-        raise WireError(f"its {split} metrics have the wrong shape")
-    if not all(np.isfinite(array).all() for array in sums.values()):
-        raise WireError(f"its {split} metrics hold NaN or infinity")
+    if why := flaw(sums, empty):
+        raise WireError(f"its {split} metrics {why}")
     return sums

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 
 from fedgraph.training.learner import HELD_OUT
-from fedgraph.training.objectives import Objective, Scores, Sums, add_sums, is_better
+from fedgraph.training.objectives import Objective, Scores, Sums, is_better
 
 
 @dataclass(frozen=True)
 class Scored:
+    """Pooled scores. The threshold that `val` chose is the one in `test` and at every client."""
+
     val: Scores
     test: Scores
     _objective: Objective
@@ -15,16 +17,14 @@ class Scored:
 
     def clients(self) -> dict[str, dict[str, Scores]]:
         return {
-            name: {split: self._objective.scores(sums[split]) for split in HELD_OUT}
+            name: {split: self._objective.scores(sums[split], self.val) for split in HELD_OUT}
             for name, sums in self._sums.items()
         }
 
 
 def score_round(objective: Objective, sums_by_client: dict[str, dict[str, Sums]]) -> Scored:
-    val, test = (
-        objective.scores(add_sums([objective.empty_sums(), *(sums[split] for sums in sums_by_client.values())]))
-        for split in HELD_OUT
-    )
+    val = objective.pool(sums["val"] for sums in sums_by_client.values())
+    test = objective.pool((sums["test"] for sums in sums_by_client.values()), val)
     return Scored(val, test, objective, sums_by_client)
 
 

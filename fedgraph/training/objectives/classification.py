@@ -1,0 +1,120 @@
+"""One class an example."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedgraph.training.objectives import histograms, ranking
+from fedgraph.training.objectives.base import Columns, Objective, Scores, probability_columns
+from fedgraph.training.objectives.sums import Sums
+
+_DEFAULT_BUDGET = 0.01
+
+
+def has_rare_class(counts: np.ndarray) -> bool:
+    """The smaller of two classes has under 10% of the labels, or one of more has under 5% of an even share."""
+    if len(counts) == 2:
+        return bool(counts.min() < 0.1 * counts.sum())
+    present = counts[counts > 0]
+    return bool(len(present) and present.min() < 0.05 * present.mean())
+
+
+def _log_odds(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each class against the rest, exact where probabilities round to 0 or 1, and the log-probabilities."""
+    rows, top = np.arange(len(logits)), logits.argmax(axis=1)
+    shifted = logits - logits[rows, top, None]
+    shares = np.exp(shifted)
+    total = shares.sum(axis=1, keepdims=True)
+    shares[rows, top] = 0
+    odds = shifted - np.log(total - shares)
+    if logits.shape[1] > 1:
+        # The total less the top class's share would cancel, so the rest are summed around the runner-up.
+        rest = shifted.copy()
+        rest[rows, top] = -np.inf
+        second = rest.max(axis=1)
+        odds[rows, top] = -second - np.log(np.exp(rest - second[:, None]).sum(axis=1))
+    return odds, shifted - np.log(total)
+
+
+class Classification(Objective):
+    """With two classes, `positive` is the one that is ranked. With more, each is ranked against the rest.
+
+    In training, labels may also be float [examples, classes]: how many times each example counts for each class.
+    """
+
+    def __init__(
+        self,
+        classes: int | Sequence[str],
+        class_weights: np.ndarray | None,
+        *,
+        rare: bool = False,
+        positive: int = 1,
+        alert_budget: float | None = None,
+    ) -> None:
+        self._names = [str(name) for name in (range(classes) if isinstance(classes, int) else classes)]
+        self._weights = None if class_weights is None else torch.tensor(class_weights, dtype=torch.float32)
+        self._binary, self._rare = len(self._names) == 2, rare
+        self._ranked = np.array([positive]) if self._binary else np.arange(len(self._names))
+        self._budget = alert_budget or (_DEFAULT_BUDGET if self._binary else None)
+        self.positive = self._names[positive] if self._binary else None
+        self.metrics = (
+            *(("ap", "accuracy") if rare else ("accuracy", "ap")),
+            *("auc", "macro_f1", "loss"),
+            *(ranking.AT_THRESHOLD if self._binary else ()),
+            *(ranking.AT_BUDGET if self._budget else ()),
+        )
+
+    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        weights = None if self._weights is None else self._weights.to(outputs.device)
+        return torch.nn.functional.cross_entropy(outputs, labels, weights, reduction="sum")
+
+    def weight(self, labels: Tensor) -> float:
+        if labels.dim() == 2:
+            return float((labels.cpu() * (1 if self._weights is None else self._weights)).sum())
+        return len(labels) if self._weights is None else float(self._weights[labels.cpu()].sum())
+
+    def sums(self, outputs: Tensor, labels: Tensor) -> Sums:
+        logits, actual, classes = outputs.numpy().astype(np.float64), labels.numpy(), len(self._names)
+        predicted = logits.argmax(axis=1)
+        wrong = actual != predicted
+        outcomes = np.concatenate([actual + classes * wrong, predicted[wrong] + 2 * classes])
+        positive = actual[:, None] == self._ranked
+        with np.errstate(invalid="ignore", over="ignore"):  # the server names a client whose outputs diverged
+            odds, log_probabilities = _log_odds(logits)
+            return {
+                "loss": np.array(abs(log_probabilities[np.arange(len(actual)), actual].sum())),
+                "outcomes": np.bincount(outcomes, minlength=3 * classes).reshape(3, classes),
+                **histograms.build(odds[:, self._ranked], positive, ~positive),
+            }
+
+    def empty_sums(self) -> Sums:
+        return self.sums(torch.empty(0, len(self._names)), torch.empty(0, dtype=torch.int64))
+
+    def scores(self, sums: Sums, val_scores: Mapping[str, Any] | None = None) -> Scores:
+        outcomes = sums["outcomes"]
+        if not (examples := int(outcomes[:2].sum())):
+            return {}
+        rankings = histograms.rankings(sums)
+        return {
+            "accuracy": float(outcomes[0].sum() / examples),
+            "macro_f1": ranking.macro_f1(outcomes),
+            **ranking.ranking_scores(rankings, self._budget),
+            **(ranking.threshold_scores(rankings[0], val_scores) if self._binary and rankings else {}),
+            "loss": float(sums["loss"] / examples),
+            "examples": examples,
+            **({"positives": int(outcomes[:2, self._ranked].sum())} if self._binary else {}),
+        }
+
+    def predictions(self, outputs: Tensor, val_scores: Mapping[str, Any]) -> Columns:
+        logits = outputs.detach().cpu().double().numpy()
+        odds, log_probabilities = _log_odds(logits)
+        chosen = logits.argmax(axis=1)
+        if self._binary and self._rare:
+            (positive,) = self._ranked
+            alerted = odds[:, positive].astype(np.float32) > ranking.threshold_of(val_scores)
+            chosen = np.where(alerted, positive, 1 - positive)
+        names = [self._names[index] for index in chosen.tolist()]
+        return {"prediction": names, **probability_columns(self._names, np.exp(log_probabilities))}

@@ -1,0 +1,85 @@
+"""Several yes-or-no labels an example. NaN marks an entry that is not known."""
+
+from collections.abc import Mapping, Sequence
+from itertools import compress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from fedgraph.training.objectives import histograms, ranking
+from fedgraph.training.objectives.base import Columns, Objective, Scores, probability_columns
+from fedgraph.training.objectives.sums import Sums
+
+
+def has_rare_label(positives: np.ndarray, known: np.ndarray) -> bool:
+    return bool(((positives > 0) & (positives < 0.1 * known)).any())
+
+
+class Multilabel(Objective):
+    """`positive_weights` weigh each label's positive entries against its negative ones, which weigh 1."""
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        positive_weights: np.ndarray | None,
+        *,
+        rare: bool = False,
+        alert_budget: float | None = None,
+    ) -> None:
+        self._names, self._budget = names, alert_budget
+        self._weights = torch.tensor(np.ones(len(names)) if positive_weights is None else positive_weights).float()
+        self.metrics = (
+            *(("ap", "auc") if rare else ("auc", "ap")),
+            *("accuracy", "macro_f1", "loss", *ranking.AT_THRESHOLD),
+            *(ranking.AT_BUDGET if alert_budget else ()),
+        )
+
+    def _entry_weights(self, labels: Tensor) -> Tensor:
+        return (labels == 1) * self._weights.to(labels.device) + (labels == 0)
+
+    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        targets, weights = labels.nan_to_num().to(outputs.dtype), self._entry_weights(labels).to(outputs.dtype)
+        return binary_cross_entropy_with_logits(outputs, targets, weights, reduction="sum")
+
+    def weight(self, labels: Tensor) -> float:
+        return float(self._entry_weights(labels).sum(dtype=torch.float64))
+
+    def sums(self, outputs: Tensor, labels: Tensor) -> Sums:
+        logits, actual = outputs.numpy(), labels.numpy()
+        positive, negative, predicted = actual == 1, actual == 0, logits > 0
+        with np.errstate(invalid="ignore"):  # the server names a client whose outputs diverged
+            losses = np.logaddexp(0, np.where(positive, -logits, logits), dtype=np.float64)
+        return {
+            "loss": np.array(losses[positive | negative].sum()),
+            "examples": np.array(len(actual), np.int64),
+            "outcomes": np.stack(
+                [positive & predicted, positive & ~predicted, negative & predicted, negative & ~predicted]
+            ).sum(axis=1, dtype=np.int64),
+            **histograms.build(logits, positive, negative),
+        }
+
+    def empty_sums(self) -> Sums:
+        return self.sums(torch.empty(0, len(self._names)), torch.empty(0, len(self._names)))
+
+    def scores(self, sums: Sums, val_scores: Mapping[str, Any] | None = None) -> Scores:
+        outcomes = sums["outcomes"]
+        if not (entries := outcomes.sum(dtype=float)):
+            return {}
+        together = histograms.rankings(sums, as_one=True)
+        return {
+            **ranking.ranking_scores(histograms.rankings(sums), self._budget),
+            "accuracy": float(outcomes[[0, 3]].sum(dtype=float) / entries),
+            "macro_f1": ranking.macro_f1(outcomes[:3]),
+            **(ranking.threshold_scores(together[0], val_scores) if together else {}),
+            "loss": float(sums["loss"] / entries),
+            "examples": int(sums["examples"]),
+        }
+
+    def predictions(self, outputs: Tensor, val_scores: Mapping[str, Any]) -> Columns:
+        logits = outputs.detach().cpu().double()
+        chosen = (logits.numpy() > ranking.threshold_of(val_scores)).tolist()
+        names = ["|".join(compress(self._names, row)) for row in chosen]
+        return {"prediction": names, **probability_columns(self._names, logits.sigmoid().numpy())}
