@@ -5,3 +5,4 @@ fanout: 10          # neighbours a hop, as one number or one for each layer; -1 
 batch_size: 512
 replace: false      # sample with replacement
 prefetch: 2         # batches prepared ahead
+balance: false      # draw seed nodes equally often from each of a client's classes

@@ -5,29 +5,56 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
+from fedgraph.errors import InputError
 from fedgraph.kernels.hashing import shuffled, stream
+from fedgraph.models.sparse import tensor
 from fedgraph.sampling.batch import MiniBatch
 from fedgraph.sampling.neighbor import Fanout, per_hop, sample
 from fedgraph.sampling.prefetch import prefetched
 from fedgraph.settings import Count
+from fedgraph.training.tasks import target_of
 from fedgraph.training.trainers import Loader, Trainer, trainers
 from fedgraph.training.workbench import Prepared, Workbench
 
 
 @trainers.register("neighbor")
 class Neighbor(Trainer):
-    """Mini-batches of seed nodes with sampled neighbours."""
+    """Mini-batches of seed nodes with sampled neighbours.
+
+    With `balance`, an epoch draws equally often from each class that the client has. It draws as many seeds as the
+    client has examples, so the client's weight in the average is still the number of seeds that it trained on.
+    """
 
     fanout: Fanout
     batch_size: Count
     replace: bool
     prefetch: Annotated[int, Field(ge=0, le=16)]
+    balance: bool = False
 
     def check(self, hops: int) -> None:
         per_hop(self.fanout, hops, "trainer.fanout")
 
     def loader(self, bench: Workbench, examples: np.ndarray) -> Loader:
+        if self.balance and (kind := target_of(bench.asker.partition.schema).kind) != "class":
+            raise InputError(
+                f"trainer.balance needs one class a node, and these labels are of the kind {kind}. Leave it out."
+            )
         return _Sampled(self, bench, examples)
+
+
+def balanced(classes: np.ndarray, first: int) -> np.ndarray:
+    """As many positions in `classes` as it has. The classes take turns, and each cycles through its members."""
+    counts = np.unique(classes, return_counts=True)[1]
+    laps, places = np.divmod(np.arange(len(classes)), len(counts))
+    turns = (places + first % len(counts)) % len(counts)
+    return np.argsort(classes, kind="stable")[(counts.cumsum() - counts)[turns] + laps % counts[turns]]
+
+
+def _distinct(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The nodes in order of first appearance, and how often each was drawn."""
+    nodes, firsts, repeats = np.unique(draws, return_index=True, return_counts=True)
+    order = firsts.argsort()
+    return nodes[order], repeats[order]
 
 
 @dataclass(frozen=True)
@@ -45,18 +72,33 @@ class _Sampled:
         keys = bench.asker.partition.nodes[bench.node_type].book.keys[self.examples]
         seeds = []
         for epoch in range(-(-steps // len(self))):
-            order = self.examples[shuffled(keys, stream("epoch", bench.seed, round_number, epoch))]
+            draw = stream("epoch", bench.seed, round_number, epoch)
+            order = self.examples[shuffled(keys, draw)]
+            if settings.balance:
+                order = order[balanced(bench.labels[order], int(draw))]
             seeds += np.split(order, range(settings.batch_size, len(order), settings.batch_size))
 
-        def structure(step: int) -> MiniBatch:
-            return sample(
+        def structure(step: int) -> tuple[MiniBatch, np.ndarray | None]:
+            nodes, repeats = _distinct(seeds[step]) if settings.balance else (seeds[step], None)
+            batch = sample(
                 bench.asker,
                 bench.node_type,
-                seeds[step],
+                nodes,
                 fanout,
                 with_replacement=settings.replace,
                 seed=bench.seed,
                 step=(round_number, step),
             )
+            return batch, repeats
 
-        yield from prefetched(range(steps), structure, bench.prepare, settings.prefetch)
+        yield from prefetched(range(steps), structure, self._prepare, settings.prefetch)
+
+    def _prepare(self, drawn: tuple[MiniBatch, np.ndarray | None]) -> Prepared:
+        """A node that was drawn several times is computed once, and its label counts that many times."""
+        bench, (batch, repeats) = self.bench, drawn
+        prepared = bench.prepare(batch)
+        if repeats is None:
+            return prepared
+        labels = np.zeros((len(repeats), len(target_of(bench.asker.partition.schema).names)), np.float32)
+        labels[np.arange(len(repeats)), bench.labels[batch.seeds]] = repeats
+        return prepared._replace(labels=tensor(labels, bench.device))
