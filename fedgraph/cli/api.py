@@ -2,22 +2,20 @@
 
 import logging
 import os
+from importlib import import_module
 from typing import Any
 
 from fedgraph.cli import jobs
-from fedgraph.cli.commands import simulate as command
 from fedgraph.report.console import showing_log
 
 
 def _text(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{','.join(map(_text, value))}]"
+    if isinstance(value, str) and value.isidentifier() and value.lower() not in ("true", "false", "null", "inf", "nan"):
+        return value
     if isinstance(value, str | os.PathLike):
-        return (
-            jobs.quoted(os.fspath(value))
-            if not str(value).isidentifier() or value in ("true", "false", "null")
-            else str(value)
-        )
+        return jobs.quoted(os.fspath(value))
     return "null" if value is None else str(value)
 
 
@@ -29,18 +27,23 @@ def as_overrides(settings: dict[str, Any]) -> list[str]:
     ]
 
 
+def _run(command: str, data: Any, overrides: tuple[str, ...], settings: dict[str, Any], quiet: bool) -> Any:
+    named = [] if data is None else [f"data={data if isinstance(data, str) else 'object'}"]
+    with showing_log(logging.WARNING if quiet else logging.INFO):
+        (job,) = jobs.expand(command, [*named, *overrides, *as_overrides(settings)])
+        job.require_complete()
+        return import_module(f"fedgraph.cli.commands.{command}").run(job, None if isinstance(data, str) else data)
+
+
 def simulate(data: Any = None, *overrides: str, quiet: bool = False, **settings: Any) -> dict[str, Any]:
     """Run `fedgraph simulate`, and return the run's summary with its folder under "out".
 
     `data` is a PyG `Data`, or the name of an option of the `data` group. The other arguments are the
     command's settings, as Hydra overrides or as keywords. `quiet` hides all but warnings.
     """
-    named = [f"data={data}"] if isinstance(data, str) else []
-    graph = None if isinstance(data, str) else data
-    with showing_log(logging.WARNING if quiet else logging.INFO):
-        (job,) = jobs.expand(
-            "simulate",
-            [*named, *(["data=object"] if graph is not None else []), *overrides, *as_overrides(settings)],
-        )
-        job.require_complete()
-        return command.run(job, graph)
+    return _run("simulate", data, overrides, settings, quiet)
+
+
+def predict(data: Any = None, *overrides: str, quiet: bool = False, **settings: Any) -> None:
+    """Run `fedgraph predict`. The arguments are like those of `simulate`."""
+    _run("predict", data, overrides, settings, quiet)

@@ -85,10 +85,12 @@ def expand(
 ) -> Iterator[Job]:
     """One job, or under `sweeping` one for each combination, with `out/<number>` as its folder."""
     parsed, known = _parse(overrides), keys(command)
-    choices = []
+    given, choices = frozenset(override.key_or_group for override in parsed), []
     for override in parsed:
         if not override.is_sweep_override():
-            choices.append([override.input_line or ""])
+            # `predict` takes data.* for whichever source its run used, which Hydra does not know.
+            inherited = command == "predict" and (override.input_line or "").startswith("data.") and "data" not in given
+            choices.append([("++" if inherited else "") + (override.input_line or "")])
         elif sweeping and override.is_discrete_sweep():
             choices.append([f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()])
         else:
@@ -101,7 +103,6 @@ def expand(
     sources = next((one.value() for one in reversed(parsed) if one.key_or_group == "plugins"), None) or []
     if "plugins" in known:
         load_plugins(map(str, sources if isinstance(sources, list) else [sources]))
-    given = frozenset(override.key_or_group for override in parsed)
     combinations = list(itertools.product(*choices))
     jobs = [Job(_settings(command, list(combination), config_dir), given) for combination in combinations]
     shared = new_run_folder()

@@ -15,6 +15,9 @@ from fedgraph.errors import FedgraphError, InputError
 COMMANDS = {
     "simulate": ("simulate", "train a federation of simulated clients in this process"),
     "partition": ("partition", "split a graph into one folder for each client"),
+    "schema": ("schema", "draft the schema.yaml that makes owners' tables agree"),
+    "import": ("importing", "build one client's partition from its own tables"),
+    "predict": ("predict", "score nodes with a trained model"),
     "server": ("server", "run the rounds for clients that connect to it"),
     "client": ("client", "join a server with one partition"),
     "certs": ("certs", "make, sign, renew and revoke a federation's certificates"),

@@ -27,6 +27,7 @@ _CHANGEABLE = (
     "trainer.prefetch",
     "data.root",
 )
+_PATHS = ("root", "nodes", "edges", "schema")
 
 
 class Output(Settings):
@@ -72,6 +73,9 @@ def _resumed(job: Job, stored: dict[str, Any], path: Path) -> dict[str, Any]:
 @contextmanager
 def open_run(job: Job) -> Iterator[Run]:
     output = pick(Output, job.config)
+    data = job.config.get("data", {})
+    # So that the run can be resumed, and can predict, from any folder.
+    data |= {key: str(Path(data[key]).expanduser().absolute()) for key in _PATHS if isinstance(data.get(key), str)}
     path = Path(output.out).expanduser() if output.out else new_run_folder()
     stored = stored_config(path) if output.resume else None
     config = (_resumed(job, stored, path) if stored else job.config) | {"out": str(path)}

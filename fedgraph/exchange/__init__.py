@@ -10,6 +10,11 @@ from fedgraph.settings import Seconds
 class Exchange(Component):
     """What travels between clients in a run. Its name is the consent that each client must give."""
 
+    @property
+    def skips(self) -> bool:
+        """Whether a client goes on when a peer is away."""
+        return True
+
     def visible(self, partition: Partition) -> Partition:
         """The part of a partition that training reads."""
         return partition
@@ -33,3 +38,7 @@ class FeatureExchange(Exchange):
 
     timeout: Seconds
     on_failure: Literal["fail", "skip"]
+
+    @property
+    def skips(self) -> bool:
+        return self.on_failure == "skip"

@@ -49,6 +49,10 @@ class Asker:
         )
         self._rows_a_call = max(1, min(limits.IDS_A_REQUEST, limits.MESSAGE_BYTES // 2 // max(widest, 1)))
 
+    def for_columns(self, columns: Sequence[str]) -> "Asker":
+        """An asker for other columns, without a cache."""
+        return Asker(self.partition, self._peers, columns, 0)
+
     def neighbours(
         self, nodes: Mapping[str, NodeRefs], draws: Mapping[EdgeType, Draw]
     ) -> tuple[dict[EdgeType, Neighbours], Places]:

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from fedgraph.exchange import FEATURES, NONE
 from fedgraph.transport.channel import CallError, Fault
 
-SAMPLE, PULL, ROUND = "sample", "pull", "round"
+SAMPLE, PULL, MEET, ROUND = "sample", "pull", "meet", "round"
 
 # The consent that each kind of payload needs, whether it asks or answers. Joining a run is the consent
 # to answer its server.
-CONSENT = {SAMPLE: FEATURES, PULL: FEATURES, ROUND: NONE}
+CONSENT = {SAMPLE: FEATURES, PULL: FEATURES, MEET: FEATURES, ROUND: NONE}
 
 
 class Gate:

@@ -1,17 +1,16 @@
-"""The owner's end. It keeps no state, so it answers between rounds, and straight after a restart."""
-
-from collections.abc import Callable
+"""The owner's end. Calls leave no state, so it answers between rounds, and straight after a restart."""
 
 import numpy as np
 
-from fedgraph.exchange.gate import CONSENT, PULL, SAMPLE, Gate
+from fedgraph.exchange.gate import CONSENT, MEET, PULL, SAMPLE, Gate
+from fedgraph.exchange.meeting import answer_meeting
 from fedgraph.exchange.protocol import DEGREE, Draw, Neighbours, Protocol
 from fedgraph.graph.columns import Column, SparseRows, take
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import EdgeType
 from fedgraph.kernels.sample import sample_counts, sample_edges
 from fedgraph.transport import limits
-from fedgraph.transport.channel import oversized
+from fedgraph.transport.channel import CallError, Fault, oversized
 from fedgraph.transport.wire import Packet, WireError, decode, encode
 
 _BYTES_A_NEIGHBOUR = 10
@@ -31,18 +30,27 @@ def local_column(partition: Partition, node_type: str, name: str) -> Column:
 
 class Owner:
     def __init__(self, partition: Partition, gate: Gate) -> None:
-        self._partition, self._gate = partition, gate
-        self._protocol = Protocol(partition.schema, len(partition.clients))
-        self._answers: dict[str, Callable[[Packet], Packet]] = {SAMPLE: self._sample, PULL: self._pull}
+        self._stored, self._gate = partition, gate
+        self.serve(partition)
+
+    def serve(self, partition: Partition) -> None:
+        """An imported partition is replaced by the joined one once its cut edges are resolved."""
+        self._protocol, self._partition = Protocol(partition.schema, len(partition.clients)), partition
 
     def answer(self, peer: str, payload: bytes) -> bytes:
         request = decode(payload)
         kind = request.fields.get("kind")
-        if not isinstance(kind, str) or kind not in self._answers:
+        if kind not in (SAMPLE, PULL, MEET):
             raise WireError(f"there is no call of the kind {kind!r:.50}")
         # Before the ids are looked up: that one exists is already something to consent to.
         self._gate.require(CONSENT[kind])
-        return self._gate.release(kind, peer, encode(self._answers[kind](request)))
+        if kind == MEET:
+            reply = answer_meeting(self._stored, peer, request)
+        elif self._partition.pending:
+            raise CallError(Fault.BUSY, "it has not resolved its cut edges yet")
+        else:
+            reply = self._sample(request) if kind == SAMPLE else self._pull(request)
+        return self._gate.release(kind, peer, encode(reply))
 
     def _own_rows(self, request: Packet) -> dict[str, np.ndarray]:
         rows = {}

@@ -45,7 +45,7 @@ class Peers:
     def begin_round(self, number: int, absent: Iterable[str] = ()) -> None:
         """Under `skip`, a peer is waited for once a round, and not at all if the server knows that it is away."""
         self._round = number
-        self._down = set(absent) if self._settings.on_failure == "skip" else set()
+        self._down = set(absent) if self._settings.skips else set()
 
     def start(self, peer: str, request: Packet) -> Call:
         call = Call(peer, request.fields["kind"], encode(request), time.monotonic() + self._settings.timeout)
@@ -77,7 +77,7 @@ class Peers:
                 problem = f"{'refused' if error.fault == Fault.REFUSED else 'failed'} a call: {error}"
         finally:
             self.tally.add("waiting_seconds", time.monotonic() - began)
-        if self._settings.on_failure == "fail" or self._stopping.is_set():
+        if not self._settings.skips or self._stopping.is_set():
             raise RunError(f"The peer {call.peer} {problem}. To go on without it, set exchange.on_failure=skip.")
         if call.peer not in self._down:
             self._down.add(call.peer)

@@ -1,4 +1,4 @@
-"""The two peer calls as packets. Whatever is unpacked here came from another party, so all of it is checked.
+"""The calls for neighbours and rows, as packets. All that is unpacked came from another party, and is checked.
 
 Types go by their place in the schema, which all clients share.
 """
@@ -17,9 +17,10 @@ from fedgraph.transport import limits
 from fedgraph.transport.wire import Packet, WireError, narrow
 
 DEGREE = "degree"
+UNRESOLVED = "unresolved"  # of imported tables: the node has an edge to an owner that is away
 
 # All that an owner ever serves. Labels, splits and the user's other columns are not among them.
-SERVED = (FEATURES, DEGREE)
+SERVED = (FEATURES, DEGREE, UNRESOLVED)
 
 Keys = Mapping[str, np.ndarray]
 Rows = dict[str, dict[str, Column]]  # node type -> column name -> one row for each key
@@ -78,7 +79,7 @@ class Protocol:
     def columns_of(self, request: Packet) -> list[str]:
         columns = request.fields.get("columns")
         if not isinstance(columns, list) or not all(name in SERVED for name in columns):
-            raise WireError(f"only the columns {' and '.join(SERVED)} are served")
+            raise WireError(f"only the columns {', '.join(SERVED)} are served")
         return list(dict.fromkeys(columns))
 
     def specs(self, node_type: str, columns: Sequence[str]) -> dict[str, ColumnSpec]:

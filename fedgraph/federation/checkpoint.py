@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from fedgraph.federation.messages import Description, Introduction
+from fedgraph.federation.messages import Description, Introduction, Joint
 from fedgraph.federation.stored import group, grouped, load_arrays, save_arrays
 from fedgraph.settings import Settings, parse
 from fedgraph.training.weights import Arrays, Weights
@@ -23,10 +23,14 @@ class Best(Settings):
 
 
 class Progress(Settings):
-    """`round` rounds are trained. `open_line` is the last one's, until its model has been evaluated."""
+    """`round` rounds are trained. `open_line` is the last one's, until its model has been evaluated.
+
+    `joint` is set for imported tables, and `delivery` once the clients have been handed the finished model.
+    """
 
     run: str
     introduction: Introduction
+    joint: Joint | None
     descriptions: dict[str, Description]
     metric: str
     round: int
@@ -35,6 +39,7 @@ class Progress(Settings):
     best: Best | None
     totals: dict[str, Any]
     flops: dict[str, dict[str, int]]
+    delivery: dict[str, Any] | None
 
     @property
     def lines(self) -> int:

@@ -7,11 +7,13 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
+from torch import nn
 
+from fedgraph.data.tables.joining import scaling_sums
 from fedgraph.errors import FedgraphError, InputError, RunError
 from fedgraph.exchange import FeatureExchange
 from fedgraph.exchange.asker import Asker
@@ -21,7 +23,9 @@ from fedgraph.exchange.peers import Peers
 from fedgraph.exchange.tally import Tally
 from fedgraph.federation import flower, messages
 from fedgraph.federation.client_state import ClientState
+from fedgraph.federation.membership import recall, resolve
 from fedgraph.federation.messages import Description, Order, Work
+from fedgraph.federation.model_file import ModelFile, state_of
 from fedgraph.federation.plan import Plan
 from fedgraph.files import folder_name
 from fedgraph.graph.partition import Partition
@@ -30,6 +34,7 @@ from fedgraph.settings import parse, require_inert
 from fedgraph.training.hardware import Hardware
 from fedgraph.training.hooks import Proximal, make_hook
 from fedgraph.training.learner import Learner
+from fedgraph.training.prediction import Predictions
 from fedgraph.training.weights import Weights
 from fedgraph.transport.channel import SERVER, CallError, Channel, Desk
 from fedgraph.transport.wire import WireError
@@ -37,6 +42,17 @@ from fedgraph.transport.wire import WireError
 log = logging.getLogger(__name__)
 
 Records = dict[str, Any]
+
+
+class Results(Protocol):
+    """What becomes of a finished model and its predictions. `folder` is the run's, in the state folder."""
+
+    @property
+    def embeddings(self) -> bool: ...
+
+    def keep_model(self, folder: Path, model: ModelFile) -> None: ...
+
+    def keep_predictions(self, folder: Path, predictions: Predictions) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -47,29 +63,40 @@ class _Session:
     learner: Learner
     peers: Peers | None
     state: ClientState
+    module: nn.Module
     blank: Weights
 
 
 class Client:
-    """`durable` waits for the disk when it stores its state, which a simulation need not."""
+    """`durable` is for a process of its own: it waits for the disk when it stores its state, and logs its rounds."""
 
     def __init__(
-        self, partition: Partition, allow: Iterable[str], hardware: Hardware, folder: Path, durable: bool
+        self,
+        partition: Partition,
+        allow: Iterable[str],
+        hardware: Hardware,
+        folder: Path,
+        durable: bool,
+        results: Results | None = None,
     ) -> None:
         self.name, self.partition = partition.name, partition
         self.gate, self.tally = Gate(self.name, allow), Tally()
         self.desk = Desk(self.name, self._handle)
         self.channel: Channel | None = None
         self.round = 0
-        self._hardware, self._folder, self._durable = hardware, folder, durable
+        self._hardware, self._folder, self._durable, self._results = hardware, folder, durable, results
+        self._membership = recall(partition, folder) if partition.pending and durable else None
         self._owner = Owner(partition, self.gate)
+        self._owner.serve(self._membership.partition if self._membership else partition)
         self._session: _Session | None = None
         self._stopping = threading.Event()
         self._context = flower.empty_context()
         self.app = ClientApp()
+        self.app.query("scaling")(self._answering(self._scaling))
         self.app.query("describe")(self._answering(self._describe))
         self.app.train()(self._answering(self._work))
         self.app.evaluate()(self._answering(self._work))
+        self.app.evaluate("predict")(self._answering(self._predict))
 
     def close(self, patience: float = 0) -> None:
         self._stopping.set()
@@ -109,26 +136,57 @@ class Client:
 
         return answer
 
+    def _scaling(self, message: Message, order: Order, plan: Plan) -> Records:
+        return {messages.SUMS: flower.to_record({messages.SUMS: scaling_sums(self.partition)})}
+
     def _describe(self, message: Message, order: Order, plan: Plan) -> Records:
         for name in plan.hooks:
             make_hook(name)
-        partition = self.partition
+        if order.joint is not None and (self._membership is None or self._membership.run != order.run):
+            if (peers := self._peers(plan)) is not None:
+                peers.begin_round(order.round, order.absent)
+            self._membership = resolve(self.partition, order.run, order.joint, plan.seed, peers, self._folder)
+            self._owner.serve(self._membership.partition)
+        partition = self._graph(order)
         counts = zip(partition.clients, partition.edges_by_owner().tolist(), strict=True)
         description = Description(
             nodes=sum(nodes.own for nodes in partition.nodes.values()),
             edges_from={name: count for name, count in counts if count},
             examples={split: len(plan.task.examples(partition, split)) for split in SPLITS},
             label_sums=tuple(plan.task.label_sums(partition)),
+            joined=self._membership.counts if self._membership else {},
         )
         return messages.note(description)
 
-    def _work(self, message: Message, order: Order, plan: Plan) -> Records:
+    def _begin(self, message: Message, order: Order, plan: Plan) -> tuple[_Session, Weights]:
         session, weights = self._session_for(order, plan), messages.read_weights(message.content)
         if why := session.blank.mismatch(weights):
             raise InputError(f"The server's model is not the model={plan.model.name} registered here: {why}.")
         self.tally.take()
         if session.peers is not None:
             session.peers.begin_round(order.round, order.absent)
+        return session, weights
+
+    def _predict(self, message: Message, order: Order, plan: Plan) -> Records:
+        if order.delivery is None or self._results is None:
+            raise RunError("It was not set up to keep predictions.")
+        (session, weights), partition, folder = (
+            self._begin(message, order, plan),
+            self._graph(order),
+            self._run_folder(order),
+        )
+        number, val, state = order.delivery.round, order.delivery.val, state_of(session.module, weights)
+        model = ModelFile(order.plan, partition.clients, partition.schema, order.label_sums, number, val, state)
+        self._results.keep_model(folder, model)
+        flag = session.peers is not None and plan.exchange.skips
+        predictions = session.learner.predict(weights, val, self._results.embeddings, flag)
+        self._results.keep_predictions(folder, predictions)
+        if predictions.incomplete is not None:
+            self.tally.add("incomplete", int(predictions.incomplete.sum()))
+        return messages.note(Work(counts=self.tally.take()))
+
+    def _work(self, message: Message, order: Order, plan: Plan) -> Records:
+        session, weights = self._begin(message, order, plan)
         records: Records = {}
         account: dict[str, Any] = {}
         if order.evaluate:
@@ -164,18 +222,34 @@ class Client:
             "flops": update.flops,
         }
 
+    def _graph(self, order: Order) -> Partition:
+        if not self.partition.pending:
+            return self.partition
+        if self._membership is None or self._membership.run != order.run:
+            raise RunError(
+                f"{self.name} has not resolved its cut edges for this run: its state folder or its tables are new. "
+                "Restarting the server with resume=true resolves them again."
+            )
+        return self._membership.partition
+
+    def _run_folder(self, order: Order) -> Path:
+        return self._folder / folder_name(f"run-{order.run:.64}")
+
+    def _peers(self, plan: Plan) -> Peers | None:
+        if not isinstance(plan.exchange, FeatureExchange):
+            return None
+        assert self.channel is not None
+        return Peers(self.channel, self.gate, plan.exchange, self.tally, self._stopping)
+
     def _session_for(self, order: Order, plan: Plan) -> _Session:
         identity = (order.run, order.plan, order.label_sums)
         if self._session is None or self._session.identity != identity:
-            self._session, schema, hardware = None, self.partition.schema, self._hardware
-            hardware.use_threads(len(self.partition.clients))
-            network, peers = plan.model.build(schema, plan.seed), None
-            if isinstance(plan.exchange, FeatureExchange):
-                assert self.channel is not None
-                peers = Peers(self.channel, self.gate, plan.exchange, self.tally, self._stopping)
-            asker = Asker(plan.exchange.visible(self.partition), peers, network.columns, int(hardware.cache_mb * 2**20))
-            objective = plan.task.objective(schema, order.label_sums)
+            self._session, partition, hardware = None, self._graph(order), self._hardware
+            hardware.use_threads(len(partition.clients))
+            network, peers = plan.model.build(partition.schema, plan.seed), self._peers(plan)
+            asker = Asker(plan.exchange.visible(partition), peers, network.columns, int(hardware.cache_mb * 2**20))
+            objective = plan.task.objective(partition.schema, order.label_sums)
             learner = Learner(plan, network, objective, asker, hardware.torch_device(), self._stopping)
-            state = ClientState(self._folder / folder_name(f"run-{order.run:.64}"), self._durable)
-            self._session = _Session(identity, learner, peers, state, Weights.of(network.module))
+            state = ClientState(self._run_folder(order), self._durable)
+            self._session = _Session(identity, learner, peers, state, network.module, Weights.of(network.module))
         return self._session

@@ -15,23 +15,44 @@ from fedgraph.transport.wire import WireError, load_json
 
 S = TypeVar("S", bound=Settings)
 
-DESCRIBE, TRAIN, EVALUATE = "query.describe", "train", "evaluate"
+SCALING, DESCRIBE = "query.scaling", "query.describe"
+TRAIN, EVALUATE, PREDICT = "train", "evaluate", "evaluate.predict"
 
 # Records. Flower's strategies fix the first two, and the key of FedProx.
-PARAMETERS, CONFIG, BUFFERS, NOTE = "arrays", "config", "buffers", "note"
+PARAMETERS, CONFIG, BUFFERS, SUMS, NOTE = "arrays", "config", "buffers", "sums", "note"
 PROXIMAL_MU, WANTS_GRADIENT = "proximal-mu", "gradient"
 
 
 class Introduction(Settings):
-    """What a client shows in order to join."""
+    """What a client shows in order to join. An owner that imported its tables alone lists only itself."""
 
     clients: tuple[str, ...]
     partitioning: str
     schema: Schema
+    imported: bool
 
     @classmethod
     def of(cls, partition: Partition) -> "Introduction":
-        return cls(clients=partition.clients, partitioning=partition.partitioning, schema=partition.schema)
+        return cls(
+            clients=partition.clients,
+            partitioning=partition.partitioning,
+            schema=partition.schema,
+            imported=bool(partition.pending),
+        )
+
+
+class Joint(Settings):
+    """The terms on which imported tables become one graph."""
+
+    clients: tuple[str, ...]
+    encoding: dict[str, Any]
+
+
+class Delivery(Settings):
+    """The round that a finished model is from, and its validation scores."""
+
+    round: Natural
+    val: dict[str, Any]
 
 
 class Order(Settings):
@@ -48,15 +69,21 @@ class Order(Settings):
     evaluate: bool = False
     last_trained: Natural = 0
     absent: tuple[str, ...] = ()
+    joint: Joint | None = None
+    delivery: Delivery | None = None
 
 
 class Description(Settings):
-    """A client's counts. `edges_from` counts the edges into its nodes, by their source's owner."""
+    """A client's counts. `edges_from` counts the edges into its nodes, by their source's owner.
+
+    `joined` says, for imported tables, what became of the cut edges with each peer.
+    """
 
     nodes: Natural
     edges_from: dict[str, Natural]
     examples: dict[str, Natural]
     label_sums: tuple[float, ...]
+    joined: dict[str, dict[str, Natural]]
 
 
 class Work(Settings):
@@ -67,6 +94,10 @@ class Work(Settings):
     steps: Natural = 0
     flops: Natural = 0
     counts: dict[str, NonNegative]
+
+    def plain(self) -> dict[str, Any]:
+        """Counts are written at a fixed width, so that timings do not change the bytes of a run."""
+        return super().plain() | {"counts": {name: f"{count:.16e}" for name, count in self.counts.items()}}
 
 
 def note(content: Settings) -> dict[str, Any]:

@@ -1,32 +1,46 @@
 """A model file: the module's `state_dict`, with the settings and the schema that it was trained for."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 from fedgraph.errors import InputError
 from fedgraph.federation.stored import load_arrays, save_arrays
 from fedgraph.graph.schema import Schema
-from fedgraph.settings import parse
-from fedgraph.training.weights import Arrays, Weights, to_arrays
+from fedgraph.models import models
+from fedgraph.registry import load_plugins
+from fedgraph.settings import Natural, Settings, parse
+from fedgraph.training.tasks import target_of
+from fedgraph.training.weights import Arrays, Weights, to_arrays, to_tensors
 
 FORMAT = 1
 BEST, LAST = "model.safetensors", "last.safetensors"
 
 
+class _Header(Settings):
+    plan: dict[str, Any]
+    clients: tuple[str, ...]
+    schema: Schema
+    label_sums: tuple[float, ...]
+    round: Natural
+    val: dict[str, Any]
+
+
 @dataclass(frozen=True)
 class ModelFile:
-    model: dict[str, Any]
-    schema: Schema
-    round: int
-    arrays: Arrays
+    """`plan` holds the run's settings, and `val` the scores of this round, if it is the best."""
 
-    @classmethod
-    def of(cls, module: nn.Module, model: dict[str, Any], schema: Schema, round_number: int) -> Self:
-        state = {name: value for name, value in module.state_dict().items() if isinstance(value, Tensor)}
-        return cls(model, schema, round_number, to_arrays(state))
+    plan: dict[str, Any]
+    clients: tuple[str, ...]
+    schema: Schema
+    label_sums: tuple[float, ...]
+    round: int
+    val: dict[str, Any]
+    arrays: Arrays
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -35,15 +49,11 @@ class ModelFile:
         if not path.is_file():
             raise InputError(f"There is no model at {path}. Give the folder of a run that has ended.")
         header, arrays = load_arrays(path, FORMAT)
-        return cls(header["model"], parse(Schema, header["schema"]), header["round"], arrays)
+        return cls(**vars(parse(_Header, header)), arrays=arrays)
 
     def save(self, path: Path) -> None:
-        save_arrays(
-            path,
-            FORMAT,
-            {"model": self.model, "schema": self.schema.plain(), "round": self.round},
-            self.arrays,
-        )
+        header = _Header(**{name: value for name, value in vars(self).items() if name != "arrays"})
+        save_arrays(path, FORMAT, header.plain(), self.arrays)
 
     def weights_for(self, module: nn.Module, model: str, schema: Schema) -> Weights:
         """The weights, if they fit this module and were trained on this schema."""
@@ -55,7 +65,28 @@ class ModelFile:
             {name: self.arrays[name] for name in like.parameters if name in self.arrays} | unknown,
             {name: self.arrays[name] for name in like.buffers if name in self.arrays},
         )
-        if why := like.mismatch(weights) if self.model["name"] == model else f"it is not model={model}":
-            used = " ".join(f"model{'' if key == 'name' else '.' + key}={value}" for key, value in self.model.items())
+        if why := like.mismatch(weights) if self.plan["model"]["name"] == model else f"it is not model={model}":
+            used = " ".join(
+                f"model{'' if key == 'name' else '.' + key}={value}" for key, value in self.plan["model"].items()
+            )
             raise InputError(f"The earlier model does not fit: {why}. It was trained with {used}.")
         return weights
+
+
+def state_of(module: nn.Module, weights: Weights) -> Arrays:
+    """The `state_dict` of the module with these weights."""
+    weights.load_into(module)
+    return to_arrays({name: value for name, value in module.state_dict().items() if isinstance(value, Tensor)})
+
+
+def load_model(path: str | os.PathLike[str]) -> nn.Module:
+    """The best model of a run's folder, or a model file, as a plain PyG module in evaluation mode.
+
+    It is called as `model(x, edge_index)`. `model.output_names` names the columns that it returns.
+    """
+    stored = ModelFile.load(Path(path).expanduser())
+    load_plugins()
+    module = models.parse(stored.plan["model"]).standalone(stored.schema)
+    module.load_state_dict(to_tensors(stored.arrays, torch.device("cpu")))
+    module.output_names = list(target_of(stored.schema).names)  # type: ignore[assignment]
+    return module.eval()

@@ -18,15 +18,16 @@ from fedgraph.federation import account, flower, messages
 from fedgraph.federation.aggregation import Aggregator
 from fedgraph.federation.answers import Answers, check_replies
 from fedgraph.federation.checkpoint import Best, Checkpoint, Progress
+from fedgraph.federation.delivery import deliver
 from fedgraph.federation.fleet import Fleet, NoQuorum
-from fedgraph.federation.messages import Description, Introduction, Order
-from fedgraph.federation.model_file import ModelFile
+from fedgraph.federation.messages import Description, Introduction, Joint, Order
+from fedgraph.federation.model_file import ModelFile, state_of
+from fedgraph.federation.opening import describe, pool_scaling
 from fedgraph.federation.plan import RunSettings
 from fedgraph.federation.scoring import improves, score_round
 from fedgraph.kernels.hashing import stream
 from fedgraph.training.learner import HELD_OUT
 from fedgraph.training.weights import Weights
-from fedgraph.transport.wire import WireError
 
 
 class Journal(Protocol):
@@ -46,13 +47,21 @@ def is_finished(progress: Progress, settings: RunSettings) -> bool:
     return progress.round >= settings.rounds or _out_of_patience(progress, settings)
 
 
+def is_over(progress: Progress, settings: RunSettings, delivering: bool) -> bool:
+    """Whether the clients are no longer needed."""
+    return is_finished(progress, settings) and (progress.delivery is not None or not delivering)
+
+
 def _out_of_patience(progress: Progress, settings: RunSettings) -> bool:
     best = progress.best
     return bool(best and settings.patience and progress.round - best.round >= settings.patience)
 
 
 class Server:
-    """`start` is the checkpoint to resume, an earlier model to begin from, or None."""
+    """`start` is the checkpoint to resume, an earlier model to begin from, or None.
+
+    With `delivering`, the clients end by scoring their own nodes with the best model.
+    """
 
     def __init__(
         self,
@@ -60,14 +69,10 @@ class Server:
         introduction: Introduction,
         journal: Journal,
         start: Checkpoint | ModelFile | None,
+        delivering: bool = False,
     ) -> None:
-        self._settings, self._introduction, self._journal, self._start = (
-            settings,
-            introduction,
-            journal,
-            start,
-        )
-        self._plan = settings.plan()
+        self._settings, self._introduction, self._journal, self._start = settings, introduction, journal, start
+        self._plan, self._delivering = settings.plan(), delivering
 
     def run(self, fleet: Fleet) -> None:
         """Run the rounds as a `ServerApp` on the fleet's grid."""
@@ -83,14 +88,16 @@ class Server:
         settings, schema = self._settings, self._introduction.schema
         self._fleet, self._clock = fleet, time.perf_counter()
         resumed = self._start if isinstance(self._start, Checkpoint) else None
-        run = resumed.progress.run if resumed else secrets.token_hex(8)
-        descriptions = resumed.progress.descriptions if resumed else self._describe(run)
+        order = Order(run=resumed.progress.run if resumed else secrets.token_hex(8), plan=self._plan)
+        joint = resumed.progress.joint if resumed else self._joint(order)
+        self._schema = schema = replace(schema, encoding=joint.encoding) if joint else schema
+        descriptions = self._open(replace(order, joint=joint), resumed.progress if resumed else None)
         self._module = settings.model.build(schema, settings.seed).module
         self._label_sums = tuple(np.sum([one.label_sums for one in descriptions.values()], axis=0).tolist())
         self._eligible = [name for name, one in descriptions.items() if one.examples.get("train")]
         self._check(descriptions)
         self._objective = settings.task.objective(schema, self._label_sums)
-        checkpoint = resumed or self._first_checkpoint(run, descriptions)
+        checkpoint = resumed or self._first_checkpoint(order.run, joint, descriptions)
         self._aggregator = Aggregator(
             settings.strategy, settings.optimizer, checkpoint.strategy_state, checkpoint.weights
         )
@@ -100,27 +107,36 @@ class Server:
                 following, lines = self._step(checkpoint)
                 self._journal.record(following, lines)
                 checkpoint = following
+            if self._delivering and checkpoint.progress.delivery is None:
+                away = replace(order, absent=tuple(fleet.absent([])))
+                delivery = deliver(fleet, away, self._models(checkpoint)[0], checkpoint.best_weights, needed=0)
+                checkpoint = replace(checkpoint, progress=replace(checkpoint.progress, delivery=delivery))
+                self._journal.record(checkpoint, [])
         except BaseException as problem:
             if isinstance(problem, NoQuorum):
                 missed = account.for_summary(account.of_faults("missed", problem.missed), checkpoint.progress.round + 1)
                 totals = account.combine(checkpoint.progress.totals, missed)
                 checkpoint = replace(checkpoint, progress=replace(checkpoint.progress, totals=totals))
-            self._end(checkpoint, problem)
+            self._journal.end(checkpoint, *self._models(checkpoint), problem)
             raise
-        self._end(checkpoint, None)
+        self._journal.end(checkpoint, *self._models(checkpoint), None)
 
-    def _describe(self, run: str) -> dict[str, Description]:
-        content = RecordDict(messages.note(Order(run=run, plan=self._plan)))
-        requests = {name: Message(content, node, messages.DESCRIBE) for name, node in self._fleet.node_ids.items()}
-        descriptions = {}
-        for name, reply in self._fleet.ask(requests, [], "The start", needed=len(requests)).answers.items():
-            try:
-                descriptions[name] = messages.read_note(reply.content, Description)
-            except WireError as error:
-                raise RunError(f"{name} described itself wrongly: {error}") from None
-        if len({len(one.label_sums) for one in descriptions.values()}) > 1:
-            raise RunError("The clients describe different numbers of classes.")
-        return descriptions
+    def _joint(self, order: Order) -> Joint | None:
+        """An earlier model keeps the scaling that it was trained with."""
+        introduction = self._introduction
+        if not introduction.imported:
+            return None
+        if isinstance(self._start, ModelFile):
+            return Joint(clients=introduction.clients, encoding=self._start.schema.encoding)
+        encoding = pool_scaling(self._fleet, order, introduction.schema.encoding)
+        return Joint(clients=introduction.clients, encoding=encoding)
+
+    def _open(self, order: Order, resumed: Progress | None) -> dict[str, Description]:
+        if resumed is None:
+            return describe(self._fleet, order, len(self._fleet.node_ids))
+        if order.joint and not is_over(resumed, self._settings, self._delivering):
+            describe(self._fleet, replace(order, absent=tuple(self._fleet.absent([]))), needed=0)
+        return resumed.descriptions
 
     def _check(self, descriptions: dict[str, Description]) -> None:
         settings = self._settings
@@ -130,13 +146,14 @@ class Server:
             raise InputError("patience needs validation data, and no client has any. Set patience=null.")
         settings.strategy.check(len(self._trainers(1, [])))
 
-    def _first_checkpoint(self, run: str, descriptions: dict[str, Description]) -> Checkpoint:
+    def _first_checkpoint(self, run: str, joint: Joint | None, descriptions: dict[str, Description]) -> Checkpoint:
         weights = Weights.of(self._module)
         if isinstance(self._start, ModelFile):
-            weights = self._start.weights_for(self._module, self._settings.model.name, self._introduction.schema)
+            weights = self._start.weights_for(self._module, self._settings.model.name, self._schema)
         progress = Progress(
             run=run,
             introduction=self._introduction,
+            joint=joint,
             descriptions=descriptions,
             metric=self._settings.task.deciding_metric(self._objective),
             round=0,
@@ -145,6 +162,7 @@ class Server:
             best=None,
             totals={"seconds": 0.0, "bytes": {"model": 0, "exchange": 0}, "faults": {}},
             flops={},
+            delivery=None,
         )
         return Checkpoint(progress, weights, weights, {})
 
@@ -237,14 +255,17 @@ class Server:
             first = flops.get(name, {"step": work.flops, "steps": 0})
             flops[name] = {"step": first["step"], "steps": first["steps"] + work.steps}
         trained = progress.last_trained | dict.fromkeys(answers.updates, number)
-        progress = replace(progress, round=number, last_trained=trained, flops=flops)
+        progress = replace(progress, round=number, last_trained=trained, flops=flops, delivery=None)
         return Checkpoint(progress, weights, checkpoint.best_weights, self._aggregator.state())
 
-    def _end(self, checkpoint: Checkpoint, problem: BaseException | None) -> None:
-        def model_file(weights: Weights, round_number: int) -> ModelFile:
-            weights.load_into(self._module)
-            return ModelFile.of(self._module, self._settings.model.plain(), self._introduction.schema, round_number)
-
-        best = checkpoint.progress.best
-        last = model_file(checkpoint.weights, checkpoint.progress.round)
-        self._journal.end(checkpoint, model_file(checkpoint.best_weights, best.round) if best else last, last, problem)
+    def _models(self, checkpoint: Checkpoint) -> tuple[ModelFile, ModelFile]:
+        """The best and the last."""
+        progress, best = checkpoint.progress, checkpoint.progress.best
+        state = state_of(self._module, checkpoint.weights)
+        clients = progress.introduction.clients
+        last = ModelFile(self._plan, clients, self._schema, self._label_sums, progress.round, {}, state)
+        if best is None:
+            return last, last
+        return replace(
+            last, round=best.round, val=best.val, arrays=state_of(self._module, checkpoint.best_weights)
+        ), last

@@ -7,16 +7,17 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from fedgraph.errors import FedgraphError, RunError
 from fedgraph.federation.checkpoint import Checkpoint
+from fedgraph.federation.delivery import predict_only
 from fedgraph.federation.fleet import Fleet
 from fedgraph.federation.grid import ChannelGrid
 from fedgraph.federation.messages import Introduction
 from fedgraph.federation.model_file import ModelFile
-from fedgraph.federation.plan import RoundRules, RunSettings
+from fedgraph.federation.plan import Plan, RoundRules, RunSettings
 from fedgraph.federation.roster import Roster
-from fedgraph.federation.server import Journal, Server, is_finished
+from fedgraph.federation.server import Journal, Server, is_over
 from fedgraph.settings import Count, Seconds, Settings
 from fedgraph.transport.credentials import SERVER_NAME, Credentials, credentials_for
-from fedgraph.transport.frames import End
+from fedgraph.transport.frames import End, Hello
 from fedgraph.transport.health import health_port
 from fedgraph.transport.relay import Relay
 from fedgraph.transport.sockets import split_address
@@ -57,42 +58,63 @@ def serve(
     start: Checkpoint | ModelFile | None,
     runtime: Runtime = over_relay,
 ) -> None:
-    """On an interrupt the clients are not dismissed: they wait for the server to resume."""
-    resumed = start.progress if isinstance(start, Checkpoint) else None
-    roster = Roster(hosting.clients, resumed.introduction if resumed else None)
+    roster = Roster(hosting.clients, start)
+    over = isinstance(start, Checkpoint) and is_over(start.progress, settings, delivering=True)
+
+    def enough(missing: int, present: int) -> bool:
+        return roster.settled and present >= settings.round.needed(missing + present)
+
+    with _hosting(hosting, roster) as relay:
+        introduction = roster.settle(()) if over else _gather(relay, roster, hosting.wait, enough)
+        with (over_relay if over else runtime)(relay, introduction.clients, settings.round) as fleet:
+            fleet.excuse(set(introduction.clients) - relay.connected())
+            Server(settings, introduction, journal, start, delivering=True).run(fleet)
+            patience = min(hosting.wait, _DISMISSAL_SECONDS) if over else 0
+            relay.end(End(status=0, message="The run has finished."), len(introduction.clients), patience)
+
+
+def serve_predictions(hosting: Hosting, plan: Plan, rules: RoundRules, model: ModelFile) -> None:
+    """A run in which the model's clients only score their nodes."""
+    roster = Roster(None, model, model.clients)
+    with _hosting(hosting, roster) as relay:
+        introduction = _gather(relay, roster, hosting.wait, lambda _, present: plan.exchange.skips and present > 0)
+        absent = set(introduction.clients) - relay.connected()
+        with over_relay(relay, introduction.clients, rules) as fleet:
+            missed = predict_only(fleet, introduction, plan, model, absent)["missed"]
+        log.info("%d of %d clients scored their nodes.", len(model.clients) - len(missed), len(model.clients))
+        relay.end(End(status=0, message="The run has finished."), 0, 0)
+
+
+@contextmanager
+def _hosting(hosting: Hosting, roster: Roster) -> Iterator[Relay]:
+    """A failure dismisses the clients. An interrupt does not: they wait for the server to resume."""
+
+    def admit(hello: Hello, connected: set[str]) -> None:
+        roster.admit(hello.name, hello.introduction, connected, hello.trial)
+
     with ExitStack() as stack:
-        relay = Relay(hosting.address, hosting.credentials(), roster.admit)
+        relay = Relay(hosting.address, hosting.credentials(), admit)
         stack.callback(relay.stop)
         if hosting.health:
             stack.callback(health_port(hosting.health, lambda: True).stop)
         host, _ = split_address(hosting.address)
         log.info("Listening on %s:%d%s.", host, relay.port, " without encryption" if hosting.insecure else "")
-        over = resumed is not None and is_finished(resumed, settings)
         try:
-            introduction = resumed.introduction if resumed and over else _gather(relay, roster, hosting.wait, settings)
-            fleet = stack.enter_context((over_relay if over else runtime)(relay, introduction.clients, settings.round))
-            fleet.excuse(set(introduction.clients) - relay.connected())
-            Server(settings, introduction, journal, start).run(fleet)
+            yield relay
         except Exception as error:
             status, why = (error.status, error) if isinstance(error, FedgraphError) else (1, type(error).__name__)
             relay.end(End(status=status, message=f"The server stopped the run: {why}"), 0, 0)
             raise
-        patience = min(hosting.wait, _DISMISSAL_SECONDS) if over else 0
-        relay.end(End(status=0, message="The run has finished."), len(introduction.clients), patience)
 
 
-def _gather(relay: Relay, roster: Roster, wait: float, settings: RunSettings) -> Introduction:
-    """Wait for every client. A resumed run goes on at the deadline if a quorum is there."""
+def _gather(relay: Relay, roster: Roster, wait: float, enough: Callable[[int, int], bool]) -> Introduction:
+    """Wait for every client. At the deadline, `enough(missing, present)` decides whether to go on."""
     deadline = time.monotonic() + wait
     while True:
-        expected = set(roster.introduction.clients) if roster.introduction else set()
-        missing = expected - relay.connected()
-        late = time.monotonic() >= deadline
-        quorate = roster.settled and len(expected - missing) >= settings.round.needed(len(expected))
-        if roster.introduction is not None and (not missing or (late and quorate)):
-            roster.settled = True
-            return roster.introduction
+        connected, late = relay.connected(), time.monotonic() >= deadline
+        missing, who = roster.missing(connected)
+        if not missing or (late and enough(missing, len(connected))):
+            return roster.settle(connected)
         if late:
-            who = ", ".join(sorted(missing)) + " did not join" if missing else "No client joined"
-            raise RunError(f"{who} within wait={wait:g} s. Try `fedgraph check` at each client.")
-        relay.wait_for(max(len(expected), 1), min(0.5, max(0, deadline - time.monotonic())))
+            raise RunError(f"{who} did not join within wait={wait:g} s. Try `fedgraph check` at each client.")
+        relay.wait_for(len(connected) + 1, min(0.5, max(0, deadline - time.monotonic())))

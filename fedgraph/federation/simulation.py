@@ -8,51 +8,58 @@ import torch
 
 from fedgraph.errors import InputError
 from fedgraph.federation.checkpoint import Checkpoint
-from fedgraph.federation.client import Client
+from fedgraph.federation.client import Client, Results
+from fedgraph.federation.delivery import predict_only
 from fedgraph.federation.fleet import Fleet
 from fedgraph.federation.grid import ChannelGrid
 from fedgraph.federation.messages import Introduction
 from fedgraph.federation.model_file import ModelFile
-from fedgraph.federation.plan import RunSettings
-from fedgraph.federation.roster import check_fit
+from fedgraph.federation.plan import Plan, RoundRules, RunSettings
+from fedgraph.federation.roster import Roster
 from fedgraph.federation.server import Journal, Server
 from fedgraph.files import folder_name
 from fedgraph.graph.partition import Partition
 from fedgraph.training.hardware import Hardware
-from fedgraph.transport.channel import SERVER, Desk
+from fedgraph.transport.channel import SERVER
 from fedgraph.transport.local import LocalChannel
 
 _SHUTDOWN_SECONDS = 2
 
 
-def introduce(partitions: Sequence[Partition], start: Checkpoint | ModelFile | None) -> Introduction:
+def _introduce(partitions: Sequence[Partition], start: Checkpoint | ModelFile | None) -> Introduction:
     """Make the checks that a server makes when clients join."""
-    resumed = start.progress.introduction if isinstance(start, Checkpoint) else None
-    introduction = resumed or Introduction.of(partitions[0])
+    roster = Roster(len(partitions) if partitions[0].pending else None, start)
+    names: list[str] = []
     for partition in partitions:
-        check_fit(
-            partition.name,
-            Introduction.of(partition),
-            introduction,
-            "this run" if resumed else partitions[0].name,
-        )
-    if missing := sorted(set(introduction.clients) - {partition.name for partition in partitions}):
-        raise InputError(f"The partition of {', '.join(missing)} is missing. A simulation needs them all.")
-    return introduction
+        roster.admit(partition.name, Introduction.of(partition), names)
+        names.append(partition.name)
+    count, who = roster.missing(names)
+    if count:
+        raise InputError(f"The partition of {who} is missing. A simulation needs them all.")
+    return roster.settle(names)
 
 
 @contextmanager
-def local_clients(
-    partitions: Sequence[Partition], allow: str, hardware: Hardware, state: Path
-) -> Iterator[LocalChannel]:
-    """Run a client for each partition, and yield the server's channel to them."""
+def _fleet(
+    partitions: Sequence[Partition],
+    plan: Plan,
+    rules: RoundRules,
+    hardware: Hardware,
+    state: Path,
+    results: Results | None,
+) -> Iterator[Fleet]:
+    """A client for each partition. Each consents to the run's exchange, and keeps its state under `state`."""
     threads = torch.get_num_threads()
-    clients = [Client(part, [allow], hardware, state / folder_name(part.name), durable=False) for part in partitions]
-    desks: dict[str, Desk] = {client.name: client.desk for client in clients}
+    clients = [
+        Client(part, [plan.exchange.name], hardware, state / folder_name(part.name), False, results)
+        for part in partitions
+    ]
+    desks = {client.name: client.desk for client in clients}
     for client in clients:
         client.channel = LocalChannel(client.name, desks)
+    grid = ChannelGrid(LocalChannel(SERVER, desks), list(desks))
     try:
-        yield LocalChannel(SERVER, desks)
+        yield Fleet(grid, grid.node_ids, rules, grid.wait)
     finally:
         for patience in (0, _SHUTDOWN_SECONDS / len(clients)):
             for client in clients:
@@ -68,9 +75,21 @@ def simulate(
     start: Checkpoint | ModelFile | None,
     state: Path,
 ) -> None:
-    """Every simulated client consents to the run's exchange. Their state goes under `state`."""
-    introduction = introduce(partitions, start)
-    with local_clients(partitions, settings.exchange.name, hardware, state) as channel:
-        grid = ChannelGrid(channel, introduction.clients)
-        fleet = Fleet(grid, grid.node_ids, settings.round, grid.wait)
+    """`partitions` are in name order."""
+    introduction = _introduce(partitions, start)
+    with _fleet(partitions, settings, settings.round, hardware, state, None) as fleet:
         Server(settings, introduction, journal, start).run(fleet)
+
+
+def simulate_predictions(
+    partitions: Sequence[Partition],
+    plan: Plan,
+    rules: RoundRules,
+    hardware: Hardware,
+    model: ModelFile,
+    results: Results,
+    state: Path,
+) -> None:
+    introduction = _introduce(partitions, model)
+    with _fleet(partitions, plan, rules, hardware, state, results) as fleet:
+        predict_only(fleet, introduction, plan, model, set())

@@ -58,9 +58,7 @@ class Graph:
                     raise InputError(f"Edges must be given as integers, not as {ends.dtype}.")
                 if len(ends) and not 0 <= ends.min() <= ends.max() < count:
                     stray = ends[(ends < 0) | (ends >= count)][0]
-                    raise InputError(
-                        f"An edge names node {stray}, but the nodes are numbered 0 to {count - 1}."
-                    )
+                    raise InputError(f"An edge names node {stray}, but the nodes are numbered 0 to {count - 1}.")
 
     @cached_property
     def keys(self) -> dict[str, np.ndarray]:
@@ -74,9 +72,7 @@ class Graph:
     def schema(self) -> Schema:
         return Schema(
             nodes={name: _specs(nodes.columns) for name, nodes in self.nodes.items()},
-            edges=tuple(
-                EdgeSchema(type=name, columns=_specs(edges.columns)) for name, edges in self.edges.items()
-            ),
+            edges=tuple(EdgeSchema(type=name, columns=_specs(edges.columns)) for name, edges in self.edges.items()),
             target=self.target,
             encoding=self.encoding,
         )

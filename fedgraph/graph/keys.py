@@ -24,15 +24,11 @@ def key_order(node_type: str, keys: np.ndarray, ids: Ids) -> np.ndarray:
         first, second = take(ids, order[clashes[0] : clashes[0] + 2]).tolist()
         if first == second:
             raise InputError(f"The {node_type} id {first!r} is repeated. Give each node one id.")
-        raise InputError(
-            f"The {node_type} ids {first!r} and {second!r} have the same key. Rename one of them."
-        )
+        raise InputError(f"The {node_type} ids {first!r} and {second!r} have the same key. Rename one of them.")
     return order
 
 
-def edge_keys(
-    edge_type: tuple[str, str, str], source_keys: np.ndarray, target_keys: np.ndarray
-) -> np.ndarray:
+def edge_keys(edge_type: tuple[str, str, str], source_keys: np.ndarray, target_keys: np.ndarray) -> np.ndarray:
     """Hash the type, the two ends and the count of earlier edges between them, which must be adjacent."""
     pairs = combine(combine(source_keys, stream("edge", *edge_type)), target_keys)
     positions = np.arange(len(pairs))

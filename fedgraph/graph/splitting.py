@@ -88,9 +88,7 @@ def split(graph: Graph, assignment: Assignment, halo_hops: int = 1) -> Iterator[
             local[ranks[edge_type.source]] = np.arange(len(ranks[edge_type.source]))
             columns = _take_all(graph.edges[edge_type].columns, rows[: indptr[targets.own]])
             edges[edge_type] = EdgePart(indptr, local[csc.sources[positions]], rows, columns)
-        yield Partition(
-            client, assignment.clients, fingerprint.hexdigest()[:16], halo_hops, schema, nodes, edges
-        )
+        yield Partition(client, assignment.clients, fingerprint.hexdigest()[:16], halo_hops, schema, nodes, edges)
 
 
 def _take_all(columns: dict[str, Column], rows: np.ndarray) -> dict[str, Column]:
@@ -131,14 +129,9 @@ def assemble(partitions: Sequence[Partition]) -> Graph:
         parts = [partition.nodes[name] for partition in partitions]
         places = _places([part.rows for part in parts])
         ids, keys, owners = (
-            gather([getattr(part.book, field) for part in parts], places)
-            for field in ("ids", "keys", "owners")
+            gather([getattr(part.book, field) for part in parts], places) for field in ("ids", "keys", "owners")
         )
-        assert (
-            isinstance(ids, np.ndarray | Text)
-            and isinstance(keys, np.ndarray)
-            and isinstance(owners, np.ndarray)
-        )
+        assert isinstance(ids, np.ndarray | Text) and isinstance(keys, np.ndarray) and isinstance(owners, np.ndarray)
         scoped = not np.array_equal(keys, node_keys(name, ids))
         columns = {column: gather([part.columns[column] for part in parts], places) for column in specs}
         named = columns.get(OWNER)
@@ -156,8 +149,6 @@ def assemble(partitions: Sequence[Partition]) -> Graph:
             ends[0, at] = rows[source].find(partition.nodes[source].book.keys[edge_part.sources[: len(at)]])
             targets = rows[target].find(partition.nodes[target].book.keys)
             ends[1, at] = targets[segment_ids(edge_part.indptr)[: len(at)]]
-        columns = {
-            column: gather([part.columns[column] for part in stored], places) for column in spec.columns
-        }
+        columns = {column: gather([part.columns[column] for part in stored], places) for column in spec.columns}
         edges[spec.type] = Edges(ends[0], ends[1], columns)
     return Graph(nodes, edges, schema.target, schema.encoding)

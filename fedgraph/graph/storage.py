@@ -47,9 +47,7 @@ def _checksum(path: Path) -> int:
 def _arrays(partition: Partition) -> Iterator[tuple[str, np.ndarray]]:
     """Types and columns go by their place in the schema, so that users' names never become file names."""
 
-    def named(
-        prefix: str, fixed: dict[str, Column], columns: list[Column]
-    ) -> Iterator[tuple[str, np.ndarray]]:
+    def named(prefix: str, fixed: dict[str, Column], columns: list[Column]) -> Iterator[tuple[str, np.ndarray]]:
         for name, column in (fixed | {f"column{i}": column for i, column in enumerate(columns)}).items():
             for part, array in to_arrays(column).items():
                 yield f"{prefix}.{name}.{part}.npy", array
@@ -88,9 +86,7 @@ def save_partition(partition: Partition, folder: Path) -> None:
 
 
 def _damaged(path: Path, how: str) -> InputError:
-    return InputError(
-        f"The partition file {path} {how}. Copy the folder again, or write it again from its source."
-    )
+    return InputError(f"The partition file {path} {how}. Copy the folder again, or write it again from its source.")
 
 
 def _read_manifest(folder: Path) -> _Manifest:
@@ -144,10 +140,7 @@ def open_partition(folder: Path) -> Partition:
         return [Text(**parts) if "indptr" in parts else parts["values"] for parts in found]
 
     def columns(prefix: str, specs: dict[str, ColumnSpec]) -> dict[str, Column]:
-        return {
-            name: from_arrays(spec, stored[f"{prefix}.column{i}"])
-            for i, (name, spec) in enumerate(specs.items())
-        }
+        return {name: from_arrays(spec, stored[f"{prefix}.column{i}"]) for i, (name, spec) in enumerate(specs.items())}
 
     nodes, edges = {}, {}
     try:
@@ -187,7 +180,5 @@ def open_partitions(root: Path) -> list[Partition]:
         if opened.setdefault(partition.name, partition) is not partition:
             raise InputError(f"Two folders in {root} hold the partition of {partition.name}. Remove one.")
     if not opened:
-        raise InputError(
-            f"{root} holds no partition folders. Give the folder that `fedgraph partition` wrote."
-        )
+        raise InputError(f"{root} holds no partition folders. Give the folder that `fedgraph partition` wrote.")
     return [opened[name] for name in in_name_order(opened)]

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from fedgraph.errors import InputError
 from fedgraph.graph.schema import FEATURES, Schema
+from fedgraph.models.randomness import seeded
 from fedgraph.registry import Component, Registry
 from fedgraph.sampling.batch import MiniBatch
 
@@ -34,17 +35,26 @@ class Model(Component):
     def network(self, inputs: int, outputs: int) -> Network:
         raise NotImplementedError
 
-    def build(self, schema: Schema, seed: int) -> Network:
-        from fedgraph.models.randomness import seeded
+    def pyg_module(self, inputs: int, outputs: int) -> torch.nn.Module:
+        """A module with the same `state_dict` that needs nothing of fedgraph."""
+        return self.network(inputs, outputs).module
 
+    def build(self, schema: Schema, seed: int) -> Network:
+        with seeded(torch.device("cpu"), "weights", seed):
+            return self.network(*self._sizes(schema))
+
+    def standalone(self, schema: Schema) -> torch.nn.Module:
+        with seeded(torch.device("cpu"), "weights", 0):
+            return self.pyg_module(*self._sizes(schema))
+
+    def _sizes(self, schema: Schema) -> tuple[int, int]:
         assert schema.target is not None
         if len(schema.nodes) != 1 or len(schema.edges) != 1:
             raise InputError(f"model={self.name} takes one type of node and one of edge, and this graph has more.")
         features = schema.nodes[schema.target.node_type].get(FEATURES)
         if features is None:
             raise InputError(f"model={self.name} needs node features, and this graph has none.")
-        with seeded(torch.device("cpu"), "weights", seed):
-            return self.network(features.shape[0], len(schema.target.names))
+        return features.shape[0], len(schema.target.names)
 
 
 models: Registry[Model] = Registry("model", __name__)

@@ -47,3 +47,8 @@ class Gat(LayeredModel):
 
     def conv(self, inputs: int, outputs: int, last: bool) -> nn.Module:
         return GatConv(inputs, outputs if last else outputs // self.heads, self.heads, not last)
+
+    def pyg_module(self, inputs: int, outputs: int) -> nn.Module:
+        from torch_geometric.nn import GAT
+
+        return GAT(inputs, self.hidden, self.layers, outputs, self.dropout, heads=self.heads)

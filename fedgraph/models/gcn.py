@@ -29,3 +29,8 @@ class Gcn(LayeredModel):
 
     def conv(self, inputs: int, outputs: int, last: bool) -> nn.Module:
         return GcnConv(inputs, outputs)
+
+    def pyg_module(self, inputs: int, outputs: int) -> nn.Module:
+        from torch_geometric.nn import GCN
+
+        return GCN(inputs, self.hidden, self.layers, outputs, self.dropout)

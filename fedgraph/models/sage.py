@@ -23,3 +23,8 @@ class SageConv(nn.Module):
 class Sage(LayeredModel):
     def conv(self, inputs: int, outputs: int, last: bool) -> nn.Module:
         return SageConv(inputs, outputs)
+
+    def pyg_module(self, inputs: int, outputs: int) -> nn.Module:
+        from torch_geometric.nn import GraphSAGE
+
+        return GraphSAGE(inputs, self.hidden, self.layers, outputs, self.dropout)

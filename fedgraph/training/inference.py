@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedgraph.errors import InputError
 from fedgraph.exchange.protocol import DEGREE
 from fedgraph.graph.columns import size_of, spec_of
 from fedgraph.graph.schema import FEATURES
@@ -33,6 +34,15 @@ class Evaluation(Settings):
         return self.fanout != -1 if isinstance(self.fanout, int) else set(self.fanout) != {-1}
 
 
+class Inferred(NamedTuple):
+    """[seeds, width] tensors on the CPU. `lost` marks the nodes of `structure` whose owner was skipped."""
+
+    outputs: Tensor
+    embeddings: Tensor | None
+    structure: MiniBatch
+    lost: np.ndarray
+
+
 class Inference:
     """The neighbourhood's structure is fetched once. Its features are kept too if they fit in one chunk."""
 
@@ -52,48 +62,57 @@ class Inference:
             self._edge_bytes = _BYTES_AN_EDGE + int(self._row_bytes)
 
     @torch.no_grad()
-    def outputs(self) -> Tensor:
-        """[seeds, outputs], on the CPU."""
+    def run(self, embed: bool = False) -> Inferred:
         bench, network = self._bench, self._bench.network
+        if embed and not (isinstance(network, LayeredNetwork) and bench.hops > 1):
+            raise InputError("embeddings=true needs a built-in model with at least two layers.")
         network.module.eval()
-        if self._inputs is not None:
-            return network.forward(self._inputs, 0).cpu()
         if self._structure is None or not self._structure.complete:
             self._structure = sample(
                 bench.asker, bench.node_type, self._seeds, self._fanout, seed=bench.seed, step="eval"
             )
-        if self._fits(self._structure):
-            batch = fetch_columns(bench.asker, self._structure)
-            inputs = network.inputs(batch, bench.device)
-            self._inputs = inputs if batch.complete else None
-            return network.forward(inputs, 0).cpu()
+        structure = self._structure
+        lost = structure.nodes[structure.seed_type].lost
+        if self._fits(structure) and not embed:
+            inputs = self._inputs
+            if inputs is None:
+                batch = fetch_columns(bench.asker, structure)
+                inputs, lost = network.inputs(batch, bench.device), batch.nodes[batch.seed_type].lost
+                self._inputs = inputs if batch.complete else None
+            return Inferred(network.forward(inputs, 0).cpu(), None, structure, lost)
         if isinstance(network, LayeredNetwork):
-            return self._by_layers(network, self._structure)
-        return torch.cat(list(self._by_seeds(Remembered(bench.asker.partition, self._structure))))
+            return self._by_layers(network, structure, embed)
+        return self._by_seeds(structure)
 
     def _fits(self, batch: MiniBatch) -> bool:
         nodes = sum(len(of_type.keys) for of_type in batch.nodes.values())
         edges = sum(len(of_type.sources) for of_type in batch.edges.values())
         return nodes * self._row_bytes + edges * self._edge_bytes <= self._budget
 
-    def _by_seeds(self, structure: Remembered) -> Iterator[Tensor]:
+    def _by_seeds(self, structure: MiniBatch) -> Inferred:
         """A module that cannot be taken apart is run whole, on as many seeds at a time as fit."""
-        bench, start, size = self._bench, 0, len(self._seeds)
+        bench, nodes = self._bench, structure.nodes[structure.seed_type]
+        known, outputs, lost = Remembered(bench.asker.partition, structure), [], nodes.lost.copy()
+        start, size = 0, len(self._seeds)
         while start < len(self._seeds):
-            batch = sample(structure, bench.node_type, self._seeds[start : start + size], self._fanout)
+            batch = sample(known, bench.node_type, self._seeds[start : start + size], self._fanout)
             if size > 1 and not self._fits(batch):
                 size = -(-size // 2)
                 continue
-            inputs = bench.network.inputs(fetch_columns(bench.asker, batch), bench.device)
-            yield bench.network.forward(inputs, 0).cpu()
+            batch = fetch_columns(bench.asker, batch)
+            if not batch.complete:
+                part = batch.nodes[batch.seed_type]
+                lost |= np.isin(nodes.keys, part.keys[part.lost])
+            outputs.append(bench.network.forward(bench.network.inputs(batch, bench.device), 0).cpu())
             start += size
+        return Inferred(torch.cat(outputs), None, structure, lost)
 
-    def _by_layers(self, network: LayeredNetwork, structure: MiniBatch) -> Tensor:
+    def _by_layers(self, network: LayeredNetwork, structure: MiniBatch, embed: bool) -> Inferred:
         bench = self._bench
         nodes, (edges,) = structure.nodes[structure.seed_type], structure.edges.values()
         lost = nodes.lost.copy()
         degrees = np.zeros(len(lost), np.int64) if DEGREE in network.columns else None
-        hidden = torch.empty(0)
+        earlier = hidden = torch.empty(0)
         for layer, hop in enumerate(reversed(range(bench.hops))):
             outputs = None
             for targets, rows, chunk in self._chunks(edges, nodes.within[hop], nodes.within[hop + 1]):
@@ -111,8 +130,8 @@ class Inference:
                 outputs = torch.empty(nodes.within[hop], out.shape[1]) if outputs is None else outputs
                 outputs[targets] = out.cpu()
             assert outputs is not None
-            hidden = outputs
-        return hidden
+            earlier, hidden = hidden, outputs
+        return Inferred(hidden, earlier[: len(hidden)] if embed else None, structure, lost)
 
     def _chunks(
         self, edges: SampledEdges, targets: int, sources: int

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from fedgraph.training.hooks import Hook, TrainingState, make_hook
 from fedgraph.training.inference import Evaluation, Inference
 from fedgraph.training.objectives import Objective, Sums
 from fedgraph.training.optimizers import Optimizer, Tensors, optimizers
+from fedgraph.training.prediction import Predictions, predict
 from fedgraph.training.tasks import NodeTask, target_of, tasks
 from fedgraph.training.trainers import Trainer, trainers
 from fedgraph.training.weights import Arrays, Weights, to_arrays, to_tensors, trained_parameters
@@ -90,11 +91,15 @@ class Learner:
         if not len(self._evaluated):
             return {split: self._objective.empty_sums() for split in HELD_OUT}
         weights.load_into(self._module)
-        outputs, labels = self._inference.outputs(), self._bench.labels
+        outputs, labels = self._inference.run().outputs, self._bench.labels
         return {
             split: self._objective.sums(outputs[np.searchsorted(self._evaluated, rows)], torch.from_numpy(labels[rows]))
             for split, rows in self._held_out.items()
         }
+
+    def predict(self, weights: Weights, val: dict[str, Any], embed: bool, flag: bool) -> Predictions:
+        weights.load_into(self._module)
+        return predict(self._bench, self._objective, self._settings.eval, val, embed, flag)
 
     def train(
         self,

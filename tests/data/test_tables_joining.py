@@ -23,9 +23,7 @@ BY_BANK = {"name": "column", "column": "bank", "halo_hops": 1}
 def banks(folder, unique, cities=3, **settings):
     """Each owner's tables and the joined ones. A cut edge is listed by one of its owners or by both."""
     draw = random.Random(0)
-    nodes = [
-        (owner, f"{k}-{i}" if unique else f"{i:03}") for k, owner in enumerate(OWNERS) for i in range(30)
-    ]
+    nodes = [(owner, f"{k}-{i}" if unique else f"{i:03}") for k, owner in enumerate(OWNERS) for i in range(30)]
     rows = {
         (owner, name): f"{name},{draw.choice([draw.gauss(len(owner), 1), ''])},"
         f"c{draw.randrange(cities) + len(owner)},{draw.choice(['ok', 'fraud', ''])},{draw.randrange(99)}"

@@ -30,9 +30,7 @@ def expected_features():
     numbers = np.array([[1200.5, -3.25, np.nan, 40], [day.toordinal() for day in DAYS]]).T
     scaled = np.nan_to_num((numbers - np.nanmean(numbers, 0)) / np.nanstd(numbers, 0))
     # amount is missing, Köln, Paris, a, b, vip
-    return np.hstack(
-        [scaled, [[0, 1, 0, 1, 1, 1], [0, 0, 1, 0, 1, 0], [1, 1, 0, 0, 0, 1], [0, 0, 1, 1, 0, 0]]]
-    )
+    return np.hstack([scaled, [[0, 1, 0, 1, 1, 1], [0, 0, 1, 0, 1, 0], [1, 1, 0, 0, 0, 1], [0, 0, 1, 1, 0, 0]]])
 
 
 def with_dates(spelling):

@@ -13,9 +13,7 @@ OWNERS = ["=1+1", "<script>", "a/b c", "=1+1"]
 def split(column, clients=None):
     columns = {"bank": Text.of(OWNERS), "site": np.array([10, 2, 2, 10]), "x": np.zeros((4, 2), np.float32)}
     graph = Graph({NODE: Nodes(np.arange(4), columns)}, {EDGE: Edges(np.array([0]), np.array([1]))})
-    partitions = partitioners.parse({"name": "column", "column": column, "halo_hops": 1}).split(
-        graph, clients, 0
-    )
+    partitions = partitioners.parse({"name": "column", "column": column, "halo_hops": 1}).split(graph, clients, 0)
     return [(partition.name, sorted(partition.nodes[NODE].rows)) for partition in partitions]
 
 

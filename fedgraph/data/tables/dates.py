@@ -66,9 +66,7 @@ def _days(table: Table, column: str, parts: pl.DataFrame) -> np.ndarray:
     return np.where(valid & (day <= end - start), start + day - 1, np.nan)
 
 
-def _month_first(
-    table: Table, column: str, a: np.ndarray, b: np.ndarray, rows: np.ndarray, dotted: np.ndarray
-) -> bool:
+def _month_first(table: Table, column: str, a: np.ndarray, b: np.ndarray, rows: np.ndarray, dotted: np.ndarray) -> bool:
     if table.dates in ("dmy", "mdy"):
         return table.dates == "mdy"
     days_first, days_second = np.count_nonzero(a[rows] > 12), np.count_nonzero(b[rows] > 12)

@@ -149,11 +149,7 @@ def _feature(name: str, column: _Column, kind: Any, asked: bool) -> tuple[Featur
         known = read.values[~np.isnan(read.values)]
         if not len(known):
             return "empty"
-        if (
-            not asked
-            and name.casefold().endswith(("_id", " id"))
-            and _FEW < len(np.unique(known)) == len(known)
-        ):
+        if not asked and name.casefold().endswith(("_id", " id")) and _FEW < len(np.unique(known)) == len(known):
             return "an id"
         absent = len(read.values) - len(known)
         count = np.count_nonzero(known) + absent if kind == "boolean" else len(read.values) + absent
@@ -170,9 +166,7 @@ def _feature(name: str, column: _Column, kind: Any, asked: bool) -> tuple[Featur
         repeats = len(distinct) <= len(items) / 2
         if words >= 6 or (words >= 3 and not repeats):
             return "free text"
-        if len(distinct) > (_MAX_TOKENS if separator else _MAX_CATEGORIES) or not (
-            repeats or len(distinct) <= _FEW
-        ):
+        if len(distinct) > (_MAX_TOKENS if separator else _MAX_CATEGORIES) or not (repeats or len(distinct) <= _FEW):
             return f"free text or ids, with {len(distinct)} different values"
         if not separator:
             distinct = column.names().drop_nulls().unique()
@@ -252,9 +246,7 @@ def _label(inputs: list[Inputs], nulls: tuple[str, ...], options: Tables) -> Lab
             "Name another column with data.label, or set data.label_kind=class if these are classes."
         )
     if len({normalize("NFKC", name).casefold().rstrip(".") for name in classes}) < len(classes):
-        log.warning(
-            "%s: some classes differ only in case or punctuation, and stay apart: %s.", where, some(classes)
-        )
+        log.warning("%s: some classes differ only in case or punctuation, and stay apart: %s.", where, some(classes))
     return Label(kind="class", names=classes)
 
 
@@ -264,9 +256,7 @@ def _is_quantity(column: _Column) -> bool:
     if kind != "number" or read is None:
         return False
     known = read.values[~np.isnan(read.values)]
-    return bool((known % 1).any()) or len(np.unique(known)) > min(
-        _MAX_NUMBERED_CLASSES, max(_FEW, len(known) / 4)
-    )
+    return bool((known % 1).any()) or len(np.unique(known)) > min(_MAX_NUMBERED_CLASSES, max(_FEW, len(known) / 4))
 
 
 def _time_cuts(inputs: Sequence[Inputs], schema: TableSchema) -> tuple[float, float, float]:

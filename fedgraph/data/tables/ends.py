@@ -78,24 +78,18 @@ def known_links(
         count = f"{unknown.sum()} of {len(table)} edges"
         problem = f"{table.path}: {count} name an unknown node: {', '.join(examples)}."
         if inputs.options.unknown_nodes == "error":
-            raise InputError(
-                f"{problem} Add the nodes, or set data.unknown_nodes=drop to drop these edges.{hint}"
-            )
+            raise InputError(f"{problem} Add the nodes, or set data.unknown_nodes=drop to drop these edges.{hint}")
         log.warning("%s Dropped them.", problem)
     tags = when = None
     if roles.edge_time is not None:
         when = times(table, roles.edge_time, schema.nulls) + 0.0
         if (bad := np.isnan(when) & ~unknown).any():
-            raise table.error(
-                roles.edge_time, bad, "is no time", "Give each edge one, or leave data.time out."
-            )
+            raise table.error(roles.edge_time, bad, "is no time", "Give each edge one, or leave data.time out.")
         tags = when.view(np.int64)
     if roles.edge_id is not None:
         cells = values.ids(table, roles.edge_id)
         if (bad := mask(cells.is_null()) & ~unknown).any():
-            raise table.error(
-                roles.edge_id, bad, "is no id", "Give each edge one, or leave data.edge_id out."
-            )
+            raise table.error(roles.edge_id, bad, "is no id", "Give each edge one, or leave data.edge_id out.")
         tags = node_keys("edge", to_text(cells))
     links = Links(places[0], places[1], tags, when)
     return links.take(~unknown) if unknown.any() else links

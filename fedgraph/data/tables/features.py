@@ -57,9 +57,7 @@ def read_features(table: Table, schema: TableSchema) -> Unscaled:
     if gaps:
         log.info("%s: missing values in %s.", table.path, some(gaps))
     cells = np.concatenate(rows), np.concatenate(places)
-    return Unscaled(
-        numbers.T, sparse.csr_array((np.ones(len(cells[0]), np.float32), cells), (len(table), width))
-    )
+    return Unscaled(numbers.T, sparse.csr_array((np.ones(len(cells[0]), np.float32), cells), (len(table), width)))
 
 
 def _members(

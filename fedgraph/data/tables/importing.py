@@ -39,22 +39,16 @@ def import_tables(
     `schema_of(encoding)` and `scoring`, which is as lenient as `encode_tables`.
     """
     if not name or name != name.strip():
-        raise InputError(
-            f"name={name!r} is empty or has spaces around it. Give the name that other owners use."
-        )
+        raise InputError(f"name={name!r} is empty or has spaces around it. Give the name that other owners use.")
     schema = given_schema(options, schema)
     inputs = read_inputs(options, schema)
     schema = schema or draft([inputs])
     _require_own(name, inputs)
     ends = read_ends(inputs)
-    foreign = [
-        np.zeros(len(end.ids), bool) if end.owners is None else mask(end.owners != name) for end in ends
-    ]
+    foreign = [np.zeros(len(end.ids), bool) if end.owners is None else mask(end.owners != name) for end in ends]
     ids = inputs.ids
     if ids is None:
-        ids, _ = distinct_ends(
-            [End(end.ids.filter(~far), None) for end, far in zip(ends, foreign, strict=True)]
-        )
+        ids, _ = distinct_ends([End(end.ids.filter(~far), None) for end, far in zip(ends, foreign, strict=True)])
     if not len(ids):
         raise InputError(f"No edge in {inputs.edges.path} has an end that belongs to {name}. Check name=.")
     if (neither := foreign[0] & foreign[1]).any() and options.unknown_nodes == "error":
@@ -62,9 +56,7 @@ def import_tables(
         problem = f"is not {name}, and neither is the owner of the other end"
         raise inputs.edges.error(str(inputs.roles.source_owner), neither, problem, remedy)
 
-    places = [
-        np.where(far, -1, locate(inputs, end, ids, None)) for end, far in zip(ends, foreign, strict=True)
-    ]
+    places = [np.where(far, -1, locate(inputs, end, ids, None)) for end, far in zip(ends, foreign, strict=True)]
     far_ids, far_owners = _place_far_ends(ends, [far & ~neither for far in foreign], places, len(ids))
     links = known_links(inputs, schema, ends, places, _HINT)
     links = distinct_links(inputs, schema, links, len(ids) + len(far_ids))
@@ -111,9 +103,7 @@ def _place_far_ends(
     chosen = list(zip(ends, rows, strict=True))
     ids = to_text(pl.concat([end.ids.filter(at).alias("") for end, at in chosen]))
     owners = to_text(
-        pl.concat(
-            [(end.ids if end.owners is None else end.owners).filter(at).alias("") for end, at in chosen]
-        )
+        pl.concat([(end.ids if end.owners is None else end.owners).filter(at).alias("") for end, at in chosen])
     )
     numbers, firsts = KeyTable().add(node_keys("", ids, owners))
     places[0][rows[0]], places[1][rows[1]] = np.split(start + numbers, [rows[0].sum()])

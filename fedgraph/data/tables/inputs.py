@@ -162,9 +162,7 @@ def _distinct_nodes(
             f"{ids[int(row)]!r} ({table.place(row)}, first on {table.place(firsts[numbers[row]])})"
             for row in np.flatnonzero(~keep)[:3]
         )
-        problem = (
-            f"{table.path}, column {roles.id}: {len(table) - len(firsts)} rows repeat an id: {examples}."
-        )
+        problem = f"{table.path}, column {roles.id}: {len(table) - len(firsts)} rows repeat an id: {examples}."
         if options.repeated_ids == "error":
             hint = "" if owners is not None else " If ids are per owner, set data.owner."
             raise InputError(f"{problem} Set data.repeated_ids=drop to keep the first row of each.{hint}")
@@ -195,9 +193,7 @@ def _edge_roles(table: Table, options: Tables, known: Roles, roles: Roles, ids: 
         free = [name for name in free if name not in table.unnamed] or free
         found |= zip(open_ends, _guess_ends(table, free, len(open_ends), ids), strict=True)
     if found["source"] == found["target"]:
-        raise InputError(
-            f"data.source and data.target are both the column {found['source']} of {table.path}."
-        )
+        raise InputError(f"data.source and data.target are both the column {found['source']} of {table.path}.")
     return replace(roles, **found)
 
 

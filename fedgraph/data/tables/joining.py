@@ -116,9 +116,7 @@ def join(
     for peer in in_name_order({*roster, *pending.peers.tolist()} - {imported.name}):
         rows = listed_with(pending, peer)
         if peer in roster and peer in offers and peer in answers:
-            cuts[roster.index(peer)], found = _resolve(
-                imported, schema, peer, rows, offers[peer], answers[peer]
-            )
+            cuts[roster.index(peer)], found = _resolve(imported, schema, peer, rows, offers[peer], answers[peer])
         else:
             found = PeerCounts(listed=len(rows), unresolved=len(rows))
             affected.append(pending.near[rows])
@@ -136,9 +134,7 @@ def join(
     else:
         columns[FEATURES] = structural_inputs(np.diff(edges.indptr[: own.own + 1]))
     if pending.drawn_split[0]:
-        columns[SPLIT] = random_split(own.book.keys, schema.shares, seed) * labelled(
-            np.asarray(columns[LABEL])
-        )
+        columns[SPLIT] = random_split(own.book.keys, schema.shares, seed) * labelled(np.asarray(columns[LABEL]))
     hops = (np.arange(len(book)) >= own.own).astype(np.uint8)
     partition = Partition(
         imported.name,
@@ -152,9 +148,7 @@ def join(
     return Joined(partition, counts, np.unique(np.concatenate(affected)))
 
 
-def join_all(
-    imported: Sequence[Partition], seed: int, encoding: Mapping[str, Any] | None = None
-) -> list[Joined]:
+def join_all(imported: Sequence[Partition], seed: int, encoding: Mapping[str, Any] | None = None) -> list[Joined]:
     """The whole exchange, for one process that holds every partition. The result is in name order."""
     by_name = {partition.name: partition for partition in imported}
     names = in_name_order(by_name)
@@ -165,9 +159,7 @@ def join_all(
                 f"{partition.name} and {first.name} were imported with different schemas: {difference}. "
                 "Import all with the same schema.yaml."
             )
-    encoding = encoding or pooled_encoding(
-        first.schema.encoding, (scaling_sums(by_name[name]) for name in names)
-    )
+    encoding = encoding or pooled_encoding(first.schema.encoding, (scaling_sums(by_name[name]) for name in names))
     joined = []
     for name in names:
         peers = [peer for peer in names if peer != name]
@@ -178,13 +170,10 @@ def join_all(
 
 
 def _agreed(imported: Partition, encoding: Mapping[str, Any]) -> TableSchema:
-    def unscaled(schema: TableSchema) -> TableSchema:
-        return replace(schema, features=tuple(replace(f, mean=None, scale=None) for f in schema.features))
-
     schema = schema_of(encoding)
     if not schema.scaled:
         raise InputError("The run's encoding has no scaling. Pool the owners' sums before joining.")
-    if unscaled(schema) != unscaled(schema_of(imported.schema.encoding)):
+    if schema.unscaled() != schema_of(imported.schema.encoding).unscaled():
         raise InputError(
             f"{imported.name} was imported with another schema than this run's. Import it with the same one."
         )
@@ -220,9 +209,7 @@ def _resolve(
         unknown_there=int(unknown.sum()),
         unknown_here=int((~known).sum()),
     )
-    return _Cut(
-        take(named, firsts[needed]), keys[needed], Edges(sources, edges.targets[inward], columns)
-    ), counts
+    return _Cut(take(named, firsts[needed]), keys[needed], Edges(sources, edges.targets[inward], columns)), counts
 
 
 def _concatenate(texts: Sequence[Column]) -> Text:
@@ -250,14 +237,11 @@ def _structure(imported: Partition, index: int, cuts: dict[int, _Cut]) -> tuple[
         Edges(local.sources, segment_ids(local.indptr), local.columns),
         *(cut.edges for cut in cuts.values()),
     ]
-    sources = np.concatenate(
-        [start + part.sources for start, part in zip(offsets(sizes), parts, strict=False)]
-    )
+    sources = np.concatenate([start + part.sources for start, part in zip(offsets(sizes), parts, strict=False)])
     targets = np.concatenate([part.targets for part in parts]).astype(np.int64)
     rows = np.argsort(targets * len(keys) + np.argsort(by_key)[sources], kind="stable")
     columns: dict[str, Column] = {
-        name: np.concatenate([np.asarray(part.columns[name]) for part in parts])[rows]
-        for name in local.columns
+        name: np.concatenate([np.asarray(part.columns[name]) for part in parts])[rows] for name in local.columns
     }
     indptr = offsets(np.bincount(targets, minlength=len(keys)))
     return book, EdgePart(indptr, np.argsort(order).astype(local.sources.dtype)[sources[rows]], rows, columns)

@@ -31,15 +31,11 @@ def read_labels(inputs: Inputs, schema: TableSchema, *, scoring: bool = False) -
     assert table is not None and label is not None
     if not columns:
         if not scoring:
-            log.warning(
-                "%s has no column %s, so no node has a label.", table.path, some(schema.columns.label)
-            )
+            log.warning("%s has no column %s, so no node has a label.", table.path, some(schema.columns.label))
         shape = (len(table), len(label.names))
         return np.full(len(table), -1) if label.kind == "class" else np.full(shape, np.nan, np.float32)
     if len(columns) != len(schema.columns.label):
-        raise InputError(
-            f"{table.path} needs the label columns {some(schema.columns.label)}. Check data.label."
-        )
+        raise InputError(f"{table.path} needs the label columns {some(schema.columns.label)}. Check data.label.")
     if label.kind != "class" and not label.separator:
         return np.stack([_quantity(table, name, schema) for name in columns], axis=1).astype(np.float32)
     cells = values.categories(table, columns[0], schema.nulls)
@@ -47,9 +43,7 @@ def read_labels(inputs: Inputs, schema: TableSchema, *, scoring: bool = False) -
         log.info("%s, column %s: %s means no label (data.nulls).", table.path, columns[0], some(spelled))
     filled = mask(cells.is_not_null())
     rows, items = (
-        values.tokens(cells, label.separator)
-        if label.separator
-        else (np.flatnonzero(filled), cells.drop_nulls())
+        values.tokens(cells, label.separator) if label.separator else (np.flatnonzero(filled), cells.drop_nulls())
     )
     places = values.positions(items, label.names)
     if (unseen := places < 0).any():
@@ -106,9 +100,7 @@ def describe_labels(schema: TableSchema, labels: np.ndarray, flags: np.ndarray, 
     if schema.label.kind == "regression":
         found = some(names)
     else:
-        counts = (
-            np.bincount(labels[known], minlength=len(names)) if labels.ndim == 1 else np.nansum(labels, 0)
-        )
+        counts = np.bincount(labels[known], minlength=len(names)) if labels.ndim == 1 else np.nansum(labels, 0)
         found = some((f"{name} ({count:.0f})" for name, count in zip(names, counts, strict=True)), 12)
     log.info("Labels of kind %s: %s; %d nodes have none.", schema.label.kind, found, (~known).sum())
     parts = ", ".join(f"{np.count_nonzero(flags & flag)} {name}" for name, flag in SPLITS.items())

@@ -113,9 +113,7 @@ def read_offer(imported: Partition, peer: str, offer: Arrays) -> Offer:
             f"Only one of {imported.name} and {peer} imported with data.edge_id, so their edges cannot be "
             "matched. Import both with it, or both without."
         )
-    return Offer(
-        Text(indptr, data), ends, offer["keys"], offer["outgoing"] != 0, offer["tags"], offer["times"]
-    )
+    return Offer(Text(indptr, data), ends, offer["keys"], offer["outgoing"] != 0, offer["tags"], offer["times"])
 
 
 def read_answer(peer: str, answer: Arrays, edges: int) -> np.ndarray:

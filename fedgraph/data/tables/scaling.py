@@ -53,9 +53,7 @@ def node_inputs(unscaled: Unscaled, schema: TableSchema) -> np.ndarray | SparseR
         return np.hstack([numbers, unscaled.flags.toarray()])
     matrix = sparse.hstack([sparse.csr_array(numbers), unscaled.flags], format="csr", dtype=np.float32)
     matrix.sort_indices()
-    return SparseRows(
-        matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), matrix.data, matrix.shape[1]
-    )
+    return SparseRows(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), matrix.data, matrix.shape[1])
 
 
 def flags_of(inputs: np.ndarray | SparseRows, schema: TableSchema) -> sparse.csr_array:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -119,6 +120,9 @@ class TableSchema(Settings):
     @property
     def scaled(self) -> bool:
         return all(feature.mean is not None for feature in self.numeric)
+
+    def unscaled(self) -> "TableSchema":
+        return replace(self, features=tuple(replace(feature, mean=None, scale=None) for feature in self.features))
 
     def encoding(self) -> dict[str, Any]:
         """The schema as `Graph.encoding` holds it."""

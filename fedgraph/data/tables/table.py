@@ -77,9 +77,7 @@ class Table:
         if name in matches:
             return name
         if len(matches) > 1:
-            raise InputError(
-                f"{self.path}: {name} could be {' or '.join(matches)}. Spell it as the file does."
-            )
+            raise InputError(f"{self.path}: {name} could be {' or '.join(matches)}. Spell it as the file does.")
         if not matches and re.fullmatch(r"-?\d+", name) and -len(self.names) <= int(name) < len(self.names):
             return self.names[int(name)]
         return matches[0] if matches else None
@@ -104,9 +102,7 @@ class Table:
         value = self[column][int(rows[0])]
         cell = "the empty cell" if value is None else f"{value!r:.80}"
         count = f" ({len(rows)} rows in all)" if len(rows) > 1 else ""
-        return InputError(
-            f"{self.path}, {self.place(rows[0])}, column {column}: {cell} {problem}{count}. {remedy}"
-        )
+        return InputError(f"{self.path}, {self.place(rows[0])}, column {column}: {cell} {problem}{count}. {remedy}")
 
     def keep(self, rows: np.ndarray) -> Self:
         return replace(self, frame=self.frame.filter(rows), lines=self.lines[rows])

@@ -26,8 +26,7 @@ class ByColumn(Partitioner):
         roster = in_name_order({name for of_type in names.values() for name in of_type})
         if clients is not None and clients != len(roster):
             raise InputError(
-                f"clients={clients}, but partition.column={self.column} names {len(roster)} owners. "
-                "Leave clients out."
+                f"clients={clients}, but partition.column={self.column} names {len(roster)} owners. Leave clients out."
             )
         index = {name: i for i, name in enumerate(roster)}
         owners = {

@@ -1,0 +1,58 @@
+import logging
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import PlainValidator
+
+from fedgraph.cli.jobs import Job
+from fedgraph.data import Source, sources
+from fedgraph.data.tables import Tables
+from fedgraph.data.tables.importing import import_tables
+from fedgraph.data.tables.schema import TableSchema, load_schema, schema_of
+from fedgraph.errors import InputError
+from fedgraph.files import folder_name
+from fedgraph.graph.storage import MANIFEST, save_partition
+from fedgraph.settings import Settings, pick
+
+log = logging.getLogger(__name__)
+
+
+class TableCommand(Settings):
+    data: Annotated[Source, PlainValidator(sources.parse)]
+    run: str | None
+    overwrite: bool
+
+    def tables(self) -> Tables:
+        if not isinstance(self.data, Tables):
+            raise InputError("This command reads data=tables. `fedgraph partition` splits the other data sets.")
+        return self.data
+
+    def frozen_schema(self) -> TableSchema:
+        from fedgraph.federation.model_file import ModelFile
+
+        return schema_of(ModelFile.load(Path(str(self.run)).expanduser()).schema.encoding)
+
+
+class _Import(TableCommand):
+    name: str
+    schema: str | None
+    out: str | None
+
+
+def run(job: Job) -> None:
+    settings = pick(_Import, job.config)
+    out = Path(settings.out or Path("parts", folder_name(settings.name))).expanduser()
+    if (out / MANIFEST).exists():
+        if not settings.overwrite:
+            raise InputError(f"{out} already holds a partition. Choose another out=, or give overwrite=true.")
+    elif out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} exists and is not a partition. Choose another out=.")
+    if settings.run and settings.schema:
+        raise InputError("Give schema= to train, or run= to score with a trained model's schema, not both.")
+    schema = (
+        settings.frozen_schema() if settings.run else load_schema(Path(settings.schema)) if settings.schema else None
+    )
+    if schema is None and settings.tables().schema is None:
+        log.warning("There is no schema=, so one is guessed from these tables. Other owners must use the very same.")
+    save_partition(import_tables(settings.name, settings.tables(), schema, scoring=bool(settings.run)), out)
+    log.info("Wrote the partition of %s to %s.", settings.name, out)

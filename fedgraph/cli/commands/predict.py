@@ -1,0 +1,138 @@
+import logging
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from fedgraph.cli.commands.partition import Splitting
+from fedgraph.cli.conf import CONF
+from fedgraph.cli.jobs import Job
+from fedgraph.data import sources
+from fedgraph.data.partitions import Partitions
+from fedgraph.data.pyg import GivenGraph, from_pyg
+from fedgraph.data.tables import Tables
+from fedgraph.errors import InputError
+from fedgraph.exchange import NONE
+from fedgraph.federation.model_file import ModelFile
+from fedgraph.federation.plan import Plan, RoundRules
+from fedgraph.federation.serving import Hosting, serve_predictions
+from fedgraph.federation.simulation import simulate_predictions
+from fedgraph.graph.partition import Partition
+from fedgraph.graph.splitting import Assignment, split
+from fedgraph.report.predictions import check_suffix, write_predictions
+from fedgraph.report.run_folder import stored_config
+from fedgraph.settings import parse, pick
+from fedgraph.training.hardware import Hardware
+from fedgraph.training.prediction import Predictions
+
+log = logging.getLogger(__name__)
+
+_HERE = ("data", "out", "embeddings", "device", "threads", "cache_mb")
+_SERVING = ("certs", "insecure", "wait", "exchange")
+
+# What new tables inherit from a run's settings. The meaning of their columns is in the model's schema.
+_FILE_SETTINGS = (
+    "nodes",
+    "edges",
+    "repeated_ids",
+    "unknown_nodes",
+    "header",
+    "separator",
+    "edge_header",
+    "edge_separator",
+    "encoding",
+    "decimal",
+    "dates",
+)
+
+
+@dataclass
+class _Collected:
+    embeddings: bool
+    parts: dict[Path, Predictions] = field(default_factory=dict)
+
+    def keep_model(self, folder: Path, model: ModelFile) -> None:
+        """The caller has it already."""
+
+    def keep_predictions(self, folder: Path, predictions: Predictions) -> None:
+        self.parts[folder] = predictions
+
+
+def _plan(job: Job, model: ModelFile) -> Plan:
+    """The model's own, but exact, and with this command's patience for peers."""
+    plan = model.plan | {"eval": {"every": 1, **job.config["eval"]}, "hooks": []}
+    if plan["exchange"]["name"] != NONE:
+        plan["exchange"] = plan["exchange"] | job.config["exchange"]
+    elif job.mentions("exchange"):
+        raise InputError("This model was trained with exchange=none, so it calls no peer. Leave out exchange.*.")
+    return parse(Plan, plan)
+
+
+def _data_settings(job: Job, stored: dict[str, Any]) -> dict[str, Any]:
+    given, earlier = job.config["data"] or {}, stored.get("data", {})
+    if "data" in job.given:
+        return given
+    if not earlier and not given:
+        raise InputError(
+            "This run's data is with its clients. Give address= to have them score their own nodes, "
+            "or data.nodes= and data.edges= to score tables here."
+        )
+    if earlier.get("reader") != "tables" and given.keys() <= earlier.keys():
+        return earlier | given
+    blank: dict[str, Any] = yaml.safe_load((CONF / "data" / "tables.yaml").read_text()) | {"owner": None, "edges": None}
+    inherited = {key: earlier[key] for key in _FILE_SETTINGS if key in earlier}
+    if not (settings := blank | inherited | given)["edges"]:
+        raise InputError("Set data.edges=... too.")
+    return settings
+
+
+def _partitions(job: Job, stored: dict[str, Any], model: ModelFile, plan: Plan, data: Any) -> list[Partition]:
+    source = sources.parse(_data_settings(job, stored))
+    if isinstance(source, Partitions):
+        return source.open()
+    if isinstance(source, Tables):
+        from fedgraph.data.tables.building import encode_tables
+
+        graph = encode_tables(source, model.schema.encoding, plan.seed)
+    elif isinstance(source, GivenGraph):
+        graph = source.prepare(from_pyg(data), plan.seed) if data is not None else source.load(plan.seed)
+    else:
+        graph = source.load(plan.seed)
+    if plan.exchange.name == NONE and "partition" in stored:
+        splitting = pick(Splitting, stored)
+        return list(splitting.partition.split(graph, splitting.clients, plan.seed))
+    # With cut edges, one owner gets the answers that any number would.
+    owners = {name: np.zeros(len(nodes), np.int32) for name, nodes in graph.nodes.items()}
+    return list(split(graph, Assignment(("client-0",), owners)))
+
+
+def run(job: Job, data: Any = None) -> None:
+    config, path = job.config, Path(str(job.config["run"])).expanduser()
+    model = ModelFile.load(path)
+    plan, rules = _plan(job, model), parse(RoundRules, config["round"] | {"quorum": 1}, "round")
+    if unused := [key for key in (_HERE if config["address"] else _SERVING) if job.mentions(key)]:
+        where = (
+            "With address=, the clients score their own nodes"
+            if config["address"]
+            else "Without address=, no client joins"
+        )
+        raise InputError(f"{where}, so leave out {unused[0]}.")
+    if config["address"]:
+        serve_predictions(pick(Hosting, config | {"clients": None, "health": None}), plan, rules, model)
+        return
+    out, hardware = Path(str(config["out"])).expanduser(), pick(Hardware, config)
+    check_suffix(out, "out")
+    stored = (stored_config(path) if path.is_dir() else None) or {}
+    if out.resolve() in {Path(str(value)).resolve() for value in _data_settings(job, stored).values()}:
+        raise InputError(f"out={out} is one of the input tables. Choose another out=.")
+    partitions, results = (
+        _partitions(job, stored, model, plan, data),
+        _Collected(parse(bool, config["embeddings"], "embeddings")),
+    )
+    with tempfile.TemporaryDirectory() as state:
+        simulate_predictions(partitions, plan, rules, hardware, model, results, Path(state))
+    count = write_predictions(out, [results.parts[folder] for folder in sorted(results.parts)])
+    log.info("Wrote %d predictions to %s.", count, out)

@@ -1,0 +1,41 @@
+import logging
+from functools import reduce
+from pathlib import Path
+
+from fedgraph.cli.commands.importing import TableCommand
+from fedgraph.cli.jobs import Job
+from fedgraph.data.tables.drafting import draft_schema
+from fedgraph.data.tables.merging import merge_schemas
+from fedgraph.data.tables.schema import load_schema, save_schema
+from fedgraph.errors import InputError
+from fedgraph.settings import pick
+
+log = logging.getLogger(__name__)
+
+
+class _Schema(TableCommand):
+    merge: tuple[str, ...]
+    scaling: bool
+    out: str
+
+
+def run(job: Job) -> None:
+    settings, drafting = pick(_Schema, job.config), job.mentions("data")
+    if drafting + bool(settings.merge) + bool(settings.run) != 1 or (drafting and not settings.tables().edges):
+        raise InputError("Give one of: tables to draft from (data.nodes= data.edges=), merge=[FILE,...], or run=.")
+    if settings.scaling and not drafting:
+        raise InputError("scaling=true takes the means and scales of tables, so it needs data.nodes=.")
+    if (out := Path(settings.out).expanduser()).exists() and not settings.overwrite:
+        raise InputError(f"{out} exists. Choose another out=, or give overwrite=true.")
+    if drafting:
+        schema = draft_schema([settings.tables()], scaling=settings.scaling)
+    elif settings.merge:
+        schema = reduce(merge_schemas, (load_schema(Path(path)) for path in settings.merge))
+    else:
+        schema = settings.frozen_schema()
+    save_schema(schema, out)
+    log.info(
+        "Wrote %s, with %d feature columns. It shows every category and class: read it before you share it.",
+        out,
+        len(schema.features),
+    )

@@ -1,0 +1,58 @@
+"""What the server does before the first round: settle the graph, and learn the clients' counts."""
+
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+from flwr.app import Message, RecordDict
+
+from fedgraph.data.tables.joining import pooled_encoding
+from fedgraph.errors import RunError
+from fedgraph.federation import messages
+from fedgraph.federation.fleet import Fleet, Replies
+from fedgraph.federation.messages import Description, Order
+from fedgraph.transport.wire import WireError
+
+log = logging.getLogger(__name__)
+
+
+def tell_all(fleet: Fleet, kind: str, order: Order, when: str, needed: int, **records: Any) -> Replies:
+    """Send one message to every client that `order` does not list as absent."""
+    content = RecordDict(records | messages.note(order))
+    requests = {name: Message(content, node, kind) for name, node in fleet.node_ids.items()}
+    return fleet.ask(requests, list(order.absent), when, needed)
+
+
+def pool_scaling(fleet: Fleet, order: Order, encoding: dict[str, Any]) -> dict[str, Any]:
+    """The encoding of imported tables, with the scaling that their schema leaves to the pooled sums."""
+    replies = tell_all(fleet, messages.SCALING, order, "The start", len(fleet.node_ids))
+    try:
+        sums = [messages.read_arrays(reply.content, messages.SUMS)[messages.SUMS] for reply in replies.answers.values()]
+    except (WireError, KeyError) as error:
+        raise RunError(f"A client's sums for scaling are malformed: {error}") from None
+    return pooled_encoding(encoding, sums)
+
+
+def describe(fleet: Fleet, order: Order, needed: int) -> dict[str, Description]:
+    """Clients with imported tables first resolve their cut edges, on the terms in `order.joint`."""
+    descriptions = {}
+    for name, reply in tell_all(fleet, messages.DESCRIBE, order, "The start", needed).answers.items():
+        try:
+            descriptions[name] = messages.read_note(reply.content, Description)
+        except WireError as error:
+            raise RunError(f"{name} described itself wrongly: {error}") from None
+    if len({len(one.label_sums) for one in descriptions.values()}) > 1:
+        raise RunError("The clients describe different numbers of classes.")
+    _report_left_out(descriptions.values())
+    return descriptions
+
+
+def _report_left_out(descriptions: Iterable[Description]) -> None:
+    counts = [found for one in descriptions for found in one.joined.values()]
+    unknown, unresolved = (sum(found.get(key, 0) for found in counts) for key in ("unknown_there", "unresolved"))
+    if unknown or unresolved:
+        log.warning(
+            "Left out %d listed cut edges whose far end its owner does not have, and %d whose owner was not asked "
+            "or did not answer. Each client's log gives them by peer.",
+            *(unknown, unresolved),
+        )

@@ -1,0 +1,95 @@
+"""Predictions as a CSV or Parquet file, in the user's own ids and class names."""
+
+import io
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fedgraph.errors import InputError
+from fedgraph.federation.model_file import BEST, ModelFile
+from fedgraph.files import make_folder, write_file, writing
+from fedgraph.training.prediction import Predictions
+
+if TYPE_CHECKING:
+    import polars as pl
+
+log = logging.getLogger(__name__)
+
+# A spreadsheet would run a cell that begins so, unless it is just a number.
+_FORMULA, _NUMBER = r"^\s*[=+\-@]|^[\t\r]", r"^[+-]?\d+(\.\d+)?$"
+
+
+def check_suffix(path: Path, setting: str) -> None:
+    if path.suffix.lower() not in (".csv", ".parquet"):
+        raise InputError(f"{setting}={path} must end in .csv or .parquet.")
+
+
+def _frame(part: Predictions, order: int) -> "pl.DataFrame":
+    import polars as pl
+
+    columns = {"id": part.ids if isinstance(part.ids, np.ndarray) else part.ids.tolist(), **part.columns}
+    columns["owner"] = part.owners
+    if part.incomplete is not None:
+        columns["incomplete"] = part.incomplete
+    if part.embeddings is not None:
+        columns |= {f"embedding_{i}": values for i, values in enumerate(part.embeddings.T)}
+    return pl.DataFrame(columns).with_columns(_part=pl.lit(order), _row=part.rows.astype(np.int64))
+
+
+def write_predictions(path: Path, parts: Sequence[Predictions]) -> int:
+    """Rows keep the order of the input. There is an `owner` column if ids repeat. Returns the rows written."""
+    import polars as pl
+
+    table = pl.concat(_frame(part, order) for order, part in enumerate(parts) if len(part.rows))
+    table = table.sort(["_row"] if table["_row"].is_unique().all() else ["_part", "_row"]).drop("_part", "_row")
+    if table["id"].is_unique().all():
+        table = table.drop("owner")
+    content = io.BytesIO()
+    if path.suffix.lower() == ".parquet":
+        table.write_parquet(content)
+    else:
+        text = pl.col(pl.String)
+        runs = text.str.contains(_FORMULA) & ~text.str.contains(_NUMBER)
+        table.with_columns(pl.when(runs).then("'" + text).otherwise(text).name.keep()).write_csv(content)
+    make_folder(path.parent)
+    write_file(path, content.getvalue())
+    return len(table)
+
+
+@dataclass(frozen=True)
+class ClientResults:
+    """Keeps each run's model and predictions in its folder, and links the latest into the state folder above."""
+
+    name: str
+    embeddings: bool
+
+    def __post_init__(self) -> None:
+        check_suffix(Path(self.name), "predictions")
+        if Path(self.name).name != self.name:
+            raise InputError(f"predictions={self.name} must be a file's name. It is written to the folder in out=.")
+
+    def keep_model(self, folder: Path, model: ModelFile) -> None:
+        make_folder(folder)
+        model.save(folder / BEST)
+        _link_latest(folder / BEST)
+
+    def keep_predictions(self, folder: Path, predictions: Predictions) -> None:
+        count = write_predictions(folder / self.name, [predictions])
+        log.info("Wrote the model and %d predictions to %s.", count, _link_latest(folder / self.name).parent)
+
+
+def _link_latest(path: Path) -> Path:
+    latest, scratch = path.parent.parent / path.name, path.with_name(f".{path.name}.link")
+    with writing(latest):
+        scratch.unlink(missing_ok=True)
+        try:
+            os.link(path, scratch)
+            scratch.replace(latest)
+        except OSError:  # a file system without links
+            write_file(latest, path.read_bytes())
+    return latest
