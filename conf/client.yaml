@@ -14,3 +14,10 @@ direct: true        # false calls every peer through the relay, even one that li
 plugins: []         # Python files or modules to load, which register models and hooks
 health: null        # HOST:PORT for gRPC health checks without TLS
 metrics: null       # HOST:PORT for Prometheus
+runtime: grpc       # or superlink, as at the server
+supernode:
+  superlink: null   # HOST:PORT that it dials; null is the server's host, and the port that the server names
+  ca: null          # the CA file of that SuperLink; null is the federation's
+  address: null     # HOST:PORT of the Runtime API of a SuperNode that already runs; null starts one
+  id: null          # that SuperNode's id
+  secret: null      # its --superexec-auth-secret-file, if it has one

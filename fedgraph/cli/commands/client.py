@@ -4,6 +4,7 @@ from fedgraph.cli.jobs import Job
 from fedgraph.errors import InputError
 from fedgraph.federation.client import Client
 from fedgraph.federation.joining import Joining, join
+from fedgraph.federation.superlink.settings import ClientRuntime
 from fedgraph.files import folder_name, make_folder
 from fedgraph.graph.storage import open_partition
 from fedgraph.report.prometheus import serve_client_metrics
@@ -13,6 +14,7 @@ from fedgraph.training.hardware import Hardware
 
 def run(job: Job) -> None:
     joining, hardware = pick(Joining, job.config), pick(Hardware, job.config)
+    choice = pick(ClientRuntime, job.config)
     folder = Path(str(job.config["folder"])).expanduser()
     partition = open_partition(folder)
     state = Path(str(job.config["out"] or Path("runs", folder_name(partition.name)))).expanduser()
@@ -22,4 +24,8 @@ def run(job: Job) -> None:
     client = Client(partition, joining.allowed, hardware, state, durable=True)
     if job.config["metrics"]:
         serve_client_metrics(str(job.config["metrics"]), client)
+    if choice.runtime == "superlink":
+        from fedgraph.federation.superlink.node import NodeDesk  # takes a second to import
+
+        client.desk = NodeDesk(client, choice.supernode, joining)
     join(client, joining)

@@ -1,0 +1,152 @@
+"""The client's side: it takes the server's messages from a SuperNode, started here or already running."""
+
+import base64
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import closing, contextmanager
+from urllib.parse import quote
+
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
+from flwr.app import Error, Message
+
+from fedgraph.errors import InputError
+from fedgraph.federation import flower
+from fedgraph.federation.client import Client
+from fedgraph.federation.joining import Joining
+from fedgraph.federation.superlink import programs, protocol
+from fedgraph.federation.superlink.api import APP_FAILED, ApiError, Endpoint, Tasks, await_program
+from fedgraph.federation.superlink.protocol import Duty, Offer
+from fedgraph.federation.superlink.settings import NodeSettings, read_authority, read_secret
+from fedgraph.files import write_file
+from fedgraph.transport.channel import SERVER, CallError, Desk
+from fedgraph.transport.sockets import Proxy
+from fedgraph.transport.wire import WireError
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.2
+_ANSWER_SECONDS = 20
+_CLOSING_SECONDS = 10
+_REDIAL_SECONDS = 20
+
+Ending = Callable[[], str | None]
+
+
+class NodeDesk(Desk):
+    """Stands before a client's own desk. Peers' calls pass, and the server's only enrol a SuperNode."""
+
+    def __init__(self, client: Client, settings: NodeSettings, joining: Joining) -> None:
+        super().__init__(client.name, self._enrolment)
+        self._desk, self._settings, self._joining = client.desk, settings, joining
+        credentials = joining.route(client.name).credentials
+        assert credentials is not None
+        self._authority = read_authority(settings.ca) or credentials.authority
+        self._key: ec.EllipticCurvePrivateKey | None = None
+        self._lock, self._superseded = threading.Lock(), threading.Event()
+        self._latest: bytes | None = None
+        self._running: Endpoint | None = None
+        if settings.address is not None:
+            secret = read_secret(settings.secret, "supernode.secret")
+            self._running = Endpoint("SuperNode", settings.address, None, secret)
+            try:
+                await_program(self._running, min(joining.wait, _ANSWER_SECONDS))
+            except ApiError as error:
+                raise InputError(f"{error} Check supernode.address and supernode.secret.") from None
+
+    def submit(self, sender: str, payload: bytes) -> Future[bytes]:
+        if sender != SERVER:
+            return self._desk.submit(sender, payload)
+        # A duty holds the thread of the server's calls until it is told that another has come.
+        self._supersede(payload)
+        return super().submit(sender, payload)
+
+    def close(self, patience: float = 0) -> None:
+        self._supersede(None)
+        super().close(_CLOSING_SECONDS)
+        self._desk.close(patience)
+
+    def _supersede(self, call: bytes | None) -> None:
+        with self._lock:
+            self._latest = call
+            self._superseded.set()
+
+    def _enrolment(self, sender: str, payload: bytes) -> bytes:
+        with self._lock:
+            if payload is self._latest:
+                self._superseded.clear()
+        if payload == protocol.ASK_OFFER:
+            return protocol.encode(self._offer())
+        if payload.startswith(protocol.ASSIGN_DUTY):
+            duty = protocol.decode(Duty, payload.removeprefix(protocol.ASSIGN_DUTY))
+            return self._serve(duty).encode()
+        why = (
+            f"Runtime mismatch: the server has runtime=grpc and {self._name} has runtime=superlink. Give both the same."
+        )
+        return flower.serialise(Message(Error(InputError.status, why), reply_to=flower.deserialise(payload)))
+
+    def _offer(self) -> Offer:
+        """Each SuperNode gets a new key, because a SuperLink refuses that of a killed one for up to a minute."""
+        if self._settings.id is not None:
+            return Offer(node=self._settings.id)
+        self._key = ec.generate_private_key(ec.SECP384R1())
+        return Offer(node=self._key.public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo).decode())
+
+    def _serve(self, duty: Duty) -> str:
+        """Answer the SuperNode's messages for as long as possible, and say what ended it."""
+        with self._node(duty) as (endpoint, ending), closing(Tasks(endpoint)) as tasks:
+            try:
+                await_program(
+                    endpoint, self._joining.wait, lambda: "Stopped." if self._superseded.is_set() else ending()
+                )
+                while not self._superseded.is_set():
+                    if not tasks.answer_next(lambda message: self._reply(message, duty)):
+                        self._superseded.wait(_POLL_SECONDS)
+            except ApiError as error:
+                if not self._superseded.wait(1):  # a program closes its port a moment before it exits
+                    log.warning("%s lost its SuperNode. %s", self._name, why := ending() or str(error))
+                    return why
+        return "The client has stopped it."
+
+    def _reply(self, message: Message, duty: Duty) -> Message:
+        try:
+            if message.metadata.run_id != duty.run or not message.has_content():
+                raise WireError("it belongs to another run")
+            payload = duty.unseal(message.content)
+            answer = self._desk.submit(SERVER, payload)
+            while not wait([answer], _POLL_SECONDS).done:
+                if self._superseded.is_set():
+                    return Message(Error(0, "The client has stopped."), reply_to=message)
+            return Message(duty.seal(answer.result(), duty.tag(payload)), reply_to=message)
+        except (CallError, WireError) as error:
+            log.warning("%s refused a message from its SuperNode: %s", self._name, error)
+            return Message(Error(APP_FAILED, str(error)), reply_to=message)
+
+    @contextmanager
+    def _node(self, duty: Duty) -> Iterator[tuple[Endpoint, Ending]]:
+        if self._running is not None:
+            yield self._running, lambda: None
+            return
+        if self._key is None:
+            raise WireError("a duty must follow an offer")
+        link = self._settings.superlink or f"{self._joining.address.rpartition(':')[0]}:{duty.port}"
+        proxy = Proxy.to(link, self._joining.proxy)
+        log.info("%s starts a SuperNode for the SuperLink at %s.", self._name, link)
+        with programs.private_folder() as folder:
+            key = self._key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption())
+            write_file(folder / "key", key, mode=0o600, sync=False)
+            write_file(folder / "ca.pem", self._authority, sync=False)
+            arguments = [f"--superlink={link}", f"--max-wait-time={_REDIAL_SECONDS}"]
+            arguments += [f"--root-certificates={folder / 'ca.pem'}", f"--auth-supernode-private-key={folder / 'key'}"]
+            environment = {"https_proxy": _url(proxy)} if proxy else {}
+            with programs.running("flower-supernode", arguments, folder, environment) as node:
+                yield Endpoint("SuperNode", node.address, None, node.secret), node.ending
+
+
+def _url(proxy: Proxy) -> str:
+    if proxy.authorization is None:
+        return f"http://{proxy.address}"
+    user, _, password = base64.b64decode(proxy.authorization.removeprefix("Basic ")).partition(b":")
+    return f"http://{quote(user, safe='')}:{quote(password, safe='')}@{proxy.address}"
