@@ -15,3 +15,4 @@ out: null           # the run's folder; null is runs/<date>-<time>
 resume: false       # continue the run in out, or start it if there is none
 overwrite: false    # replace the run in out
 init: null          # a run's folder or a model file to take the first weights from
+tensorboard: false  # also write the metrics to out/tensorboard; needs the extra of that name

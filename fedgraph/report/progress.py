@@ -13,8 +13,11 @@ from rich.progress import (
 )
 
 from fedgraph.report.console import console
+from fedgraph.training.objectives.ranking import LOG_ODDS
 
 log = logging.getLogger(__name__)
+
+_UNSAID = ("loss", LOG_ODDS)
 
 
 def megabytes(count: float) -> str:
@@ -54,7 +57,9 @@ class Display:
 
 def outcome(summary: dict[str, Any]) -> str:
     scores = ", ".join(
-        f"{name} {score:.4f}" for name, score in summary["test"].items() if isinstance(score, float) and name != "loss"
+        f"{name} {score:.4f}"
+        for name, score in summary["test"].items()
+        if isinstance(score, float) and name not in _UNSAID
     )
     marked = " (estimated with eval.fanout)" if summary["estimate"] else ""
     sent = summary["bytes"]

@@ -8,7 +8,7 @@ import os
 import platform
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +19,18 @@ from fedgraph.federation.checkpoint import Checkpoint
 from fedgraph.federation.model_file import BEST, LAST, ModelFile
 from fedgraph.federation.plan import RunSettings
 from fedgraph.files import check_format, make_folder, write_file, write_json, writing
+from fedgraph.report import page, tensorboard
 from fedgraph.report.progress import Display, outcome
-from fedgraph.report.summary import graph_counts, summarise
+from fedgraph.report.summary import describe_labels, graph_counts, summarise
+from fedgraph.settings import parse
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
 CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
 CHECKPOINT, CLIENTS = "checkpoint.safetensors", "clients"
-_CONTENTS = (SUMMARY, BEST, LAST, "report.html", CHECKPOINT, METRICS, CLIENTS, CONFIG)
+REPORT, TENSORBOARD = "report.html", "tensorboard"
+_CONTENTS = (SUMMARY, BEST, LAST, REPORT, CHECKPOINT, METRICS, CLIENTS, CONFIG)
 _PACKAGES = ("fedgraph-platform", "flwr", "torch", "torch-geometric", "numpy", "numba")
 
 
@@ -71,6 +74,9 @@ class RunFolder:
         self.summary: dict[str, Any] = {}
         self.watchers: list[Callable[[dict[str, Any]], None]] = []
         self._config, self._settings, self._resume, self._overwrite = config, settings, resume, overwrite
+        self._tensorboard = parse(bool, config.get("tensorboard", False), "tensorboard")
+        if self._tensorboard:
+            tensorboard.require_library()
         self._stack = ExitStack()
         self._display: Display | None = None
         self.checkpoint: Checkpoint | None = None
@@ -106,7 +112,9 @@ class RunFolder:
     def begin(self, checkpoint: Checkpoint) -> None:
         progress = checkpoint.progress
         with writing(self.path):
-            stale = [self.path / name for name in (_CONTENTS if self.checkpoint is None else [SUMMARY])]
+            stale = [self.path / name for name in (_CONTENTS if self.checkpoint is None else [SUMMARY, REPORT])]
+            if self.checkpoint is None or self._tensorboard:
+                stale += tensorboard.event_files(self.path / TENSORBOARD)
             for path in [*stale, *self.path.glob(".*.tmp")]:
                 shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
             versions = {"python": platform.python_version()} | {
@@ -117,6 +125,11 @@ class RunFolder:
             # Lines past the checkpoint are of a round that will be run again.
             written = (self.path / METRICS).read_bytes() if (self.path / METRICS).exists() else b""
             write_file(self.path / METRICS, b"".join(written.splitlines(keepends=True)[: progress.lines]))
+        if self._tensorboard:
+            board = self._stack.enter_context(closing(tensorboard.Board(self.path / TENSORBOARD)))
+            for line in self._lines(progress.lines):
+                board.write(line)
+            self.watchers.append(board.write)
         counts = graph_counts(progress.descriptions)
         log.info(
             f"{len(progress.descriptions)} clients hold {counts['nodes']:,} nodes and {counts['edges']:,} edges, "
@@ -142,12 +155,14 @@ class RunFolder:
         if self._display is not None:
             self._display.close()
         self.summary = summarise(checkpoint.progress, self._settings.eval.estimate, problem)
+        self.summary["labels"] = describe_labels(checkpoint.progress, self._settings.task)
         # After a failure the disk may be full, and that failure is the one to report.
         with suppress(*([RunError] if problem else [])):
             if (self.path / CHECKPOINT).exists():
                 best.save(self.path / BEST)
                 last.save(self.path / LAST)
             write_json(self.path / SUMMARY, self.summary)
+        self._write_report(checkpoint.progress.lines)
         if problem is None:
             log.info("%s\nThe run is in %s.", outcome(self.summary), self.path)
         elif not isinstance(problem, Exception):
@@ -156,6 +171,20 @@ class RunFolder:
                 checkpoint.progress.round,
                 self.path,
             )
+
+    def _lines(self, count: int) -> list[dict[str, Any]]:
+        try:
+            return [json.loads(line) for line in (self.path / METRICS).read_bytes().splitlines()[:count]]
+        except ValueError:
+            raise InputError(f"{self.path / METRICS} is damaged. Restore it, or delete it.") from None
+
+    def _write_report(self, lines: int) -> None:
+        """The run is complete without its report, so nothing that goes wrong here may fail it."""
+        try:
+            write_file(self.path / REPORT, page.render(self.path.resolve().name, self.summary, self._lines(lines)))
+        except Exception as error:
+            log.warning("The run is kept, but has no %s: %s", REPORT, error)
+            log.debug("The report failed.", exc_info=True)
 
     def _remove_if_empty(self) -> None:
         with suppress(OSError):

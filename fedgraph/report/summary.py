@@ -2,8 +2,11 @@
 
 from typing import Any
 
+import numpy as np
+
 from fedgraph.federation.checkpoint import Progress
 from fedgraph.federation.messages import Description
+from fedgraph.training.tasks import NodeTask, target_of
 
 FORMAT = 1
 
@@ -15,6 +18,18 @@ def graph_counts(descriptions: dict[str, Description]) -> dict[str, int]:
         "nodes": sum(one.nodes for one in descriptions.values()),
         "edges": edges,
         "cut_edges": edges - inner,
+    }
+
+
+def describe_labels(progress: Progress, task: NodeTask) -> dict[str, Any]:
+    schema = progress.introduction.schema
+    pooled = np.sum([one.label_sums for one in progress.descriptions.values()], axis=0)
+    target, objective = target_of(schema), task.objective(schema, tuple(pooled.tolist()))
+    return {
+        "kind": target.kind,
+        "names": list(target.names),
+        "positive": objective.positive,
+        "alert_budget": objective.alert_budget,
     }
 
 

@@ -90,7 +90,7 @@ class NodeTask(Component):
         (counts,) = rows
         return Classification(
             target.names,
-            self._weights(max(counts.sum(), 1) / max(np.count_nonzero(counts), 1) / np.maximum(counts, 1)),
+            self._weights((counts.sum() or 1) / (np.count_nonzero(counts) or 1) / np.maximum(counts, 1)),
             rare=has_rare_class(counts),
             positive=self._positive(target.names, counts),
             alert_budget=self.alert_budget,

@@ -26,6 +26,7 @@ class Objective:
 
     metrics: tuple[str, ...]
     positive: str | None = None
+    alert_budget: float | None = None
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """The sum over the examples."""

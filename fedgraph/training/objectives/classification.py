@@ -58,13 +58,13 @@ class Classification(Objective):
         self._weights = None if class_weights is None else torch.tensor(class_weights, dtype=torch.float32)
         self._binary, self._rare = len(self._names) == 2, rare
         self._ranked = np.array([positive]) if self._binary else np.arange(len(self._names))
-        self._budget = alert_budget or (_DEFAULT_BUDGET if self._binary else None)
+        self.alert_budget = alert_budget or (_DEFAULT_BUDGET if self._binary else None)
         self.positive = self._names[positive] if self._binary else None
         self.metrics = (
             *(("ap", "accuracy") if rare else ("accuracy", "ap")),
             *("auc", "macro_f1", "loss"),
             *(ranking.AT_THRESHOLD if self._binary else ()),
-            *(ranking.AT_BUDGET if self._budget else ()),
+            *(ranking.AT_BUDGET if self.alert_budget else ()),
         )
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -97,12 +97,12 @@ class Classification(Objective):
         outcomes = sums["outcomes"]
         if not (examples := int(outcomes[:2].sum())):
             return {}
-        rankings = histograms.rankings(sums)
+        ranked = histograms.rank(sums)
         return {
             "accuracy": float(outcomes[0].sum() / examples),
             "macro_f1": ranking.macro_f1(outcomes),
-            **ranking.ranking_scores(rankings, self._budget),
-            **(ranking.threshold_scores(rankings[0], val_scores) if self._binary and rankings else {}),
+            **ranking.ranking_scores(ranked, self.alert_budget),
+            **(ranking.threshold_scores(ranked, val_scores) if self._binary else {}),
             "loss": float(sums["loss"] / examples),
             "examples": examples,
             **({"positives": int(outcomes[:2, self._ranked].sum())} if self._binary else {}),

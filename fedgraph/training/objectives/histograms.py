@@ -18,11 +18,18 @@ MOST_EXAMPLES = 2**40
 
 
 class Ranking(NamedTuple):
-    """Distinct scores of one column, falling, with how many positives and examples score at least that."""
+    """The distinct scores of each column that has any, falling, from `firsts[i]` to `lasts[i]`.
+
+    `hits` positives among `alerts` examples have at least that score, and `new_hits` among `new_alerts` just that.
+    """
 
     scores: np.ndarray
     hits: np.ndarray
     alerts: np.ndarray
+    new_hits: np.ndarray
+    new_alerts: np.ndarray
+    firsts: np.ndarray
+    lasts: np.ndarray
 
 
 def resolution(columns: int) -> int:
@@ -63,23 +70,26 @@ def is_whole(sums: Mapping[str, np.ndarray]) -> bool:
     return sums[SCORES].shape == (_starts(sizes.shape[1]).searchsorted(sizes).sum(),)
 
 
-def rankings(sums: Mapping[str, np.ndarray], *, as_one: bool = False) -> list[Ranking]:
-    """A ranking for each column with an example, or `as_one` for all the columns' entries together."""
-    columns = sums[SIZES].shape[1]
+def rank(sums: Mapping[str, np.ndarray], *, as_one: bool = False) -> Ranking:
+    """Merge the clients' histograms. `as_one` makes one column of all the columns' entries."""
+    columns = 1 if as_one else sums[SIZES].shape[1]
     histogram, _, counts = _bins(sums[SIZES])
-    hits = counts * (histogram & 1 == 0)
-    if as_one or columns == 1:
-        groups = [np.arange(len(counts))]
-    else:
-        column = (histogram >> 1) % columns
-        # NumPy sorts short integers in linear time.
-        order = column.astype(np.min_scalar_type(columns)).argsort(kind="stable")
-        groups = np.split(order, np.bincount(column).cumsum()[:-1])
-    return [_rank(sums[SCORES][group], hits[group], counts[group]) for group in groups if len(group)]
+    # A stable sort of short integers takes linear time.
+    column = ((histogram >> 1) % columns).astype(np.min_scalar_type(columns))
+    order = sums[SCORES].argsort()[::-1]
+    order = order[column[order].argsort(kind="stable")]
+    scores, opens = sums[SCORES][order], _changes(column[order])
+    distinct = np.flatnonzero(opens | _changes(scores))
+    firsts = np.flatnonzero(opens[distinct])
+    ends = np.append(firsts, len(distinct))[1:]
+    news = np.add.reduceat(np.stack([counts * (histogram & 1 == 0), counts]).take(order, axis=1), distinct, axis=1)
+    totals = news.cumsum(axis=1)
+    totals -= (totals[:, firsts] - news[:, firsts]).repeat(ends - firsts, axis=1)
+    (hits, alerts), (new_hits, new_alerts) = totals.astype(float), news.astype(float)
+    return Ranking(scores[distinct], hits, alerts, new_hits, new_alerts, firsts, ends - 1)
 
 
-def _rank(scores: np.ndarray, hits: np.ndarray, counts: np.ndarray) -> Ranking:
-    order = scores.argsort()[::-1]
-    scores = scores[order]
-    last = np.append(scores[1:] != scores[:-1], True)
-    return Ranking(scores[last], hits[order].cumsum(dtype=float)[last], counts[order].cumsum(dtype=float)[last])
+def _changes(values: np.ndarray) -> np.ndarray:
+    changes = np.ones(len(values), bool)
+    changes[1:] = values[1:] != values[:-1]
+    return changes

@@ -29,7 +29,7 @@ class Multilabel(Objective):
         rare: bool = False,
         alert_budget: float | None = None,
     ) -> None:
-        self._names, self._budget = names, alert_budget
+        self._names, self.alert_budget = names, alert_budget
         self._weights = torch.tensor(np.ones(len(names)) if positive_weights is None else positive_weights).float()
         self.metrics = (
             *(("ap", "auc") if rare else ("auc", "ap")),
@@ -68,12 +68,11 @@ class Multilabel(Objective):
         outcomes = sums["outcomes"]
         if not (entries := outcomes.sum(dtype=float)):
             return {}
-        together = histograms.rankings(sums, as_one=True)
         return {
-            **ranking.ranking_scores(histograms.rankings(sums), self._budget),
+            **ranking.ranking_scores(histograms.rank(sums), self.alert_budget),
             "accuracy": float(outcomes[[0, 3]].sum(dtype=float) / entries),
             "macro_f1": ranking.macro_f1(outcomes[:3]),
-            **(ranking.threshold_scores(together[0], val_scores) if together else {}),
+            **ranking.threshold_scores(histograms.rank(sums, as_one=True), val_scores),
             "loss": float(sums["loss"] / entries),
             "examples": int(sums["examples"]),
         }

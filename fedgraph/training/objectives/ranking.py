@@ -1,7 +1,6 @@
 """Metrics of rankings. Ties count as they do in scikit-learn."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,36 +15,33 @@ AT_BUDGET = ("precision_at_budget", "recall_at_budget")
 AT_THRESHOLD = ("f1",)
 
 
-def ranking_scores(rankings: Sequence[Ranking], budget: float | None) -> Scores:
-    """Means over the rankings that have both positives and negatives. None if there is no such ranking."""
-    names = ("auc", "ap", *(AT_BUDGET if budget else ()))
-    rows = [
-        (*_areas(ranking), *(_at_budget(ranking, budget) if budget else ()))
-        for ranking in rankings
-        if 0 < ranking.hits[-1] < ranking.alerts[-1]
-    ]
-    return dict(zip(names, np.mean(rows, axis=0).tolist(), strict=True)) if rows else dict.fromkeys(names)
+def ranking_scores(ranking: Ranking, budget: float | None) -> Scores:
+    """Means over the columns that have both positives and negatives. None if there is no such column."""
+    _, hits, alerts, new_hits, new_alerts, firsts, lasts = ranking
+    positives, examples = hits[lasts], alerts[lasts]
+    fractions = {
+        "auc": (
+            np.add.reduceat((new_alerts - new_hits) * (hits - new_hits / 2), firsts),
+            positives * (examples - positives),
+        ),
+        "ap": (np.add.reduceat(new_hits * hits / alerts, firsts), positives),
+    }
+    if budget:
+        raised, caught = _within_budget(ranking, budget)
+        fractions |= zip(AT_BUDGET, [(caught, raised), (caught, positives)], strict=True)
+    mixed = (positives > 0) & (positives < examples)
+    return {
+        name: float(np.mean(part[mixed] / whole[mixed])) if mixed.any() else None
+        for name, (part, whole) in fractions.items()
+    }
 
 
-def _gains(totals: np.ndarray) -> np.ndarray:
-    gains = totals.copy()
-    gains[1:] -= totals[:-1]
-    return gains
-
-
-def _areas(ranking: Ranking) -> tuple[float, float]:
-    _, hits, alerts = ranking
-    gained, false_alerts = _gains(hits), alerts - hits
-    auc = (_gains(false_alerts) * (hits - gained / 2)).sum() / (hits[-1] * false_alerts[-1])
-    return auc, (gained * hits / alerts).sum() / hits[-1]
-
-
-def _at_budget(ranking: Ranking, budget: float) -> tuple[float, float]:
-    """A budget under 1 is a share of the examples. A tie across the budget's edge counts in proportion."""
-    examples = ranking.alerts[-1]
-    alerts = min(examples, budget if budget >= 1 else max(1, math.ceil(round(budget * examples, 9))))
-    hits = float(np.interp(alerts, np.append(0, ranking.alerts), np.append(0, ranking.hits)))
-    return hits / alerts, hits / ranking.hits[-1]
+def _within_budget(ranking: Ranking, budget: float) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's alerts and hits. A budget under 1 is a share. A tie across its edge counts in proportion."""
+    examples = ranking.alerts[ranking.lasts]
+    raised = np.clip(budget if budget >= 1 else np.ceil(np.round(budget * examples, 9)), 1, examples)
+    room = raised.repeat(ranking.lasts - ranking.firsts + 1) - (ranking.alerts - ranking.new_alerts)
+    return raised, np.add.reduceat(ranking.new_hits * np.clip(room / ranking.new_alerts, 0, 1), ranking.firsts)
 
 
 def _best_threshold(ranking: Ranking) -> float | None:
@@ -63,6 +59,9 @@ def threshold_of(val_scores: Mapping[str, Any]) -> np.float64:
 
 
 def threshold_scores(ranking: Ranking, val_scores: Mapping[str, Any] | None) -> Scores:
+    """Of a ranking with one column."""
+    if not len(ranking.scores):
+        return {}
     threshold = threshold_of({LOG_ODDS: _best_threshold(ranking)} if val_scores is None else val_scores)
     above = np.count_nonzero(ranking.scores > threshold)
     hits, alerts = (float(ranking.hits[above - 1]), float(ranking.alerts[above - 1])) if above else (0.0, 0.0)
