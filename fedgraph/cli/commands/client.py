@@ -7,21 +7,28 @@ from fedgraph.federation.joining import Joining, join
 from fedgraph.federation.superlink.settings import ClientRuntime
 from fedgraph.files import folder_name, make_folder
 from fedgraph.graph.storage import open_partition
+from fedgraph.report.predictions import ClientResults
 from fedgraph.report.prometheus import serve_client_metrics
-from fedgraph.settings import pick
+from fedgraph.settings import Settings, pick
 from fedgraph.training.hardware import Hardware
+
+
+class _Keeping(Settings):
+    predictions: str
+    embeddings: bool
 
 
 def run(job: Job) -> None:
     joining, hardware = pick(Joining, job.config), pick(Hardware, job.config)
-    choice = pick(ClientRuntime, job.config)
+    choice, keeping = pick(ClientRuntime, job.config), pick(_Keeping, job.config)
+    results = ClientResults(keeping.predictions, keeping.embeddings)
     folder = Path(str(job.config["folder"])).expanduser()
     partition = open_partition(folder)
     state = Path(str(job.config["out"] or Path("runs", folder_name(partition.name)))).expanduser()
     if state.resolve().is_relative_to(folder.resolve()):
         raise InputError(f"A partition is read-only, so the state folder {state} must lie outside it. Set out=.")
     make_folder(state)
-    client = Client(partition, joining.allowed, hardware, state, durable=True)
+    client = Client(partition, joining.allowed, hardware, state, durable=True, results=results)
     if job.config["metrics"]:
         serve_client_metrics(str(job.config["metrics"]), client)
     if choice.runtime == "superlink":
