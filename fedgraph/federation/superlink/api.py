@@ -221,6 +221,7 @@ def await_program(endpoint: Endpoint, seconds: float, ending: Callable[[], str |
             except ApiError:
                 if time.monotonic() > deadline:
                     raise
+                time.sleep(0.2)
             else:
                 return
     raise ApiError(why)

@@ -20,7 +20,7 @@ from fedgraph.workers import Workers
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.5  # a SuperNode sleeps 3 s after each reply, so asking more often gains nothing
 _RETRY_SECONDS = 3
 _OFFER_SECONDS = 60
 
@@ -60,7 +60,7 @@ class NodeChannel:
             keeper.start()
 
     def await_nodes(self) -> None:
-        """Until each client on the relay has a SuperNode online. Every step of an enrolment has a deadline."""
+        """Wait until each client on the relay has a SuperNode online, and raise the first reason why one cannot."""
         deadline = time.monotonic() + _OFFER_SECONDS + self._patience
         while missing := self._relay.connected() - set(self._members):
             for problem in self._problems.copy().values():
@@ -111,9 +111,10 @@ class NodeChannel:
                 continue
             try:
                 self._enrol(name)
-            except CallError:
-                continue  # its connection was lost, which the relay reports
-            except FedgraphError as problem:
+            except (CallError, FedgraphError) as error:
+                if isinstance(error, CallError) and error.passing:
+                    continue  # its connection was lost, which the relay reports
+                problem = error if isinstance(error, FedgraphError) else RunError(f"{name} has no SuperNode: {error}.")
                 if self._members and str(problem) != str(self._problems.get(name)):
                     log.warning("%s", problem)
                 self._problems[name] = problem

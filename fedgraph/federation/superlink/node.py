@@ -27,7 +27,7 @@ from fedgraph.transport.wire import WireError
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.4
 _ANSWER_SECONDS = 20
 _CLOSING_SECONDS = 10
 _REDIAL_SECONDS = 20
