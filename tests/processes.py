@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parent.parent
+PLUGIN = f"plugins=[{REPOSITORY}/tests/plugin.py]"
 
 
 def free_port():

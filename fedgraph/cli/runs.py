@@ -15,11 +15,12 @@ from fedgraph.report.run_folder import RunFolder, stored_config
 from fedgraph.settings import Settings, pick
 
 # A resumed run keeps these from its config.yaml, ...
-_KEPT = ("data", "partition", "clients", "init", *RunSettings.__dataclass_fields__)
+_KEPT = ("data", "partition", "clients", "init", "tensorboard", *RunSettings.__dataclass_fields__)
 # ... and of those, only these may be given anew.
 _CHANGEABLE = (
     "rounds",
     "patience",
+    "tensorboard",
     "round.",
     "exchange.timeout",
     "exchange.on_failure",

@@ -32,6 +32,7 @@ class Progress(Settings):
     introduction: Introduction
     joint: Joint | None
     descriptions: dict[str, Description]
+    label_sums: tuple[float, ...]
     metric: str
     round: int
     open_line: dict[str, Any] | None

@@ -145,7 +145,9 @@ class Client:
         if order.joint is not None and (self._membership is None or self._membership.run != order.run):
             if (peers := self._peers(plan)) is not None:
                 peers.begin_round(order.round, order.absent)
-            self._membership = resolve(self.partition, order.run, order.joint, plan.seed, peers, self._folder)
+            self._membership = resolve(
+                self.partition, order.run, order.joint, plan.seed, peers, self._folder if self._durable else None
+            )
             self._owner.serve(self._membership.partition)
         partition = self._graph(order)
         counts = zip(partition.clients, partition.edges_by_owner().tolist(), strict=True)

@@ -67,16 +67,19 @@ def _build(imported: Partition, terms: _Terms, replies: dict[str, Arrays]) -> Me
     return Membership(terms.run, replace(partition, schema=schema, nodes={NODE: nodes}), counts)
 
 
-def resolve(imported: Partition, run: str, joint: Joint, seed: int, peers: Peers | None, folder: Path) -> Membership:
-    """Meet the peers, unless the run exchanges nothing, and store what they said."""
+def resolve(
+    imported: Partition, run: str, joint: Joint, seed: int, peers: Peers | None, folder: Path | None
+) -> Membership:
+    """Meet the peers, unless the run exchanges nothing, and store what they said in `folder`."""
     others = [name for name in joint.clients if name != imported.name] if peers else []
     replies = meet(imported, others, peers) if peers else {}
     missed = tuple(name for name in others if name not in replies)
     terms = _Terms(run=run, tables=_digest(imported), joint=joint, seed=seed, met=tuple(replies), missed=missed)
     membership = _build(imported, terms, replies)
-    make_folder(folder)
-    arrays = grouped({str(i): reply for i, reply in enumerate(replies.values())})
-    save_arrays(folder / FILE, FORMAT, {"terms": terms.plain()}, arrays)
+    if folder is not None:
+        make_folder(folder)
+        arrays = grouped({str(i): reply for i, reply in enumerate(replies.values())})
+        save_arrays(folder / FILE, FORMAT, {"terms": terms.plain()}, arrays)
     return membership
 
 

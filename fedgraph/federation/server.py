@@ -93,7 +93,7 @@ class Server:
         self._schema = schema = replace(schema, encoding=joint.encoding) if joint else schema
         descriptions = self._open(replace(order, joint=joint), resumed.progress if resumed else None)
         self._module = settings.model.build(schema, settings.seed).module
-        self._label_sums = tuple(np.sum([one.label_sums for one in descriptions.values()], axis=0).tolist())
+        self._label_sums = resumed.progress.label_sums if resumed else self._pool_labels(descriptions)
         self._eligible = [name for name, one in descriptions.items() if one.examples.get("train")]
         self._check(descriptions)
         self._objective = settings.task.objective(schema, self._label_sums)
@@ -138,6 +138,13 @@ class Server:
             describe(self._fleet, replace(order, absent=tuple(self._fleet.absent([]))), needed=0)
         return resumed.descriptions
 
+    def _pool_labels(self, descriptions: dict[str, Description]) -> tuple[float, ...]:
+        """An earlier regression model keeps the scale that its outputs are in."""
+        start, target = self._start, self._schema.target
+        if isinstance(start, ModelFile) and target and target.kind == "regression":
+            return start.label_sums
+        return tuple(np.sum([one.label_sums for one in descriptions.values()], axis=0).tolist())
+
     def _check(self, descriptions: dict[str, Description]) -> None:
         settings = self._settings
         if settings.rounds and not self._eligible:
@@ -155,6 +162,7 @@ class Server:
             introduction=self._introduction,
             joint=joint,
             descriptions=descriptions,
+            label_sums=self._label_sums,
             metric=self._settings.task.deciding_metric(self._objective),
             round=0,
             open_line=None if self._settings.rounds else {"round": 0},

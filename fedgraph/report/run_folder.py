@@ -96,7 +96,9 @@ class RunFolder:
                 raise InputError(
                     f"{self.path} has lost its checkpoint. Start from its model with init= and another out=."
                 )
-            elif not self._resume and not self._overwrite and any((self.path / name).exists() for name in _CONTENTS):
+            elif not (self._overwrite or (self._resume and (self.path / CONFIG).exists())) and any(
+                (self.path / name).exists() for name in _CONTENTS
+            ):
                 raise InputError(
                     f"{self.path} already holds a run. Choose another out=, continue it with resume=true, "
                     "or replace it with overwrite=true."

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from fedgraph.federation.checkpoint import Progress
 from fedgraph.federation.messages import Description
 from fedgraph.training.tasks import NodeTask, target_of
@@ -23,8 +21,7 @@ def graph_counts(descriptions: dict[str, Description]) -> dict[str, int]:
 
 def describe_labels(progress: Progress, task: NodeTask) -> dict[str, Any]:
     schema = progress.introduction.schema
-    pooled = np.sum([one.label_sums for one in progress.descriptions.values()], axis=0)
-    target, objective = target_of(schema), task.objective(schema, tuple(pooled.tolist()))
+    target, objective = target_of(schema), task.objective(schema, progress.label_sums)
     return {
         "kind": target.kind,
         "names": list(target.names),
@@ -60,6 +57,7 @@ def summarise(progress: Progress, estimate: bool, problem: BaseException | None)
             "total": sum(one["step"] * one["steps"] for one in progress.flops.values()),
         },
         "faults": faults,
+        **({"delivery": progress.delivery} if progress.delivery else {}),
         "clients": {
             name: {**one.plain(), "val": {}, "test": {}, **(best.clients.get(name, {}) if best else {})}
             for name, one in progress.descriptions.items()

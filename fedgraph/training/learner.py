@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from pydantic import PlainValidator
 
-from fedgraph.errors import RunError
+from fedgraph.errors import InputError, RunError
 from fedgraph.exchange.asker import Asker
 from fedgraph.kernels.hashing import stream
 from fedgraph.models import Model, Network, models
@@ -41,6 +41,8 @@ class Learning(Settings):
 
     def __post_init__(self) -> None:
         self.trainer.check(self.model.layers)
+        if getattr(self.trainer, "balance", False) and self.task.class_weight == "balanced":
+            raise InputError("trainer.balance and task.class_weight=balanced would correct twice. Choose one.")
         per_hop(self.eval.fanout, self.model.layers, "eval.fanout")
 
 

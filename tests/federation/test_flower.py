@@ -1,0 +1,42 @@
+"""What we rely on in Flower beyond its public API."""
+
+import os
+
+import numpy as np
+import pytest
+from flwr.app import Array, ArrayRecord, Message, RecordDict
+
+from fedgraph.federation import flower
+from fedgraph.transport.wire import WireError
+
+ARRAYS = {"matrix": np.float32([[1, 2], [3, 4]]).T, "scalar": np.array(7), "empty": np.zeros((0, 3))}
+
+
+def test_a_message_survives_the_wire_and_its_reply_names_it():
+    flower.begin_run()
+    message = Message(RecordDict({"arrays": flower.to_record(ARRAYS)}), 5, "train")
+    flower.set_message_id(message, "42")
+    received = flower.deserialise(payload := flower.serialise(message))
+    assert 0 < len(payload) - flower.content_size(message) < 100
+    np.testing.assert_equal(flower.from_record(received.content["arrays"]), ARRAYS)
+    reply = Message(RecordDict(), reply_to=received).metadata
+    assert (reply.reply_to_message_id, reply.src_node_id) == ("42", 5)
+
+
+def test_our_arrays_are_flowers():
+    for name, array in ARRAYS.items():
+        assert flower.to_record(ARRAYS)[name].data == Array(np.array(array, order="C")).data
+
+
+@pytest.mark.parametrize("change", [{"shape": (2, 3)}, {"dtype": "object"}, {"dtype": "("}, {"data": b"\x93NUMPY"}])
+def test_an_array_that_belies_its_description_is_refused(change):
+    array = Array(np.ones((2, 2)))
+    fields = {"dtype": array.dtype, "shape": array.shape, "stype": array.stype, "data": array.data}
+    with pytest.raises(WireError):
+        flower.from_record(ArrayRecord({"w": Array(**fields | change)}))
+
+
+def test_flower_reports_nothing():
+    from flwr.supercore import telemetry
+
+    assert telemetry.FLWR_TELEMETRY_ENABLED == "0" and os.environ["FLWR_DISABLE_UPDATE_CHECK"] == "1"

@@ -1,0 +1,27 @@
+"""Accuracy on public graphs. benchmarks/accuracy.py has the whole table, which takes too long for the tests."""
+
+import pytest
+
+import fedgraph
+
+
+@pytest.fixture
+def run(real_data, tmp_path):
+    def simulate(data, *overrides):
+        root = real_data / ("amazon" if data == "photo" else "planetoid")
+        return fedgraph.simulate(data, *overrides, f"data.root={root}", out=tmp_path, overwrite=True, quiet=True)
+
+    return simulate
+
+
+def test_the_fedgcn_recipe_on_cora(run):
+    summaries = [run("cora", "experiment=fedgcn", f"seed={seed}") for seed in range(3)]
+    assert sum(summary["test"]["accuracy"] for summary in summaries) / 3 >= 0.80
+    assert all(summary["bytes"]["exchange"] < 5e6 for summary in summaries)
+    assert (summaries[0]["graph"]["nodes"], summaries[0]["graph"]["edges"]) == (2708, 10556)
+
+
+@pytest.mark.parametrize(("data", "rounds", "floor"), [("cora", 25, 0.77), ("photo", 20, 0.89)])
+def test_sampling_across_ten_random_clients_learns_in_a_few_rounds(run, data, rounds, floor):
+    summary = run(data, "clients=10", "partition=random", f"rounds={rounds}", "eval.every=5")
+    assert summary["test"]["accuracy"] >= floor and summary["graph"]["cut_edges"] > 0.89 * summary["graph"]["edges"]
