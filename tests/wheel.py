@@ -33,7 +33,7 @@ class Installation:
         # Python reads no .pth file in a folder that a .pth file names, so the editable install stays out.
         (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
         installed, python = cls(root), root / "bin" / "python"
-        options = ("--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed", "--no-compile")
+        options = ("--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed")
         run(python, "-m", "pip", "install", *options, requirement, cwd=root, env=installed.environment)
         probe = "from fedgraph.cli.conf import CONF; print(CONF)"
         assert (
