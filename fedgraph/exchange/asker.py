@@ -12,7 +12,7 @@ from fedgraph.exchange.cache import RowCache
 from fedgraph.exchange.owner import local_column, local_neighbours
 from fedgraph.exchange.peers import Peers
 from fedgraph.exchange.protocol import Draw, Keys, Neighbours, Protocol, Rows
-from fedgraph.graph.columns import Piece, merge
+from fedgraph.graph.columns import Piece, concatenate, merge
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import EdgeType
 from fedgraph.kernels.segments import copy_segments, offsets
@@ -71,14 +71,17 @@ class Asker:
         lost: Places = {}
         replies = self._ask(nodes, remote, limits.IDS_A_REQUEST, request, self._protocol.unpack_neighbours, lost)
 
-        pieces = {}
-        for edge_type, draw in draws.items():
-            places, rows = local[edge_type.target]
-            pieces[edge_type] = [(places, local_neighbours(self.partition, edge_type, rows, draw))]
-        for asked, reply in replies:
-            for edge_type, found in reply.items():
-                pieces[edge_type].append((asked[edge_type.target], found))
-        return {name: _in_order(len(nodes[name.target].keys), of_type) for name, of_type in pieces.items()}, lost
+        local_found = {
+            edge_type: local_neighbours(self.partition, edge_type, local[edge_type.target][1], draw)
+            for edge_type, draw in draws.items()
+        }
+        answered, found = list(replies), {}
+        for edge_type, here in local_found.items():
+            pieces = [(asked[edge_type.target], reply[edge_type]) for asked, reply in answered if edge_type in reply]
+            found[edge_type] = _in_order(
+                len(nodes[edge_type.target].keys), [(local[edge_type.target][0], here), *pieces]
+            )
+        return found, lost
 
     def rows(self, nodes: Mapping[str, NodeRefs]) -> tuple[Rows, Places]:
         """The columns of `nodes`: from the partition, the cache or their owners."""
@@ -102,10 +105,12 @@ class Asker:
         request = partial(self._protocol.pull_request, columns=self._columns)
         unpack = partial(self._protocol.unpack_rows, columns=self._columns)
         lost: Places = {}
-        for asked, reply in self._ask(nodes, remote, self._rows_a_call, request, unpack, lost):
-            for node_type, columns in reply.items():
-                places = asked[node_type]
-                self._cache.add(node_type, nodes[node_type].keys[places], columns)
+        answered = list(self._ask(nodes, remote, self._rows_a_call, request, unpack, lost))
+        for node_type, refs in nodes.items():
+            if fetched := [(asked[node_type], reply[node_type]) for asked, reply in answered if node_type in reply]:
+                places = np.concatenate([at for at, _ in fetched])
+                columns = {name: concatenate([reply[name] for _, reply in fetched]) for name in pieces[node_type]}
+                self._cache.add(node_type, refs.keys[places], columns)
                 for name, column in columns.items():
                     pieces[node_type][name].append(Piece(column, np.arange(len(places)), places))
         return {
@@ -168,13 +173,12 @@ def _portions(places: Places, most: int) -> Iterator[Places]:
 def _in_order(count: int, pieces: list[tuple[np.ndarray, Neighbours]]) -> Neighbours:
     if len(pieces[0][0]) == count:
         return pieces[0][1]
+    places = np.concatenate([at for at, _ in pieces])
+    found = Neighbours(*(np.concatenate(arrays) for arrays in zip(*(part for _, part in pieces), strict=True)))
     counts = np.zeros(count, np.int64)
-    for places, found in pieces:
-        counts[places] = found.counts
-    indptr = offsets(counts)
+    counts[places] = found.counts
+    indptr, starts = offsets(counts), offsets(found.counts)[:-1]
     merged = Neighbours(counts, np.empty(indptr[-1], np.int64), np.empty(indptr[-1], np.int32))
-    for places, found in pieces:
-        starts = offsets(found.counts)[:-1]
-        copy_segments(found.keys, starts, found.counts, merged.keys, indptr[places])
-        copy_segments(found.owners, starts, found.counts, merged.owners, indptr[places])
+    copy_segments(found.keys, starts, found.counts, merged.keys, indptr[places])
+    copy_segments(found.owners, starts, found.counts, merged.owners, indptr[places])
     return merged

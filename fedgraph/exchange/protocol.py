@@ -22,6 +22,8 @@ UNRESOLVED = "unresolved"  # of imported tables: the node has an edge to an owne
 # All that an owner ever serves. Labels, splits and the user's other columns are not among them.
 SERVED = (FEATURES, DEGREE, UNRESOLVED)
 
+_DEGREE_SPEC = ColumnSpec(layout="dense", dtype="int64", shape=())
+
 Keys = Mapping[str, np.ndarray]
 Rows = dict[str, dict[str, Column]]  # node type -> column name -> one row for each key
 
@@ -84,7 +86,7 @@ class Protocol:
 
     def specs(self, node_type: str, columns: Sequence[str]) -> dict[str, ColumnSpec]:
         """Those of `columns` that the type has."""
-        known = self.schema.nodes[node_type] | {DEGREE: ColumnSpec(layout="dense", dtype="int64", shape=())}
+        known = self.schema.nodes[node_type] | {DEGREE: _DEGREE_SPEC}
         return {name: known[name] for name in columns if name in known}
 
     def pack_neighbours(self, found: Mapping[EdgeType, Neighbours]) -> Packet:

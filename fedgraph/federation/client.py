@@ -81,7 +81,7 @@ class Client:
     ) -> None:
         self.name, self.partition = partition.name, partition
         self.gate, self.tally = Gate(self.name, allow), Tally()
-        self.desk = Desk(self.name, self._handle)
+        self.desk = Desk(self.name, self.handle)
         self.channel: Channel | None = None
         self.round = 0
         self._hardware, self._folder, self._durable, self._results = hardware, folder, durable, results
@@ -102,7 +102,7 @@ class Client:
         self._stopping.set()
         self.desk.close(patience)
 
-    def _handle(self, sender: str, payload: bytes) -> bytes:
+    def handle(self, sender: str, payload: bytes) -> bytes:
         if sender != SERVER:
             return self._owner.answer(sender, payload)
         reply = self.app(flower.deserialise(payload), self._context)
@@ -113,6 +113,8 @@ class Client:
 
         def answer(message: Message, context: Context) -> Message:
             try:
+                if self._stopping.is_set():
+                    raise RunError(f"{self.name} is shutting down.")
                 order = messages.read_note(message.content, Order)
                 self.round = order.round
                 require_inert(order.plan)
@@ -127,7 +129,8 @@ class Client:
                 level = logging.WARNING if self._durable and not self._stopping.is_set() else logging.DEBUG
                 log.log(level, "Round %d: %s: %s", self.round, self.name, reason)
             except Exception as error:
-                log.exception("Round %d: %s raised.", self.round, self.name)
+                if not self._stopping.is_set():
+                    log.exception("Round %d: %s raised.", self.round, self.name)
                 status, reason = (
                     RunError.status,
                     f"It raised {type(error).__name__}; its log has the details.",

@@ -1,5 +1,6 @@
 """A federation in one process: the same server, clients and wire format, with threads for a transport."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,9 +20,9 @@ from fedgraph.federation.roster import Roster
 from fedgraph.federation.server import Journal, Server
 from fedgraph.files import folder_name
 from fedgraph.graph.partition import Partition
-from fedgraph.training.hardware import Hardware
-from fedgraph.transport.channel import SERVER
-from fedgraph.transport.local import LocalChannel
+from fedgraph.training.hardware import Hardware, cores
+from fedgraph.transport.channel import SERVER, Desk
+from fedgraph.transport.local import LocalChannel, LocalDesk
 
 _SHUTDOWN_SECONDS = 2
 
@@ -54,8 +55,10 @@ def _fleet(
         Client(part, [plan.exchange.name], hardware, state / folder_name(part.name), False, results)
         for part in partitions
     ]
-    desks = {client.name: client.desk for client in clients}
+    desks: dict[str, Desk] = {}
+    turns = threading.Semaphore(max(2, cores()))
     for client in clients:
+        desks[client.name] = client.desk = LocalDesk(client.name, client.handle, turns)
         client.channel = LocalChannel(client.name, desks)
     grid = ChannelGrid(LocalChannel(SERVER, desks), list(desks))
     try:

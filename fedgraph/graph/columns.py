@@ -134,6 +134,17 @@ def merge(count: int, pieces: Sequence[Piece]) -> Column:
     return from_arrays(spec_of(first), {"indptr": indptr, **merged})
 
 
+def concatenate(columns: Sequence[Column]) -> Column:
+    """Columns of one layout, end to end."""
+    if len(columns) == 1:
+        return columns[0]
+    parts = [to_arrays(column) for column in columns]
+    joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0] if name != "indptr"}
+    if "indptr" in parts[0]:
+        joined["indptr"] = offsets(np.concatenate([np.diff(part["indptr"]) for part in parts]))
+    return from_arrays(spec_of(columns[0]), joined)
+
+
 def take(column: AnyColumn, rows: np.ndarray) -> AnyColumn:
     if isinstance(column, np.ndarray):
         return np.take(column, rows, axis=0)  # type: ignore[return-value]

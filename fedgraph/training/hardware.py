@@ -8,6 +8,10 @@ from fedgraph.errors import InputError
 from fedgraph.settings import Count, NonNegative, Settings
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 class Hardware(Settings):
     device: str
     threads: Count | None
@@ -28,5 +32,4 @@ class Hardware(Settings):
 
     def use_threads(self, clients: int) -> None:
         """By default the cores are shared out as if all clients ran here, as they do in a simulation."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        torch.set_num_threads(self.threads or max(1, cores // clients))
+        torch.set_num_threads(self.threads or max(1, cores() // clients))

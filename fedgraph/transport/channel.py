@@ -37,7 +37,7 @@ class CallError(Exception):
 
 class Channel(Protocol):
     def call(self, to: str, payload: bytes) -> Future[bytes]:
-        """Never blocks. The future fails with `CallError`; cancel it to give up."""
+        """Never waits for the other party. The future fails with `CallError`; cancel it to give up."""
 
 
 def failed(fault: Fault, message: str) -> Future[bytes]:

@@ -153,6 +153,7 @@ def test_airports_with_countries_as_owners(real_data, command):
         "trainer=full_batch",
         "trainer.epochs=3",
         "rounds=3",
+        "optimizer.lr=0.05",
         "eval.every=3",
         "model.layers=1",
     )

@@ -37,7 +37,7 @@ from fedgraph.data.tables.scaling import (
 from fedgraph.data.tables.schema import TableSchema, schema_of
 from fedgraph.errors import InputError
 from fedgraph.graph.book import Book
-from fedgraph.graph.columns import Column, Piece, Text, merge, take
+from fedgraph.graph.columns import Column, Text, concatenate, take
 from fedgraph.graph.graph import Edges
 from fedgraph.graph.keys import key_order
 from fedgraph.graph.partition import EdgePart, NodePart, Partition, in_name_order
@@ -213,12 +213,7 @@ def _resolve(
 
 
 def _concatenate(texts: Sequence[Column]) -> Text:
-    starts = offsets(np.array([len(text) for text in texts]))
-    pieces = [
-        Piece(text, np.arange(len(text)), start + np.arange(len(text)))
-        for text, start in zip(texts, starts, strict=False)
-    ]
-    merged = merge(int(starts[-1]), pieces)
+    merged = concatenate(texts)
     assert isinstance(merged, Text)
     return merged
 
