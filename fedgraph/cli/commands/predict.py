@@ -20,7 +20,9 @@ from fedgraph.federation.model_file import ModelFile
 from fedgraph.federation.plan import Plan, RoundRules
 from fedgraph.federation.serving import Hosting, serve_predictions
 from fedgraph.federation.simulation import simulate_predictions
+from fedgraph.graph.graph import Graph
 from fedgraph.graph.partition import Partition
+from fedgraph.graph.partitioners.column import ByColumn
 from fedgraph.graph.splitting import Assignment, split
 from fedgraph.report.predictions import check_suffix, write_predictions
 from fedgraph.report.run_folder import stored_config
@@ -63,7 +65,7 @@ class _Collected:
 
 def _plan(job: Job, model: ModelFile) -> Plan:
     """The model's own, but exact, and with this command's patience for peers."""
-    plan = model.plan | {"eval": {"every": 1, **job.config["eval"]}, "hooks": []}
+    plan: dict[str, Any] = model.plan | {"eval": {"every": 1, **job.config["eval"]}, "hooks": []}
     if plan["exchange"]["name"] != NONE:
         plan["exchange"] = plan["exchange"] | job.config["exchange"]
     elif job.mentions("exchange"):
@@ -85,8 +87,22 @@ def _data_settings(job: Job, stored: dict[str, Any]) -> dict[str, Any]:
     blank: dict[str, Any] = yaml.safe_load((CONF / "data" / "tables.yaml").read_text()) | {"owner": None, "edges": None}
     inherited = {key: earlier[key] for key in _FILE_SETTINGS if key in earlier}
     if not (settings := blank | inherited | given)["edges"]:
-        raise InputError("Set data.edges=... too.")
+        raise InputError("This run stores no edge table to go with these nodes. Set data.edges.")
     return settings
+
+
+def _as_trained(graph: Graph, stored: dict[str, Any], model: ModelFile, seed: int) -> Assignment | None:
+    """The owners for a model that never saw a cut edge, so that it sees none now."""
+    reader, nodes = stored.get("data", {}).get("reader"), next(iter(graph.nodes.values()))
+    # A run on partition folders stores a partitioner that it did not use.
+    splitting = pick(Splitting, stored) if "partition" in stored and reader != "partitions" else None
+    if splitting and not (reader == "tables" and isinstance(splitting.partition, ByColumn)):
+        return splitting.partition.assign(graph, splitting.clients, seed)
+    if nodes.owner_names:
+        return ByColumn(name="column", column=nodes.owner_names[0], halo_hops=1).assign(graph, None, seed)
+    if len(model.clients) > 1:
+        log.warning("The model was trained with exchange=none. This data names no owners, so all its edges are used.")
+    return None
 
 
 def _partitions(job: Job, stored: dict[str, Any], model: ModelFile, plan: Plan, data: Any) -> list[Partition]:
@@ -101,9 +117,8 @@ def _partitions(job: Job, stored: dict[str, Any], model: ModelFile, plan: Plan, 
         graph = source.prepare(from_pyg(data), plan.seed) if data is not None else source.load(plan.seed)
     else:
         graph = source.load(plan.seed)
-    if plan.exchange.name == NONE and "partition" in stored:
-        splitting = pick(Splitting, stored)
-        return list(splitting.partition.split(graph, splitting.clients, plan.seed))
+    if plan.exchange.name == NONE and (assignment := _as_trained(graph, stored, model, plan.seed)):
+        return list(split(graph, assignment))
     # With cut edges, one owner gets the answers that any number would.
     owners = {name: np.zeros(len(nodes), np.int32) for name, nodes in graph.nodes.items()}
     return list(split(graph, Assignment(("client-0",), owners)))
@@ -125,6 +140,8 @@ def run(job: Job, data: Any = None) -> None:
         return
     out, hardware = Path(str(config["out"])).expanduser(), pick(Hardware, config)
     check_suffix(out, "out")
+    if out.is_dir():
+        raise InputError(f"{out} is a folder. Give a file's name in out=.")
     stored = (stored_config(path) if path.is_dir() else None) or {}
     if out.resolve() in {Path(str(value)).resolve() for value in _data_settings(job, stored).values()}:
         raise InputError(f"out={out} is one of the input tables. Choose another out=.")

@@ -25,7 +25,11 @@ def run(job: Job) -> None:
         raise InputError("Give one of: tables to draft from (data.nodes= data.edges=), merge=[FILE,...], or run=.")
     if settings.scaling and not drafting:
         raise InputError("scaling=true takes the means and scales of tables, so it needs data.nodes=.")
-    if (out := Path(settings.out).expanduser()).exists() and not settings.overwrite:
+    if drafting and settings.tables().schema is not None:
+        raise InputError("A draft comes from the tables alone. Leave data.schema out; merge= unites two schemas.")
+    if (out := Path(settings.out).expanduser()).is_dir():
+        raise InputError(f"{out} is a folder. Give a file's name in out=.")
+    if out.exists() and not settings.overwrite:
         raise InputError(f"{out} exists. Choose another out=, or give overwrite=true.")
     if drafting:
         schema = draft_schema([settings.tables()], scaling=settings.scaling)

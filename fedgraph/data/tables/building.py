@@ -11,7 +11,14 @@ from fedgraph.data.preparation import labelled, random_split
 from fedgraph.data.tables import Tables, listed
 from fedgraph.data.tables.dates import times
 from fedgraph.data.tables.drafting import draft
-from fedgraph.data.tables.ends import distinct_ends, distinct_links, known_links, locate, read_ends
+from fedgraph.data.tables.ends import (
+    distinct_ends,
+    distinct_links,
+    known_links,
+    locate,
+    read_ends,
+    require_one_owner_an_id,
+)
 from fedgraph.data.tables.features import describe_features, read_features
 from fedgraph.data.tables.inputs import Inputs, read_inputs
 from fedgraph.data.tables.labels import describe_labels, given_split, read_labels
@@ -88,6 +95,8 @@ def _whole(options: Tables, schema: TableSchema | None, seed: int, *, scoring: b
         raise InputError(f"{inputs.edges.path} holds no edges, and there is no node table. Set data.nodes.")
     if owners is None and (options.source_owner or options.target_owner):
         raise InputError("The edges name owners, but the nodes do not. Set data.owner or partition.column.")
+    if owners is None and schema.ids != "global":
+        require_one_owner_an_id(inputs, ends)
     links = known_links(inputs, schema, ends, [locate(inputs, end, ids, owners) for end in ends])
     edges = distinct_links(inputs, schema, links, len(ids)).edges(schema.directed)
     return encode(inputs, schema, ids, owners, edges, seed, scoring=scoring).graph

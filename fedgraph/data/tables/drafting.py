@@ -170,6 +170,7 @@ def _feature(name: str, column: _Column, kind: Any, asked: bool) -> tuple[Featur
             return f"free text or ids, with {len(distinct)} different values"
         if not separator:
             distinct = column.names().drop_nulls().unique()
+            _note_mixed(column, "categories")
     feature = Feature(
         column=name,
         type="tokens" if separator else "category",
@@ -245,9 +246,27 @@ def _label(inputs: list[Inputs], nulls: tuple[str, ...], options: Tables) -> Lab
             f"{where} has {len(classes)} different values in {len(cells)} rows, such as {some(classes, 3)}. "
             "Name another column with data.label, or set data.label_kind=class if these are classes."
         )
+    if kind is None:
+        _note_mixed(columns[0], "classes")
+    note_look_alikes(classes, where)
+    return Label(kind="class", names=classes)
+
+
+def note_look_alikes(classes: tuple[str, ...], where: str) -> None:
     if len({normalize("NFKC", name).casefold().rstrip(".") for name in classes}) < len(classes):
         log.warning("%s: some classes differ only in case or punctuation, and stay apart: %s.", where, some(classes))
-    return Label(kind="class", names=classes)
+
+
+def _note_mixed(column: _Column, what: str) -> None:
+    """A word for "missing" can make a column of numbers look like one of names."""
+    cells = column.raw().drop_nulls()
+    words = cells.filter(~cells.str.contains(r"^[-+]?[\d.,]*\d$"))
+    if 0 < len(words) <= len(cells) / 2:
+        table, name = column.parts[0]
+        log.warning(
+            "%s, column %s mixes numbers with %s, so its values are %s. Add to data.nulls those that mean missing.",
+            *(table.path, name, some(map(repr, words.unique(maintain_order=True).head(3))), what),
+        )
 
 
 def _is_quantity(column: _Column) -> bool:

@@ -45,6 +45,26 @@ def distinct_ends(ends: list[End]) -> tuple[Text, Text | None]:
     return to_text(nodes["id"]), to_text(nodes["owner"]) if owned else None
 
 
+def require_one_owner_an_id(inputs: Inputs, ends: tuple[End, End]) -> None:
+    """Where the nodes have no owners, ends are found by id alone, which must not join different owners' nodes."""
+    named = [(end.ids, end.owners) for end in ends if end.owners is not None]
+    if not named:
+        return
+    remedy = (
+        "Name the node table's owner column with data.owner, use `fedgraph import` for one owner's tables, "
+        "or set data.ids=global if an id means the same node at every owner."
+    )
+    pairs = pl.concat([pl.DataFrame({"id": ids, "owner": owners}) for ids, owners in named]).drop_nulls().unique()
+    shared = pairs["id"].filter(pairs["id"].is_duplicated()).implode()
+    for ids, _ in named:
+        if (bad := ids.is_in(shared)).any():
+            raise inputs.edges.error(ids.name, bad, "is an id at several owners, and the nodes name no owner", remedy)
+    if len(pairs):
+        log.warning(
+            "%s names owners and the nodes do not, so ends are found by id alone. %s", inputs.edges.path, remedy
+        )
+
+
 def locate(inputs: Inputs, end: End, ids: Text, owners: Text | None) -> np.ndarray:
     """Each end's position among the nodes, or -1. One that names no owner is found by its id alone."""
     wanted, by_id = to_text(end.ids), KeyTable()

@@ -56,6 +56,11 @@ def import_tables(
         problem = f"is not {name}, and neither is the owner of the other end"
         raise inputs.edges.error(str(inputs.roles.source_owner), neither, problem, remedy)
 
+    named = [end.owners for end in ends if end.owners is not None]
+    if len(inputs.edges) and named and not any(owners.has_nulls() or (owners == name).any() for owners in named):
+        found = some(pl.concat([owners.alias("") for owners in named]).unique(maintain_order=True))
+        log.warning("%s names the owners %s, and never %s. Check name=.", inputs.edges.path, found, name)
+
     places = [np.where(far, -1, locate(inputs, end, ids, None)) for end, far in zip(ends, foreign, strict=True)]
     far_ids, far_owners = _place_far_ends(ends, [far & ~neither for far in foreign], places, len(ids))
     links = known_links(inputs, schema, ends, places, _HINT)

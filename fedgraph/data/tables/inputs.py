@@ -56,7 +56,7 @@ def read_inputs(options: Tables, schema: TableSchema | None = None) -> Inputs:
         nodes = read_table(options.nodes, "data.nodes", options, hints)
         if not len(nodes):
             raise InputError(f"{nodes.path} holds no nodes. Give a table with a row for each.")
-        roles = _node_roles(nodes, options, known, guess=schema is None)
+        roles = _node_roles(nodes, options, schema)
         nodes, ids, owners = _distinct_nodes(nodes, roles, options, schema)
     else:
         for name in ("id", "label", "owner", "features", "exclude", "types", "label_kind", "split"):
@@ -94,7 +94,9 @@ def _pick(table: Table, setting: str, given: Any, known: str | None) -> str | No
     return None if known is None else table.find(known)
 
 
-def _node_roles(table: Table, options: Tables, known: Roles, guess: bool) -> Roles:
+def _node_roles(table: Table, options: Tables, schema: TableSchema | None) -> Roles:
+    known, guess = schema.columns if schema else Roles(), schema is None
+    features = {table.require(one.column, "a feature in the schema") for one in schema.features} if schema else set()
     owner = _pick(table, "owner", options.owner, known.owner) or table.guess(["owner"])
     split = _pick(table, "split", options.split, known.split)
     if guess and options.split is None:
@@ -105,7 +107,7 @@ def _node_roles(table: Table, options: Tables, known: Roles, guess: bool) -> Rol
     time = options.time or known.node_time
     time = table.find(time) if time else None
     taken = {owner, split, time, *label}
-    id_column = _pick(table, "id", options.id, known.id) or _guess_id(table, taken)
+    id_column = _pick(table, "id", options.id, known.id) or _guess_id(table, taken | features)
     if guess and options.label is None:
         label = _guess_label(table, {*taken, id_column}, options)
     used = [column for column in (id_column, split, *label) if column]
@@ -182,6 +184,11 @@ def _edge_roles(table: Table, options: Tables, known: Roles, roles: Roles, ids: 
         found[setting] = _pick(table, setting, getattr(options, setting), getattr(known, setting)) or (
             table.guess(name for kind in kinds for word in words for name in (word + kind, kind + word))
         )
+        if found[setting] is None and (column := getattr(known, setting)):
+            log.warning(
+                "%s has no column %s, so no %s is taken for another owner's node. data.%s names the column.",
+                *(table.path, column, end, setting),
+            )
     if (edge_id := options.edge_id or known.edge_id) is not None:
         found["edge_id"] = table.require(edge_id, "data.edge_id")
     if options.time is not None and roles.node_time is None:
@@ -197,9 +204,17 @@ def _edge_roles(table: Table, options: Tables, known: Roles, roles: Roles, ids: 
     return replace(roles, **found)
 
 
+def _starts_with_edge_ids(table: Table, free: list[str]) -> bool:
+    """Whether the first column is unique, and the next two have more values in common than it has with them."""
+    first, second, third = (set(table[name].head(100_000)) for name in free[:3])
+    return len(first) == min(len(table), 100_000) and not first & second and bool(second & third)
+
+
 def _guess_ends(table: Table, free: list[str], count: int, ids: Text | None) -> list[str]:
     """The first columns, unless others hold node ids and they do not."""
-    if len(free) == count or (len(free) > count and (ids is None or not len(table))):
+    if len(free) == count or (len(free) > count and not len(table)):
+        return free[:count]
+    if len(free) > count and ids is None and not (count == 2 and _starts_with_edge_ids(table, free)):
         return free[:count]
     if len(free) > count and ids is not None:
         known, sample = KeyTable(node_keys("", ids)), table.keep(np.arange(len(table)) < 100_000)

@@ -103,5 +103,10 @@ def describe_labels(schema: TableSchema, labels: np.ndarray, flags: np.ndarray, 
         counts = np.bincount(labels[known], minlength=len(names)) if labels.ndim == 1 else np.nansum(labels, 0)
         found = some((f"{name} ({count:.0f})" for name, count in zip(names, counts, strict=True)), 12)
     log.info("Labels of kind %s: %s; %d nodes have none.", schema.label.kind, found, (~known).sum())
+    if schema.label.kind == "class" and len(names) == 1:
+        log.warning(
+            "There is only one class, so there is nothing to learn. An empty cell is a node without a label: "
+            "give the other nodes a class of their own, or add the other owners' classes to the schema."
+        )
     parts = ", ".join(f"{np.count_nonzero(flags & flag)} {name}" for name, flag in SPLITS.items())
     log.info("Split %s: %s.", how, parts)

@@ -16,6 +16,7 @@ SEPARATORS = {"tab": "\t", "semicolon": ";", "comma": ",", "pipe": "|", "space":
 _SAMPLE_ROWS, _SAMPLE_BYTES = 200, 1 << 20
 _NUMERIC = re.compile(r"[-+(]?[$€£]?[.,]?\d[\d.,:/ +-]*([eET][-+]?\d[\d.:+-]*Z?)?[%)]?")
 _BLANK = {"", "\\n", "na", "n/a", "null", "nan", "none"}
+_NEVER_VALUES = {"id", "label", "labels", "class"}
 
 
 def fold(name: str) -> str:
@@ -98,6 +99,7 @@ def _is_header(cells: list[str], body: list[list[str]], hints: Hints) -> bool | 
     if len(cells) > 3 and cells == [str(i) for i in range(len(cells))]:
         return True
     named = unlike = alike = 0
+    surely_named = starts_alike = False
     for i, cell in enumerate(cells[:64] + cells[64:][-1:]):
         at = i if i < 64 else len(cells) - 1
         below = [row[at] for row in body if at < len(row) and row[at].casefold() not in _BLANK]
@@ -107,12 +109,19 @@ def _is_header(cells: list[str], body: list[list[str]], hints: Hints) -> bool | 
             alike += 1
         elif fold(cell) in hints.names and len(cell) > 1:
             named += 1
+            surely_named |= fold(cell) in _NEVER_VALUES or any(
+                _NUMERIC.fullmatch(v) or hints.is_value(v) for v in below
+            )
         elif below and (all(map(_NUMERIC.fullmatch, below)) or all(map(hints.is_value, below[:3]))):
             unlike += 1
         elif re.search(r"\d", cell):
             alike += re.sub(r"\d+", "0", cell) in {re.sub(r"\d+", "0", value) for value in below}
         elif below and all(re.search(r"\d", value) for value in below):
             unlike += 1
+        starts_alike |= i == 0 and alike > 0
+    # A word such as "fraud" or "owner" names columns, but may also be a value in a row of data.
+    if alike > named > 0 and starts_alike and not (unlike or surely_named):
+        return False if any(re.fullmatch(r"-?\d+[.,]\d+", cell) for cell in cells) else None
     if named or unlike > alike:
         return True
     if alike and not unlike:

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from fedgraph.data.tables.drafting import note_look_alikes
 from fedgraph.data.tables.layout import fold
-from fedgraph.data.tables.schema import Feature, TableSchema
+from fedgraph.data.tables.schema import Feature, Label, TableSchema
 from fedgraph.errors import InputError
 from fedgraph.graph.partition import in_name_order
 
@@ -12,27 +13,67 @@ def _disagreement(what: str, ours: object, theirs: object, setting: str) -> Inpu
     return InputError(f"The drafts disagree on {what}: {ours} and {theirs}. Draft them again with the same {setting}.")
 
 
+def _separator(ours: str | None, theirs: str | None, column: str) -> str | None:
+    """An owner whose cells hold one item each has drafted no separator, or a default: a space or a comma."""
+    weaker, stronger = sorted((ours, theirs), key=lambda mark: {None: 0, " ": 1, ",": 2}.get(mark, 3))
+    if weaker not in (stronger, None, " ", ","):
+        raise InputError(
+            f"The drafts cut {column} at {ours!r} and at {theirs!r}. Use one separator in every owner's table."
+        )
+    return stronger
+
+
 def _feature(ours: Feature, theirs: Feature) -> Feature:
-    if (ours.type, ours.separator) != (theirs.type, theirs.separator):
+    """Counts that are all 0 or 1 look like booleans, and lists of one item like categories."""
+    kind, kinds = ours.type, {ours.type, theirs.type}
+    if kinds == {"boolean", "number"}:
+        kind = "number"
+    elif kinds == {"category", "tokens"}:
+        kind = "tokens"
+    elif len(kinds) > 1:
         raise _disagreement(f"the type of {ours.column}", ours.type, theirs.type, "data.types")
-    values = in_name_order({*ours.values, *theirs.values})
-    merged = replace(ours, values=values, missing=ours.missing or theirs.missing)
+    merged = replace(
+        ours,
+        type=kind,
+        separator=_separator(ours.separator, theirs.separator, ours.column),
+        values=in_name_order({*ours.values, *theirs.values}),
+        missing=ours.missing or theirs.missing,
+    )
     return merged if (ours.mean, ours.scale) == (theirs.mean, theirs.scale) else replace(merged, mean=None, scale=None)
 
 
+def _label(ours: Label | None, theirs: Label | None) -> Label | None:
+    if ours is None or theirs is None:
+        return ours or theirs
+    if all(one.kind == "class" or one.separator for one in (ours, theirs)):
+        separator = _separator(ours.separator, theirs.separator, "the label")
+        names = in_name_order({*ours.names, *theirs.names})
+        note_look_alikes(names, "The drafts")
+        return Label(kind="multilabel" if separator else "class", names=names, separator=separator)
+    if ours.kind != theirs.kind:
+        raise _disagreement("the label", ours.kind, theirs.kind, "data.label_kind")
+    if ours.separator or theirs.separator or len(ours.names) != len(theirs.names):
+        raise _disagreement("the labels", ", ".join(ours.names), ", ".join(theirs.names), "data.label")
+    return ours
+
+
 def merge_schemas(ours: TableSchema, theirs: TableSchema) -> TableSchema:
-    """Categories, tokens and classes are united. Column names, shares and time cuts are the first draft's."""
+    """Categories, tokens and classes are united. Column names, shares and time cuts are the first draft's.
+
+    The label and the owners of an edge's ends come from the second where the first has none.
+    """
     others = {fold(feature.column): feature for feature in theirs.features}
     if odd := sorted({fold(feature.column) for feature in ours.features} ^ others.keys()):
         raise InputError(f"Only some drafts have the feature {odd[0]}. Draft them again with the same data.features.")
     for name in ("directed", "ids"):
         if getattr(ours, name) != getattr(theirs, name):
             raise _disagreement(name, getattr(ours, name), getattr(theirs, name), f"data.{name}")
-    label = ours.label
-    first, second = ((one.kind, one.separator) if one else ("none", None) for one in (label, theirs.label))
-    if first != second:
-        raise _disagreement("the label", first[0], second[0], "data.label_kind")
-    if label and theirs.label and (label.kind == "class" or label.separator):
-        label = replace(label, names=in_name_order({*label.names, *theirs.label.names}))
-    features = tuple(_feature(feature, others[fold(feature.column)]) for feature in ours.features)
-    return replace(ours, label=label, features=features, nulls=tuple(dict.fromkeys(ours.nulls + theirs.nulls)))
+    lacking = (role for role in ("label", "source_owner", "target_owner") if not getattr(ours.columns, role))
+    return replace(
+        ours,
+        columns=replace(ours.columns, **{role: getattr(theirs.columns, role) for role in lacking}),
+        time_cuts=ours.time_cuts if ours.label or not ours.columns.node_time else theirs.time_cuts,
+        label=_label(ours.label, theirs.label),
+        features=tuple(_feature(feature, others[fold(feature.column)]) for feature in ours.features),
+        nulls=tuple(dict.fromkeys(ours.nulls + theirs.nulls)),
+    )

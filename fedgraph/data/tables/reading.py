@@ -20,6 +20,7 @@ from fedgraph.errors import InputError
 log = logging.getLogger(__name__)
 
 _SPACE = " \t\n\u00a0\u200b\u202f\ufeff"
+_INDEX = re.compile(r"Unnamed: \d+")  # what pandas calls a column with no name
 _FOOTER = re.compile(r"(?i)(grand )?totals?:?|sum|(total:? )?\(?\d+ (rows?|records?)\b.*|# .*")
 
 
@@ -44,7 +45,7 @@ def read_table(file: str, setting: str, options: Tables, hints: Hints) -> Table:
             f"Rename one, or set {hints.prefix}header=false if this line is data."
         )
     frame.columns = names
-    unnamed = frozenset(name for name, given in zip(names, header, strict=True) if not given)
+    unnamed = frozenset(name for name, given in zip(names, header, strict=True) if not given or _INDEX.fullmatch(given))
     while layout.header and frame.columns[-1] in unnamed and frame[:, -1].null_count() == frame.height:
         unnamed -= {frame.columns[-1]}
         frame = frame[:, :-1]
