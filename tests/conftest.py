@@ -5,6 +5,9 @@ import pytest
 
 from fedgraph.cli import main
 from tests.processes import Processes
+from tests.wheel import wheel
+
+__all__ = ["wheel"]  # a fixture
 
 
 @pytest.fixture(scope="session")

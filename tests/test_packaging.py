@@ -3,7 +3,7 @@
 import pytest
 
 from tests.processes import summary_of
-from tests.wheel import Installation, copy_sources, run, wheel  # noqa: F401
+from tests.wheel import Installation, copy_sources, run
 
 
 @pytest.fixture

@@ -86,11 +86,13 @@ def expand(
     """One job, or under `sweeping` one for each combination, with `out/<number>` as its folder."""
     parsed, known = _parse(overrides), keys(command)
     given, choices = frozenset(override.key_or_group for override in parsed), []
+    resuming = any(one.key_or_group == "resume" and one.value() is True for one in parsed)
     for override in parsed:
         if not override.is_sweep_override():
-            # `predict` takes data.* for whichever source its run used, which Hydra does not know.
-            inherited = command == "predict" and (override.input_line or "").startswith("data.") and "data" not in given
-            choices.append([("++" if inherited else "") + (override.input_line or "")])
+            line, group = override.input_line or "", override.key_or_group.partition(".")[0]
+            # These take a group's option from an earlier run, so Hydra does not know the keys that it has.
+            inherited = (resuming or (command, group) == ("predict", "data")) and group not in given
+            choices.append([f"++{line}" if inherited and line.startswith(f"{group}.") else line])
         elif sweeping and override.is_discrete_sweep():
             choices.append([f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()])
         else:

@@ -11,11 +11,12 @@ from fedgraph.errors import InputError
 from fedgraph.federation.checkpoint import Checkpoint
 from fedgraph.federation.model_file import ModelFile
 from fedgraph.federation.plan import RunSettings
-from fedgraph.report.run_folder import RunFolder, stored_config
+from fedgraph.report.run_folder import CHECKPOINT, RunFolder, stored_config
 from fedgraph.settings import Settings, pick
 
+_HARDWARE = ("device", "threads", "cache_mb")
 # A resumed run keeps these from its config.yaml, ...
-_KEPT = ("data", "partition", "clients", "init", "tensorboard", *RunSettings.__dataclass_fields__)
+_KEPT = ("data", "partition", "clients", "init", "tensorboard", *_HARDWARE, *RunSettings.__dataclass_fields__)
 # ... and of those, only these may be given anew.
 _CHANGEABLE = (
     "rounds",
@@ -27,6 +28,7 @@ _CHANGEABLE = (
     "eval.chunk_mb",
     "trainer.prefetch",
     "data.root",
+    *_HARDWARE,
 )
 _PATHS = ("root", "nodes", "edges", "schema")
 
@@ -58,7 +60,11 @@ def _resumed(job: Job, stored: dict[str, Any], path: Path) -> dict[str, Any]:
     old, new = flatten(config), flatten(job.config)
     # A group is given by the name of its option, which stands in one of these keys.
     naming = [f"{key}.{field}" for key in job.given for field in ("reader", "name") if f"{key}.{field}" in new]
-    for key in [*naming, *sorted(job.given)]:
+    # A recipe may have set anything, so with one the whole of the settings must agree.
+    recipe = [
+        key for key in new if "experiment" in job.given and new[key] is not None and not key.startswith(_CHANGEABLE)
+    ]
+    for key in [*naming, *sorted(job.given), *(key for key in recipe if not key.startswith(("data.", "clients")))]:
         if key not in new or old.get(key) == new[key]:
             continue
         if not key.startswith(_CHANGEABLE):
@@ -78,7 +84,7 @@ def open_run(job: Job) -> Iterator[Run]:
     # So that the run can be resumed, and can predict, from any folder.
     data |= {key: str(Path(data[key]).expanduser().absolute()) for key in _PATHS if isinstance(data.get(key), str)}
     path = Path(output.out).expanduser() if output.out else new_run_folder()
-    stored = stored_config(path) if output.resume else None
+    stored = stored_config(path) if output.resume and (path / CHECKPOINT).exists() else None
     config = (_resumed(job, stored, path) if stored else job.config) | {"out": str(path)}
     settings = pick(RunSettings, config)
     with RunFolder(path, config, settings, output.resume, output.overwrite) as folder:

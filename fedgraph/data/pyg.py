@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 def _features(x: Any) -> Column:
     import torch
 
-    if not isinstance(x, torch.Tensor) or x.dim() not in (1, 2) or 0 in x.shape[1:]:
+    if not isinstance(x, torch.Tensor) or x.dim() not in (1, 2) or 0 in x.shape:
         raise InputError("The graph needs node features: set data.x to a tensor of shape [nodes, features].")
     x = x.detach().cpu().float()
     features: np.ndarray | SparseRows
@@ -38,28 +38,44 @@ def _features(x: Any) -> Column:
     return features
 
 
-def _labels(y: Any) -> tuple[np.ndarray, Target]:
+def _array(data: Any, name: str) -> np.ndarray:
+    import torch
+
+    try:
+        tensor = torch.as_tensor(data[name]).detach().cpu()
+        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(f"data.{name} must be a dense tensor of numbers.") from None
+
+
+def _labels(labels: np.ndarray, count: int) -> tuple[np.ndarray, Target]:
     """Integers are classes, with negative ones for no label. A matrix of 0 and 1 is several labels."""
-    labels = y.detach().cpu().numpy()
-    labels = labels.reshape(len(labels), -1)
+    if labels.shape[:1] != (count,) or not labels.size or np.isinf(labels).any():
+        raise InputError(f"data.y must hold a finite label, or a row of them, for each of the {count} nodes.")
+    labels = labels.reshape(count, -1)
+    if labels.shape[1] > 1 and labels.dtype.kind == "i" and np.isin(labels, (-1, 0, 1)).all():
+        labels = np.where(labels < 0, np.nan, labels)
     known = labels[~np.isnan(labels)]
     binary = np.isin(known, (0, 1)).all()
     if labels.shape[1] == 1 and (binary or labels.dtype.kind in "iu"):
         classes = np.maximum(np.nan_to_num(labels[:, 0], nan=-1).astype(np.int64), -1)
         names = tuple(map(str, range(max(2, classes.max(initial=0) + 1))))
         return classes, Target(node_type=NODE, kind="class", names=names)
+    if not binary and labels.shape[1] == 1 and (known == known.round()).all():
+        log.warning("data.y holds floats, so they are regressed. For classes, give data.y.long().")
     names = tuple(map(str, range(labels.shape[1])))
     return labels.astype(np.float32), Target(node_type=NODE, kind="multilabel" if binary else "regression", names=names)
 
 
 def _split(data: Any) -> np.ndarray | None:
-    if "train_mask" not in data:
+    masks = {name: f"{name}_mask" for name in SPLITS} | ({} if "val_mask" in data else {"val": "valid_mask"})
+    if not (masks := {name: key for name, key in masks.items() if key in data}):
         return None
+    if "train" not in masks:
+        raise InputError(f"The graph has {' and '.join(masks.values())}, but no train_mask. Give that too, or no mask.")
     flags = np.zeros(data.num_nodes, np.uint8)
-    for name, flag in SPLITS.items():
-        if f"{name}_mask" not in data:
-            continue
-        mask = data[f"{name}_mask"].cpu().numpy()
+    for name, key in masks.items():
+        mask, flag = _array(data, key), SPLITS[name]
         if mask.ndim == 2:
             log.info("data.%s_mask holds %d splits; using the first.", name, mask.shape[1])
             mask = mask[:, 0]
@@ -79,10 +95,16 @@ def from_pyg(data: Any) -> Graph:
     columns: dict[str, Column] = {FEATURES: _features(data.x)}
     target = None
     if data.y is not None:
-        columns[LABEL], target = _labels(data.y)
+        columns[LABEL], target = _labels(_array(data, "y"), data.num_nodes)
     if (flags := _split(data)) is not None:
         columns[SPLIT] = flags
-    index = np.empty((2, 0), np.int64) if data.edge_index is None else data.edge_index.cpu().numpy()
+    if data.edge_index is None and {"adj", "adj_t"} & set(data.keys()):
+        raise InputError("The graph's edges must be in data.edge_index. Leave out ToSparseTensor.")
+    if unused := [name for name in ("edge_weight", "edge_attr") if name in data]:
+        log.warning("The models do not use data.%s: every edge counts alike.", unused[0])
+    index = np.empty((2, 0), np.int64) if data.edge_index is None else _array(data, "edge_index")
+    if not index.size:
+        log.warning("The graph has no edges.")
     if index.ndim != 2 or len(index) != 2:
         raise InputError(f"data.edge_index must have the shape [2, edges], not {list(index.shape)}.")
     edges = Edges(index[0], index[1])
@@ -90,9 +112,9 @@ def from_pyg(data: Any) -> Graph:
     for name, value in data.to_dict().items():
         if name not in taken and isinstance(value, torch.Tensor) and value.layout == torch.strided:
             if data.is_node_attr(name) and len(value) == data.num_nodes:
-                columns[name] = value.detach().cpu().numpy()
+                columns[name] = _array(data, name)
             elif data.is_edge_attr(name) and len(value) == len(edges):
-                edges.columns[name] = value.detach().cpu().numpy()
+                edges.columns[name] = _array(data, name)
     return Graph({NODE: Nodes(np.arange(data.num_nodes), columns)}, {EDGE: edges}, target)
 
 

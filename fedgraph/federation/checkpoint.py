@@ -13,19 +13,24 @@ FORMAT = 1
 
 
 class Best(Settings):
-    """The evaluated round that leads on validation data. Without such data, the latest."""
+    """The evaluated round that leads on validation data. Without such data, the latest.
+
+    `without` are the clients whose examples its scores lack.
+    """
 
     round: int
     score: float | None
     val: dict[str, Any]
     test: dict[str, Any]
     clients: dict[str, Any]
+    without: tuple[str, ...]
 
 
 class Progress(Settings):
-    """`round` rounds are trained. `open_line` is the last one's, until its model has been evaluated.
+    """`round` rounds are trained. `line` is the last one's, and is `open` until its model has been evaluated.
 
-    `joint` is set for imported tables, and `delivery` once the clients have been handed the finished model.
+    `evaluated` is the last round that was. `joint` is set for imported tables, and `delivery` once the
+    clients have been handed the finished model.
     """
 
     run: str
@@ -35,7 +40,9 @@ class Progress(Settings):
     label_sums: tuple[float, ...]
     metric: str
     round: int
-    open_line: dict[str, Any] | None
+    line: dict[str, Any]
+    open: bool
+    evaluated: int | None
     last_trained: dict[str, int]
     best: Best | None
     totals: dict[str, Any]
@@ -45,7 +52,7 @@ class Progress(Settings):
     @property
     def lines(self) -> int:
         """How many lines of `metrics.jsonl` this checkpoint vouches for."""
-        return max(0, self.round - (self.open_line is not None))
+        return max(0, self.round - self.open)
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ from fedgraph.graph.schema import SPLITS
 from fedgraph.settings import parse, require_inert
 from fedgraph.training.hardware import Hardware
 from fedgraph.training.hooks import Proximal, make_hook
+from fedgraph.training.inference import check_embeddings
 from fedgraph.training.learner import Learner
 from fedgraph.training.prediction import Predictions
 from fedgraph.training.weights import Weights
@@ -84,6 +85,7 @@ class Client:
         self.desk = Desk(self.name, self.handle)
         self.channel: Channel | None = None
         self.round = 0
+        self.undelivered: str | None = None  # why the latest predictions could not be made
         self._hardware, self._folder, self._durable, self._results = hardware, folder, durable, results
         self._membership = recall(partition, folder) if partition.pending and durable else None
         self._owner = Owner(partition, self.gate)
@@ -120,6 +122,8 @@ class Client:
                 require_inert(order.plan)
                 plan = parse(Plan, order.plan)
                 self.gate.require(plan.exchange.name)
+                if self._results is not None and self._results.embeddings:
+                    check_embeddings(plan.model)
                 return Message(RecordDict(handle(message, order, plan)), reply_to=message)
             except (FedgraphError, CallError, WireError) as error:
                 status, reason = (
@@ -135,6 +139,8 @@ class Client:
                     RunError.status,
                     f"It raised {type(error).__name__}; its log has the details.",
                 )
+            if message.metadata.message_type == messages.PREDICT:
+                self.undelivered = reason
             return Message(Error(status, reason), reply_to=message)
 
         return answer
@@ -186,6 +192,7 @@ class Client:
         flag = session.peers is not None and plan.exchange.skips
         predictions = session.learner.predict(weights, val, self._results.embeddings, flag)
         self._results.keep_predictions(folder, predictions)
+        self.undelivered = None
         if predictions.incomplete is not None:
             self.tally.add("incomplete", int(predictions.incomplete.sum()))
         return messages.note(Work(counts=self.tally.take()))

@@ -4,7 +4,7 @@ import logging
 from contextlib import ExitStack
 from pathlib import Path
 
-from fedgraph.errors import InputError, error_for
+from fedgraph.errors import InputError, RunError, error_for
 from fedgraph.exchange import NONE, exchanges
 from fedgraph.federation.client import Client
 from fedgraph.federation.messages import Introduction
@@ -72,6 +72,8 @@ def join(client: Client, joining: Joining) -> None:
         ending = uplink.serve(client.desk, advertised, joining.wait)
     if ending.status:
         raise error_for(ending.status, ending.message)
+    if client.undelivered:
+        raise RunError(f"The run has finished, but {client.name} has no predictions from it. {client.undelivered}")
     log.info("%s: %s", client.name, ending.message)
 
 

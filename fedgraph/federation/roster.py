@@ -81,7 +81,7 @@ class Roster:
         ):
             raise InputError(
                 f"Partitioning mismatch: the partition of {name} is marked {offered.partitioning}, and that of "
-                f"{whose} {standard.partitioning}. All must come from one `fedgraph partition`, or all be imported."
+                f"{whose} {standard.partitioning}. All must be parts of one split of the same data, or all imported."
             )
 
     def _check_room(self, name: str, connected: Collection[str]) -> None:

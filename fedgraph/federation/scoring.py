@@ -1,7 +1,9 @@
 """From the clients' sums to the scores of a round."""
 
 from dataclasses import dataclass
+from typing import Any
 
+from fedgraph.federation.checkpoint import Best
 from fedgraph.training.learner import HELD_OUT
 from fedgraph.training.objectives import Objective, Scores, Sums, is_better
 
@@ -14,6 +16,10 @@ class Scored:
     test: Scores
     _objective: Objective
     _sums: dict[str, dict[str, Sums]]
+
+    @property
+    def answered(self) -> set[str]:
+        return set(self._sums)
 
     def clients(self) -> dict[str, dict[str, Scores]]:
         return {
@@ -28,5 +34,20 @@ def score_round(objective: Objective, sums_by_client: dict[str, dict[str, Sums]]
     return Scored(val, test, objective, sums_by_client)
 
 
-def improves(objective: Objective, metric: str, score: float, best: float) -> bool:
-    return is_better(metric, score, best)
+def leads(scored: Scored, best: Best | None, metric: str) -> bool:
+    """Whether a round beats the best so far. If other clients answered, only those in both are compared."""
+    score = scored.val.get(metric)
+    if best is None or best.score is None:
+        return True
+    if score is None:
+        return False
+    if best.clients.keys() == scored.answered:
+        return is_better(metric, score, best.score)
+    pairs: list[tuple[Any, Any]] = [
+        (scores["val"], best.clients[name]["val"]) for name, scores in scored.clients().items() if name in best.clients
+    ]
+    pairs = [(new, old) for new, old in pairs if new.get(metric) is not None and old.get(metric) is not None]
+    if not pairs:
+        return is_better(metric, score, best.score)
+    new_total, old_total = (sum(pair[i][metric] * pair[i]["examples"] for pair in pairs) for i in (0, 1))
+    return is_better(metric, new_total, old_total)

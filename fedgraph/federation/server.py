@@ -4,6 +4,7 @@ The message of round r carries the model that round r - 1 made. Clients evaluate
 copy, so a round's line is complete when the next round's replies are in. One last message only evaluates.
 """
 
+import logging
 import secrets
 import time
 from dataclasses import replace
@@ -24,10 +25,13 @@ from fedgraph.federation.messages import Description, Introduction, Joint, Order
 from fedgraph.federation.model_file import ModelFile, state_of
 from fedgraph.federation.opening import describe, pool_scaling
 from fedgraph.federation.plan import RunSettings
-from fedgraph.federation.scoring import improves, score_round
+from fedgraph.federation.scoring import leads, score_round
 from fedgraph.kernels.hashing import stream
 from fedgraph.training.learner import HELD_OUT
+from fedgraph.training.tasks import target_of
 from fedgraph.training.weights import Weights
+
+log = logging.getLogger(__name__)
 
 
 class Journal(Protocol):
@@ -42,7 +46,7 @@ class Journal(Protocol):
 
 
 def is_finished(progress: Progress, settings: RunSettings) -> bool:
-    if progress.open_line is not None or progress.best is None:
+    if progress.evaluated != progress.round:
         return False
     return progress.round >= settings.rounds or _out_of_patience(progress, settings)
 
@@ -55,6 +59,15 @@ def is_over(progress: Progress, settings: RunSettings, delivering: bool) -> bool
 def _out_of_patience(progress: Progress, settings: RunSettings) -> bool:
     best = progress.best
     return bool(best and settings.patience and progress.round - best.round >= settings.patience)
+
+
+def _evaluators(progress: Progress) -> list[str]:
+    return [name for name, one in progress.descriptions.items() if any(map(one.examples.get, HELD_OUT))]
+
+
+def _why_dropped(answers: Answers) -> str:
+    reasons = "".join(f"\n  {name}: {why}" for name, why in answers.dropped.items())
+    return reasons and f"{reasons}\nIf training diverged, lower optimizer.lr."
 
 
 class Server:
@@ -101,6 +114,8 @@ class Server:
         self._aggregator = Aggregator(
             settings.strategy, settings.optimizer, checkpoint.strategy_state, checkpoint.weights
         )
+        if checkpoint.progress.round == settings.rounds != checkpoint.progress.evaluated:
+            checkpoint = replace(checkpoint, progress=replace(checkpoint.progress, open=True))
         self._journal.begin(checkpoint)
         try:
             while not is_finished(checkpoint.progress, settings):
@@ -108,7 +123,7 @@ class Server:
                 self._journal.record(following, lines)
                 checkpoint = following
             if self._delivering and checkpoint.progress.delivery is None:
-                away = replace(order, absent=tuple(fleet.absent([])))
+                away = replace(order, round=checkpoint.progress.round, absent=tuple(fleet.absent([])))
                 delivery = deliver(fleet, away, self._models(checkpoint)[0], checkpoint.best_weights, needed=0)
                 checkpoint = replace(checkpoint, progress=replace(checkpoint.progress, delivery=delivery))
                 self._journal.record(checkpoint, [])
@@ -149,8 +164,11 @@ class Server:
         settings = self._settings
         if settings.rounds and not self._eligible:
             raise InputError("No client has a labelled node in the training split. Check the labels and the split.")
-        if settings.patience and not any(one.examples.get("val") for one in descriptions.values()):
-            raise InputError("patience needs validation data, and no client has any. Set patience=null.")
+        if not any(one.examples.get("val") for one in descriptions.values()):
+            if settings.patience:
+                raise InputError("patience needs validation data, and no client has any. Set patience=null.")
+            log.warning("No client has validation data, so the last round counts as the best.")
+        settings.trainer.check_labels(target_of(self._schema))
         settings.strategy.check(len(self._trainers(1, [])))
 
     def _first_checkpoint(self, run: str, joint: Joint | None, descriptions: dict[str, Description]) -> Checkpoint:
@@ -165,7 +183,9 @@ class Server:
             label_sums=self._label_sums,
             metric=self._settings.task.deciding_metric(self._objective),
             round=0,
-            open_line=None if self._settings.rounds else {"round": 0},
+            line={"round": 0},
+            open=False,
+            evaluated=None,
             last_trained={},
             best=None,
             totals={"seconds": 0.0, "bytes": {"model": 0, "exchange": 0}, "faults": {}},
@@ -183,7 +203,7 @@ class Server:
 
     def _step(self, checkpoint: Checkpoint) -> tuple[Checkpoint, list[dict[str, Any]]]:
         settings, progress = self._settings, checkpoint.progress
-        number, evaluating = progress.round + 1, progress.open_line is not None
+        number, evaluating = progress.round + 1, progress.open
         training = number <= settings.rounds
         answers = self._ask(checkpoint, training, evaluating)
 
@@ -199,10 +219,8 @@ class Server:
         progress = checkpoint.progress
         if training:
             line = {"round": number, "train": answers.training(), **cost}
-            if number % settings.eval.every == 0 or number == settings.rounds:
-                progress = replace(progress, open_line=line)
-            else:
-                lines.append(line)
+            progress = replace(progress, line=line, open=number % settings.eval.every == 0 or number == settings.rounds)
+            lines += [] if progress.open else [line]
         else:
             lines[-1] = account.combine(lines[-1], cost)
         totals = account.combine(progress.totals, account.for_summary(cost, progress.round))
@@ -218,10 +236,9 @@ class Server:
         contents = self._aggregator.configure(number, checkpoint.weights, nodes) if chosen else {}
         model = messages.weight_records(checkpoint.weights)
         order = Order(run=progress.run, plan=self._plan, label_sums=self._label_sums, round=number, evaluate=evaluating)
-        requests = {}
+        requests, evaluators = {}, set(_evaluators(progress) if evaluating else ())
         for name, node in fleet.node_ids.items():
-            evaluates = evaluating and any(progress.descriptions[name].examples.get(split) for split in HELD_OUT)
-            if name in contents or evaluates:
+            if name in contents or name in evaluators:
                 note = messages.note(
                     replace(order, last_trained=progress.last_trained.get(name, 0), absent=tuple(absent))
                 )
@@ -234,26 +251,26 @@ class Server:
 
     def _score(self, checkpoint: Checkpoint, answers: Answers) -> tuple[Checkpoint, dict[str, Any]]:
         """Close the open line with the pooled metrics, and keep the model if it is the best so far."""
-        progress, objective = checkpoint.progress, self._objective
-        scored = score_round(objective, answers.sums)
-        marked = {"estimate": True} if self._settings.eval.estimate else {}
-        line = {**(progress.open_line or {}), "val": scored.val, "test": scored.test, **marked}
-        score, best = scored.val.get(progress.metric), progress.best
-        if (
-            best is None
-            or best.score is None
-            or (score is not None and improves(objective, progress.metric, score, best.score))
-        ):
-            best = Best(round=progress.round, score=score, val=scored.val, test=scored.test, clients=scored.clients())
+        progress = checkpoint.progress
+        without = tuple(name for name in _evaluators(progress) if name not in answers.sums)
+        if answers.dropped and not answers.sums:
+            raise RunError(f"The model of round {progress.round} gives no usable scores.{_why_dropped(answers)}")
+        scored, best = score_round(self._objective, answers.sums), progress.best
+        line = progress.line | {"val": scored.val, "test": scored.test}
+        line |= {"estimate": True} if self._settings.eval.estimate else {}
+        line |= {"evaluated_without": list(without)} if without else {}
+        if leads(scored, best, progress.metric):
+            score, clients = scored.val.get(progress.metric), scored.clients()
+            best = Best(
+                round=progress.round, score=score, val=scored.val, test=scored.test, clients=clients, without=without
+            )
             checkpoint = replace(checkpoint, best_weights=checkpoint.weights)
-        return replace(checkpoint, progress=replace(progress, open_line=None, best=best)), line
+        return replace(checkpoint, progress=replace(progress, open=False, evaluated=progress.round, best=best)), line
 
     def _aggregate(self, checkpoint: Checkpoint, answers: Answers) -> Checkpoint:
         progress, number = checkpoint.progress, checkpoint.progress.round + 1
         if not answers.updates:
-            reasons = "".join(f"\n  {name}: {why}" for name, why in answers.dropped.items())
-            advice = "\nIf training diverged, lower optimizer.lr." if reasons else ""
-            raise RunError(f"Round {number} has no usable update.{reasons}{advice}")
+            raise RunError(f"Round {number} has no usable update.{_why_dropped(answers)}")
         weights = self._aggregator.aggregate(number, checkpoint.weights, list(answers.updates.values()))
         if why := weights.not_finite():
             raise RunError(f"Round {number} diverged: {why}. Lower the learning rate.")

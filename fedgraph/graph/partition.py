@@ -68,7 +68,7 @@ class EdgePart:
 class Partition:
     """`clients` is in name order, and the books' owners index it.
 
-    `partitioning` is a fingerprint that all parts of one split share. Every node fewer than `halo_hops`
+    `partitioning` is a fingerprint of the data and its split. Every node fewer than `halo_hops`
     hops away has all its incoming edges here. `pending` is empty, except in a partition that its owner
     imported alone: there it holds what joining needs, such as the cut edges that the owner listed.
     """

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 
 from fedgraph.errors import InputError
 from fedgraph.graph.book import Book
-from fedgraph.graph.columns import Column, Piece, Text, merge, take
+from fedgraph.graph.columns import Column, Piece, Text, merge, take, to_arrays
 from fedgraph.graph.graph import Edges, Graph, Nodes
 from fedgraph.graph.keys import node_keys
 from fedgraph.graph.partition import EdgePart, NodePart, Partition
@@ -61,6 +62,10 @@ def split(graph: Graph, assignment: Assignment, halo_hops: int = 1) -> Iterator[
     fingerprint = hashlib.sha256(json.dumps(assignment.clients).encode())
     for name, order in orders.items():
         fingerprint.update(graph.keys[name][order].tobytes() + owners[name].tobytes())
+    for columns in [part.columns for part in graph.nodes.values()] + [part.columns for part in graph.edges.values()]:
+        for column in columns.values():
+            for array in to_arrays(column).values():
+                fingerprint.update(zlib.crc32(np.ascontiguousarray(array).data).to_bytes(4))
     for csc in cscs.values():
         fingerprint.update(csc.indptr.data)
         fingerprint.update(csc.sources.data)

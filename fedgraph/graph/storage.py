@@ -173,9 +173,9 @@ def partition_folders(root: Path) -> list[Path]:
 
 
 def open_partitions(root: Path) -> list[Partition]:
-    """Open every partition folder in `root`, in name order."""
+    """Open every partition folder in `root`, in name order. `root` may be a lone one itself."""
     opened: dict[str, Partition] = {}
-    for folder in partition_folders(root):
+    for folder in [root] if (root / MANIFEST).is_file() else partition_folders(root):
         partition = open_partition(folder)
         if opened.setdefault(partition.name, partition) is not partition:
             raise InputError(f"Two folders in {root} hold the partition of {partition.name}. Remove one.")

@@ -41,7 +41,9 @@ class Model(Component):
 
     def build(self, schema: Schema, seed: int) -> Network:
         with seeded(torch.device("cpu"), "weights", seed):
-            return self.network(*self._sizes(schema))
+            network = self.network(*self._sizes(schema))
+        network.module.float()  # whatever the caller made torch's default
+        return network
 
     def standalone(self, schema: Schema) -> torch.nn.Module:
         with seeded(torch.device("cpu"), "weights", 0):

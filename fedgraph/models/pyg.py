@@ -25,7 +25,8 @@ log = logging.getLogger(__name__)
 Factory = TypeVar("Factory", bound=Callable[..., nn.Module])
 
 # Our settings, by the names that constructors give them.
-_SETTINGS = {"hidden_channels": "hidden", "num_layers": "layers"}
+_SETTINGS = {"hidden_channels": "hidden", "hidden_dim": "hidden", "num_layers": "layers"}
+_OUTPUTS = ("out_channels", "num_classes", "out_features", "out_dim", "output_dim")
 _COMMON: dict[str, tuple[Any, Any]] = {"hidden": (Count, 64), "dropout": (Rate, 0.5), "layers": (Count, 2)}
 
 
@@ -86,16 +87,22 @@ def _try_out(model: Model, network: PygNetwork, inputs: int, outputs: int) -> No
             )
 
 
-def _settings_class(name: str, factory: Callable[..., nn.Module]) -> type[Model]:
+def _settings_class(name: str, factory: Callable[..., nn.Module], extra: dict[str, Any]) -> type[Model]:
     parameters = [
         parameter
         for parameter in inspect.signature(factory).parameters.values()
-        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) and parameter.name not in extra
     ]
-    names = [parameter.name for parameter in parameters]
-    if len(names) < 2:
-        raise InputError(f"The model {name} must take the numbers of input and output channels.")
-    sizes = (names[0], "out_channels" if "out_channels" in names else names[1])
+    parameters += [
+        inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=value) for key, value in extra.items()
+    ]
+    free = [
+        one.name for one in parameters if _SETTINGS.get(one.name, one.name) not in _COMMON and one.name not in extra
+    ]
+    output = next((key for key in _OUTPUTS if key in free), free[1] if len(free) > 1 else None)
+    if output is None:
+        raise InputError(f"The model {name} must take the number of its output channels, such as out_channels.")
+    sizes = (None if free[0] == output else free[0], output)  # a lazy module takes no input size
     settings: dict[str, tuple[Any, Any]] = {"name": (str, name), "layers": _COMMON["layers"]}
     passed = {}
     for parameter in parameters:
@@ -105,10 +112,12 @@ def _settings_class(name: str, factory: Callable[..., nn.Module]) -> type[Model]
         if setting in _COMMON:
             kind, usual = _COMMON[setting]
             settings[setting] = (kind, usual if default in (parameter.empty, None) else default)
-        elif default is None or isinstance(default, bool | int | float | str):
+        elif default is None or isinstance(default, bool | int | float | str) or parameter.name in extra:
             settings[setting] = (Any, default)
         elif default is parameter.empty:
-            raise InputError(f"The argument {parameter.name} of the model {name} needs a default.")
+            raise InputError(
+                f"The argument {parameter.name} of the model {name} needs a default. Give one to register_model."
+            )
         else:
             continue
         passed[parameter.name] = setting
@@ -116,7 +125,8 @@ def _settings_class(name: str, factory: Callable[..., nn.Module]) -> type[Model]
     def network(self: Model, inputs: int, outputs: int) -> Network:
         arguments = {parameter: getattr(self, setting) for parameter, setting in passed.items()}
         try:
-            built = PygNetwork(factory(**{sizes[0]: inputs, sizes[1]: outputs}, **arguments))
+            arguments |= {key: size for key, size in zip(sizes, (inputs, outputs), strict=True) if key}
+            built = PygNetwork(factory(**arguments))
             _try_out(self, built, inputs, outputs)
         except InputError:
             raise
@@ -129,18 +139,18 @@ def _settings_class(name: str, factory: Callable[..., nn.Module]) -> type[Model]
     return type(name, (Model,), {"__annotations__": annotations, **defaults, "network": network})
 
 
-def register_model(name: str, factory: Any = None) -> Any:
+def register_model(name: str, factory: Any = None, /, **defaults: Any) -> Any:
     """Make a PyG model available as `model=<name>`. It also works as a decorator.
 
     `factory`, usually a class, takes the number of input channels first, and that of output channels
-    second or as `out_channels`. Its other arguments become settings of the `model` group.
+    second or as `out_channels`. Its other arguments, and any in `defaults`, become settings of the `model` group.
     """
 
     def add(factory: Factory) -> Factory:
         taken = models.load().get(name)
         if not name.isidentifier() or (taken is not None and taken.__module__ != __name__):
             raise InputError(f"{name!r} cannot name a model: it must be an identifier, and not a built-in's name.")
-        models.register(name)(_settings_class(name, factory))
+        models.register(name)(_settings_class(name, factory, defaults))
         return factory
 
     return add if factory is None else add(factory)

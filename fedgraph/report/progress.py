@@ -62,9 +62,11 @@ def outcome(summary: dict[str, Any]) -> str:
         if isinstance(score, float) and name not in _UNSAID
     )
     marked = " (estimated with eval.fanout)" if summary["estimate"] else ""
+    if without := summary.get("evaluated_without"):
+        marked += f" (without {', '.join(without)})"
     sent = summary["bytes"]
     return (
         (f"Test at the best round ({summary['best_round']}){marked}: {scores}.\n" if scores else "No test data.\n")
-        + f"{summary['rounds']} rounds in {summary['seconds']:.1f} s. "
+        + f"{summary['rounds']} round{'s' * (summary['rounds'] != 1)} in {summary['seconds']:.1f} s. "
         + f"Sent {megabytes(sent['model'])} of models and {megabytes(sent['exchange'])} between clients."
     )

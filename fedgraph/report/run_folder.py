@@ -86,30 +86,29 @@ class RunFolder:
             if not self.path.exists():
                 stack.callback(self._remove_if_empty)
             stack.enter_context(locked(self.path))
-            if self._resume and (self.path / CHECKPOINT).exists():
-                self.checkpoint = Checkpoint.load(self.path / CHECKPOINT)
-                if (done := self.checkpoint.progress.round) > self._settings.rounds:
-                    raise InputError(
-                        f"{self.path} has trained {done} rounds, more than rounds={self._settings.rounds}."
-                    )
-            elif self._resume and (self.path / BEST).exists():
-                raise InputError(
-                    f"{self.path} has lost its checkpoint. Start from its model with init= and another out=."
-                )
-            elif not (self._overwrite or (self._resume and (self.path / CONFIG).exists())) and any(
-                (self.path / name).exists() for name in _CONTENTS
-            ):
-                raise InputError(
-                    f"{self.path} already holds a run. Choose another out=, continue it with resume=true, "
-                    "or replace it with overwrite=true."
-                )
-            elif (self.path / CLIENTS).exists() and not (self.path / CONFIG).exists():
-                raise InputError(f"{self.path} holds a folder named {CLIENTS} that no run wrote. Choose another out=.")
+            self._inspect()
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
+
+    def _inspect(self) -> None:
+        """Only a run's own files are ever replaced. One that never finished a round holds nothing to lose."""
+        path, found = self.path, [name for name in _CONTENTS if (self.path / name).exists()]
+        if found and stored_config(path) is None:
+            raise InputError(f"{path} holds {found[0]}, which no run wrote. Choose another out=.")
+        if self._resume and CHECKPOINT in found:
+            self.checkpoint = Checkpoint.load(path / CHECKPOINT)
+            if (done := self.checkpoint.progress.round) > self._settings.rounds:
+                raise InputError(f"{path} has trained {done} rounds, more than rounds={self._settings.rounds}.")
+        elif self._resume and BEST in found:
+            raise InputError(f"{path} has lost its checkpoint. Start from its model with init= and another out=.")
+        elif not self._overwrite and {CHECKPOINT, BEST, LAST} & set(found):
+            raise InputError(
+                f"{path} already holds a run. Choose another out=, continue it with resume=true, "
+                "or replace it with overwrite=true."
+            )
 
     def begin(self, checkpoint: Checkpoint) -> None:
         progress = checkpoint.progress

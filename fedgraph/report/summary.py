@@ -45,6 +45,7 @@ def summarise(progress: Progress, estimate: bool, problem: BaseException | None)
         "best_round": best.round if best else None,
         "metric": progress.metric,
         "estimate": estimate,
+        **({"evaluated_without": list(best.without)} if best and best.without else {}),
         "seconds": totals["seconds"],
         "val": best.val if best else {},
         "test": best.test if best else {},

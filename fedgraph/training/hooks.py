@@ -61,7 +61,10 @@ def register_hook(name: str) -> Callable[[H], H]:
 def make_hook(name: str) -> Hook:
     if name not in _registered:
         raise InputError(f"The hook {name} is not registered on this machine. Load its file with plugins=[FILE].")
-    return _registered[name]()
+    try:
+        return _registered[name]()
+    except TypeError as error:
+        raise InputError(f"The hook {name} cannot be made without arguments: {error}") from None
 
 
 class Proximal(Hook):

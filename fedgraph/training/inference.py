@@ -13,8 +13,9 @@ from fedgraph.exchange.protocol import DEGREE
 from fedgraph.graph.columns import size_of, spec_of
 from fedgraph.graph.schema import FEATURES
 from fedgraph.kernels.relabel import KeyTable
+from fedgraph.models import Model
 from fedgraph.models.block import Block
-from fedgraph.models.layered import LayeredNetwork
+from fedgraph.models.layered import LayeredModel, LayeredNetwork
 from fedgraph.models.sparse import as_input, tensor
 from fedgraph.sampling.batch import MiniBatch, SampledEdges
 from fedgraph.sampling.neighbor import Fanout, Remembered, fetch_columns, per_hop, sample
@@ -32,6 +33,11 @@ class Evaluation(Settings):
     @property
     def estimate(self) -> bool:
         return self.fanout != -1 if isinstance(self.fanout, int) else set(self.fanout) != {-1}
+
+
+def check_embeddings(model: Model) -> None:
+    if not isinstance(model, LayeredModel) or model.layers < 2:
+        raise InputError("embeddings=true needs a built-in model with at least two layers.")
 
 
 class Inferred(NamedTuple):
@@ -64,8 +70,6 @@ class Inference:
     @torch.no_grad()
     def run(self, embed: bool = False) -> Inferred:
         bench, network = self._bench, self._bench.network
-        if embed and not (isinstance(network, LayeredNetwork) and bench.hops > 1):
-            raise InputError("embeddings=true needs a built-in model with at least two layers.")
         network.module.eval()
         if self._structure is None or not self._structure.complete:
             self._structure = sample(

@@ -23,7 +23,9 @@ _SUMS_A_NAME = {"class": 1, "multilabel": 2, "regression": 3}
 
 def target_of(schema: Schema) -> Target:
     if schema.target is None:
-        raise InputError("task=node needs labels, and the graph has none. Set data.label, or data.y on a PyG graph.")
+        raise InputError(
+            "task=node needs labels, and the graph has none. Give data.nodes with a data.label column, or data.y."
+        )
     return schema.target
 
 

@@ -90,6 +90,16 @@ def test_a_run_is_never_overwritten_unasked(command, tmp_path):
     assert len(lines_of("a (1)")) == 2 and (tmp_path / "a (1)/notes.txt").exists()
 
 
+def test_a_users_own_files_and_runs_are_never_replaced(command, tmp_path, parts):
+    for name in ("config.yaml", "clients"):
+        (tmp_path / f"has-{name}").mkdir()
+        (tmp_path / f"has-{name}" / name).write_text("a: 1")
+        assert "Choose another out=" in command("simulate", *SMALL, f"out=has-{name}", "overwrite=true", status=2)
+        assert (tmp_path / f"has-{name}" / name).read_text() == "a: 1"
+    command("simulate", *SMALL, "out=run")
+    assert "holds a run" in command("client", f"folder={parts}/client-0", "insecure=true", "out=run", status=2)
+
+
 def test_partitions_are_replaced_only_when_asked(command, tmp_path):
     command("partition", "data.nodes=60", "clients=4")
     assert "overwrite=true" in command("partition", "data.nodes=60", status=2)

@@ -8,7 +8,6 @@ import pytest
 
 from tests.docker.stage import Stage, resolve
 from tests.processes import REPOSITORY, lines_of, summary_of
-from tests.wheel import wheel  # noqa: F401
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs all of 127.0.0.0/8, and GNU chown")
 
@@ -16,7 +15,7 @@ OWNER = {"FEDGRAPH_UID": os.getuid(), "FEDGRAPH_GID": os.getgid()}
 
 
 @pytest.fixture
-def stage(wheel, processes, tmp_path):  # noqa: F811
+def stage(wheel, processes, tmp_path):
     shutil.copytree(REPOSITORY / "docker", tmp_path / "docker", ignore=shutil.ignore_patterns("runs"))
     return Stage(wheel, processes)
 

@@ -1,6 +1,7 @@
 """Tables in, predictions out: in one set, and imported by each owner apart."""
 
 import csv
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -43,7 +44,7 @@ def write(folder, nodes, edges, owner=None):
 def read(*paths):
     rows = []
     for path in paths:
-        with open(path, newline="") as file:  # noqa: PTH123
+        with Path(path).open(newline="") as file:
             rows += list(csv.DictReader(file))
     return rows
 

@@ -207,3 +207,36 @@ def test_a_client_takes_only_plain_settings_and_goes_on(parts, tmp_path):
     with pytest.raises(CallError, match="not a Flower message"):
         client.desk.submit(SERVER, b"\xff\xff").result(60)
     assert messages.read_note(reply().content, messages.Description).nodes == 100
+
+
+def test_patience_is_judged_only_on_evaluated_rounds(simulate):
+    simulate("eval.every=5", "patience=3", "rounds=10")
+    assert summary_of("run")["rounds"] == summary_of("run")["best_round"] == 10
+
+
+def test_a_run_cut_short_on_resuming_evaluates_its_last_round(simulate, command, parts, tmp_path):
+    (tmp_path / "broken").touch()
+    simulate(PLUGIN, "hooks=[interrupt]", "eval.every=5", "threads=1", status=1)
+    assert "Leave that out" in command("simulate", "resume=true", "out=run", "experiment=fedgcn", status=2)
+    command("simulate", PLUGIN, "resume=true", "rounds=3", f"data.root={parts}", "out=run")
+    assert [(line["round"], "val" in line) for line in lines_of("run")] == [(1, False), (2, False), (3, True)]
+    assert "threads: 1" in (tmp_path / "run/config.yaml").read_text()
+
+
+def test_scores_that_lack_a_client_are_marked(simulate, tmp_path):
+    (tmp_path / "broken").touch()
+    simulate(PLUGIN, "hooks=[interrupt]", "round.quorum=0.6", "rounds=4", "task.metric=loss")
+    assert [line.get("evaluated_without") for line in lines_of("run")] == [None, None, ["client-1"], None]
+    assert summary_of("run")["best_round"] == 4 and "evaluated_without" not in summary_of("run")
+
+
+def test_a_run_that_diverges_fails(simulate):
+    assert "lower optimizer.lr" in simulate("optimizer=sgd", "optimizer.lr=1e30", "rounds=1", status=1)
+
+
+def test_changed_labels_are_refused_on_resuming(tmp_path):
+    data = random_data()
+    fedgraph.simulate(data, rounds=1, out=tmp_path, quiet=True)
+    data.y = data.y.flip(0)
+    with pytest.raises(fedgraph.InputError, match="same data"):
+        fedgraph.simulate(data, rounds=2, resume=True, out=tmp_path, quiet=True)

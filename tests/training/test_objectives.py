@@ -10,9 +10,9 @@ from scipy.special import expit, softmax
 from sklearn import metrics
 
 from fedgraph.errors import InputError, RunError
-from fedgraph.federation.scoring import improves, score_round
+from fedgraph.federation.scoring import score_round
 from fedgraph.graph.schema import NODE, Schema, Target
-from fedgraph.training.objectives import flaw
+from fedgraph.training.objectives import flaw, is_better
 from fedgraph.training.objectives.regression import moments
 from fedgraph.training.tasks import NodeTask
 
@@ -190,7 +190,7 @@ def test_regression_is_normalised_and_scored_in_the_users_units():
     assert (loss.item(), scores["loss"]) == pytest.approx((expected, expected), rel=1e-5)
     assert outputs.grad.isfinite().all() and not outputs.grad[:50, 1].any()
     assert objective.predictions(outputs, {})["prediction_b"] == pytest.approx(values[:, 1])
-    assert improves(objective, "rmse", 1, 2) and not improves(objective, "mae", 2, 1)
+    assert is_better("rmse", 1, 2) and not is_better("mae", 2, 1)
 
 
 def test_a_constant_regression_label_keeps_its_units():

@@ -9,6 +9,7 @@ from fedgraph.files import folder_name, make_folder
 from fedgraph.graph.storage import open_partition
 from fedgraph.report.predictions import ClientResults
 from fedgraph.report.prometheus import serve_client_metrics
+from fedgraph.report.run_folder import CONFIG, METRICS
 from fedgraph.settings import Settings, pick
 from fedgraph.training.hardware import Hardware
 
@@ -27,6 +28,8 @@ def run(job: Job) -> None:
     state = Path(str(job.config["out"] or Path("runs", folder_name(partition.name)))).expanduser()
     if state.resolve().is_relative_to(folder.resolve()):
         raise InputError(f"A partition is read-only, so the state folder {state} must lie outside it. Set out=.")
+    if (state / CONFIG).exists() and (state / METRICS).exists():
+        raise InputError(f"{state} holds a run, whose model a client would replace. Choose another out=.")
     make_folder(state)
     client = Client(partition, joining.allowed, hardware, state, durable=True, results=results)
     if job.config["metrics"]:

@@ -24,16 +24,20 @@ def _partitions(job: Job, splitting: Splitting, data: Any) -> list[Partition]:
         if job.mentions("clients") and splitting.clients not in (None, len(partitions)):
             raise InputError(f"clients={splitting.clients}, but {source.root} holds {len(partitions)} partitions.")
         return partitions
-    given = isinstance(source, GivenGraph) and data is not None
-    graph = source.prepare(from_pyg(data), splitting.seed) if given else source.load(splitting.seed)  # type: ignore[attr-defined]
+    if isinstance(source, GivenGraph) and data is not None:
+        graph = source.prepare(from_pyg(data), splitting.seed)
+    else:
+        graph = source.load(splitting.seed)
     return list(splitting.partition.split(graph, splitting.clients, splitting.seed))
 
 
 def run(job: Job, data: Any = None) -> dict[str, Any]:
     """`data` is the PyG graph of a Python call."""
     with open_run(job) as opened:
-        hardware, folder = pick(Hardware, opened.config), opened.folder
-        partitions = _partitions(job, pick(Splitting, opened.config), data)
+        hardware, folder, splitting = pick(Hardware, opened.config), opened.folder, pick(Splitting, opened.config)
+        partitions = _partitions(job, splitting, data)
+        if isinstance(splitting.data, Partitions):
+            del opened.config["partition"]
         opened.config["clients"] = len(partitions)
         simulate(partitions, opened.settings, hardware, folder, opened.start, folder.path / CLIENTS)
         return folder.summary | {"out": str(folder.path)}

@@ -5,6 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
+from fedgraph.graph.schema import Target
 from fedgraph.registry import Component, Registry
 from fedgraph.settings import Count
 from fedgraph.training.workbench import Prepared, Workbench
@@ -26,6 +27,9 @@ class Trainer(Component):
 
     def check(self, hops: int) -> None:
         """Raise `InputError` if the settings do not fit a model of this depth."""
+
+    def check_labels(self, target: Target) -> None:
+        """Raise `InputError` if the settings do not fit these labels."""
 
     def loader(self, bench: Workbench, examples: np.ndarray) -> Loader:
         raise NotImplementedError

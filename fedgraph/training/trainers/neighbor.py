@@ -6,6 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from fedgraph.errors import InputError
+from fedgraph.graph.schema import Target
 from fedgraph.kernels.hashing import shuffled, stream
 from fedgraph.models.sparse import tensor
 from fedgraph.sampling.batch import MiniBatch
@@ -34,11 +35,13 @@ class Neighbor(Trainer):
     def check(self, hops: int) -> None:
         per_hop(self.fanout, hops, "trainer.fanout")
 
-    def loader(self, bench: Workbench, examples: np.ndarray) -> Loader:
-        if self.balance and (kind := target_of(bench.asker.partition.schema).kind) != "class":
+    def check_labels(self, target: Target) -> None:
+        if self.balance and target.kind != "class":
             raise InputError(
-                f"trainer.balance needs one class a node, and these labels are of the kind {kind}. Leave it out."
+                f"trainer.balance needs one class a node, and these labels are of the kind {target.kind}. Leave it out."
             )
+
+    def loader(self, bench: Workbench, examples: np.ndarray) -> Loader:
         return _Sampled(self, bench, examples)
 
 
