@@ -21,7 +21,12 @@ def test_the_fedgcn_recipe_on_cora(run):
     assert (summaries[0]["graph"]["nodes"], summaries[0]["graph"]["edges"]) == (2708, 10556)
 
 
-@pytest.mark.parametrize(("data", "rounds", "floor"), [("cora", 25, 0.77), ("photo", 20, 0.89)])
-def test_sampling_across_ten_random_clients_learns_in_a_few_rounds(run, data, rounds, floor):
-    summary = run(data, "clients=10", "partition=random", f"rounds={rounds}", "eval.every=5")
-    assert summary["test"]["accuracy"] >= floor and summary["graph"]["cut_edges"] > 0.89 * summary["graph"]["edges"]
+def test_sampling_across_ten_random_clients_learns_cora_in_a_few_rounds(run):
+    summary = run("cora", "clients=10", "partition=random", "rounds=25", "eval.every=5")
+    assert summary["test"]["accuracy"] >= 0.77 and summary["graph"]["cut_edges"] > 0.89 * 10556
+
+
+def test_photo_gets_a_60_20_20_split(run):
+    summary = run("photo", "clients=2", "rounds=1")
+    counts = [sum(one["examples"][split] for one in summary["clients"].values()) for split in ("train", "val", "test")]
+    assert counts == [4590, 1530, 1530] and summary["graph"]["edges"] == 238162

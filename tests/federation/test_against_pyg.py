@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
 from torch_geometric import nn as pyg
+from torch_geometric.data import Data
 
 import fedgraph
 from tests.graphs import random_data
@@ -83,7 +84,7 @@ def test_evaluation_and_predictions_are_exact_in_chunks_of_any_size(tmp_path, mo
         assert summary[split]["accuracy"] == pytest.approx((outputs.argmax(1) == data.y)[mask].float().mean().item())
     assert summary["val"]["accuracy"] == max(line["val"]["accuracy"] for line in lines_of(run))
 
-    fedgraph.predict(data, run=run, out=table, quiet=True)
+    fedgraph.predict(Data(data.x, data.edge_index), run=run, out=table, quiet=True)
     predictions = pl.read_parquet(table)
     assert predictions["id"].to_list() == list(range(60))
     np.testing.assert_allclose(predictions.select("^probability_.*$").to_numpy(), outputs.softmax(1), atol=1e-5)

@@ -23,6 +23,7 @@ from fedgraph.federation.simulation import simulate_predictions
 from fedgraph.graph.graph import Graph
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.partitioners.column import ByColumn
+from fedgraph.graph.schema import LABEL, SPLIT, Target
 from fedgraph.graph.splitting import Assignment, split
 from fedgraph.report.predictions import check_suffix, write_predictions
 from fedgraph.report.run_folder import stored_config
@@ -94,8 +95,7 @@ def _data_settings(job: Job, stored: dict[str, Any]) -> dict[str, Any]:
 def _as_trained(graph: Graph, stored: dict[str, Any], model: ModelFile, seed: int) -> Assignment | None:
     """The owners for a model that never saw a cut edge, so that it sees none now."""
     reader, nodes = stored.get("data", {}).get("reader"), next(iter(graph.nodes.values()))
-    # A run on partition folders stores a partitioner that it did not use.
-    splitting = pick(Splitting, stored) if "partition" in stored and reader != "partitions" else None
+    splitting = pick(Splitting, stored) if "partition" in stored else None
     if splitting and not (reader == "tables" and isinstance(splitting.partition, ByColumn)):
         return splitting.partition.assign(graph, splitting.clients, seed)
     if nodes.owner_names:
@@ -103,6 +103,12 @@ def _as_trained(graph: Graph, stored: dict[str, Any], model: ModelFile, seed: in
     if len(model.clients) > 1:
         log.warning("The model was trained with exchange=none. This data names no owners, so all its edges are used.")
     return None
+
+
+def _leave_unlabelled(graph: Graph, target: Target) -> None:
+    graph.target, nodes = target, graph.nodes[target.node_type]
+    blank = np.full(len(nodes), -1) if target.kind == "class" else np.full((len(nodes), len(target.names)), np.nan)
+    nodes.columns |= {LABEL: blank, SPLIT: np.zeros(len(nodes), np.uint8)}
 
 
 def _partitions(job: Job, stored: dict[str, Any], model: ModelFile, plan: Plan, data: Any) -> list[Partition]:
@@ -117,6 +123,8 @@ def _partitions(job: Job, stored: dict[str, Any], model: ModelFile, plan: Plan, 
         graph = source.prepare(from_pyg(data), plan.seed) if data is not None else source.load(plan.seed)
     else:
         graph = source.load(plan.seed)
+    if graph.target is None and (target := model.schema.target) and target.node_type in graph.nodes:
+        _leave_unlabelled(graph, target)
     if plan.exchange.name == NONE and (assignment := _as_trained(graph, stored, model, plan.seed)):
         return list(split(graph, assignment))
     # With cut edges, one owner gets the answers that any number would.
@@ -145,10 +153,8 @@ def run(job: Job, data: Any = None) -> None:
     stored = (stored_config(path) if path.is_dir() else None) or {}
     if out.resolve() in {Path(str(value)).resolve() for value in _data_settings(job, stored).values()}:
         raise InputError(f"out={out} is one of the input tables. Choose another out=.")
-    partitions, results = (
-        _partitions(job, stored, model, plan, data),
-        _Collected(parse(bool, config["embeddings"], "embeddings")),
-    )
+    results = _Collected(parse(bool, config["embeddings"], "embeddings"))
+    partitions = _partitions(job, stored, model, plan, data)
     with tempfile.TemporaryDirectory() as state:
         simulate_predictions(partitions, plan, rules, hardware, model, results, Path(state))
     count = write_predictions(out, [results.parts[folder] for folder in sorted(results.parts)])
