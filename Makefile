@@ -8,7 +8,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable '.[dev]'
 	@# Compiles the kernels, so that the first run does not have to.
 	$(BIN)/fedgraph simulate data.nodes=100 rounds=1 out=.venv/first-run overwrite=true >/dev/null
 	touch $@
