@@ -115,7 +115,7 @@ class ChannelGrid(Grid):
         except (CallError, WireError) as error:
             if isinstance(error, CallError) and error.passing:
                 sent.future = None
-                return None
+                return self._reply(sent, set())  # it expires, or is sent again at the next pull
             return Message(Error(RunError.status, f"The message failed: {error}."), reply_to=sent.message)
         # The envelope is ours to write: a client cannot answer in another's name.
         return Message(reply.error if reply.has_error() else reply.content, reply_to=sent.message)

@@ -164,7 +164,7 @@ class Cable:
 def test_frozen_cut_off_and_dead_clients_are_missed_and_named(start, command, processes, parts, tmp_path):
     command("simulate", "data=partitions", f"data.root={parts}", "rounds=1")  # compiles the kernels, in no deadline
     rules = ("round.quorum=0.6", "round.timeout=10", "exchange.timeout=2", "exchange.on_failure=skip")
-    cable, holds = Cable(processes.address), {r: pause(tmp_path, "client-0", r) for r in (2, 4, 6, 8, 10, 12)}
+    cable, holds = Cable(processes.address), {r: pause(tmp_path, "client-0", r) for r in (2, 4, 8, 10, 14, 16)}
     server = start("server", "rounds=20", "hooks=[pause]", *rules)
     clients = [start("client-0"), start("client-1"), start("client-2", f"address={cable.address}")]
 
@@ -188,7 +188,7 @@ def test_frozen_cut_off_and_dead_clients_are_missed_and_named(start, command, pr
     printed, summary = server.exits(1), summary_of("deployed")
     assert "needs 2 of 3 clients" in printed and "The server stopped the run" in clients[0].exits(1)
     missed = summary["faults"]["missed"]
-    assert {3, 4, 11, 12} <= set(missed["client-1"]) and {7, 8} <= set(missed["client-2"])
+    assert {3, 4, 15, 16} <= set(missed["client-1"]) and {9, 10} <= set(missed["client-2"])
     assert summary["status"] == "failed" and set(summary["faults"]["skipped_nodes"]) >= {"client-1", "client-2"}
     counts = [line["train"]["clients"] for line in lines_of("deployed")]
-    assert counts[0] == counts[4] == counts[8] == 3  # each came back
+    assert 3 in counts[4:7] and 3 in counts[10:13]  # each came back
