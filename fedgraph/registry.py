@@ -20,6 +20,12 @@ class Component(Settings):
 
     name: str
 
+    def check_with(self, run: Any) -> None:
+        """Raise `InputError` if this option does not combine with the run's other settings.
+
+        `run` is a `Plan`, or a `RunSettings` wherever the strategy is known.
+        """
+
 
 C = TypeVar("C", bound=Settings)
 K = TypeVar("K", bound=type)

@@ -1,9 +1,11 @@
 """Small graphs, and clients that can sample from them. A node's features are its id, so a wrong row shows."""
 
 import threading
+from pathlib import Path
 
 import numpy as np
 
+from fedgraph.cli import jobs
 from fedgraph.exchange import FeatureExchange
 from fedgraph.exchange.asker import Asker
 from fedgraph.exchange.gate import Gate
@@ -14,6 +16,10 @@ from fedgraph.graph.columns import SparseRows
 from fedgraph.graph.graph import Edges, Graph, Nodes
 from fedgraph.graph.schema import EDGE, NODE, Target
 from fedgraph.graph.splitting import Assignment, split
+from fedgraph.settings import pick
+from fedgraph.training.hardware import Hardware
+from fedgraph.training.learning import Learning
+from fedgraph.training.workbench import Site
 from fedgraph.transport.channel import Desk
 from fedgraph.transport.local import LocalChannel
 
@@ -82,6 +88,14 @@ class Network:
     def __exit__(self, *_):
         for desk in self.desks.values():
             desk.close()
+
+
+def bench_for(partition, *overrides):
+    """The workbench of a lone client, with the settings of `fedgraph simulate`."""
+    (job,) = jobs.expand("simulate", ["exchange=none", *overrides])
+    owner, hardware = Owner(partition, Gate(partition.name, [])), pick(Hardware, job.config)
+    site = Site(partition, owner, None, Tally(), hardware, Path("unused"), False, threading.Event())
+    return pick(Learning, job.config).workbench(site)
 
 
 def dense(column):

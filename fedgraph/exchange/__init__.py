@@ -1,6 +1,6 @@
 """Both ends of the peer protocol: the owner's gate and service, and the asker's stubs and cache."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from fedgraph.graph.partition import Partition
 from fedgraph.registry import Component, Registry
@@ -9,6 +9,9 @@ from fedgraph.settings import Seconds
 
 class Exchange(Component):
     """What travels between clients in a run. Its name is the consent that each client must give."""
+
+    # Whether clients compute together, so that all of them must be sent every message of the server.
+    in_step: ClassVar[bool] = False
 
     @property
     def skips(self) -> bool:
@@ -24,6 +27,8 @@ exchanges: Registry[Exchange] = Registry("exchange", __name__)
 
 NONE = "none"
 FEATURES = "features"
+ACTIVATIONS = "activations"
+AGGREGATES = "aggregates"
 
 
 @exchanges.register(NONE)
@@ -32,9 +37,8 @@ class NoExchange(Exchange):
         return partition.without_cut_edges()
 
 
-@exchanges.register(FEATURES)
-class FeatureExchange(Exchange):
-    """Peers are asked for neighbours and feature rows. A call is retried for up to `timeout` seconds."""
+class CallingExchange(Exchange):
+    """An exchange in which peers call each other. A call is retried for up to `timeout` seconds."""
 
     timeout: Seconds
     on_failure: Literal["fail", "skip"]
@@ -42,3 +46,8 @@ class FeatureExchange(Exchange):
     @property
     def skips(self) -> bool:
         return self.on_failure == "skip"
+
+
+@exchanges.register(FEATURES)
+class FeatureExchange(CallingExchange):
+    """Peers are asked for neighbours and feature rows."""

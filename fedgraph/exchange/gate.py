@@ -2,16 +2,18 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from fedgraph.exchange import FEATURES, NONE
+import numpy as np
+
+from fedgraph.exchange import NONE
 from fedgraph.transport.channel import CallError, Fault
 
-SAMPLE, PULL, MEET, ROUND = "sample", "pull", "meet", "round"
+ROUND = "round"
 
-# The consent that each kind of payload needs, whether it asks or answers. Joining a run is the consent
-# to answer its server.
-CONSENT = {SAMPLE: FEATURES, PULL: FEATURES, MEET: FEATURES, ROUND: NONE}
+# For each kind of payload, the exchanges of which a client must allow one, whether it asks or answers. Services
+# add their own kinds. Joining a run is the consent to answer its server.
+CONSENT: dict[str, tuple[str, ...]] = {ROUND: (NONE,)}
 
 
 class Gate:
@@ -21,16 +23,19 @@ class Gate:
         self._sent: Counter[tuple[str, str]] = Counter()
         self._lock = threading.Lock()
 
-    def require(self, consent: str) -> None:
-        if consent not in self._allowed:
+    def require(self, consent: str, *alternatives: str) -> None:
+        if self._allowed.isdisjoint([consent, *alternatives]):
             raise CallError(
                 Fault.FORBIDDEN,
                 f"{self.name} does not allow exchange={consent}. "
                 f"Start that client with allow={consent}, or the server with exchange=none.",
             )
 
+    def disclose(self, kind: str, peer: str, node_type: str, keys: np.ndarray, columns: Sequence[str]) -> None:
+        """Called before something about these own nodes leaves for `peer` in a payload of the kind `kind`."""
+
     def release(self, kind: str, recipient: str, payload: bytes) -> bytes:
-        self.require(CONSENT[kind])
+        self.require(*CONSENT[kind])
         with self._lock:
             self._sent[recipient, kind] += len(payload)
         return payload

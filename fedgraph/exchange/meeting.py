@@ -10,17 +10,22 @@ import numpy as np
 
 from fedgraph.data.tables.offers import answer_offer, make_offer, read_answer, read_offer
 from fedgraph.errors import FedgraphError
-from fedgraph.exchange.gate import MEET
+from fedgraph.exchange import ACTIVATIONS, AGGREGATES, FEATURES
 from fedgraph.exchange.peers import Peers
+from fedgraph.exchange.services import Visit, service
 from fedgraph.graph.partition import Partition
 from fedgraph.transport.wire import Packet, WireError
 
 Arrays = dict[str, np.ndarray]
 
+MEET = "meet"
+
 _ANSWER = "unknown"
 
 
-def answer_meeting(imported: Partition, peer: str, request: Packet) -> Packet:
+@service(MEET, FEATURES, ACTIVATIONS, AGGREGATES)
+def _serve(visit: Visit, request: Packet) -> Packet:
+    imported, peer = visit.stored, visit.peer
     try:
         return Packet({}, answer_offer(imported, peer, request.arrays) | make_offer(imported, peer))
     except FedgraphError as error:

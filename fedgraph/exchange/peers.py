@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from fedgraph.errors import InputError, RunError
-from fedgraph.exchange import FeatureExchange
+from fedgraph.exchange import CallingExchange
 from fedgraph.exchange.gate import Gate
 from fedgraph.exchange.tally import Tally
+from fedgraph.graph.views import WHOLE, View
 from fedgraph.transport.channel import CallError, Channel, Fault
 from fedgraph.transport.wire import Packet, WireError, decode, encode
 
@@ -32,11 +33,18 @@ class Call:
 
 
 class Peers:
-    """`stopping` ends retries when the client shuts down."""
+    """`stopping` ends retries when the client shuts down. Owners answer from `view` of their partitions."""
 
     def __init__(
-        self, channel: Channel, gate: Gate, settings: FeatureExchange, tally: Tally, stopping: threading.Event
+        self,
+        channel: Channel,
+        gate: Gate,
+        settings: CallingExchange,
+        tally: Tally,
+        stopping: threading.Event,
+        view: View = WHOLE,
     ) -> None:
+        self._view = {} if view == WHOLE else {"view": view.plain()}
         self._channel, self._gate, self._settings, self._stopping = channel, gate, settings, stopping
         self.tally = tally
         self._down: set[str] = set()
@@ -48,7 +56,8 @@ class Peers:
         self._down = set(absent) if self._settings.skips else set()
 
     def start(self, peer: str, request: Packet) -> Call:
-        call = Call(peer, request.fields["kind"], encode(request), time.monotonic() + self._settings.timeout)
+        payload = encode(Packet(request.fields | self._view, request.arrays))
+        call = Call(peer, request.fields["kind"], payload, time.monotonic() + self._settings.timeout)
         if peer not in self._down:
             self._send(call)
         return call

@@ -9,9 +9,9 @@ from flwr.app import Message
 from fedgraph.federation import account, messages
 from fedgraph.federation.aggregation import Contribution
 from fedgraph.federation.fleet import Replies
-from fedgraph.training.learner import HELD_OUT
 from fedgraph.training.objectives import Sums, flaw
 from fedgraph.training.weights import Weights
+from fedgraph.training.workbench import HELD_OUT
 from fedgraph.transport.wire import WireError
 
 log = logging.getLogger(__name__)

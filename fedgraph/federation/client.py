@@ -11,12 +11,10 @@ from typing import Any, Protocol
 
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
-from torch import nn
 
 from fedgraph.data.tables.joining import scaling_sums
 from fedgraph.errors import FedgraphError, InputError, RunError
-from fedgraph.exchange import FeatureExchange
-from fedgraph.exchange.asker import Asker
+from fedgraph.exchange import CallingExchange
 from fedgraph.exchange.gate import ROUND, Gate
 from fedgraph.exchange.owner import Owner
 from fedgraph.exchange.peers import Peers
@@ -37,6 +35,7 @@ from fedgraph.training.inference import check_embeddings
 from fedgraph.training.learner import Learner
 from fedgraph.training.prediction import Predictions
 from fedgraph.training.weights import Weights
+from fedgraph.training.workbench import Site, Workbench
 from fedgraph.transport.channel import SERVER, CallError, Channel, Desk
 from fedgraph.transport.wire import WireError
 
@@ -64,7 +63,7 @@ class _Session:
     learner: Learner
     peers: Peers | None
     state: ClientState
-    module: nn.Module
+    bench: Workbench
     blank: Weights
 
 
@@ -163,8 +162,8 @@ class Client:
         description = Description(
             nodes=sum(nodes.own for nodes in partition.nodes.values()),
             edges_from={name: count for name, count in counts if count},
-            examples={split: len(plan.task.examples(partition, split)) for split in SPLITS},
-            label_sums=tuple(plan.task.label_sums(partition)),
+            examples={split: len(plan.task.examples(plan, partition, split)) for split in SPLITS},
+            label_sums=tuple(plan.task.label_sums(plan, partition)),
             joined=self._membership.counts if self._membership else {},
         )
         return messages.note(description)
@@ -176,6 +175,7 @@ class Client:
         self.tally.take()
         if session.peers is not None:
             session.peers.begin_round(order.round, order.absent)
+        session.bench.begin(order.delivery.round + 1 if order.delivery else order.round, order.best_round)
         return session, weights
 
     def _predict(self, message: Message, order: Order, plan: Plan) -> Records:
@@ -186,7 +186,7 @@ class Client:
             self._graph(order),
             self._run_folder(order),
         )
-        number, val, state = order.delivery.round, order.delivery.val, state_of(session.module, weights)
+        number, val, state = order.delivery.round, order.delivery.val, state_of(session.bench.network.module, weights)
         model = ModelFile(order.plan, partition.clients, partition.schema, order.label_sums, number, val, state)
         self._results.keep_model(folder, model)
         flag = session.peers is not None and plan.exchange.skips
@@ -248,20 +248,21 @@ class Client:
         return self._folder / folder_name(f"run-{order.run:.64}")
 
     def _peers(self, plan: Plan) -> Peers | None:
-        if not isinstance(plan.exchange, FeatureExchange):
+        if not isinstance(plan.exchange, CallingExchange):
             return None
         assert self.channel is not None
-        return Peers(self.channel, self.gate, plan.exchange, self.tally, self._stopping)
+        view = plan.task.view(plan, self.partition.schema)
+        return Peers(self.channel, self.gate, plan.exchange, self.tally, self._stopping, view)
 
     def _session_for(self, order: Order, plan: Plan) -> _Session:
         identity = (order.run, order.plan, order.label_sums)
         if self._session is None or self._session.identity != identity:
             self._session, partition, hardware = None, self._graph(order), self._hardware
             hardware.use_threads(len(partition.clients))
-            network, peers = plan.model.build(partition.schema, plan.seed), self._peers(plan)
-            asker = Asker(plan.exchange.visible(partition), peers, network.columns, int(hardware.cache_mb * 2**20))
-            objective = plan.task.objective(partition.schema, order.label_sums)
-            learner = Learner(plan, network, objective, asker, hardware.torch_device(), self._stopping)
-            state = ClientState(self._run_folder(order), self._durable)
-            self._session = _Session(identity, learner, peers, state, network.module, Weights.of(network.module))
+            peers, folder = self._peers(plan), self._run_folder(order)
+            site = Site(partition, self._owner, peers, self.tally, hardware, folder, self._durable, self._stopping)
+            bench = plan.workbench(site)
+            learner = Learner(bench, plan.task.objective(partition.schema, order.label_sums))
+            state = ClientState(folder, self._durable)
+            self._session = _Session(identity, learner, peers, state, bench, Weights.of(bench.network.module))
         return self._session

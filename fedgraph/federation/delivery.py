@@ -47,7 +47,7 @@ def predict_only(
     if absent and not plan.exchange.skips:
         raise InputError(f"{', '.join(sorted(absent))} is away. To score without it, set exchange.on_failure=skip.")
     needed = 1 if plan.exchange.skips else len(fleet.node_ids)
-    weights = model.weights_for(plan.model.build(model.schema, plan.seed).module, plan.model.name, model.schema)
+    weights = model.weights_for(plan.network(model.schema).module, plan.model.name, model.schema)
     order = Order(run=secrets.token_hex(8), plan=plan.plain(), absent=tuple(sorted(absent)))
     if introduction.imported:
         joint = Joint(clients=introduction.clients, encoding=model.schema.encoding)

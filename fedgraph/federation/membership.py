@@ -13,13 +13,12 @@ from fedgraph.data.tables.pending import Pending
 from fedgraph.errors import InputError
 from fedgraph.exchange.meeting import Arrays, meet, offer_and_answer
 from fedgraph.exchange.peers import Peers
-from fedgraph.exchange.protocol import UNRESOLVED
 from fedgraph.federation.messages import Joint
 from fedgraph.federation.stored import group, grouped, load_arrays, save_arrays
 from fedgraph.files import make_folder
 from fedgraph.graph.columns import spec_of
 from fedgraph.graph.partition import Partition
-from fedgraph.graph.schema import NODE
+from fedgraph.graph.schema import NODE, UNRESOLVED
 from fedgraph.settings import Natural, Settings, parse
 
 log = logging.getLogger(__name__)

@@ -68,6 +68,7 @@ class Order(Settings):
     round: Natural = 0
     evaluate: bool = False
     last_trained: Natural = 0
+    best_round: Natural = 0
     absent: tuple[str, ...] = ()
     joint: Joint | None = None
     delivery: Delivery | None = None

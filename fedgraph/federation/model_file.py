@@ -9,12 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from fedgraph.errors import InputError
+from fedgraph.federation.plan import Plan
 from fedgraph.federation.stored import load_arrays, save_arrays
 from fedgraph.graph.schema import Schema
-from fedgraph.models import models
 from fedgraph.registry import load_plugins
 from fedgraph.settings import Natural, Settings, parse
-from fedgraph.training.tasks import target_of
 from fedgraph.training.weights import Arrays, Weights, to_arrays, to_tensors
 
 FORMAT = 1
@@ -86,7 +85,8 @@ def load_model(path: str | os.PathLike[str]) -> nn.Module:
     """
     stored = ModelFile.load(Path(path).expanduser())
     load_plugins()
-    module = models.parse(stored.plan["model"]).standalone(stored.schema)
+    plan = parse(Plan, stored.plan)
+    module = plan.standalone(stored.schema)
     module.load_state_dict(to_tensors(stored.arrays, torch.device("cpu")))
-    module.output_names = list(target_of(stored.schema).names)  # type: ignore[assignment]
+    module.output_names = list(plan.task.target(stored.schema).names)  # type: ignore[assignment]
     return module.eval()

@@ -5,16 +5,13 @@ from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
-from fedgraph.exchange import Exchange, exchanges
 from fedgraph.federation.strategies import Strategy, strategies
 from fedgraph.settings import Count, Natural, Seconds, Settings, Share
-from fedgraph.training.learner import Learning
+from fedgraph.training.learning import Learning
 
 
 class Plan(Learning):
     """The part that clients are sent."""
-
-    exchange: Annotated[Exchange, PlainValidator(exchanges.parse)]
 
 
 class RoundRules(Settings):

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedgraph.federation.checkpoint import Best
-from fedgraph.training.learner import HELD_OUT
 from fedgraph.training.objectives import Objective, Scores, Sums, is_better
+from fedgraph.training.workbench import HELD_OUT
 
 
 @dataclass(frozen=True)

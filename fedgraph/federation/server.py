@@ -27,9 +27,8 @@ from fedgraph.federation.opening import describe, pool_scaling
 from fedgraph.federation.plan import RunSettings
 from fedgraph.federation.scoring import leads, score_round
 from fedgraph.kernels.hashing import stream
-from fedgraph.training.learner import HELD_OUT
-from fedgraph.training.tasks import target_of
 from fedgraph.training.weights import Weights
+from fedgraph.training.workbench import HELD_OUT
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +104,7 @@ class Server:
         joint = resumed.progress.joint if resumed else self._joint(order)
         self._schema = schema = replace(schema, encoding=joint.encoding) if joint else schema
         descriptions = self._open(replace(order, joint=joint), resumed.progress if resumed else None)
-        self._module = settings.model.build(schema, settings.seed).module
+        self._module = settings.network(schema).module
         self._label_sums = resumed.progress.label_sums if resumed else self._pool_labels(descriptions)
         self._eligible = [name for name, one in descriptions.items() if one.examples.get("train")]
         self._check(descriptions)
@@ -168,7 +167,7 @@ class Server:
             if settings.patience:
                 raise InputError("patience needs validation data, and no client has any. Set patience=null.")
             log.warning("No client has validation data, so the last round counts as the best.")
-        settings.trainer.check_labels(target_of(self._schema))
+        settings.trainer.check_labels(settings.task.target(self._schema))
         settings.strategy.check(len(self._trainers(1, [])))
 
     def _first_checkpoint(self, run: str, joint: Joint | None, descriptions: dict[str, Description]) -> Checkpoint:
@@ -236,6 +235,7 @@ class Server:
         contents = self._aggregator.configure(number, checkpoint.weights, nodes) if chosen else {}
         model = messages.weight_records(checkpoint.weights)
         order = Order(run=progress.run, plan=self._plan, label_sums=self._label_sums, round=number, evaluate=evaluating)
+        order = replace(order, best_round=progress.best.round if progress.best else 0)
         requests, evaluators = {}, set(_evaluators(progress) if evaluating else ())
         for name, node in fleet.node_ids.items():
             if name in contents or name in evaluators:

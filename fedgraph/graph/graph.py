@@ -46,6 +46,7 @@ class Graph:
     edges: dict[EdgeType, Edges]
     target: Target | None = None
     encoding: dict[str, Any] = field(default_factory=dict)
+    structural: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for node_type, nodes in self.nodes.items():
@@ -75,6 +76,7 @@ class Graph:
             edges=tuple(EdgeSchema(type=name, columns=_specs(edges.columns)) for name, edges in self.edges.items()),
             target=self.target,
             encoding=self.encoding,
+            structural=self.structural,
         )
 
 

@@ -1,7 +1,7 @@
 """One client's part of a graph: its own nodes, their incoming edges, and the halo. Read-only."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
@@ -115,15 +115,24 @@ class Partition:
             degrees[edge_type.target] += np.diff(indptr)
         return degrees
 
-    def without_cut_edges(self) -> Self:
-        """The graph that a client sees when nothing is exchanged."""
+    def keeping(self, marks: Mapping[EdgeType, np.ndarray]) -> Self:
+        """Only the marked edges into own nodes. A type without marks keeps all of those."""
         kept = {}
         for edge_type, edges in self.edges.items():
-            keep = edges.sources < self.nodes[edge_type.source].own
-            keep[self.own_edges(edge_type) :] = False
+            keep = np.zeros(len(edges.sources), bool)
+            keep[: self.own_edges(edge_type)] = marks.get(edge_type, True)
             rows = np.flatnonzero(keep)
             columns = {name: take(column, rows) for name, column in edges.columns.items()}
             kept[edge_type] = EdgePart(
                 filter_offsets(edges.indptr, keep), edges.sources[rows], edges.rows[rows], columns
             )
-        return replace(self, edges=kept)
+        return replace(self, edges=kept, halo_hops=1)
+
+    def without_cut_edges(self) -> Self:
+        """The graph that a client sees when nothing is exchanged."""
+        return self.keeping(
+            {
+                name: edges.sources[: self.own_edges(name)] < self.nodes[name.source].own
+                for name, edges in self.edges.items()
+            }
+        )

@@ -156,4 +156,4 @@ def assemble(partitions: Sequence[Partition]) -> Graph:
             ends[1, at] = targets[segment_ids(edge_part.indptr)[: len(at)]]
         columns = {column: gather([part.columns[column] for part in stored], places) for column in spec.columns}
         edges[spec.type] = Edges(ends[0], ends[1], columns)
-    return Graph(nodes, edges, schema.target, schema.encoding)
+    return Graph(nodes, edges, schema.target, schema.encoding, schema.structural)

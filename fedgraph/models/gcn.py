@@ -5,8 +5,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from fedgraph.exchange.protocol import DEGREE
-from fedgraph.graph.schema import FEATURES
+from fedgraph.graph.schema import DEGREE, FEATURES
 from fedgraph.models import models
 from fedgraph.models.block import Block
 from fedgraph.models.layered import Dropout, LayeredModel, glorot_linear

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedgraph.exchange.protocol import DEGREE
-from fedgraph.graph.schema import FEATURES
+from fedgraph.graph.schema import DEGREE, FEATURES
 from fedgraph.kernels.hashing import dropout_mask, stream
 from fedgraph.models import Model, Network
 from fedgraph.models.block import Block

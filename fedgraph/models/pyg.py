@@ -10,9 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from fedgraph.errors import InputError
-from fedgraph.exchange.protocol import DEGREE
 from fedgraph.graph.columns import SparseRows
-from fedgraph.graph.schema import FEATURES
+from fedgraph.graph.schema import DEGREE, FEATURES
 from fedgraph.kernels.segments import segment_ids
 from fedgraph.models import Model, Network, models
 from fedgraph.models.randomness import OwnRandomness

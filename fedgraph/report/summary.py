@@ -4,7 +4,7 @@ from typing import Any
 
 from fedgraph.federation.checkpoint import Progress
 from fedgraph.federation.messages import Description
-from fedgraph.training.tasks import NodeTask, target_of
+from fedgraph.training.tasks import Task
 
 FORMAT = 1
 
@@ -19,9 +19,9 @@ def graph_counts(descriptions: dict[str, Description]) -> dict[str, int]:
     }
 
 
-def describe_labels(progress: Progress, task: NodeTask) -> dict[str, Any]:
+def describe_labels(progress: Progress, task: Task) -> dict[str, Any]:
     schema = progress.introduction.schema
-    target, objective = target_of(schema), task.objective(schema, progress.label_sums)
+    target, objective = task.target(schema), task.objective(schema, progress.label_sums)
     return {
         "kind": target.kind,
         "names": list(target.names),

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from fedgraph.exchange.asker import NodeRefs
+from fedgraph.exchange.calls import NodeRefs
 from fedgraph.graph.columns import Column
 from fedgraph.graph.schema import EdgeType
 from fedgraph.kernels.segments import filter_offsets

@@ -8,8 +8,9 @@ import numpy as np
 from pydantic import Field
 
 from fedgraph.errors import InputError
-from fedgraph.exchange.asker import Asker, NodeRefs, Places
-from fedgraph.exchange.protocol import Draw, Neighbours
+from fedgraph.exchange.asker import Asker
+from fedgraph.exchange.calls import NodeRefs, Places
+from fedgraph.exchange.neighbours import Draw, Neighbours
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import EdgeType
 from fedgraph.kernels.hashing import stream

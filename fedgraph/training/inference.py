@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedgraph.errors import InputError
-from fedgraph.exchange.protocol import DEGREE
 from fedgraph.graph.columns import size_of, spec_of
-from fedgraph.graph.schema import FEATURES
+from fedgraph.graph.schema import DEGREE, FEATURES
 from fedgraph.kernels.relabel import KeyTable
 from fedgraph.models import Model
 from fedgraph.models.block import Block
@@ -20,7 +19,9 @@ from fedgraph.models.sparse import as_input, tensor
 from fedgraph.sampling.batch import MiniBatch, SampledEdges
 from fedgraph.sampling.neighbor import Fanout, Remembered, fetch_columns, per_hop, sample
 from fedgraph.settings import Count, Positive, Settings
-from fedgraph.training.workbench import Workbench
+
+if TYPE_CHECKING:
+    from fedgraph.training.tasks.node import NodeBench
 
 _BYTES_AN_EDGE = 128  # indices, weights and attention scores
 
@@ -52,7 +53,7 @@ class Inferred(NamedTuple):
 class Inference:
     """The neighbourhood's structure is fetched once. Its features are kept too if they fit in one chunk."""
 
-    def __init__(self, bench: Workbench, seeds: np.ndarray, settings: Evaluation) -> None:
+    def __init__(self, bench: "NodeBench", seeds: np.ndarray, settings: Evaluation) -> None:
         self._bench, self._seeds = bench, seeds
         self._fanout = per_hop(settings.fanout, bench.hops, "eval.fanout")
         self._budget = settings.chunk_mb * 2**20

@@ -1,49 +1,21 @@
 """One client's work in a run: evaluate the model that it is sent, and train from it."""
 
-import threading
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
-import numpy as np
 import torch
-from pydantic import PlainValidator
 
-from fedgraph.errors import InputError, RunError
-from fedgraph.exchange.asker import Asker
+from fedgraph.errors import RunError
 from fedgraph.kernels.hashing import stream
-from fedgraph.models import Model, Network, models
 from fedgraph.models.flops import count_flops
-from fedgraph.sampling.neighbor import per_hop
-from fedgraph.settings import Natural, Settings
 from fedgraph.training.hooks import Hook, TrainingState, make_hook
-from fedgraph.training.inference import Evaluation, Inference
 from fedgraph.training.objectives import Objective, Sums
-from fedgraph.training.optimizers import Optimizer, Tensors, optimizers
-from fedgraph.training.prediction import Predictions, predict
-from fedgraph.training.tasks import NodeTask, target_of, tasks
-from fedgraph.training.trainers import Trainer, trainers
+from fedgraph.training.optimizers import Tensors
+from fedgraph.training.prediction import Predictions
 from fedgraph.training.weights import Arrays, Weights, to_arrays, to_tensors, trained_parameters
-from fedgraph.training.workbench import Prepared, Workbench
-
-HELD_OUT = ("val", "test")
-
-
-class Learning(Settings):
-    seed: Natural
-    task: Annotated[NodeTask, PlainValidator(tasks.parse)]
-    model: Annotated[Model, PlainValidator(models.parse)]
-    trainer: Annotated[Trainer, PlainValidator(trainers.parse)]
-    optimizer: Annotated[Optimizer, PlainValidator(optimizers.parse)]
-    eval: Evaluation
-    hooks: tuple[str, ...]
-
-    def __post_init__(self) -> None:
-        self.trainer.check(self.model.layers)
-        if getattr(self.trainer, "balance", False) and self.task.class_weight == "balanced":
-            raise InputError("trainer.balance and task.class_weight=balanced would correct twice. Choose one.")
-        per_hop(self.eval.fanout, self.model.layers, "eval.fanout")
+from fedgraph.training.workbench import HELD_OUT, Prepared, Workbench
 
 
 @dataclass(frozen=True)
@@ -59,49 +31,27 @@ class Update:
 
 
 class Learner:
-    def __init__(
-        self,
-        settings: Learning,
-        network: Network,
-        objective: Objective,
-        asker: Asker,
-        device: torch.device,
-        stopping: threading.Event,
-    ) -> None:
-        partition, task = asker.partition, settings.task
-        self._settings, self._objective, self._stopping = settings, objective, stopping
-        self._name, self._module = partition.name, network.module.to(device)
-        self._bench = bench = Workbench(
-            asker,
-            network,
-            target_of(partition.schema).node_type,
-            task.labels(partition),
-            settings.model.layers,
-            settings.seed,
-            device,
-        )
-        examples = task.examples(partition, "train")
-        self._weight = objective.weight(torch.from_numpy(bench.labels[examples]))
-        self._loader = settings.trainer.loader(bench, examples)
-        self._held_out = {split: task.examples(partition, split) for split in HELD_OUT}
-        self._evaluated = np.union1d(*self._held_out.values())
-        self._inference = Inference(bench, self._evaluated, settings.eval)
-        self._hooks = [make_hook(name) for name in settings.hooks]
+    def __init__(self, bench: Workbench, objective: Objective) -> None:
+        self._bench, self._objective, self._settings, self._stopping = bench, objective, bench.run, bench.site.stopping
+        self._name, self._module = bench.partition.name, bench.network.module
+        self._weight, self._loader = bench.weight(objective), bench.loader()
+        self._hooks = [make_hook(name) for name in bench.run.hooks]
         self._flops: int | None = None
 
     def evaluate(self, weights: Weights) -> dict[str, Sums]:
-        if not len(self._evaluated):
-            return {split: self._objective.empty_sums() for split in HELD_OUT}
         weights.load_into(self._module)
-        outputs, labels = self._inference.run().outputs, self._bench.labels
+        self._module.eval()
+        with torch.no_grad():
+            found, objective = self._bench.evaluate(), self._objective
         return {
-            split: self._objective.sums(outputs[np.searchsorted(self._evaluated, rows)], torch.from_numpy(labels[rows]))
-            for split, rows in self._held_out.items()
+            split: objective.sums(*found[split]) if split in found else objective.empty_sums() for split in HELD_OUT
         }
 
     def predict(self, weights: Weights, val: dict[str, Any], embed: bool, flag: bool) -> Predictions:
         weights.load_into(self._module)
-        return predict(self._bench, self._objective, self._settings.eval, val, embed, flag)
+        self._module.eval()
+        with torch.no_grad():
+            return self._bench.predict(self._objective, val, embed, flag)
 
     def train(
         self,
@@ -150,6 +100,7 @@ class Learner:
                 announce("on_batch_end")
                 if (step + 1) % per_epoch == 0 or step + 1 == steps:
                     announce("on_epoch_end")
+        self._bench.end_training()
         announce("on_round_end")
 
         result = Weights.of(self._module)
@@ -160,9 +111,7 @@ class Learner:
     def _backward(self, prepared: Prepared, share: float, noise: int) -> float:
         def mean_loss() -> torch.Tensor:
             self._module.zero_grad()
-            loss = self._objective.loss(self._bench.network.forward(prepared.inputs, noise), prepared.labels) / share
-            loss.backward()
-            return loss.detach()
+            return self._bench.backward(prepared, lambda *pair: self._objective.loss(*pair) / share, noise)
 
         if self._flops is None:
             # A pass of its own, then undone: the round must come out the same in a restarted process.

@@ -1,19 +1,20 @@
 """A model's predictions for all of a client's own nodes."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fedgraph.exchange.asker import Asker
-from fedgraph.exchange.protocol import DEGREE, UNRESOLVED
 from fedgraph.graph.columns import Text, take
-from fedgraph.graph.schema import OWNER
+from fedgraph.graph.schema import DEGREE, OWNER, UNRESOLVED
 from fedgraph.kernels.segments import filter_offsets
 from fedgraph.sampling.batch import MiniBatch
-from fedgraph.training.inference import Evaluation, Inference
+from fedgraph.training.inference import Inference
 from fedgraph.training.objectives import Objective
-from fedgraph.training.workbench import Workbench
+
+if TYPE_CHECKING:
+    from fedgraph.training.tasks.node import NodeBench
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,14 @@ class Predictions:
     incomplete: np.ndarray | None
 
 
-def predict(
-    bench: Workbench, objective: Objective, settings: Evaluation, val: dict[str, Any], embed: bool, flag: bool
+def predict_nodes(
+    bench: "NodeBench", objective: Objective, val: dict[str, Any], embed: bool, flag: bool
 ) -> Predictions:
     """`val` holds the model's validation scores, its threshold among them."""
     partition = bench.asker.partition
     nodes = partition.nodes[bench.node_type]
     seeds = np.arange(nodes.own)
-    result = Inference(bench, seeds, settings).run(embed)
+    result = Inference(bench, seeds, bench.run.eval).run(embed)
     owners = nodes.columns.get(OWNER)
     return Predictions(
         take(nodes.book.ids, seeds),
@@ -50,7 +51,7 @@ def predict(
     )
 
 
-def _incomplete(bench: Workbench, structure: MiniBatch, lost: np.ndarray) -> np.ndarray:
+def _incomplete(bench: "NodeBench", structure: MiniBatch, lost: np.ndarray) -> np.ndarray:
     """The seeds that read a lost node, or a node whose edges to an absent owner were never resolved."""
     nodes, (edges,) = structure.nodes[structure.seed_type], structure.edges.values()
     short = np.zeros(len(lost), bool)

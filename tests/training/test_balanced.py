@@ -2,14 +2,12 @@ import numpy as np
 import pytest
 import torch
 
-from fedgraph.exchange.asker import Asker
 from fedgraph.graph.graph import Edges, Graph, Nodes
 from fedgraph.graph.partitioners import partitioners
 from fedgraph.graph.schema import EDGE, FEATURES, LABEL, NODE, SPLIT, Target
-from fedgraph.models import models
 from fedgraph.training.objectives import Classification
-from fedgraph.training.trainers.neighbor import Neighbor, balanced
-from fedgraph.training.workbench import Workbench
+from fedgraph.training.trainers.neighbor import balanced
+from tests.graphs import bench_for
 
 LABELS = np.array([0] * 115 + [2] * 5)
 
@@ -20,14 +18,8 @@ def batches(ids, round_number=1):
     edges = {EDGE: Edges(np.arange(len(ids)), np.roll(np.arange(len(ids)), 1))}
     graph = Graph({NODE: Nodes(ids, columns)}, edges, Target(node_type=NODE, kind="class", names=("a", "b", "c")))
     (partition,) = partitioners.parse({"name": "random", "halo_hops": 1}).split(graph, 1, 0)
-    network = models.parse({"name": "sage", "layers": 1, "hidden": 2, "dropout": 0}).build(partition.schema, 0)
     own = partition.nodes[NODE].columns
-    asker = Asker(partition, None, network.columns, 0)
-    bench = Workbench(asker, network, NODE, np.asarray(own[LABEL]), 1, 0, torch.device("cpu"))
-    trainer = Neighbor(
-        name="neighbor", epochs=1, steps=None, fanout=2, batch_size=40, replace=False, prefetch=0, balance=True
-    )
-    loader = trainer.loader(bench, np.arange(len(ids)))
+    loader = bench_for(partition, "model.layers=1", "trainer.batch_size=40", "trainer.balance=true").loader()
     return [
         (np.asarray(own[FEATURES])[one.batch.seeds, 0].astype(int).tolist(), one.labels.tolist())
         for one in loader.batches(round_number, len(loader))

@@ -14,7 +14,7 @@ from fedgraph.federation.scoring import score_round
 from fedgraph.graph.schema import NODE, Schema, Target
 from fedgraph.training.objectives import flaw, is_better
 from fedgraph.training.objectives.regression import moments
-from fedgraph.training.tasks import NodeTask
+from fedgraph.training.tasks.node import NodeTask
 
 NAN = float("nan")
 

@@ -1,14 +1,14 @@
 """A trainer decides which batches a client trains on in a round."""
 
 from collections.abc import Generator
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from fedgraph.graph.schema import Target
 from fedgraph.registry import Component, Registry
 from fedgraph.settings import Count
-from fedgraph.training.workbench import Prepared, Workbench
+from fedgraph.training.workbench import Prepared
 
 
 class Loader(Protocol):
@@ -25,13 +25,11 @@ class Trainer(Component):
     epochs: Count
     steps: Count | None
 
-    def check(self, hops: int) -> None:
-        """Raise `InputError` if the settings do not fit a model of this depth."""
-
     def check_labels(self, target: Target) -> None:
         """Raise `InputError` if the settings do not fit these labels."""
 
-    def loader(self, bench: Workbench, examples: np.ndarray) -> Loader:
+    def loader(self, bench: Any, examples: np.ndarray) -> Loader:
+        """`bench` is the task's `Workbench`. `check_with` refuses the tasks that this trainer does not serve."""
         raise NotImplementedError
 
 

@@ -3,12 +3,13 @@ from collections.abc import Generator
 import numpy as np
 
 from fedgraph.sampling.neighbor import sample
+from fedgraph.training.tasks.node import NodeBench
 from fedgraph.training.trainers import Loader, Trainer, trainers
-from fedgraph.training.workbench import Prepared, Workbench
+from fedgraph.training.workbench import Prepared
 
 
 class _OneBatch:
-    def __init__(self, bench: Workbench, examples: np.ndarray) -> None:
+    def __init__(self, bench: NodeBench, examples: np.ndarray) -> None:
         self._bench, self._examples = bench, examples
         self._prepared: Prepared | None = None
 
@@ -16,7 +17,7 @@ class _OneBatch:
         return 1
 
     def batches(self, round_number: int, steps: int) -> Generator[Prepared, None, None]:
-        if self._prepared is None or not self._prepared.batch.complete:
+        if self._prepared is None or not (self._prepared.batch and self._prepared.batch.complete):
             bench = self._bench
             self._prepared = bench.prepare(sample(bench.asker, bench.node_type, self._examples, [-1] * bench.hops))
         yield from [self._prepared] * steps
@@ -26,5 +27,5 @@ class _OneBatch:
 class FullBatch(Trainer):
     """All of a client's examples with their whole neighbourhood, fetched once."""
 
-    def loader(self, bench: Workbench, examples: np.ndarray) -> Loader:
+    def loader(self, bench: NodeBench, examples: np.ndarray) -> Loader:
         return _OneBatch(bench, examples)

@@ -1,6 +1,6 @@
 from collections.abc import Generator
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
@@ -13,9 +13,9 @@ from fedgraph.sampling.batch import MiniBatch
 from fedgraph.sampling.neighbor import Fanout, per_hop, sample
 from fedgraph.sampling.prefetch import prefetched
 from fedgraph.settings import Count
-from fedgraph.training.tasks import target_of
+from fedgraph.training.tasks.node import NodeBench
 from fedgraph.training.trainers import Loader, Trainer, trainers
-from fedgraph.training.workbench import Prepared, Workbench
+from fedgraph.training.workbench import Prepared
 
 
 @trainers.register("neighbor")
@@ -32,8 +32,10 @@ class Neighbor(Trainer):
     prefetch: Annotated[int, Field(ge=0, le=16)]
     balance: bool = False
 
-    def check(self, hops: int) -> None:
-        per_hop(self.fanout, hops, "trainer.fanout")
+    def check_with(self, run: Any) -> None:
+        per_hop(self.fanout, run.model.layers, "trainer.fanout")
+        if self.balance and run.task.class_weight == "balanced":
+            raise InputError("trainer.balance and task.class_weight=balanced would correct twice. Choose one.")
 
     def check_labels(self, target: Target) -> None:
         if self.balance and target.kind != "class":
@@ -41,7 +43,7 @@ class Neighbor(Trainer):
                 f"trainer.balance needs one class a node, and these labels are of the kind {target.kind}. Leave it out."
             )
 
-    def loader(self, bench: Workbench, examples: np.ndarray) -> Loader:
+    def loader(self, bench: NodeBench, examples: np.ndarray) -> Loader:
         return _Sampled(self, bench, examples)
 
 
@@ -63,7 +65,7 @@ def _distinct(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 @dataclass(frozen=True)
 class _Sampled:
     settings: Neighbor
-    bench: Workbench
+    bench: NodeBench
     examples: np.ndarray
 
     def __len__(self) -> int:
@@ -102,6 +104,6 @@ class _Sampled:
         prepared = bench.prepare(batch)
         if repeats is None:
             return prepared
-        labels = np.zeros((len(repeats), len(target_of(bench.asker.partition.schema).names)), np.float32)
+        labels = np.zeros((len(repeats), len(bench.target.names)), np.float32)
         labels[np.arange(len(repeats)), bench.labels[batch.seeds]] = repeats
         return prepared._replace(labels=tensor(labels, bench.device))

@@ -1,32 +1,30 @@
 """A task says which examples a client has, and what is to be learned from them."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
+from torch import nn
 
-from fedgraph.data.preparation import labelled
 from fedgraph.errors import InputError, RunError
 from fedgraph.graph.partition import Partition
-from fedgraph.graph.schema import LABEL, SPLIT, SPLITS, Schema, Target
+from fedgraph.graph.schema import Schema, Target
+from fedgraph.graph.views import WHOLE, View
+from fedgraph.models import Network
 from fedgraph.registry import Component, Registry
 from fedgraph.settings import Positive, suggest
 from fedgraph.training.objectives import Classification, Multilabel, Objective, Regression
 from fedgraph.training.objectives.classification import has_rare_class
 from fedgraph.training.objectives.multilabel import has_rare_label
 from fedgraph.training.objectives.regression import moments
+from fedgraph.training.workbench import Site, Workbench
 
-tasks: Registry["NodeTask"] = Registry("task", __name__)
+if TYPE_CHECKING:
+    from fedgraph.training.learning import Learning
+
+tasks: Registry["Task"] = Registry("task", __name__)
 
 _SUMS_A_NAME = {"class": 1, "multilabel": 2, "regression": 3}
-
-
-def target_of(schema: Schema) -> Target:
-    if schema.target is None:
-        raise InputError(
-            "task=node needs labels, and the graph has none. Give data.nodes with a data.label column, or data.y."
-        )
-    return schema.target
 
 
 def label_rows(target: Target, label_sums: Sequence[float]) -> np.ndarray:
@@ -44,8 +42,9 @@ def label_rows(target: Target, label_sums: Sequence[float]) -> np.ndarray:
     return rows
 
 
-@tasks.register("node")
-class NodeTask(Component):
+class Task(Component):
+    """Examples are numbered from 0 at each client, in whatever way the task chooses."""
+
     class_weight: Literal["balanced"] | tuple[Positive, ...] | None
     metric: str | None
     positive: str | None = None
@@ -57,25 +56,42 @@ class NodeTask(Component):
                 f"task.alert_budget={self.alert_budget} is neither a share under 1 nor a whole number of alerts."
             )
 
-    def labels(self, partition: Partition) -> np.ndarray:
-        return np.asarray(partition.nodes[target_of(partition.schema).node_type].columns[LABEL])
+    def target(self, schema: Schema) -> Target:
+        """What is learned. Raises `InputError` if this graph does not offer it."""
+        raise NotImplementedError
 
-    def examples(self, partition: Partition, split: str) -> np.ndarray:
-        """Local ids of the own, labelled nodes in `split`."""
-        flags = np.asarray(partition.nodes[target_of(partition.schema).node_type].columns[SPLIT])
-        return np.flatnonzero((flags & SPLITS[split] > 0) & labelled(self.labels(partition)))
+    def view(self, run: "Learning", schema: Schema) -> View:
+        return WHOLE
 
-    def label_sums(self, partition: Partition) -> list[float]:
+    def labels(self, run: "Learning", partition: Partition) -> np.ndarray:
+        """A row for each number that an example may have."""
+        raise NotImplementedError
+
+    def examples(self, run: "Learning", partition: Partition, split: str) -> np.ndarray:
+        """The numbers of this client's examples in `split`, rising."""
+        raise NotImplementedError
+
+    def network(self, run: "Learning", schema: Schema) -> Network:
+        raise NotImplementedError
+
+    def standalone(self, run: "Learning", schema: Schema) -> nn.Module:
+        """A module with the network's `state_dict`, for a user to call on PyG's tensors."""
+        raise NotImplementedError
+
+    def workbench(self, run: "Learning", site: Site, network: Network) -> Workbench:
+        raise NotImplementedError
+
+    def label_sums(self, run: "Learning", partition: Partition) -> list[float]:
         """What `objective` needs to know of the training labels, once summed over all clients. See `label_rows`."""
-        target = target_of(partition.schema)
-        labels = self.labels(partition)[self.examples(partition, "train")]
+        target = self.target(partition.schema)
+        labels = self.labels(run, partition)[self.examples(run, partition, "train")]
         if target.kind == "class":
             return np.bincount(labels, minlength=len(target.names)).tolist()
         rows = moments(labels)
         return (rows if target.kind == "regression" else rows[[1, 0]]).ravel().tolist()
 
     def objective(self, schema: Schema, label_sums: tuple[float, ...]) -> Objective:
-        target = target_of(schema)
+        target = self.target(schema)
         rows = label_rows(target, label_sums)
         if self.positive is not None and (target.kind, len(target.names)) != ("class", 2):
             raise InputError("task.positive applies only where a node has one of two classes. Leave it out.")

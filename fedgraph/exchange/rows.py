@@ -1,0 +1,149 @@
+"""The call for rows of nodes, at both ends. All that is unpacked came from another party, and is checked."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fedgraph import exchange
+from fedgraph.exchange.cache import RowCache
+from fedgraph.exchange.calls import Caller, Keys, NodeRefs, Places, request_for
+from fedgraph.exchange.services import Visit, check_size, service
+from fedgraph.graph.columns import Column, ColumnSpec, Piece, SparseRows, concatenate, merge, take
+from fedgraph.graph.partition import Partition
+from fedgraph.graph.schema import DEGREE, FEATURES, TIME, UNRESOLVED, Schema
+from fedgraph.kernels.segments import offsets
+from fedgraph.transport import limits
+from fedgraph.transport.wire import Packet, WireError, narrow
+
+PULL = "pull"
+
+# All that an owner ever serves. Labels, splits and the user's other columns are not among them.
+SERVED = (FEATURES, DEGREE, TIME, UNRESOLVED)
+
+_DEGREE_SPEC = ColumnSpec(layout="dense", dtype="int64", shape=())
+
+Rows = dict[str, dict[str, Column]]  # node type -> column name -> one row for each key
+
+
+def local_column(partition: Partition, node_type: str, name: str) -> Column:
+    return partition.degrees[node_type] if name == DEGREE else partition.nodes[node_type].columns[name]
+
+
+def _size(column: Column, rows: np.ndarray) -> int:
+    if isinstance(column, np.ndarray):
+        return len(rows) * column[:1].nbytes
+    width = column.values.itemsize + (column.indices.itemsize if isinstance(column, SparseRows) else 0)
+    return int((column.indptr[rows + 1] - column.indptr[rows]).sum()) * width
+
+
+def _specs(schema: Schema, node_type: str, columns: Sequence[str]) -> dict[str, ColumnSpec]:
+    """Those of `columns` that the type has."""
+    known = schema.nodes[node_type] | {DEGREE: _DEGREE_SPEC}
+    return {name: known[name] for name in columns if name in known}
+
+
+def _pack(schema: Schema, rows: Rows) -> Packet:
+    arrays: dict[str, Any] = {}
+    for i, node_type in enumerate(schema.nodes):
+        for name, column in rows.get(node_type, {}).items():
+            if isinstance(column, SparseRows):
+                arrays[f"{i}.{name}.counts"] = narrow(np.diff(column.indptr))
+                arrays[f"{i}.{name}.indices"] = narrow(column.indices)
+                arrays[f"{i}.{name}"] = column.values
+            else:
+                arrays[f"{i}.{name}"] = narrow(np.asarray(column)) if name == DEGREE else column
+    return Packet({}, arrays)
+
+
+def _unpack(schema: Schema, reply: Packet, asked: Keys, columns: Sequence[str]) -> Rows:
+    return {
+        node_type: {
+            name: reply.integers(f"{i}.{name}", len(asked[node_type]), below=2**62)
+            if name == DEGREE
+            else _unpack_column(reply, f"{i}.{name}", spec, len(asked[node_type]))
+            for name, spec in _specs(schema, node_type, columns).items()
+        }
+        for i, node_type in enumerate(schema.nodes)
+        if node_type in asked
+    }
+
+
+def _unpack_column(reply: Packet, name: str, spec: ColumnSpec, count: int) -> Column:
+    def values(*shape: int) -> np.ndarray:
+        array = reply.arrays.get(name)
+        if array is None or array.shape != shape or array.dtype != spec.dtype:
+            raise WireError(f"{name} is missing, or is not {spec.dtype} of the shape {shape}")
+        return array
+
+    if spec.layout != "sparse":
+        return values(count, *spec.shape)
+    indptr = offsets(reply.integers(f"{name}.counts", count, below=2**31))
+    indices = reply.integers(f"{name}.indices", int(indptr[-1]), below=spec.shape[0])
+    return SparseRows(indptr, indices.astype(np.int32), values(len(indices)), spec.shape[0])
+
+
+@service(PULL, exchange.FEATURES)
+def _serve(visit: Visit, request: Packet) -> Packet:
+    partition, names, found, size = visit.partition, request.fields.get("columns"), {}, 0
+    if not isinstance(names, list) or not all(name in SERVED for name in names):
+        raise WireError(f"only the columns {', '.join(SERVED)} are served")
+    for node_type, rows in visit.own_rows(request).items():
+        columns = {
+            name: local_column(partition, node_type, name) for name in _specs(partition.schema, node_type, names)
+        }
+        check_size(size := size + sum(_size(column, rows) for column in columns.values()))
+        visit.disclose(node_type, rows, list(columns))
+        found[node_type] = {name: take(column, rows) for name, column in columns.items()}
+    return _pack(partition.schema, found)
+
+
+class RowFetcher:
+    """For one thread at a time."""
+
+    def __init__(self, caller: Caller, columns: Sequence[str], cache_bytes: int) -> None:
+        self.partition = partition = caller.partition
+        self._caller, self._columns, self._schema = caller, columns, partition.schema
+        self._cache = RowCache(cache_bytes)
+        widest = max(
+            sum(8 * math.prod(spec.shape) for spec in _specs(self._schema, node_type, columns).values())
+            for node_type in partition.nodes
+        )
+        self._rows_a_call = max(1, min(limits.IDS_A_REQUEST, limits.MESSAGE_BYTES // 2 // max(widest, 1)))
+
+    def rows(self, nodes: Mapping[str, NodeRefs]) -> tuple[Rows, Places]:
+        """The columns of `nodes`: from the partition, the cache or their owners."""
+        pieces: dict[str, dict[str, list[Piece]]] = {}
+        remote = {}
+        for node_type, refs in nodes.items():
+            is_own = refs.owners == self.partition.index
+            own, others = np.flatnonzero(is_own), np.flatnonzero(~is_own)
+            part = self.partition.nodes[node_type]
+            rows = part.book.find(refs.keys[own])
+            # A peer could name as ours a node that is not. Its row stays zero.
+            known = (rows >= 0) & (rows < part.own)
+            pieces[node_type] = {
+                name: [Piece(local_column(self.partition, node_type, name), rows[known], own[known])]
+                for name in _specs(self._schema, node_type, self._columns)
+            }
+            cached = self._cache.find(node_type, refs.keys[others])
+            for name, column in self._cache.columns(node_type).items():
+                pieces[node_type][name].append(Piece(column, cached[cached >= 0], others[cached >= 0]))
+            remote[node_type] = others[cached < 0]
+        request = partial(request_for, self._schema, kind=PULL, columns=list(self._columns))
+        unpack = partial(_unpack, self._schema, columns=self._columns)
+        lost: Places = {}
+        answered = list(self._caller.ask(nodes, remote, self._rows_a_call, request, unpack, lost))
+        for node_type, refs in nodes.items():
+            if fetched := [(asked[node_type], reply[node_type]) for asked, reply in answered if node_type in reply]:
+                places = np.concatenate([at for at, _ in fetched])
+                columns = {name: concatenate([reply[name] for _, reply in fetched]) for name in pieces[node_type]}
+                self._cache.add(node_type, refs.keys[places], columns)
+                for name, column in columns.items():
+                    pieces[node_type][name].append(Piece(column, np.arange(len(places)), places))
+        return {
+            node_type: {name: merge(len(nodes[node_type].keys), parts) for name, parts in columns.items()}
+            for node_type, columns in pieces.items()
+        }, lost

@@ -1,0 +1,68 @@
+"""The kinds of peer call that an owner answers. A module of this package adds one with `@service`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fedgraph.exchange.gate import CONSENT, Gate
+from fedgraph.graph.partition import Partition
+from fedgraph.transport import limits
+from fedgraph.transport.channel import oversized
+from fedgraph.transport.wire import Packet, WireError
+
+
+@dataclass(frozen=True)
+class Visit:
+    """One call at its owner. `partition` is in the view that the call names, and `stored` is as it was opened.
+
+    `attached` holds, by name, the objects of services that keep state.
+    """
+
+    peer: str
+    kind: str
+    partition: Partition
+    stored: Partition
+    gate: Gate
+    attached: dict[str, Any]
+
+    def own_rows(self, request: Packet) -> dict[str, np.ndarray]:
+        """Local ids for the keys that `calls.request_for` packed."""
+        named = {name: str(i) for i, name in enumerate(self.partition.schema.nodes) if str(i) in request.arrays}
+        keys = {name: request.integers(place) for name, place in named.items()}
+        if (count := sum(map(len, keys.values()))) > limits.IDS_A_REQUEST:
+            raise WireError(f"the request names {count} ids, and the limit is {limits.IDS_A_REQUEST}")
+        return {name: self.find(name, of_type) for name, of_type in keys.items()}
+
+    def find(self, node_type: str, keys: np.ndarray) -> np.ndarray:
+        nodes = self.partition.nodes[node_type]
+        found = nodes.book.find(keys)
+        if strays := np.count_nonzero((found < 0) | (found >= nodes.own)):
+            raise WireError(f"{strays} of the ids are not among the nodes of {self.partition.name}")
+        return found
+
+    def disclose(self, node_type: str, rows: np.ndarray, columns: Sequence[str] = ()) -> None:
+        """A service calls this for the own nodes that its reply tells about, with the columns that it draws on."""
+        self.gate.disclose(self.kind, self.peer, node_type, self.partition.nodes[node_type].book.keys[rows], columns)
+
+
+Service = Callable[[Visit, Packet], Packet]
+
+SERVICES: dict[str, Service] = {}
+
+
+def service(kind: str, *consents: str) -> Callable[[Service], Service]:
+    """Answer calls of this kind, for a client that allows one of the exchanges in `consents`."""
+
+    def add(answer: Service) -> Service:
+        SERVICES[kind], CONSENT[kind] = answer, consents
+        return answer
+
+    return add
+
+
+def check_size(size: int) -> None:
+    """Refuse a reply before it is built."""
+    if size > limits.MESSAGE_BYTES:
+        raise oversized(size, "the reply")
