@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
+# The install compiles no module ahead, so each must be allowed to keep its bytecode when it is first imported.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install run test lint
 
 install: $(INSTALLED)
@@ -11,6 +14,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable '.[dev]'
 	@# Compiles the kernels, so that the first run does not have to.
 	$(BIN)/fedgraph simulate data.nodes=100 rounds=1 out=.venv/first-run overwrite=true >/dev/null
+	$(BIN)/python -c 'import grpc, polars, torch_geometric'
 	touch $@
 
 run: install
