@@ -1,53 +1,30 @@
-"""Steps that any source may apply: a random split, and the normalisation of features."""
+"""Steps that any source may apply: reverse edges, splits, stand-ins for features, and their normalisation."""
 
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Literal
 
 import numpy as np
-from pydantic import AfterValidator
 
 from fedgraph.data import Source
+from fedgraph.data.relations import (
+    has_timed_examples,
+    in_degrees,
+    pair_keys,
+    pair_up,
+    share_columns,
+    structural_inputs,
+)
+from fedgraph.data.splits import DEFAULT_SHARES as DEFAULT_SHARES
+from fedgraph.data.splits import EVENT_SHARES, time_cuts
+from fedgraph.data.splits import Shares as Shares
+from fedgraph.data.splits import exact_split as exact_split
+from fedgraph.data.splits import labelled as labelled
+from fedgraph.data.splits import random_split as random_split
+from fedgraph.data.splits import time_split as time_split
 from fedgraph.graph.columns import SparseRows
 from fedgraph.graph.graph import Graph
-from fedgraph.graph.schema import FEATURES, LABEL, SPLIT, SPLITS
-from fedgraph.kernels.hashing import combine, shuffled, stream
+from fedgraph.graph.schema import FEATURES, LABEL, SPLIT, TIME, EdgeType
 from fedgraph.kernels.segments import segment_ids
-from fedgraph.settings import NonNegative
-
-
-def _whole(shares: tuple[float, ...]) -> tuple[float, ...]:
-    if len(shares) != 3 or shares[0] == 0 or sum(shares) > 1 + 1e-9:
-        raise ValueError("give the shares [train,val,test], with some to train on and a sum of at most 1")
-    return shares
-
-
-Shares = Annotated[tuple[NonNegative, ...], AfterValidator(_whole)]
-DEFAULT_SHARES = (0.6, 0.2, 0.2)
-
-
-def labelled(labels: np.ndarray) -> np.ndarray:
-    return labels >= 0 if labels.ndim == 1 else ~np.isnan(labels).all(axis=1)
-
-
-def random_split(keys: np.ndarray, shares: tuple[float, ...], seed: int) -> np.ndarray:
-    """Split flags for `keys`. Each depends on its own key alone, so owners who split apart agree."""
-    uniform = combine(keys, stream("split", seed)).view(np.uint64) / 2.0**64
-    return _flags(np.searchsorted(np.cumsum(shares), uniform, side="right"))
-
-
-def exact_split(keys: np.ndarray, shares: tuple[float, ...], seed: int) -> np.ndarray:
-    """Split flags in the given shares to the nearest node, for one who holds all the keys."""
-    ranks = np.argsort(shuffled(keys, stream("split", seed)))
-    return _flags(np.searchsorted(np.cumsum(shares) * len(keys), ranks + 0.5))
-
-
-def time_split(times: np.ndarray, cuts: tuple[float, ...]) -> np.ndarray:
-    """Split flags by time. `cuts` are the last times of the training, validation and test parts."""
-    return _flags(np.searchsorted(cuts, times))
-
-
-def _flags(parts: np.ndarray) -> np.ndarray:
-    return np.array([*SPLITS.values(), 0], np.uint8)[parts]
 
 
 def _unit_rows(features: np.ndarray | SparseRows) -> np.ndarray | SparseRows:
@@ -60,7 +37,7 @@ def _unit_rows(features: np.ndarray | SparseRows) -> np.ndarray | SparseRows:
 
 
 class DataSet(Source):
-    """A source of a finished graph. `split` replaces its own split; one without gets 60/20/20."""
+    """A source of a finished graph. `split` replaces its own split; one without is split by time, else at random."""
 
     split: Shares | None
     normalize: Literal["none", "row"]
@@ -71,19 +48,62 @@ class DataSet(Source):
     def load(self, seed: int) -> Graph:
         return self.prepare(self.read(), seed)
 
+    def reverses(self, graph: Graph) -> bool:
+        """Whether a directed relation is stored from its other end too. A plain graph of labelled nodes is not."""
+        plain = not any({FEATURES, TIME} & edges.columns.keys() for edges in graph.edges.values())
+        return len(graph.nodes) + len(graph.edges) > 2 or not plain or not graph.target or graph.target.level == "edge"
+
     def prepare(self, graph: Graph, seed: int) -> Graph:
-        if graph.target is not None:
-            columns = graph.nodes[graph.target.node_type].columns
-            if self.split is not None or SPLIT not in columns:
-                known = labelled(np.asarray(columns[LABEL]))
-                flags = np.zeros(len(known), np.uint8)
-                flags[known] = exact_split(
-                    graph.keys[graph.target.node_type][known], self.split or DEFAULT_SHARES, seed
-                )
-                columns[SPLIT] = flags
+        target = graph.target
+        if target is None or target.level != "graph":
+            self._prepare_edges(graph, seed)
+        if target is not None and target.level != "edge":
+            self._split_nodes(graph, target.node_type, seed)
         if self.normalize == "row":
             graph.encoding["normalize"] = self.normalize
             for nodes in graph.nodes.values():
                 if isinstance(features := nodes.columns.get(FEATURES), np.ndarray | SparseRows):
                     nodes.columns[FEATURES] = _unit_rows(features)
+        if target is not None and target.level != "graph":
+            graph.structural += tuple(name for name, nodes in graph.nodes.items() if FEATURES not in nodes.columns)
+            timed = has_timed_examples(graph.schema)
+            for name in graph.structural:
+                graph.nodes[name].columns[FEATURES] = structural_inputs(in_degrees(graph, name), timed=timed)
         return graph
+
+    def _split_nodes(self, graph: Graph, node_type: str, seed: int) -> None:
+        columns, shares = graph.nodes[node_type].columns, self.split or DEFAULT_SHARES
+        if self.split is None and SPLIT in columns:
+            return
+        known = labelled(np.asarray(columns[LABEL]))
+        flags = np.zeros(len(known), np.uint8)
+        if TIME in columns and known.any():
+            times = np.asarray(columns[TIME])[known]
+            flags[known] = time_split(times, time_cuts(times, shares))
+        else:
+            flags[known] = exact_split(graph.keys[node_type][known], shares, seed)
+        columns[SPLIT] = flags
+
+    def _prepare_edges(self, graph: Graph, seed: int) -> None:
+        add = self.reverses(graph)
+        if not add and not any(edges.columns for edges in graph.edges.values()) and len(graph.edges) == 1:
+            return
+        mirrors, given = pair_up(graph, add=add), {name for name, one in graph.edges.items() if SPLIT in one.columns}
+        cuts = self._edge_cuts(graph, list(mirrors))
+        for name, edges in graph.edges.items():
+            if name in given and self.split is None:
+                continue
+            if TIME in edges.columns and cuts:
+                edges.columns[SPLIT] = time_split(np.asarray(edges.columns[TIME]), cuts)
+            elif LABEL in edges.columns or name in given:
+                edges.columns[SPLIT] = random_split(pair_keys(graph, name), self.split or DEFAULT_SHARES, seed)
+        for name, mirror in mirrors.items():
+            if mirror is not None:
+                share_columns(graph, name, mirror)
+
+    def _edge_cuts(self, graph: Graph, relations: list[EdgeType]) -> tuple[float, float, float] | None:
+        """One set of times cuts every relation. They share out the labelled edges, if those have times."""
+        timed = [graph.edges[name].columns for name in relations if TIME in graph.edges[name].columns]
+        found = [np.asarray(one[TIME])[labelled(np.asarray(one[LABEL]))] for one in timed if LABEL in one]
+        times = np.concatenate([np.empty(0), *(found or [np.asarray(one[TIME]) for one in timed])])
+        return time_cuts(times, self.split or EVENT_SHARES) if len(times) else None

@@ -38,7 +38,7 @@ def test_other_spellings_and_columns_are_kept():
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"x": None}, "needs node features"),
+        ({"x": lambda data: data.x[:, :0]}, "features\\], or None"),
         ({"x": lambda data: data.x / 0}, "NaN or infinite"),
         ({"y": lambda data: data.y[0]}, "for each of the 60 nodes"),
         ({"y": lambda data: ["a"] * 60}, "tensor of numbers"),

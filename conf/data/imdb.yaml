@@ -1,0 +1,3 @@
+# Movies of three genres, with their directors and actors.
+defaults: [pyg, _self_]
+kind: IMDB

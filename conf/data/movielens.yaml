@@ -1,0 +1,6 @@
+# MovieLens ml-latest-small: users' timed ratings of movies.
+reader: movielens
+root: data       # the folder that holds raw/ml-latest-small
+label: null      # rating makes the stars a label to regress; null is only who rated what
+split: null      # [train, val, test] shares, by time; null is 70/15/15
+normalize: none  # or row: each movie's features sum to 1

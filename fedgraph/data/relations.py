@@ -1,0 +1,137 @@
+"""A relation's edges are stored from both ends, and the two copies of an edge agree.
+
+A directed or typed relation has its other copies in `edge_type.reverse()`, and an undirected one in its own type.
+"""
+
+import logging
+from typing import NamedTuple
+
+import numpy as np
+
+from fedgraph.data.splits import labelled, no_labels
+from fedgraph.errors import InputError
+from fedgraph.graph.columns import Text, take
+from fedgraph.graph.graph import Edges, Graph
+from fedgraph.graph.schema import EDGE_ID, LABEL, SPLIT, TIME, EdgeType, Schema
+from fedgraph.kernels.hashing import combine
+
+log = logging.getLogger(__name__)
+
+_DEGREE_BANDS = 14
+
+
+class Mirror(NamedTuple):
+    """Edge i of a relation has its other copy at `rows[i]` of `edge_type`."""
+
+    edge_type: EdgeType
+    rows: np.ndarray
+
+
+def reversed_edges(edges: Edges) -> Edges:
+    return Edges(edges.targets, edges.sources, dict(edges.columns))
+
+
+def _signatures(edges: Edges, first: np.ndarray, second: np.ndarray, columns: list[str]) -> np.ndarray:
+    found = combine(first.astype(np.int64), second)
+    for name in columns:
+        for values in np.asarray(edges.columns[name], np.float64).reshape(len(edges), -1).T:
+            found = combine(found, (np.nan_to_num(values, nan=np.inf) + 0.0).view(np.int64))
+    return found
+
+
+def mirror_rows(edges: Edges, other: Edges) -> np.ndarray | None:
+    """Where `other` holds each edge from its other end, if it holds just those, with equal times and labels."""
+    if len(edges) != len(other):
+        return None
+    columns = [name for name in (TIME, LABEL) if name in edges.columns and name in other.columns and len(edges)]
+    ours = _signatures(edges, edges.sources, edges.targets, columns)
+    theirs = _signatures(other, other.targets, other.sources, columns)
+    if ours.sum() != theirs.sum():
+        return None
+    rows = np.empty(len(edges), np.int64)
+    rows[np.argsort(ours, kind="stable")] = np.argsort(theirs, kind="stable")
+    return rows
+
+
+def pair_up(graph: Graph, *, add: bool) -> dict[EdgeType, Mirror | None]:
+    """Each relation, and where its other copies are. With `add`, one that has none gets them.
+
+    A type that mirrors an earlier one is renamed as its reverse, so that a held-out edge is hidden in both.
+    """
+    labelled_type = graph.target and graph.target.edge_type
+    mirrors: dict[EdgeType, Mirror | None] = {}
+    left = sorted(graph.edges, key=lambda name: (name != labelled_type, name.is_reverse))
+    while left:
+        name = left.pop(0)
+        edges, reverse = graph.edges[name], name.reverse()
+        swapped = [other for other in left if (other.target, other.source) == (name.source, name.target)]
+        candidates = [reverse] if reverse in left else [name] * (name.source == name.target) + swapped * bool(edges)
+        found = (Mirror(one, rows) for one in candidates if (rows := mirror_rows(edges, graph.edges[one])) is not None)
+        mirror = next(found, None)
+        if reverse in left:
+            left.remove(reverse)
+            if mirror is None and name == labelled_type:
+                raise InputError(f"{tuple(reverse)} does not mirror the labelled edges {tuple(name)}. Leave it out.")
+        elif mirror is None and add:
+            graph.edges[reverse], mirror = reversed_edges(edges), Mirror(reverse, np.arange(len(edges)))
+        elif mirror is not None and mirror.edge_type != name:
+            log.info("The edges %s mirror %s, so they are named %s.", *map(tuple, (mirror.edge_type, name, reverse)))
+            left.remove(mirror.edge_type)
+            graph.edges = {reverse if key == mirror.edge_type else key: one for key, one in graph.edges.items()}
+            mirror = Mirror(reverse, mirror.rows)
+        mirrors[name] = mirror
+    return mirrors
+
+
+def share_columns(graph: Graph, name: EdgeType, mirror: Mirror) -> None:
+    """Give the other copies what they lack, and leave each label on one copy: that at the source's owner."""
+    edges, other, back = graph.edges[name], graph.edges[mirror.edge_type], np.argsort(mirror.rows)
+    rows = np.arange(len(edges))
+    firsts = np.minimum(rows, mirror.rows) if other is edges else rows
+    if LABEL in edges.columns:
+        edges.columns.setdefault(EDGE_ID, Text.of_integers(firsts))
+    if other is edges and SPLIT in edges.columns:
+        edges.columns[SPLIT] = np.asarray(edges.columns[SPLIT])[firsts]
+    for column, values in edges.columns.items():
+        if other is not edges and (column == SPLIT or column not in other.columns):
+            other.columns[column] = take(values, back)
+    if LABEL in edges.columns:
+        labels = np.asarray(edges.columns[LABEL])
+        moved, known = no_labels(labels, len(labels)), labelled(labels) & (firsts == rows)
+        moved[mirror.rows[known]] = labels[known]
+        edges.columns[LABEL] = no_labels(labels, len(labels))
+        other.columns[LABEL] = moved
+
+
+def pair_keys(graph: Graph, name: EdgeType) -> np.ndarray:
+    """A key for each edge that its reverse and its repeats share."""
+    edges = graph.edges[name]
+    sources, targets = graph.keys[name.source][edges.sources], graph.keys[name.target][edges.targets]
+    return combine(np.minimum(sources, targets), np.maximum(sources, targets))
+
+
+def structural_inputs(degrees: np.ndarray, *, timed: bool = False) -> np.ndarray:
+    """A constant, the log of the in-degree and its band. An owner knows these for its own nodes.
+
+    Where examples are `timed` there is only the constant, since a degree counts later edges too.
+    """
+    if timed:
+        return np.ones((len(degrees), 1), np.float32)
+    inputs = np.zeros((len(degrees), 2 + _DEGREE_BANDS), np.float32)
+    inputs[:, 0], inputs[:, 1] = 1, np.log1p(degrees)
+    inputs[np.arange(len(degrees)), 2 + np.minimum(np.frexp(degrees)[1], _DEGREE_BANDS - 1)] = 1
+    return inputs
+
+
+def in_degrees(graph: Graph, node_type: str) -> np.ndarray:
+    degrees = np.zeros(len(graph.nodes[node_type]), np.int64)
+    for name, edges in graph.edges.items():
+        if name.target == node_type:
+            degrees += np.bincount(edges.targets, minlength=len(degrees))
+    return degrees
+
+
+def has_timed_examples(schema: Schema) -> bool:
+    """Whether edges have times, and so has whatever is predicted."""
+    timed, target = any(TIME in edges.columns for edges in schema.edges), schema.target
+    return timed and (target is None or target.level == "edge" or TIME in schema.nodes[target.node_type])
