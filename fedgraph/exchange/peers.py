@@ -14,6 +14,7 @@ from fedgraph.exchange.gate import Gate
 from fedgraph.exchange.tally import Tally
 from fedgraph.graph.views import WHOLE, View
 from fedgraph.transport.channel import CallError, Channel, Fault
+from fedgraph.transport.local import giving_way
 from fedgraph.transport.wire import Packet, WireError, decode, encode
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,10 @@ class Call:
 
 
 class Peers:
-    """`stopping` ends retries when the client shuts down. Owners answer from `view` of their partitions."""
+    """`stopping` ends retries when the client shuts down. Owners answer from `view` of their partitions.
+
+    With `half`, they are asked to send features in half precision.
+    """
 
     def __init__(
         self,
@@ -43,10 +47,11 @@ class Peers:
         tally: Tally,
         stopping: threading.Event,
         view: View = WHOLE,
+        half: bool = False,
     ) -> None:
         self._view = {} if view == WHOLE else {"view": view.plain()}
         self._channel, self._gate, self._settings, self._stopping = channel, gate, settings, stopping
-        self.tally = tally
+        self.tally, self.half = tally, half
         self._down: set[str] = set()
         self._round = 0
 
@@ -101,6 +106,11 @@ class Peers:
         self.tally.add("exchange_bytes", len(call.payload))
         self.tally.add("calls")
 
+    def _pause(self, seconds: float) -> bool:
+        """Whether the client is shutting down."""
+        with giving_way():
+            return self._stopping.wait(seconds)
+
     def _wait(self, call: Call) -> bytes:
         pause = _FIRST_PAUSE
         while True:
@@ -108,7 +118,7 @@ class Peers:
             try:
                 return call.future.result(max(0, call.deadline - time.monotonic()))
             except CallError as error:
-                if not error.passing or time.monotonic() + pause > call.deadline or self._stopping.wait(pause):
+                if not error.passing or time.monotonic() + pause > call.deadline or self._pause(pause):
                     raise
                 if pause == _FIRST_PAUSE:
                     log.warning("Round %d: %s tries %s again: %s.", self._round, self._gate.name, call.peer, error)

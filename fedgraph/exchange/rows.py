@@ -1,9 +1,9 @@
-"""The call for rows of nodes, at both ends. All that is unpacked came from another party, and is checked."""
+"""The call for rows of features or of any other tensor, at both ends. All that is unpacked is checked."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from fedgraph import exchange
 from fedgraph.exchange.cache import RowCache
 from fedgraph.exchange.calls import Caller, Keys, NodeRefs, Places, request_for
 from fedgraph.exchange.services import Visit, check_size, service
+from fedgraph.exchange.shards import TensorSpec
+from fedgraph.exchange.shelf import Shelf, labels
 from fedgraph.graph.columns import Column, ColumnSpec, Piece, SparseRows, concatenate, merge, take
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import DEGREE, FEATURES, TIME, UNRESOLVED, Schema
@@ -18,9 +20,11 @@ from fedgraph.kernels.segments import offsets
 from fedgraph.transport import limits
 from fedgraph.transport.wire import Packet, WireError, narrow
 
+T = TypeVar("T")
+
 PULL = "pull"
 
-# All that an owner ever serves. Labels, splits and the user's other columns are not among them.
+# All that an owner ever serves of its partition. Labels, splits and the user's other columns are not among them.
 SERVED = (FEATURES, DEGREE, TIME, UNRESOLVED)
 
 _DEGREE_SPEC = ColumnSpec(layout="dense", dtype="int64", shape=())
@@ -45,7 +49,13 @@ def _specs(schema: Schema, node_type: str, columns: Sequence[str]) -> dict[str, 
     return {name: known[name] for name in columns if name in known}
 
 
-def _pack(schema: Schema, rows: Rows) -> Packet:
+def _halved(values: np.ndarray) -> np.ndarray:
+    """In half precision, unless a value is too large for it."""
+    fits = values.dtype == np.float32 and max(values.max(initial=0), -values.min(initial=0)) <= np.finfo(np.float16).max
+    return values.astype(np.float16) if fits else values
+
+
+def _pack(schema: Schema, rows: Rows, half: bool) -> Packet:
     arrays: dict[str, Any] = {}
     for i, node_type in enumerate(schema.nodes):
         for name, column in rows.get(node_type, {}).items():
@@ -55,15 +65,17 @@ def _pack(schema: Schema, rows: Rows) -> Packet:
                 arrays[f"{i}.{name}"] = column.values
             else:
                 arrays[f"{i}.{name}"] = narrow(np.asarray(column)) if name == DEGREE else column
+            if half and name == FEATURES:
+                arrays[f"{i}.{name}"] = _halved(arrays[f"{i}.{name}"])
     return Packet({}, arrays)
 
 
-def _unpack(schema: Schema, reply: Packet, asked: Keys, columns: Sequence[str]) -> Rows:
+def _unpack(schema: Schema, reply: Packet, asked: Keys, columns: Sequence[str], half: bool) -> Rows:
     return {
         node_type: {
             name: reply.integers(f"{i}.{name}", len(asked[node_type]), below=2**62)
             if name == DEGREE
-            else _unpack_column(reply, f"{i}.{name}", spec, len(asked[node_type]))
+            else _unpack_column(reply, f"{i}.{name}", spec, len(asked[node_type]), half and name == FEATURES)
             for name, spec in _specs(schema, node_type, columns).items()
         }
         for i, node_type in enumerate(schema.nodes)
@@ -71,9 +83,11 @@ def _unpack(schema: Schema, reply: Packet, asked: Keys, columns: Sequence[str]) 
     }
 
 
-def _unpack_column(reply: Packet, name: str, spec: ColumnSpec, count: int) -> Column:
+def _unpack_column(reply: Packet, name: str, spec: ColumnSpec, count: int, half: bool = False) -> Column:
     def values(*shape: int) -> np.ndarray:
         array = reply.arrays.get(name)
+        if half and array is not None and array.dtype == np.float16:
+            array = array.astype(spec.dtype)
         if array is None or array.shape != shape or array.dtype != spec.dtype:
             raise WireError(f"{name} is missing, or is not {spec.dtype} of the shape {shape}")
         return array
@@ -89,7 +103,7 @@ def _unpack_column(reply: Packet, name: str, spec: ColumnSpec, count: int) -> Co
 def _serve(visit: Visit, request: Packet) -> Packet:
     partition, names, found, size = visit.partition, request.fields.get("columns"), {}, 0
     if not isinstance(names, list) or not all(name in SERVED for name in names):
-        raise WireError(f"only the columns {', '.join(SERVED)} are served")
+        return _serve_tensor(visit, request, names)
     for node_type, rows in visit.own_rows(request).items():
         columns = {
             name: local_column(partition, node_type, name) for name in _specs(partition.schema, node_type, names)
@@ -97,7 +111,67 @@ def _serve(visit: Visit, request: Packet) -> Packet:
         check_size(size := size + sum(_size(column, rows) for column in columns.values()))
         visit.disclose(node_type, rows, list(columns))
         found[node_type] = {name: take(column, rows) for name, column in columns.items()}
-    return _pack(partition.schema, found)
+    return _pack(partition.schema, found, request.fields.get("half") is True)
+
+
+def _serve_tensor(visit: Visit, request: Packet, names: Any) -> Packet:
+    name = names[0] if isinstance(names, list) and len(names) == 1 else None
+    if (reached := Shelf.of(visit.attached).reach(visit, name, request)) is None:
+        raise WireError(f"only the columns {', '.join(SERVED)} and the tensors that it lists are served")
+    held, places, node_type, nodes = reached
+    check_size(len(places) * _row_bytes(held.spec))
+    visit.disclose(node_type, nodes, names)
+    return Packet({}, {"rows": held.read(places, request.fields)})
+
+
+def _row_bytes(spec: TensorSpec) -> int:
+    return math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
+
+
+def rows_a_call(spec: TensorSpec) -> int:
+    return max(1, min(limits.IDS_A_REQUEST, limits.MESSAGE_BYTES // 2 // _row_bytes(spec)))
+
+
+def ask_about(
+    caller: Caller,
+    spec: TensorSpec,
+    refs: NodeRefs,
+    request: Callable[[np.ndarray], Packet],
+    unpack: Callable[[Packet, np.ndarray], T],
+) -> Iterator[tuple[np.ndarray, T]]:
+    """Call the other owners of a tensor's rows. Both functions take the positions in `refs` that a call is about."""
+    positions = {spec.name: NodeRefs(np.arange(len(refs.keys)), refs.owners)}
+    remote = {spec.name: np.flatnonzero(refs.owners != caller.partition.index)}
+    replies = caller.ask(
+        positions,
+        remote,
+        rows_a_call(spec),
+        lambda asked: request(asked[spec.name]),
+        lambda reply, asked: unpack(reply, asked[spec.name]),
+        {},
+    )
+    return ((asked[spec.name], reply) for asked, reply in replies)
+
+
+def pull_tensor(
+    caller: Caller, spec: TensorSpec, refs: NodeRefs, read_own: Callable[[np.ndarray], np.ndarray], **fields: Any
+) -> np.ndarray:
+    """A row for each of `refs`. `read_own` takes keys. The rows of an owner that is skipped are zero."""
+    label = labels(caller.partition.schema)[spec.of]
+    column = ColumnSpec(layout="dense", dtype=spec.dtype, shape=spec.shape)
+    replies = ask_about(
+        caller,
+        spec,
+        refs,
+        lambda at: Packet({"kind": PULL, "columns": [spec.name], **fields}, {label: refs.keys[at]}),
+        lambda reply, at: _unpack_column(reply, "rows", column, len(at)),
+    )
+    rows = np.zeros((len(refs.keys), *spec.shape), spec.dtype)
+    if len(own := np.flatnonzero(refs.owners == caller.partition.index)):
+        rows[own] = read_own(refs.keys[own])
+    for at, fetched in replies:
+        rows[at] = fetched
+    return rows
 
 
 class RowFetcher:
@@ -132,8 +206,10 @@ class RowFetcher:
             for name, column in self._cache.columns(node_type).items():
                 pieces[node_type][name].append(Piece(column, cached[cached >= 0], others[cached >= 0]))
             remote[node_type] = others[cached < 0]
-        request = partial(request_for, self._schema, kind=PULL, columns=list(self._columns))
-        unpack = partial(_unpack, self._schema, columns=self._columns)
+        half = self._caller.peers is not None and self._caller.peers.half
+        fields = {"kind": PULL, "columns": list(self._columns)} | ({"half": True} if half else {})
+        request = partial(request_for, self._schema, **fields)
+        unpack = partial(_unpack, self._schema, columns=self._columns, half=half)
         lost: Places = {}
         answered = list(self._caller.ask(nodes, remote, self._rows_a_call, request, unpack, lost))
         for node_type, refs in nodes.items():

@@ -1,18 +1,35 @@
 """The transport of a simulation: every party is in this process."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from fedgraph.transport.channel import SERVER, CallError, Desk, Fault, failed
+
+_held = threading.local()
+
+
+@contextmanager
+def giving_way() -> Iterator[None]:
+    """For a wait on other clients' work. In a simulation, they get this thread's turn meanwhile."""
+    turns, _held.turns = getattr(_held, "turns", None), None
+    if turns is not None:
+        turns.release()
+    try:
+        yield
+    finally:
+        if turns is not None:
+            turns.acquire()  # the round's deadline covers this wait
+        _held.turns = turns
 
 
 class LocalDesk(Desk):
     """A desk among hundreds in one process, whose threads would otherwise spend their time fighting for the GIL.
 
     Clients take `turns` at the server's messages, and a peer's call is answered on the caller's thread. That
-    cannot deadlock while an owner's answer waits for nothing.
+    cannot deadlock while an owner's answer waits for nothing, and a client that waits for another gives way.
     """
 
     def __init__(self, name: str, handle: Callable[[str, bytes], bytes], turns: threading.Semaphore) -> None:
@@ -31,7 +48,11 @@ class LocalDesk(Desk):
 
     def _answer(self, sender: str, payload: bytes) -> bytes:
         with self._turns:  # the round's deadline covers this wait
-            return super()._answer(sender, payload)
+            _held.turns = self._turns
+            try:
+                return super()._answer(sender, payload)
+            finally:
+                _held.turns = None
 
 
 @dataclass(frozen=True)

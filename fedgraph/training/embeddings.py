@@ -1,0 +1,146 @@
+"""Learnable rows for nodes that have no features. They stay with their owners, and never enter the model."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedgraph.exchange.calls import Caller, NodeRefs
+from fedgraph.exchange.embedding_tables import Recipe, Table, Tables
+from fedgraph.exchange.pushes import Pusher
+from fedgraph.exchange.rows import pull_tensor, rows_a_call
+from fedgraph.exchange.tally import Tally
+from fedgraph.kernels.relabel import KeyTable
+from fedgraph.models.flops import _counting
+from fedgraph.training.workbench import Site
+
+log = logging.getLogger(__name__)
+
+Exported = dict[str, tuple[np.ndarray, np.ndarray]]  # node type -> keys, rows
+
+
+class _Used:
+    """The rows of one type that a round has read so far, and the sums of their gradients."""
+
+    def __init__(self, width: int) -> None:
+        self.table = KeyTable()
+        self.owners, self.trained = np.zeros(0, np.int32), np.zeros(0, bool)
+        self.rows, self.gradients = np.zeros((2, 0, width), np.float32)
+
+    def extend(self, owners: np.ndarray, rows: np.ndarray) -> None:
+        """For the keys that were last added to `table`."""
+        end = len(self.table)
+        if end > len(self.owners):
+            for name in ("owners", "trained", "rows", "gradients"):
+                old = getattr(self, name)
+                setattr(self, name, new := np.zeros((2 * end, *old.shape[1:]), old.dtype))
+                new[: len(old)] = old
+        self.owners[end - len(rows) : end], self.rows[end - len(rows) : end] = owners, rows
+
+    def gather(self, numbers: np.ndarray, gradient: Tensor) -> None:
+        torch.from_numpy(self.gradients).index_add_(0, torch.from_numpy(numbers), gradient.detach().float().cpu())
+        self.trained[numbers] = True
+
+
+class Embeddings:
+    """Making one opens this client's tables to its peers. For one thread at a time.
+
+    Rows stay the same throughout a round, so each is pulled once a round.
+    """
+
+    def __init__(self, site: Site, run_seed: int, node_types: Sequence[str], width: int, lr: float) -> None:
+        self._site, self._partition, self._device = site, site.partition, site.hardware.torch_device()
+        self._caller = Caller(site.partition, site.peers)
+        self._pusher, self._run = Pusher(self._caller), site.folder.name
+        tables = Tables.attach(site.owner.attached, site.folder.parent, site.durable, site.tally)
+        self._tables: dict[str, Table] = {}
+        for name in node_types:
+            recipe = Recipe(node_type=name, width=width, seed=run_seed, lr=lr, clients=site.partition.clients)
+            nodes = site.partition.nodes[name]
+            self._tables[name] = tables.open(self._run, recipe, np.asarray(nodes.book.keys[: nodes.own]))
+        self.begin(1, 0)
+
+    def begin(self, round_number: int, best_round: int) -> None:
+        """From now on, rows are those after `round_number - 1`. Owners keep those of `best_round`."""
+        self._round, self._best = round_number, best_round
+        self._used = {name: _Used(table.recipe.width) for name, table in self._tables.items()}
+
+    def rows(self, node_type: str, refs: NodeRefs) -> Tensor:
+        """[keys, width]. Keys may repeat. While grad is enabled, the tensor's gradient is gathered."""
+        used, table = self._used[node_type], self._tables[node_type]
+        numbers, firsts = used.table.add(refs.keys)
+        if len(firsts):
+            new = NodeRefs(refs.keys[firsts], refs.owners[firsts])
+            stamp = {"run": self._run, "after": self._round - 1, "best": self._best}
+            used.extend(new.owners, pull_tensor(self._caller, table.spec, new, partial(self._own, node_type), **stamp))
+        rows = torch.from_numpy(used.rows.take(numbers, axis=0)).to(self._device)
+        if torch.is_grad_enabled():
+            rows.requires_grad_()
+            if getattr(_counting, "counter", None) is None:
+                rows.register_hook(partial(used.gather, numbers))
+        return rows
+
+    def end_training(self, scale: float) -> None:
+        """Push the round's summed gradients, times `scale`, to their owners."""
+        for name, used in self._used.items():
+            table, numbers = self._tables[name], np.flatnonzero(used.trained)
+            gradients = used.gradients[numbers] * np.float32(scale)
+            used.gradients[numbers], used.trained[numbers] = 0, False
+            if not np.isfinite(gradients).all():
+                log.warning("Round %d: %s drops gradients of embeddings that overflowed.", self._round, self._name)
+                self._site.tally.add("dropped_pushes")
+                continue
+            most = rows_a_call(table.spec)
+            for part, start in enumerate(range(0, len(numbers), most)):
+                at, values = numbers[start : start + most], gradients[start : start + most]
+                refs, stamp = NodeRefs(used.table.keys[at], used.owners[at]), {"round": self._round, "part": part}
+                places = self._places(name, refs.keys)
+                if (own := (refs.owners == self._partition.index) & (places >= 0)).any():
+                    table.write(self._name, places[own], values[own], stamp)
+                self._pusher.push(table.spec, refs, values, run=self._run, **stamp)
+
+    @staticmethod
+    def export(folders: Iterable[Path], round_number: int) -> Exported:
+        """The rows after the best or the last round, from the clients' folders of one run. Nothing is written."""
+        found: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
+        for folder in folders:
+            for path in sorted(folder.glob("embeddings/*/table.safetensors")):
+                table = Table(path.parent, False, Tally())
+                found.setdefault(table.recipe.node_type, []).append((table.keys, table.peek(round_number)))
+        return {
+            name: (np.concatenate([keys for keys, _ in parts]), np.concatenate([rows for _, rows in parts]))
+            for name, parts in found.items()
+        }
+
+    def load(self, rows: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> int:
+        """Start from exported rows. Returns how many own nodes are not among them, and keep their first rows."""
+        missing = 0
+        for name, table in self._tables.items():
+            start = table.recipe.first_rows(table.keys)
+            keys, known = rows.get(name, (table.keys[:0], start[:0]))
+            places = KeyTable(keys).find(table.keys)
+            start[places >= 0] = known[places[places >= 0]]
+            table.replace_first(start)
+            missing += int(np.count_nonzero(places < 0))
+        self.begin(self._round, self._best)
+        return missing
+
+    @property
+    def _name(self) -> str:
+        return self._partition.name
+
+    def _places(self, node_type: str, keys: np.ndarray) -> np.ndarray:
+        nodes = self._partition.nodes[node_type]
+        places = nodes.book.find(keys)
+        return np.where(places < nodes.own, places, -1)
+
+    def _own(self, node_type: str, keys: np.ndarray) -> np.ndarray:
+        """A peer could name as ours a node that is not. Its row is zero."""
+        table, places = self._tables[node_type], self._places(node_type, keys)
+        rows = np.zeros((len(keys), table.recipe.width), np.float32)
+        rows[places >= 0] = table.after(self._round - 1, self._best)[places[places >= 0]]
+        return rows
