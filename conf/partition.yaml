@@ -1,4 +1,5 @@
 defaults:
+  - shared/splitting
   - _self_
   - trainer: null
   - optimizer: null
@@ -10,7 +11,6 @@ defaults:
   - data: demo
   - experiment: null
 
-clients: null       # null is 3, unless the partition decides
 seed: 0
 plugins: []         # Python files or modules to load, which register partitioners
 out: parts          # gets one folder for each client

@@ -1,5 +1,6 @@
 defaults:
   - _self_
+  - shared/splitting
   - shared/run
   - shared/hardware
   - trainer: neighbor
@@ -11,5 +12,3 @@ defaults:
   - partition: metis
   - data: demo
   - experiment: null
-
-clients: null       # null is 3, unless the data or the partition decides

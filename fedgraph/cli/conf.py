@@ -30,6 +30,10 @@ def _parts(name: str) -> tuple[dict[str, str], str]:
     return groups, body + re.sub(r"^(defaults:|  - .*|# @package.*|)\n", "", text, flags=re.MULTILINE)
 
 
+def default_options(command: str) -> dict[str, str]:
+    return {group: option for group, option in _parts(command)[0].items() if option != "null"}
+
+
 def keys(command: str) -> set[str]:
     """The groups and top-level settings that a command uses."""
     groups, body = _parts(command)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from hydra import compose, initialize_config_dir
@@ -21,7 +21,8 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from fedgraph.cli.conf import CONF, keys, options
+from fedgraph.cli.conf import CONF, default_options, keys, options
+from fedgraph.cli.recipes import Recipes
 from fedgraph.errors import InputError
 from fedgraph.registry import REGISTRIES, load_plugins
 from fedgraph.settings import suggest
@@ -136,38 +137,41 @@ def _settings(command: str, overrides: list[str], config_dir: str | None) -> dic
         GlobalHydra.instance().clear()
         try:
             with initialize_config_dir(str(CONF), version_base="1.3"):
-                return _compose(command, overrides)
+                return _compose(command, overrides, [CONF, *([Path(config_dir)] if config_dir else [])])
         except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
             raise InputError(_explain(error)) from None
         finally:
             GlobalHydra.instance().hydra = outer
 
 
-def _compose(command: str, overrides: list[str]) -> dict[str, Any]:
-    """Choosing another option of a group than the recipe's discards the recipe's values for that group."""
-
-    def key(override: str) -> str:
-        return override.partition("=")[0].lstrip("+~")
-
-    def choices(config: Any) -> dict[str, Any]:
-        return {group: name for group, name in config.hydra.runtime.choices.items() if group in config}
-
+def _compose(command: str, overrides: list[str], folders: list[Path]) -> dict[str, Any]:
     config: Any = compose(command, overrides, return_hydra_config=True)
-    chosen, recipe = choices(config), config.hydra.runtime.choices.get("experiment")
-    if recipe and chosen.keys() & set(map(key, overrides)):
-        alone = [override for override in overrides if key(override) in ("experiment", "hydra.searchpath")]
-        recipes = choices(compose(command, alone, return_hydra_config=True))
-        if others := [group for group in chosen if chosen[group] != recipes[group]]:
-            kept = [one for one in overrides if key(one).partition(".")[0] in (*others, "hydra")]
-            plain: Any = compose(command, kept + [f"{group}={chosen[group]}" for group in others])
-            for group in others:
-                config[group] = plain[group]
+    chosen = {group: name for group, name in config.hydra.runtime.choices.items() if "/" not in group}
     OmegaConf.set_struct(config, False)
+    for group, node in Recipes(folders, default_options(command)).rebuilt(chosen):
+        _repeat_overrides(overrides, config, OmegaConf.create({group: node}))
     for unused in set(config) - keys(command):  # Hydra's own section, and a recipe's values for other commands
         del config[unused]
     settings: Any = OmegaConf.to_container(config, resolve=True)
     groups = {group: settings.pop(group) for group in sorted(chosen) if group in settings}
     return settings | groups
+
+
+def _repeat_overrides(overrides: list[str], config: Any, fresh: Any) -> None:
+    """Put the one group of `fresh` into `config`, with what the user set in it."""
+    (group,) = fresh
+    known = flatten(cast("dict[str, Any]", OmegaConf.to_container(fresh)))
+    for override in overrides:
+        key = override.partition("=")[0].lstrip("+~")
+        if key.startswith(f"{group}.") and not override.startswith("~"):
+            if not override.startswith("+") and not any(f"{one}.".startswith(f"{key}.") for one in known):
+                raise InputError(_unknown(key))
+            OmegaConf.update(fresh, key, OmegaConf.select(config, key), force_add=True)
+    config[group] = fresh[group]
+
+
+def _unknown(key: str) -> str:
+    return f"Unknown setting {key} for this command and these options. --cfg job lists those there are."
 
 
 def _explain(error: Exception) -> str:
@@ -176,5 +180,5 @@ def _explain(error: Exception) -> str:
         known = sorted(error.options or options(match[1]))
         return f"{match[1]}={match[2]} is unknown.{suggest(match[2], known)} Choose from {', '.join(known)}."
     if match := re.search(r"Could not override '([^']*)'", text):
-        return f"Unknown setting {match[1]} for this command and these options. --cfg job lists those there are."
+        return _unknown(match[1])
     return text.split("\nConfig search path")[0].split("\n    full_key")[0].strip()

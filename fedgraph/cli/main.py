@@ -1,6 +1,8 @@
 """`fedgraph COMMAND [key=value ...]`. Nothing heavy is imported until a command runs."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import os
 import signal
@@ -86,7 +88,11 @@ def _dispatch(argv: list[str]) -> None:
                 print(job.as_yaml(), end="")
             else:
                 job.require_complete()
-                importlib.import_module(f"fedgraph.cli.commands.{COMMANDS[command][0]}").run(job)
+                module = importlib.import_module(f"fedgraph.cli.commands.{COMMANDS[command][0]}")
+                if not gc.isenabled():
+                    gc.freeze()
+                    gc.enable()
+                module.run(job)
 
 
 def run(argv: list[str]) -> int:
@@ -108,6 +114,7 @@ def run(argv: list[str]) -> int:
 def main(*command: str) -> NoReturn:
     signal.signal(signal.SIGTERM, _terminate)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.disable()  # until the command is imported: collecting among torch's modules takes a second
     argv = [*command, *sys.argv[1:]]
     try:
         status = run(argv)
@@ -115,8 +122,8 @@ def main(*command: str) -> NoReturn:
         traceback.print_exc()
         status = 1
     if status == 0 and argv[:1] != ["client"]:
-        raise SystemExit(0)
-    # A thread that is still inside torch would abort an ordinary exit.
+        atexit._run_exitfuncs()
+    # An ordinary exit takes most of a second to unload torch, and aborts if a thread is still inside it.
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)

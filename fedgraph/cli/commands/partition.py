@@ -1,27 +1,16 @@
 import logging
 import tempfile
 from pathlib import Path
-from typing import Annotated
-
-from pydantic import PlainValidator
 
 from fedgraph.cli.jobs import Job
-from fedgraph.data import Source, sources
+from fedgraph.cli.splitting import Splitting
 from fedgraph.errors import InputError
 from fedgraph.files import folder_name, make_folder, writing
-from fedgraph.graph.partitioners import Partitioner, partitioners
 from fedgraph.graph.splitting import split
 from fedgraph.graph.storage import partition_folders, save_partition
-from fedgraph.settings import Count, Natural, Settings, pick
+from fedgraph.settings import pick
 
 log = logging.getLogger(__name__)
-
-
-class Splitting(Settings):
-    data: Annotated[Source, PlainValidator(sources.parse)]
-    partition: Annotated[Partitioner, PlainValidator(partitioners.parse)]
-    clients: Count | None
-    seed: Natural
 
 
 class _Partitioning(Splitting):
@@ -35,8 +24,8 @@ def run(job: Job) -> None:
     earlier = partition_folders(out)
     if earlier and not settings.overwrite:
         raise InputError(f"{out} already holds partitions. Choose another out=, or replace them with overwrite=true.")
-    graph = settings.data.load(settings.seed)
-    assignment = settings.partition.assign(graph, settings.clients, settings.seed)
+    graph = settings.graph()
+    assignment = settings.assign(graph)
     folders = [out / folder_name(name) for name in assignment.clients]
     if taken := [folder for folder in folders if folder not in earlier and folder.exists() and not _is_empty(folder)]:
         raise InputError(f"{taken[0]} exists and is not a partition. Move it, or choose another out=.")

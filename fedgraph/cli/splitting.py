@@ -1,0 +1,67 @@
+"""From the settings of data and partition to the clients' partitions."""
+
+from typing import Annotated, Any
+
+from pydantic import PlainValidator
+
+from fedgraph.cli.jobs import Job
+from fedgraph.data import Source, sources
+from fedgraph.data.partitions import Partitions
+from fedgraph.data.pyg import GivenGraph
+from fedgraph.data.split_file import apply_split_file
+from fedgraph.errors import InputError
+from fedgraph.graph.graph import Graph
+from fedgraph.graph.partition import Partition
+from fedgraph.graph.partitioners import Partitioner, partitioners
+from fedgraph.graph.splitting import Assignment, split
+from fedgraph.settings import Count, Natural, Settings
+
+
+class Splitting(Settings):
+    data: Annotated[Source, PlainValidator(sources.parse)]
+    partition: Annotated[Partitioner, PlainValidator(partitioners.parse)]
+    clients: Count | None
+    seed: Natural
+    partition_seed: Natural | None
+    split_seed: Natural | None
+    split_file: str | None
+
+    def __post_init__(self) -> None:
+        if self.split_file and self.split_seed is not None:
+            raise InputError("split_file fixes the split, so leave out split_seed.")
+        if self.partition_seed is not None and self.partition.name in ("column", "file"):
+            raise InputError(f"partition={self.partition.name} draws nothing, so leave out partition_seed.")
+
+    def graph(self, data: Any = None) -> Graph:
+        """`data` is the PyG graph of a Python call."""
+        seed = self.seed if self.split_seed is None else self.split_seed
+        if isinstance(self.data, GivenGraph) and data is not None:
+            graph = self.data.graph_of(data, seed)
+        else:
+            graph = self.data.load(seed)
+        if self.split_file:
+            apply_split_file(graph, self.split_file)
+        return graph
+
+    def assign(self, graph: Graph) -> Assignment:
+        seed = self.seed if self.partition_seed is None else self.partition_seed
+        return self.partition.assign(graph, self.clients, seed)
+
+    def partitions(self, job: Job, data: Any = None) -> list[Partition]:
+        """Partition folders as they are, or the graph split anew."""
+        if self.split_file and {"data.split", "split_file"} <= job.given:
+            raise InputError("split_file fixes the split, so leave out data.split.")
+        if self.split_file and job.config["task"]["name"] == "link":
+            raise InputError("split_file lists nodes or graphs, and task=link splits edges. Leave it out.")
+        if not isinstance(self.data, Partitions):
+            graph = self.graph(data)
+            return list(split(graph, self.assign(graph), self.partition.halo_hops))
+        fixed = ["partition", "partition_seed", "split_file", *["split_seed"] * (job.config["task"]["name"] != "link")]
+        if given := next(filter(job.mentions, fixed), None):
+            raise InputError(
+                f"data=partitions is already split, so leave out {given}=. `fedgraph partition` splits anew."
+            )
+        partitions = self.data.open()
+        if job.mentions("clients") and self.clients not in (None, len(partitions)):
+            raise InputError(f"clients={self.clients}, but {self.data.root} holds {len(partitions)} partitions.")
+        return partitions

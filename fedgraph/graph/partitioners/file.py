@@ -1,0 +1,36 @@
+import numpy as np
+
+from fedgraph.errors import InputError
+from fedgraph.graph.graph import Graph
+from fedgraph.graph.node_lists import read_groups
+from fedgraph.graph.partition import in_name_order
+from fedgraph.graph.partitioners import Partitioner, partitioners
+from fedgraph.graph.splitting import Assignment
+
+
+@partitioners.register("file")
+class FromFile(Partitioner):
+    """The owners that a file gives. Numbered owners become client-<number>."""
+
+    path: str
+
+    def assign(self, graph: Graph, clients: int | None, seed: int) -> Assignment:
+        if len(graph.nodes) != 1:
+            raise InputError("partition=file takes a graph with one type of node. Try partition=column.")
+        ((node_type, nodes),) = graph.nodes.items()
+        groups = {
+            f"client-{name}" if name.isdecimal() else name: places
+            for name, places in read_groups(self.path, "partition.path", nodes.ids).items()
+            if len(places) and name not in ("", "-1")
+        }
+        names, owners = in_name_order(groups), np.full(len(nodes), -1)
+        for number, name in enumerate(names):
+            owners[groups[name]] = number
+        if len(missing := np.flatnonzero(owners < 0)):
+            raise InputError(
+                f"partition.path={self.path} gives no owner to {len(missing)} nodes, such as "
+                f"{nodes.ids.tolist()[missing[0]]}. Every node needs one."
+            )
+        if clients not in (None, len(names)):
+            raise InputError(f"clients={clients}, but {self.path} names {len(names)} owners. Set clients=null.")
+        return Assignment(names, {node_type: owners})
