@@ -22,9 +22,9 @@ class Splitting(Settings):
     partition: Annotated[Partitioner, PlainValidator(partitioners.parse)]
     clients: Count | None
     seed: Natural
-    partition_seed: Natural | None
-    split_seed: Natural | None
-    split_file: str | None
+    partition_seed: Natural | None = None
+    split_seed: Natural | None = None
+    split_file: str | None = None
 
     def __post_init__(self) -> None:
         if self.split_file and self.split_seed is not None:
