@@ -1,12 +1,14 @@
 """The one place where anything leaves a client."""
 
-import threading
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
-from fedgraph.exchange import NONE
+from fedgraph.exchange import NONE, Exchange
+from fedgraph.exchange.ledger import Ledger
+from fedgraph.exchange.policy import OPEN, Policy
+from fedgraph.graph.partition import Partition
+from fedgraph.graph.schema import TIME
 from fedgraph.transport.channel import CallError, Fault
 
 ROUND = "round"
@@ -17,30 +19,93 @@ CONSENT: dict[str, tuple[str, ...]] = {ROUND: (NONE,)}
 
 
 class Gate:
-    def __init__(self, name: str, allow: Iterable[str]) -> None:
-        self.name = name
-        self._allowed = {NONE, *allow}
-        self._sent: Counter[tuple[str, str]] = Counter()
-        self._lock = threading.Lock()
+    """Checks the owner's consent and policy, and keeps the ledger.
+
+    `running` is the exchange of the run that the owner has accepted, if that is known. While `closed` holds a
+    refusal, peers get that and nothing else. `members` are the federation's clients, if the partition names them.
+    """
+
+    def __init__(self, name: str, allow: Iterable[str], policy: Policy = OPEN, ledger: Ledger | None = None) -> None:
+        self.name, self.policy = name, policy
+        self.allowed = {NONE, *allow}
+        self.running: Exchange | None = None
+        self.confirmed = True  # false while `running` is only remembered from before a restart
+        self.closed: tuple[Fault, str] | None = None
+        self.members: Collection[str] | None = None
+        self.shows_times = True
+        self.round = 0
+        self._ledger = ledger
+        self._partition: Partition | None = None
+
+    def guard(self, partition: Partition) -> None:
+        """Its `Owner` calls this. Own nodes have the same rows in every view of a partition."""
+        self._partition = partition
+        self._ledger = self._ledger or Ledger(partition)
 
     def require(self, consent: str, *alternatives: str) -> None:
-        if self._allowed.isdisjoint([consent, *alternatives]):
+        if self.allowed.isdisjoint([consent, *alternatives]):
             raise CallError(
                 Fault.FORBIDDEN,
                 f"{self.name} does not allow exchange={consent}. "
                 f"Start that client with allow={consent}, or the server with exchange=none.",
             )
 
+    def admit(self, kind: str, peer: str) -> None:
+        """Whether a payload of this kind may go to this peer at all."""
+        self.require(*CONSENT[kind])
+        if self.closed is not None:
+            raise CallError(*self.closed)
+        if self.running is not None and self.running.name not in CONSENT[kind]:
+            raise CallError(
+                Fault.FORBIDDEN if self.confirmed else Fault.BUSY,
+                f"{self.name} is in a run with exchange={self.running.name}, which has no calls of the kind {kind}.",
+            )
+        if self.members is not None and peer not in self.members:
+            raise CallError(Fault.FORBIDDEN, f"{peer} is not among the clients that {self.name}'s partition names.")
+        if not self.policy.admits("peers", peer):
+            raise self._withheld(f"does not deal with {peer} (policy.peers)")
+
+    def require_sums(self, min_group: int, clip: float | None, noise: float) -> None:
+        """Terms for sums of features must satisfy the owner, and be those of the run."""
+        if why := self.policy.objection_to_sums(min_group, clip, noise):
+            raise CallError(Fault.FORBIDDEN, f"{self.name} refuses: {why}.")
+        terms = {"min_group": min_group, "clip": clip, "noise": noise}
+        if other := [name for name, value in terms.items() if getattr(self.running, name, value) != value]:
+            fault = Fault.FORBIDDEN if self.confirmed else Fault.BUSY
+            raise CallError(fault, f"{self.name} is in a run with another exchange.{other[0]}.")
+
     def disclose(self, kind: str, peer: str, node_type: str, keys: np.ndarray, columns: Sequence[str]) -> None:
         """Called before something about these own nodes leaves for `peer` in a payload of the kind `kind`."""
+        assert self._partition is not None
+        nodes = self._partition.nodes[node_type]
+        rows = nodes.book.find(keys)
+        self.disclose_rows(kind, peer, node_type, rows[(rows >= 0) & (rows < nodes.own)], columns)
 
-    def release(self, kind: str, recipient: str, payload: bytes) -> bytes:
-        self.require(*CONSENT[kind])
-        with self._lock:
-            self._sent[recipient, kind] += len(payload)
+    def disclose_rows(self, kind: str, peer: str, node_type: str, rows: np.ndarray, columns: Sequence[str]) -> None:
+        """The same, by local id."""
+        if not len(rows):
+            return
+        self.admit(kind, peer)
+        if not self.policy.admits("node_types", node_type):
+            raise self._withheld(f"tells nothing about its nodes of the type {node_type} (policy.node_types)")
+        if TIME in columns and not self.shows_times:
+            raise self._withheld("serves no times (policy.columns)")
+        assert self._ledger is not None
+        if not self._ledger.tell((kind, peer), node_type, rows, columns):
+            raise self._withheld(f"tells its peers about at most {self.policy.max_rows} nodes (policy.max_rows)")
+
+    def release(self, kind: str, recipient: str, payload: bytes, round_number: int | None = None) -> bytes:
+        """`round_number` is the asker's, for a reply: the owner may not have had that round's message yet."""
+        if kind != ROUND:
+            self.admit(kind, recipient)
+        assert self._ledger is not None
+        self._ledger.count((kind, recipient), len(payload), self.round if round_number is None else round_number)
         return payload
 
     def sent(self) -> dict[tuple[str, str], int]:
-        """Bytes so far, by recipient and kind."""
-        with self._lock:
-            return dict(self._sent)
+        """Bytes so far in this run, by recipient and kind."""
+        sent = self._ledger.sent() if self._ledger else {}
+        return {(recipient, kind): count for (kind, recipient), count in sent.items()}
+
+    def _withheld(self, what: str) -> CallError:
+        return CallError(Fault.WITHHELD, f"{self.name} {what}")

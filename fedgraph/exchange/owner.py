@@ -5,14 +5,14 @@ from typing import Any
 
 from fedgraph.errors import InputError
 from fedgraph.exchange import exchanges
-from fedgraph.exchange.gate import CONSENT, Gate
+from fedgraph.exchange.gate import Gate
 from fedgraph.exchange.meeting import MEET
 from fedgraph.exchange.services import SERVICES, Visit
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.views import WHOLE, View
 from fedgraph.settings import parse
 from fedgraph.transport.channel import CallError, Fault
-from fedgraph.transport.wire import WireError, decode, encode
+from fedgraph.transport.wire import Packet, WireError, decode, encode
 
 
 class Owner:
@@ -21,6 +21,7 @@ class Owner:
     def __init__(self, partition: Partition, gate: Gate) -> None:
         exchanges.load()  # imports every module of the package, and so every service
         self.gate = gate
+        gate.guard(partition)
         self.attached: dict[str, Any] = {}
         self._stored, self._viewing = partition, threading.Lock()
         self.serve(partition)
@@ -43,7 +44,7 @@ class Owner:
         if not isinstance(kind, str) or kind not in SERVICES:
             raise WireError(f"there is no call of the kind {kind!r:.50}")
         # Before the ids are looked up: that one exists is already something to consent to.
-        self.gate.require(*CONSENT[kind])
+        self.gate.admit(kind, peer)
         if kind != MEET and self._partition.pending:
             raise CallError(Fault.BUSY, "it has not resolved its cut edges yet")
         try:
@@ -51,4 +52,9 @@ class Owner:
         except InputError:
             raise WireError("the view is malformed") from None
         visit = Visit(peer, kind, self.viewed(view), self._stored, self.gate, self.attached)
-        return self.gate.release(kind, peer, encode(SERVICES[kind](visit, request)))
+        return self.gate.release(kind, peer, encode(SERVICES[kind](visit, request)), _round_of(request))
+
+
+def _round_of(request: Packet) -> int | None:
+    number = request.fields.get("round")
+    return number if type(number) is int and 0 <= number < 2**31 else None

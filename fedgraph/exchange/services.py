@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from fedgraph.exchange.gate import CONSENT, Gate
 from fedgraph.graph.partition import Partition
 from fedgraph.transport import limits
-from fedgraph.transport.channel import oversized
+from fedgraph.transport.channel import CallError, Fault, oversized
 from fedgraph.transport.wire import Packet, WireError
 
 
@@ -36,15 +37,37 @@ class Visit:
         return {name: self.find(name, of_type) for name, of_type in keys.items()}
 
     def find(self, node_type: str, keys: np.ndarray) -> np.ndarray:
+        """Local ids for keys that the peer names. Every service looks them up here."""
         nodes = self.partition.nodes[node_type]
         found = nodes.book.find(keys)
+        if not self.gate.policy.confirm_ids and not _bordering(self.partition, self.peer, node_type)[found].all():
+            # One answer, whether the ids exist or not.
+            why = f"{self.partition.name} answers only for ends of its cut edges with {self.peer} (policy.confirm_ids)"
+            raise CallError(Fault.WITHHELD, why)
         if strays := np.count_nonzero((found < 0) | (found >= nodes.own)):
             raise WireError(f"{strays} of the ids are not among the nodes of {self.partition.name}")
         return found
 
     def disclose(self, node_type: str, rows: np.ndarray, columns: Sequence[str] = ()) -> None:
         """A service calls this for the own nodes that its reply tells about, with the columns that it draws on."""
-        self.gate.disclose(self.kind, self.peer, node_type, self.partition.nodes[node_type].book.keys[rows], columns)
+        self.gate.disclose_rows(self.kind, self.peer, node_type, rows, columns)
+
+
+_BORDERS: WeakKeyDictionary[Partition, dict[tuple[str, str], np.ndarray]] = WeakKeyDictionary()
+
+
+def _bordering(partition: Partition, peer: str, node_type: str) -> np.ndarray:
+    """Marks, by local id, the own nodes with an edge from one of `peer`'s. One more at the end is for -1."""
+    known = _BORDERS.setdefault(partition, {})
+    if (peer, node_type) not in known:
+        marks = np.zeros(len(partition.nodes[node_type].book) + 1, bool)
+        for edge_type, edges in partition.edges.items():
+            if edge_type.target == node_type and peer in partition.clients:
+                owners = partition.nodes[edge_type.source].book.owners[edges.sources[: partition.own_edges(edge_type)]]
+                cut = np.flatnonzero(owners == partition.clients.index(peer))
+                marks[np.searchsorted(edges.indptr, cut, side="right") - 1] = True
+        known[peer, node_type] = marks
+    return known[peer, node_type]
 
 
 Service = Callable[[Visit, Packet], Packet]

@@ -1,0 +1,133 @@
+"""A ledger on disk: a file for each run, of records that add up (docs/formats.md)."""
+
+import logging
+import struct
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from fedgraph.errors import InputError
+from fedgraph.files import check_format, folder_name
+from fedgraph.transport.wire import Packet, WireError, decode, encode
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+FOLDER, SUFFIX = "ledger", ".ledger"
+
+_MAGIC = b"fedgraph ledger\n"
+_PREFIX = struct.Struct("<III")  # the record's size, the CRC-32 of that size, and the record's CRC-32
+
+Address = tuple[str, str]  # the kind of payload, and its recipient
+
+
+@dataclass
+class Entry:
+    """What went to one recipient in payloads of one kind. `nodes` holds keys of the sender's nodes, by type."""
+
+    bytes: int = 0
+    payloads: int = 0
+    rounds: set[int] = field(default_factory=set)
+    columns: set[str] = field(default_factory=set)
+    nodes: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def add_counts(self, other: "Entry") -> None:
+        self.bytes += other.bytes
+        self.payloads += other.payloads
+        self.rounds |= other.rounds
+        self.columns |= other.columns
+
+
+@dataclass(frozen=True)
+class Account:
+    """One client's ledger of one run. `run` is empty for what left before the server named one."""
+
+    client: str
+    run: str
+    own: int
+    started: float
+    entries: dict[Address, Entry]
+
+
+def path_of(folder: Path, run: str) -> Path:
+    return folder / folder_name(f"run-{run:.64}{SUFFIX}")
+
+
+def distinct(nodes: Iterable[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    parts: dict[str, list[np.ndarray]] = {}
+    for by_type in nodes:
+        for node_type, keys in by_type.items():
+            parts.setdefault(node_type, []).append(keys)
+    return {node_type: np.unique(np.concatenate(keys)) for node_type, keys in parts.items()}
+
+
+def _framed(packet: Packet) -> bytes:
+    body = encode(packet)
+    return _PREFIX.pack(len(body), zlib.crc32(len(body).to_bytes(4, "little")), zlib.crc32(body)) + body
+
+
+def record(address: Address, entry: Entry) -> bytes:
+    fields = {"kind": address[0], "to": address[1], "bytes": entry.bytes, "payloads": entry.payloads}
+    fields |= {"columns": sorted(entry.columns), "types": list(entry.nodes)}
+    arrays = {str(i): keys for i, keys in enumerate(entry.nodes.values())}
+    return _framed(Packet(fields, arrays | {"rounds": np.array(sorted(entry.rounds), np.uint32)}))
+
+
+def dump(account: Account) -> bytes:
+    header = {"format": FORMAT, "client": account.client, "run": account.run}
+    header |= {"own": account.own, "started": account.started}
+    return b"".join([_MAGIC, _framed(Packet(header)), *(record(*item) for item in account.entries.items())])
+
+
+def _packets(content: bytes, path: Path) -> Iterator[Packet]:
+    """A last record that is cut short was being written as its process died, so its payload never left."""
+    if not content.startswith(_MAGIC):
+        raise WireError("it does not begin as one")
+    at = len(_MAGIC)
+    while at + _PREFIX.size <= len(content):
+        size, size_check, check = _PREFIX.unpack_from(content, at)
+        if zlib.crc32(content[at : at + 4]) != size_check:
+            raise WireError("a record's size is damaged")
+        if len(body := content[at + _PREFIX.size : at + _PREFIX.size + size]) < size:
+            break
+        if zlib.crc32(body) != check:
+            raise WireError("a record is damaged")
+        yield decode(body)
+        at += _PREFIX.size + size
+    if at != len(content):
+        log.warning("The last record of %s is cut short, and is left out.", path)
+
+
+def load(path: Path) -> Account:
+    entries: dict[Address, Entry] = {}
+    nodes: dict[Address, list[dict[str, np.ndarray]]] = {}
+    try:
+        packets = _packets(path.read_bytes(), path)
+        header = next(packets).fields
+        check_format(header["format"], FORMAT, path)
+        for packet in packets:
+            said, rounds = packet.fields, set(packet.integers("rounds").tolist())
+            address = (str(said["kind"]), str(said["to"]))
+            counts = Entry(int(said["bytes"]), int(said["payloads"]), rounds, set(map(str, said["columns"])))
+            entries.setdefault(address, Entry()).add_counts(counts)
+            nodes.setdefault(address, []).append(
+                {name: packet.integers(str(i)) for i, name in enumerate(said["types"])}
+            )
+        for address, entry in entries.items():
+            entry.nodes = distinct(nodes[address])
+        return Account(str(header["client"]), str(header["run"]), int(header["own"]), float(header["started"]), entries)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (WireError, StopIteration, KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{path} is damaged, or is not a ledger ({error or 'it has no header'}). Restore it, or move it away, "
+            "which takes its nodes out of the count for policy.max_rows."
+        ) from None
+
+
+def load_all(folder: Path) -> list[Account]:
+    """The oldest run first."""
+    return sorted(map(load, folder.glob(f"*{SUFFIX}")), key=lambda account: account.started)

@@ -1,0 +1,94 @@
+"""`policy.columns`: a partition in which the columns that its owner withholds are blank."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fedgraph.data.tables.schema import ENCODING_KEY, schema_of
+from fedgraph.errors import InputError
+from fedgraph.graph.columns import Column, SparseRows
+from fedgraph.graph.partition import Partition
+from fedgraph.graph.schema import FEATURES, NODE, TIME, EdgeType, Schema
+from fedgraph.kernels.segments import filter_offsets
+from fedgraph.settings import suggest
+
+Holder = str | EdgeType  # a type of node or edge
+
+
+def input_names(schema: Schema) -> dict[Holder, list[str]]:
+    """For each input, the user's column that it came from, or else its position."""
+    columns: dict[Holder, Any] = {**schema.nodes, **schema.edge_columns}
+    names = {
+        holder: [str(i) for i in range(specs[FEATURES].shape[0])]
+        for holder, specs in columns.items()
+        if FEATURES in specs and holder not in schema.structural
+    }
+    if ENCODING_KEY in schema.encoding:
+        table = schema_of(schema.encoding)
+        flags = [f.column for f in table.features for _ in range((len(f.values) or not f.numeric) + f.missing)]
+        names[NODE] = [f.column for f in table.numeric] + flags
+    return {holder: found for holder, found in names.items() if found}
+
+
+def time_names(schema: Schema) -> set[str]:
+    if ENCODING_KEY not in schema.encoding:
+        return {TIME}
+    roles = schema_of(schema.encoding).columns
+    return {TIME, *filter(None, [roles.node_time, roles.edge_time])}
+
+
+def withheld_inputs(schema: Schema, listed: Sequence[str] | None) -> dict[Holder, np.ndarray]:
+    """Marks for the inputs of each type that loses any."""
+    if listed is None:
+        return {}
+    names = input_names(schema)
+    known, kept = {name for found in names.values() for name in found}, set()
+    for entry in listed:
+        if entry in known or entry in time_names(schema):
+            kept.add(entry)
+        elif entry == FEATURES:
+            kept |= known
+        elif (span := re.fullmatch(r"(\d{1,9})-(\d{1,9})", entry)) and {span[1], span[2]} <= known:
+            kept |= set(map(str, range(int(span[1]), int(span[2]) + 1)))
+        else:
+            named = sorted(name for name in known if not name.isdecimal())
+            choice = ", ".join(named[:30]) or f"the positions 0-{len(known) - 1}" if known else "none"
+            raise InputError(
+                f"policy.columns lists {entry}, which is not a feature or a time.{suggest(entry, named)} "
+                f"The features are: {choice}."
+            )
+    marks = {holder: np.array([name not in kept for name in found]) for holder, found in names.items()}
+    return {holder: marked for holder, marked in marks.items() if marked.any()}
+
+
+def _blank(column: Column, withheld: np.ndarray) -> Column:
+    if isinstance(column, SparseRows):
+        keep = ~withheld[column.indices]
+        return SparseRows(filter_offsets(column.indptr, keep), column.indices[keep], column.values[keep], column.width)
+    values = np.asarray(column)
+    return np.where(withheld, values.dtype.type(0), values)
+
+
+def blanked(partition: Partition, listed: Sequence[str] | None) -> Partition:
+    """Nothing that is computed from the result, the model's update included, depends on a withheld column."""
+    if not (withheld := withheld_inputs(partition.schema, listed)):
+        return partition
+
+    def part_of(holder: Holder, part: Any) -> Any:
+        if holder not in withheld:
+            return part
+        return replace(part, columns=part.columns | {FEATURES: _blank(part.columns[FEATURES], withheld[holder])})
+
+    pending = dict(partition.pending)
+    if pending and NODE in withheld:
+        numbers = pending["numbers"]
+        pending["numbers"] = np.where(withheld[NODE][: numbers.shape[1]], np.nan, numbers)
+    return replace(
+        partition,
+        nodes={name: part_of(name, part) for name, part in partition.nodes.items()},
+        edges={name: part_of(name, part) for name, part in partition.edges.items()},
+        pending=pending,
+    )

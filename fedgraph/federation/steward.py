@@ -1,0 +1,129 @@
+"""The owner's agent in a client: it holds each run to the owner's terms, and decides what the server is shown."""
+
+import json
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fedgraph.errors import InputError
+from fedgraph.exchange import NONE, ledger_file
+from fedgraph.exchange.gate import ROUND, Gate
+from fedgraph.exchange.ledger import Ledger
+from fedgraph.federation.blanking import blanked, time_names
+from fedgraph.federation.messages import Description, Order
+from fedgraph.federation.plan import Plan
+from fedgraph.federation.terms import Terms
+from fedgraph.files import check_format, make_folder, write_json
+from fedgraph.graph.partition import Partition
+from fedgraph.settings import parse, suggest
+from fedgraph.training.objectives import Objective, Sums
+from fedgraph.training.workbench import HELD_OUT, Workbench
+from fedgraph.transport.channel import SERVER, CallError, Fault
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+ACCEPTED = "accepted.json"
+
+
+def check_names(terms: Terms, partition: Partition) -> None:
+    """An imported partition does not know the other clients yet."""
+    known = {"node_types": list(partition.nodes)} | ({} if partition.pending else {"peers": list(partition.clients)})
+    for setting, names in known.items():
+        for name in terms.policy.listed(setting) or ():
+            if name not in names:
+                raise InputError(
+                    f"policy.{setting} lists {name}, which {partition.name}'s partition does not know."
+                    f"{suggest(name, names)} Choose from {', '.join(names[:20])}."
+                )
+
+
+class Steward:
+    """`partition` is the one to use: the columns that the owner withholds are blank in it."""
+
+    def __init__(self, partition: Partition, terms: Terms, folder: Path, durable: bool) -> None:
+        check_names(terms, partition)
+        self.name, self._terms, self._policy = partition.name, terms, terms.policy
+        self._path = folder / ACCEPTED if durable else None
+        self._accepted: dict[str, Any] | None = None
+        self.partition = blanked(partition, columns := self._policy.listed("columns"))
+        self.ledger = Ledger(self.partition, folder / ledger_file.FOLDER, durable, self._policy.max_rows)
+        self.gate = gate = Gate(self.name, terms.allowed, self._policy, self.ledger)
+        gate.members = None if partition.pending else frozenset(partition.clients)
+        gate.shows_times = columns is None or not time_names(partition.schema).isdisjoint(columns)
+        # What these terms let peers have depends on the run, so peers wait until it is known.
+        if len(gate.allowed - {NONE}) > 1 or self._policy.demands or not self._policy.confirm_ids:
+            gate.closed = (Fault.BUSY, "it has not been told the run's settings yet")
+        self._recall()
+
+    def consent(self, plan: Plan) -> None:
+        """Open the gate for this run, or close it and raise the reason."""
+        try:
+            self.gate.require(plan.exchange.name)
+            if why := next(self._terms.objections(plan), None):
+                raise CallError(Fault.FORBIDDEN, f"{self.name} refuses this run: {why}.")
+        except CallError as error:
+            self.gate.closed = (error.fault, str(error))
+            raise InputError(str(error)) from None
+        self.gate.running, self.gate.confirmed, self.gate.closed = plan.exchange, True, None
+
+    def accept(self, order: Order, plan: Plan) -> None:
+        """Called for each message of the server, before anything is done for it."""
+        self.ledger.begin(order.run)
+        self.gate.round = order.round
+        self.consent(plan)
+        if self._path is not None and self._accepted != order.plan:
+            make_folder(self._path.parent)
+            write_json(self._path, {"format": FORMAT, "plan": order.plan})
+            self._accepted = order.plan
+
+    def release(self, reply: bytes) -> bytes:
+        """Called with each reply to the server."""
+        self.gate.release(ROUND, SERVER, reply)
+        self.ledger.flush()
+        return reply
+
+    def description(self, description: Description) -> Description:
+        """A client that shows no scores counts no held-out examples, so the server asks it for none."""
+        if not self._policy.shows_metrics:
+            examples = description.examples | dict.fromkeys(HELD_OUT, 0)
+            description = replace(description, examples=examples, withheld=("metrics",))
+        if not self._policy.show_labels:
+            description = replace(
+                description, label_sums=(0,) * len(description.label_sums), withheld=("labels", "metrics")
+            )
+        return description
+
+    def evaluation(self, sums: dict[str, Sums], objective: Objective) -> dict[str, Sums]:
+        if self._policy.shows_metrics:
+            return sums
+        if self._path is not None:
+            for split, found in sums.items():
+                if (score := objective.scores(found).get(metric := objective.metrics[0])) is not None:
+                    log.info(
+                        "After round %d: %s's own %s %s is %.4f.", self.gate.round - 1, self.name, split, metric, score
+                    )
+        return {split: objective.empty_sums() for split in sums}
+
+    def loss(self, loss: float | None) -> float | None:
+        return loss if self._policy.shows_metrics else None
+
+    def weight(self, weight: float, bench: Workbench) -> float:
+        """A share that is weighted by class would give the label counts away, so it is the plain count."""
+        hidden = not self._policy.show_labels and bench.run.task.class_weight is not None
+        return float(len(bench.examples["train"])) if hidden and weight else weight
+
+    def _recall(self) -> None:
+        """After a restart, peers may call long before the server does."""
+        if self._path is None or not self._path.exists():
+            return
+        closed = self.gate.closed
+        try:
+            stored = json.loads(self._path.read_bytes())
+            check_format(stored["format"], FORMAT, self._path)
+            self.consent(parse(Plan, stored["plan"]))
+            self.gate.confirmed = False
+        except (InputError, OSError, ValueError, KeyError, TypeError) as error:
+            log.debug("%s does not take up its last run's settings: %s", self.name, error)
+            self.gate.closed = closed

@@ -1,0 +1,70 @@
+"""The terms on which an owner takes part, and what they say to a run."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from fedgraph.errors import InputError
+from fedgraph.exchange import ACTIVATIONS, AGGREGATES, FEATURES, NONE, exchanges
+from fedgraph.exchange.policy import OPEN, Policy
+from fedgraph.settings import Settings
+
+if TYPE_CHECKING:
+    from fedgraph.federation.plan import Plan
+
+
+class Terms(Settings):
+    allow: str | tuple[str, ...]
+    policy: Policy
+
+    def __post_init__(self) -> None:
+        known = exchanges.load()
+        if unknown := [name for name in self.allowed if name not in known]:
+            raise InputError(f"allow={unknown[0]} is unknown. Choose from {', '.join(known)}.")
+        if NONE in self.allowed and len(set(self.allowed)) > 1:
+            raise InputError("allow lists none beside an exchange. Give one or the other.")
+
+    @property
+    def allowed(self) -> tuple[str, ...]:
+        return (self.allow,) if isinstance(self.allow, str) else self.allow
+
+    def objections(self, plan: "Plan") -> Iterator[str]:
+        """Why the policy refuses a run, from its settings alone."""
+        policy, exchange = self.policy, plan.exchange
+        if exchange.name == AGGREGATES:
+            terms = (getattr(exchange, name) for name in ("min_group", "clip", "noise"))
+            if why := policy.objection_to_sums(*terms):
+                yield why
+        if exchange.name == FEATURES and not policy.confirm_ids:
+            yield (
+                "under exchange=features each row that it serves would confirm an id (policy.confirm_ids). "
+                "Choose another exchange"
+            )
+        privacy = getattr(plan, "privacy", None)
+        if "secure_aggregation" in policy.demands and not (privacy and privacy.secure_aggregation):
+            yield "it takes part only under secure aggregation (policy.require). Set privacy.secure_aggregation=true"
+        if "dp" in policy.demands and not (privacy and privacy.dp.on):
+            yield "it takes part only under differential privacy (policy.require). Set privacy.dp.noise"
+        if "encoder" in policy.demands and exchange.name == ACTIVATIONS and getattr(exchange, "linear", True):
+            yield "it sends activations only from a non-linear encoder (policy.require)"
+
+
+class SimulatedTerms(Settings):
+    """Simulated clients consent to the run. Those in `policy_of`, or all, take `allow` and `policy`."""
+
+    allow: str | tuple[str, ...] | None = None
+    policy: Policy = OPEN
+    policy_of: str | tuple[str, ...] | None = None
+
+    def for_clients(self, names: list[str], plan: "Plan") -> list[Terms]:
+        chosen = (self.policy_of,) if isinstance(self.policy_of, str) else self.policy_of
+        for setting, listed in (("policy_of", chosen), ("policy.peers", self.policy.listed("peers"))):
+            if unknown := [name for name in listed or () if name not in names]:
+                raise InputError(f"{setting} lists {unknown[0]}, and the clients are {', '.join(names[:20])}.")
+        policy = replace(self.policy, min_group=self.policy.min_group or 1)
+        given = Terms(allow=plan.exchange.name if self.allow is None else self.allow, policy=policy)
+        consenting = Terms(allow=plan.exchange.name, policy=OPEN)
+        return [given if chosen is None or name in chosen else consenting for name in names]
+
+
+CONSENTING = SimulatedTerms()
