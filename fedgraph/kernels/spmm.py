@@ -1,39 +1,75 @@
-"""Products of a CSR matrix with dense rows, and their two gradients. No row is held per edge."""
+"""Products of a CSR matrix with dense rows. No row is held per edge.
+
+Empty `weights` stand for ones, and `mean` divides by the number of a row's entries. See `threads` for the parts.
+"""
 
 import numpy as np
 
 from fedgraph.kernels import kernel
+from fedgraph.kernels.lanes import add_scaled, prefetch
+from fedgraph.kernels.threads import first_row, part_of
+
+_AHEAD = 12  # edges between asking for a row and using it
+_CACHED = 2**18  # a matrix of fewer numbers stays in the cache without being asked for
+_PREFETCHED = 128  # beyond so many numbers of a row, the processor reads ahead by itself
 
 
 @kernel
-def gather_rows(indptr: np.ndarray, indices: np.ndarray, weights: np.ndarray, x: np.ndarray, out: np.ndarray) -> None:
-    """out += A @ x"""
-    for row in range(len(indptr) - 1):
-        total = out[row]
-        for edge in range(indptr[row], indptr[row + 1]):
-            weight, source = weights[edge], x[indices[edge]]
-            for column in range(len(total)):
-                total[column] += weight * source[column]
+def gather_rows(
+    part: int,
+    parts: int,
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    weights: np.ndarray,
+    mean: bool,
+    x: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """out = A @ x"""
+    width, weighted = x.shape[1], len(weights) > 0
+    wanted, asked = min(width, _PREFETCHED) if x.size > _CACHED else 0, 0
+    for row in range(first_row(indptr, part, parts), first_row(indptr, part + 1, parts)):
+        edge, end = indptr[row], indptr[row + 1]
+        scale, asked = x.dtype.type(1 / max(end - edge, 1) if mean else 1), max(asked, edge)
+        for column in range(width):
+            out[row, column] = 0
+        while edge < end:
+            while wanted and asked < min(edge + _AHEAD, len(indices)):
+                prefetch(x, indices[asked] * width, wanted)
+                asked += 1
+            if edge + 4 > end:
+                weight = scale * weights[edge] if weighted else scale
+                add_scaled(out, row * width, x, indices[edge] * width, weight, width)
+                edge += 1
+                continue
+            a, b, c, d = edge, edge + 1, edge + 2, edge + 3
+            starts = (indices[a] * width, indices[b] * width, indices[c] * width, indices[d] * width)
+            factors = (scale, scale, scale, scale)
+            if weighted:
+                factors = (scale * weights[a], scale * weights[b], scale * weights[c], scale * weights[d])
+            add_scaled(out, row * width, x, starts, factors, width)
+            edge += 4
 
 
 @kernel
-def scatter_rows(indptr: np.ndarray, indices: np.ndarray, weights: np.ndarray, x: np.ndarray, out: np.ndarray) -> None:
+def scatter_rows(
+    part: int,
+    parts: int,
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    weights: np.ndarray,
+    mean: bool,
+    x: np.ndarray,
+    out: np.ndarray,
+) -> None:
     """out += A.T @ x"""
+    width, weighted = x.shape[1], len(weights) > 0
+    wanted = min(width, _PREFETCHED) if out.size > _CACHED else 0
     for row in range(len(indptr) - 1):
-        source = x[row]
+        scale = x.dtype.type(1 / max(indptr[row + 1] - indptr[row], 1) if mean else 1)
         for edge in range(indptr[row], indptr[row + 1]):
-            weight, total = weights[edge], out[indices[edge]]
-            for column in range(len(total)):
-                total[column] += weight * source[column]
-
-
-@kernel
-def edge_dots(indptr: np.ndarray, indices: np.ndarray, rows: np.ndarray, x: np.ndarray, out: np.ndarray) -> None:
-    """out[edge] += rows[the edge's row] . x[the edge's column]"""
-    for row in range(len(indptr) - 1):
-        left = rows[row]
-        for edge in range(indptr[row], indptr[row + 1]):
-            right, total = x[indices[edge]], out[edge]
-            for column in range(len(left)):
-                total += left[column] * right[column]
-            out[edge] = total
+            if wanted and edge + _AHEAD < len(indices) and part_of(indices[edge + _AHEAD], parts) == part:
+                prefetch(out, indices[edge + _AHEAD] * width, wanted)
+            if parts == 1 or part_of(indices[edge], parts) == part:
+                weight = scale * weights[edge] if weighted else scale
+                add_scaled(out, indices[edge] * width, x, row * width, weight, width)

@@ -15,6 +15,11 @@ def add_flops(count: int) -> None:
         counter.total += count
 
 
+def is_counting() -> bool:
+    """Whether this thread is in the pass that only counts, which must leave no trace and call no peer."""
+    return getattr(_counting, "counter", None) is not None
+
+
 class _Counter(TorchDispatchMode):
     """Torch's own `FlopCounterMode` hooks every module in the process, so it would see other clients."""
 

@@ -7,9 +7,11 @@ from torch import Tensor, nn
 
 from fedgraph.errors import InputError
 from fedgraph.models import models
+from fedgraph.models.attention import attention
 from fedgraph.models.block import Block
 from fedgraph.models.layered import Dropout, LayeredModel, glorot_linear
-from fedgraph.models.sparse import Input, product, project, softmax
+from fedgraph.models.messages import spmm
+from fedgraph.models.sparse import Input, project
 from fedgraph.settings import Count
 
 
@@ -26,13 +28,12 @@ class GatConv(nn.Module):
     def forward(self, x: Input, block: Block, dropout: Dropout) -> Tensor:
         edges = block.looped
         projected = project(x, self.lin.weight).unflatten(1, self.att_src.shape[1:])  # [sources, heads, width]
-        sending = (projected * self.att_src).sum(-1).index_select(0, edges.columns)
-        receiving = (projected[: block.targets] * self.att_dst).sum(-1).index_select(0, edges.rows)
-        attention = softmax(edges, nn.functional.leaky_relu(sending + receiving, 0.2))  # [edges, heads]
+        sending, receiving = (projected * self.att_src).sum(-1), (projected[: block.targets] * self.att_dst).sum(-1)
+        shares = attention(edges, sending, receiving)  # [edges, heads]
         if dropout.rate:
-            attention = dropout(attention, block.looped_keys, "attention")
-        heads = [product(edges, *pair) for pair in zip(attention.unbind(1), projected.unbind(1), strict=True)]
-        return (torch.cat(heads, 1) if self.concatenate else torch.stack(heads).mean(0)) + self.bias
+            shares = dropout(shares, block.looped_keys, "attention")
+        heads = spmm(edges, projected, shares.unsqueeze(2))
+        return (heads.flatten(1) if self.concatenate else heads.mean(1)) + self.bias
 
 
 @models.register("gat")

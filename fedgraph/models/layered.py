@@ -10,24 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from fedgraph.graph.schema import DEGREE, FEATURES
-from fedgraph.kernels.hashing import dropout_mask, stream
 from fedgraph.models import Model, Network
 from fedgraph.models.block import Block
-from fedgraph.models.sparse import Input, as_input, tensor
+from fedgraph.models.dropout import Dropout
+from fedgraph.models.sparse import Input, as_input
 from fedgraph.sampling.batch import MiniBatch, SampledEdges
 from fedgraph.settings import Count, Rate
-
-
-class Dropout(NamedTuple):
-    """Dropout whose draws follow keys: a row is masked alike at every client."""
-
-    rate: float
-    noise: object
-
-    def __call__(self, x: Tensor, keys: np.ndarray, purpose: str) -> Tensor:
-        if self.rate == 0:
-            return x
-        return x * tensor(dropout_mask(keys, x.shape[1], self.rate, stream(purpose, self.noise)), x.device)
 
 
 class LayeredInputs(NamedTuple):
@@ -62,7 +50,7 @@ class LayeredNetwork(Network):
     def layer(self, index: int, x: Input, block: Block, noise: int = 0) -> Tensor:
         dropout = Dropout(self._dropout if self.module.training else 0, (noise, index))
         out = self._convs[index](x, block, dropout)
-        return out if index == len(self._convs) - 1 else dropout(out.relu(), block.keys[: block.targets], "dropout")
+        return out if index == len(self._convs) - 1 else dropout(out, block.keys[: block.targets], "dropout", relu=True)
 
 
 class LayeredModel(Model):

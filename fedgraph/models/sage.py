@@ -15,8 +15,8 @@ class SageConv(nn.Module):
         self.lin_r = nn.Linear(inputs, outputs, bias=False)
 
     def forward(self, x: Input, block: Block, dropout: Dropout) -> Tensor:
-        neighbours = aggregate_projected(block.pattern, block.mean_weights, x, self.lin_l.weight)
-        return neighbours + self.lin_l.bias + project(head(x, block.targets), self.lin_r.weight)
+        neighbours = aggregate_projected(block.pattern, None, x, self.lin_l.weight, mean=True)
+        return project(head(x, block.targets), self.lin_r.weight, onto=neighbours).add_(self.lin_l.bias)
 
 
 @models.register("sage")

@@ -1,93 +1,20 @@
-"""Sparse operations with autograd: our kernels on the CPU, and torch's own elsewhere."""
+"""A layer's input, which may be dense or sparse rows, and its products with weights and with edges."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedgraph.graph.columns import Column, SparseRows
-from fedgraph.kernels import frozen, spmm
-from fedgraph.kernels.segments import segment_ids
-from fedgraph.models.flops import add_flops
+from fedgraph.models.contraction import product
+from fedgraph.models.pattern import Pattern, tensor
 
-
-def tensor(array: np.ndarray, device: torch.device) -> Tensor:
-    """Without a copy, unless the array is read-only or the device is another."""
-    return torch.from_numpy(array if array.flags.writeable else array.copy()).to(device)
-
-
-@dataclass(frozen=True, eq=False)
-class Pattern:
-    """Where a sparse matrix has entries, as CSR."""
-
-    indptr: np.ndarray
-    indices: np.ndarray
-    width: int
-    device: torch.device
-
-    def __len__(self) -> int:
-        return len(self.indptr) - 1
-
-    @cached_property
-    def rows(self) -> Tensor:
-        """Each entry's row."""
-        return tensor(segment_ids(self.indptr), self.device)
-
-    @cached_property
-    def columns(self) -> Tensor:
-        return tensor(self.indices.astype(np.int64), self.device)
-
-    @cached_property
-    def _arrays(self) -> tuple[np.ndarray, np.ndarray]:
-        return frozen(self.indptr, np.int64), frozen(self.indices, np.int32)
-
-    def apply(self, kernel: Callable[..., None], first: Tensor, second: Tensor, *shape: int) -> Tensor:
-        out = second.new_zeros(shape)
-        kernel(*self._arrays, frozen(first.detach().numpy()), frozen(second.detach().numpy()), out.numpy())
-        add_flops(2 * len(self.indices) * second.shape[1])
-        return out
-
-
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, pattern: Pattern, values: Tensor, x: Tensor) -> Tensor:
-        ctx.pattern = pattern
-        ctx.save_for_backward(values, x if values.requires_grad else None)
-        return pattern.apply(spmm.gather_rows, values, x, len(pattern), x.shape[1])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, Tensor | None]:
-        pattern, (values, x), (_, for_values, for_x) = ctx.pattern, ctx.saved_tensors, ctx.needs_input_grad
-        return (
-            None,
-            pattern.apply(spmm.edge_dots, grad, x, len(values)) if for_values else None,
-            pattern.apply(spmm.scatter_rows, values, grad, pattern.width, grad.shape[1]) if for_x else None,
-        )
-
-
-def product_by_torch(pattern: Pattern, values: Tensor, x: Tensor) -> Tensor:
-    add_flops(2 * len(values) * x.shape[1] * (1 + values.requires_grad + x.requires_grad))
-    messages = x.index_select(0, pattern.columns) * values.unsqueeze(1)
-    return x.new_zeros(len(pattern), x.shape[1]).index_add(0, pattern.rows, messages)
-
-
-def product(pattern: Pattern, values: Tensor, x: Tensor) -> Tensor:
-    """[rows, F] from the sparse matrix with `values` at `pattern`, and x of [width, F]."""
-    return _Product.apply(pattern, values, x) if x.is_cpu else product_by_torch(pattern, values, x)
-
-
-def softmax(pattern: Pattern, scores: Tensor) -> Tensor:
-    """Normalise [entries, heads] over each row's entries."""
-    rows, shape = pattern.rows, (len(pattern), scores.shape[1])
-    peaks = scores.new_zeros(shape).scatter_reduce(
-        0, rows.unsqueeze(1).expand_as(scores), scores.detach(), "amax", include_self=False
-    )
-    powers = (scores - peaks.index_select(0, rows)).exp()
-    return powers / scores.new_zeros(shape).index_add(0, rows, powers).index_select(0, rows)
+__all__ = [
+    *("Input", "Pattern", "SparseInput", "aggregate_projected", "as_input"),
+    *("head", "product", "project", "softmax", "tensor"),
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,15 +44,20 @@ def head(x: Input, count: int) -> Input:
     return x.head(count) if isinstance(x, SparseInput) else x[:count]
 
 
-def project(x: Input, weight: Tensor) -> Tensor:
-    """x @ weight.T"""
-    return product(x.pattern, x.values, weight.T) if isinstance(x, SparseInput) else x @ weight.T
+def project(x: Input, weight: Tensor, onto: Tensor | None = None) -> Tensor:
+    """x @ weight.T. It is added in place to `onto`, which must be a result that no gradient needs."""
+    if isinstance(x, Tensor):
+        return x @ weight.T if onto is None else onto.addmm_(x, weight.T)
+    projected = product(x.pattern, x.values, weight.T)
+    return projected if onto is None else onto.add_(projected)
 
 
-def aggregate_projected(pattern: Pattern, values: Tensor, x: Input, weight: Tensor) -> Tensor:
-    """A @ x @ weight.T, in whichever order takes fewer operations."""
-    outputs, inputs = weight.shape
-    aggregating_first = (len(values) + len(pattern) * outputs) * inputs
-    if isinstance(x, Tensor) and aggregating_first < (len(values) + pattern.width * inputs) * outputs:
-        return product(pattern, values, x) @ weight.T
-    return product(pattern, values, project(x, weight))
+def aggregate_projected(
+    pattern: Pattern, values: Tensor | None, x: Input, weight: Tensor, mean: bool = False
+) -> Tensor:
+    """`product(pattern, values, x, mean) @ weight.T`, in whichever order takes fewer operations."""
+    (outputs, inputs), edges = weight.shape, len(pattern.indices)
+    aggregating_first = (edges + len(pattern) * outputs) * inputs
+    if isinstance(x, Tensor) and aggregating_first < (edges + pattern.width * inputs) * outputs:
+        return product(pattern, values, x, mean) @ weight.T
+    return product(pattern, values, project(x, weight), mean)

@@ -1,0 +1,123 @@
+"""Loops over the edges of a CSR pattern whose operands lie at any of source, edge and target, and may broadcast."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from fedgraph.kernels import kernel
+from fedgraph.kernels.lanes import add_product, add_scaled, dot
+from fedgraph.kernels.threads import first_row, part_of
+
+Shape = tuple[int, ...]
+
+# Which of out, a and b advance along a run.
+_PRODUCT, _A_SCALED, _B_SCALED, _DOT = range(4)
+_MODES = {(True, True, True): _PRODUCT, (True, True, False): _A_SCALED, (True, False, True): _B_SCALED}
+_MODES[False, True, True] = _DOT
+
+
+class Runs(NamedTuple):
+    """One edge's work, as runs of `length` numbers. `starts` is [runs, 3]: positions in a row of out, a and b."""
+
+    mode: int
+    length: int
+    starts: np.ndarray
+
+
+def spread(shape: Shape, full: Shape) -> np.ndarray:
+    """For each element of a row of the shape `full`, the position of the one that `shape` broadcasts to it."""
+    return np.broadcast_to(np.arange(math.prod(shape)).reshape(shape), full).flatten()
+
+
+@lru_cache(maxsize=256)
+def runs_of(out: Shape, a: Shape, b: Shape) -> Runs:
+    """The longest runs for rows of these shapes, which have equally many dimensions."""
+    full, mode, length = np.broadcast_shapes(out, a, b), None, 1
+    for axis in reversed([axis for axis, size in enumerate(full) if size != 1]):
+        found = _MODES.get((out[axis] != 1, a[axis] != 1, b[axis] != 1))
+        if found is None or mode not in (None, found):
+            break
+        mode, length = found, length * full[axis]
+    starts = np.stack([spread(shape, full)[:: max(length, 1)] for shape in (out, a, b)], axis=1)
+    return Runs(mode or _PRODUCT, length, starts)
+
+
+@kernel
+def contract(
+    part: int,
+    parts: int,
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    strides: tuple[tuple[int, int, int], ...],
+    mode: int,
+    length: int,
+    starts: np.ndarray,
+    a: np.ndarray,
+    b: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """out += a * b for every edge. `strides` turn (source, edge, target) into positions in out, a and b."""
+    (out_s, out_e, out_t), (a_s, a_e, a_t), (b_s, b_e, b_t) = strides
+    shared = parts > 1 and out_s > 0
+    first, last = first_row(indptr, part, parts), first_row(indptr, part + 1, parts)
+    for row in range(0 if shared else first, len(indptr) - 1 if shared else last):
+        for edge in range(indptr[row], indptr[row + 1]):
+            source = indices[edge]
+            if shared and part_of(source, parts) != part:
+                continue
+            out_row = source * out_s + edge * out_e + row * out_t
+            a_row, b_row = source * a_s + edge * a_e + row * a_t, source * b_s + edge * b_e + row * b_t
+            for run in range(len(starts)):
+                at, left, right = out_row + starts[run, 0], a_row + starts[run, 1], b_row + starts[run, 2]
+                if mode == _A_SCALED:
+                    add_scaled(out, at, a, left, b[np.uint64(right)], length)
+                elif mode == _B_SCALED:
+                    add_scaled(out, at, b, right, a[np.uint64(left)], length)
+                elif mode == _DOT:
+                    out[np.uint64(at)] += dot(a, left, b, right, length)
+                else:
+                    add_product(out, at, a, left, b, right, length)
+
+
+COPY, ADD, SUBTRACT, MULTIPLY, DIVIDE = range(5)
+
+
+@kernel
+def best_edges(
+    part: int,
+    parts: int,
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    at_source: bool,
+    a: np.ndarray,
+    a_columns: np.ndarray,
+    operation: int,
+    b: np.ndarray,
+    b_columns: np.ndarray,
+    largest: bool,
+    out: np.ndarray,
+) -> None:
+    """For each row and column, the first edge with the largest or smallest message, or with NaN.
+
+    `a` lies at the sources or the edges, and `b` at the edges. The entries of a row without edges stay as they are.
+    """
+    width, sign = out.shape[1], a.dtype.type(1 if largest else -1)
+    best, message = np.empty(width, a.dtype), np.empty(width, a.dtype)
+    for row in range(first_row(indptr, part, parts), first_row(indptr, part + 1, parts)):
+        for edge in range(indptr[row], indptr[row + 1]):
+            origin, first = indices[edge] if at_source else edge, edge == indptr[row]
+            for column in range(width):
+                message[column] = a[origin, column if a.shape[1] == width else a_columns[column]]
+            for column in range(0 if operation == COPY else width):
+                left, right = message[column], b[edge, column if b.shape[1] == width else b_columns[column]]
+                if operation <= SUBTRACT:
+                    message[column] = left + right if operation == ADD else left - right
+                else:
+                    message[column] = left * right if operation == MULTIPLY else left / right
+            for column in range(width):
+                value = sign * message[column]
+                better = first | (value > best[column]) | ((value != value) & (best[column] == best[column]))
+                best[column] = value if better else best[column]
+                out[row, column] = edge if better else out[row, column]
