@@ -90,6 +90,7 @@ class Client:
         self._owner = Owner(partition, self.gate)
         self._owner.serve(self._membership.partition if self._membership else partition)
         self._session: _Session | None = None
+        self._plan: tuple[dict[str, Any], Plan] | None = None
         self._stopping = threading.Event()
         self._context = flower.empty_context()
         self.app = ClientApp()
@@ -118,8 +119,7 @@ class Client:
                     raise RunError(f"{self.name} is shutting down.")
                 order = messages.read_note(message.content, Order)
                 self.round = order.round
-                require_inert(order.plan)
-                plan = parse(Plan, order.plan)
+                plan = self._plan_of(order)
                 self.gate.require(plan.exchange.name)
                 if self._results is not None and self._results.embeddings:
                     check_embeddings(plan.model)
@@ -143,6 +143,12 @@ class Client:
             return Message(Error(status, reason), reply_to=message)
 
         return answer
+
+    def _plan_of(self, order: Order) -> Plan:
+        if self._plan is None or self._plan[0] != order.plan:
+            require_inert(order.plan)
+            self._plan = (order.plan, parse(Plan, order.plan))
+        return self._plan[1]
 
     def _scaling(self, message: Message, order: Order, plan: Plan) -> Records:
         return {messages.SUMS: flower.to_record({messages.SUMS: scaling_sums(self.partition)})}

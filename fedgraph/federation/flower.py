@@ -8,6 +8,7 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, Context, Message, RecordDict
 from flwr.common.serde import message_from_proto, message_to_proto, recorddict_to_proto
 from flwr.proto.message_pb2 import Message as MessageProto
+from flwr.proto.recorddict_pb2 import Array as ArrayProto
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
@@ -43,7 +44,24 @@ def serialise(message: Message) -> bytes:
 
 def content_size(message: Message) -> int:
     """The bytes of the serialised content, without the envelope, whose size varies with the clock."""
-    return recorddict_to_proto(message.content).ByteSize()
+    content = message.content
+    others = RecordDict({name: record for name, record in content.items() if not isinstance(record, ArrayRecord)})
+    size = recorddict_to_proto(others).ByteSize()
+    for name, record in content.array_records.items():  # measured without copying them
+        arrays = sum(_item_size(key, array.dtype, tuple(array.shape), len(array.data)) for key, array in record.items())
+        size += _field(_field(len(name.encode())) + _field(arrays))
+    return size
+
+
+def _field(length: int) -> int:
+    """The size of a protobuf field that holds so many bytes."""
+    return 1 + max(1, -(-length.bit_length() // 7)) + length
+
+
+@lru_cache(maxsize=4096)
+def _item_size(key: str, dtype: str, shape: tuple[int, ...], length: int) -> int:
+    array = ArrayProto(dtype=dtype, shape=shape, stype=_NUMPY).ByteSize() + _field(length)
+    return _field(_field(len(key.encode())) + _field(array))
 
 
 def deserialise(payload: bytes) -> Message:

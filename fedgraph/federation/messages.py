@@ -73,6 +73,10 @@ class Order(Settings):
     joint: Joint | None = None
     delivery: Delivery | None = None
 
+    def plain(self) -> dict[str, Any]:
+        """The plan is plain already, and copying it for each client would be slow."""
+        return {key: value.plain() if isinstance(value, Settings) else value for key, value in vars(self).items()}
+
 
 class Description(Settings):
     """A client's counts. `edges_from` counts the edges into its nodes, by their source's owner.

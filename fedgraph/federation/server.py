@@ -108,6 +108,9 @@ class Server:
         self._label_sums = resumed.progress.label_sums if resumed else self._pool_labels(descriptions)
         self._eligible = [name for name, one in descriptions.items() if one.examples.get("train")]
         self._check(descriptions)
+        if settings.exchange.in_step:
+            self._eligible = list(descriptions)
+        settings.strategy.check(len(self._trainers(1, [])))
         self._objective = settings.task.objective(schema, self._label_sums)
         checkpoint = resumed or self._first_checkpoint(order.run, joint, descriptions)
         self._aggregator = Aggregator(
@@ -168,7 +171,6 @@ class Server:
                 raise InputError("patience needs validation data, and no client has any. Set patience=null.")
             log.warning("No client has validation data, so the last round counts as the best.")
         settings.trainer.check_labels(settings.task.target(self._schema))
-        settings.strategy.check(len(self._trainers(1, [])))
 
     def _first_checkpoint(self, run: str, joint: Joint | None, descriptions: dict[str, Description]) -> Checkpoint:
         weights = Weights.of(self._module)
@@ -237,6 +239,8 @@ class Server:
         order = Order(run=progress.run, plan=self._plan, label_sums=self._label_sums, round=number, evaluate=evaluating)
         order = replace(order, best_round=progress.best.round if progress.best else 0)
         requests, evaluators = {}, set(_evaluators(progress) if evaluating else ())
+        if evaluating and self._settings.exchange.in_step:
+            evaluators = set(fleet.node_ids)
         for name, node in fleet.node_ids.items():
             if name in contents or name in evaluators:
                 note = messages.note(

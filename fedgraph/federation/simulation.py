@@ -18,6 +18,7 @@ from fedgraph.federation.model_file import ModelFile
 from fedgraph.federation.plan import Plan, RoundRules, RunSettings
 from fedgraph.federation.roster import Roster
 from fedgraph.federation.server import Journal, Server
+from fedgraph.federation.turns import Turns
 from fedgraph.files import folder_name
 from fedgraph.graph.partition import Partition
 from fedgraph.training.hardware import Hardware, cores
@@ -56,7 +57,7 @@ def _fleet(
         for part in partitions
     ]
     desks: dict[str, Desk] = {}
-    turns = threading.Semaphore(max(2, cores()))
+    turns = threading.Semaphore(len(clients)) if plan.exchange.in_step else Turns(max(2, cores()))
     for client in clients:
         desks[client.name] = client.desk = LocalDesk(client.name, client.handle, turns)
         client.channel = LocalChannel(client.name, desks)

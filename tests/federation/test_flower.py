@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pytest
 from flwr.app import Array, ArrayRecord, Message, RecordDict
+from flwr.common.serde import recorddict_to_proto
 
 from fedgraph.federation import flower
 from fedgraph.transport.wire import WireError
@@ -18,6 +19,7 @@ def test_a_message_survives_the_wire_and_its_reply_names_it():
     flower.set_message_id(message, "42")
     received = flower.deserialise(payload := flower.serialise(message))
     assert 0 < len(payload) - flower.content_size(message) < 100
+    assert flower.content_size(message) == recorddict_to_proto(message.content).ByteSize()
     np.testing.assert_equal(flower.from_record(received.content["arrays"]), ARRAYS)
     reply = Message(RecordDict(), reply_to=received).metadata
     assert (reply.reply_to_message_id, reply.src_node_id) == ("42", 5)
