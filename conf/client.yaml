@@ -2,9 +2,10 @@ defaults:
   - _self_
   - shared/connection
   - shared/hardware
+  - shared/policy
 
 folder: ???         # this client's partition
-allow: none         # the exchanges that it consents to: none, features, or a list
+allow: none         # the exchanges that it consents to: none, features, activations, aggregates, or a list
 out: null           # its state folder; null is runs/<its name>
 predictions: predictions.csv  # or .parquet: the file in out that gets the scores of its own nodes
 embeddings: false   # add the rows that the last layer reads

@@ -16,7 +16,9 @@ from fedgraph.settings import Settings, pick
 
 _HARDWARE = ("device", "threads", "cache_mb")
 # A resumed run keeps these from its config.yaml, ...
-_KEPT = ("data", "partition", "clients", "init", "tensorboard", *_HARDWARE, *RunSettings.__dataclass_fields__)
+_TERMS = ("allow", "policy", "policy_of")
+_SPLITTING = ("data", "partition", "clients", "partition_seed", "split_seed", "split_file")
+_KEPT = (*_SPLITTING, "init", "tensorboard", *_TERMS, *_HARDWARE, *RunSettings.__dataclass_fields__)
 # ... and of those, only these may be given anew.
 _CHANGEABLE = (
     "rounds",
@@ -28,9 +30,10 @@ _CHANGEABLE = (
     "eval.chunk_mb",
     "trainer.prefetch",
     "data.root",
+    *_TERMS,
     *_HARDWARE,
 )
-_PATHS = ("root", "nodes", "edges", "schema")
+_PATHS = {"data": ("root", "nodes", "edges", "schema"), "partition": ("path",), "": ("split_file",)}
 
 
 class Output(Settings):
@@ -80,9 +83,12 @@ def _resumed(job: Job, stored: dict[str, Any], path: Path) -> dict[str, Any]:
 @contextmanager
 def open_run(job: Job) -> Iterator[Run]:
     output = pick(Output, job.config)
-    data = job.config.get("data", {})
     # So that the run can be resumed, and can predict, from any folder.
-    data |= {key: str(Path(data[key]).expanduser().absolute()) for key in _PATHS if isinstance(data.get(key), str)}
+    for group, keys in _PATHS.items():
+        section = (job.config.get(group) or {}) if group else job.config
+        section |= {
+            key: str(Path(section[key]).expanduser().absolute()) for key in keys if isinstance(section.get(key), str)
+        }
     path = Path(output.out).expanduser() if output.out else new_run_folder()
     stored = stored_config(path) if output.resume and (path / CHECKPOINT).exists() else None
     config = (_resumed(job, stored, path) if stored else job.config) | {"out": str(path)}

@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,7 +15,7 @@ from flwr.clientapp import ClientApp
 from fedgraph.data.tables.joining import scaling_sums
 from fedgraph.errors import FedgraphError, InputError, RunError
 from fedgraph.exchange import CallingExchange
-from fedgraph.exchange.gate import ROUND, Gate
+from fedgraph.exchange.embedding_tables import Tables
 from fedgraph.exchange.owner import Owner
 from fedgraph.exchange.peers import Peers
 from fedgraph.exchange.tally import Tally
@@ -25,6 +25,8 @@ from fedgraph.federation.membership import recall, resolve
 from fedgraph.federation.messages import Description, Order, Work
 from fedgraph.federation.model_file import ModelFile, state_of
 from fedgraph.federation.plan import Plan
+from fedgraph.federation.steward import Steward
+from fedgraph.federation.terms import Terms
 from fedgraph.files import folder_name
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import SPLITS
@@ -73,14 +75,16 @@ class Client:
     def __init__(
         self,
         partition: Partition,
-        allow: Iterable[str],
+        terms: Terms,
         hardware: Hardware,
         folder: Path,
         durable: bool,
         results: Results | None = None,
     ) -> None:
+        self.steward = Steward(partition, terms, folder, durable)
+        partition = self.steward.partition
         self.name, self.partition = partition.name, partition
-        self.gate, self.tally = Gate(self.name, allow), Tally()
+        self.gate, self.tally = self.steward.gate, Tally()
         self.desk = Desk(self.name, self.handle)
         self.channel: Channel | None = None
         self.round = 0
@@ -89,6 +93,7 @@ class Client:
         self._membership = recall(partition, folder) if partition.pending and durable else None
         self._owner = Owner(partition, self.gate)
         self._owner.serve(self._membership.partition if self._membership else partition)
+        Tables.attach(self._owner.attached, folder, durable, self.tally)
         self._session: _Session | None = None
         self._plan: tuple[dict[str, Any], Plan] | None = None
         self._stopping = threading.Event()
@@ -108,7 +113,7 @@ class Client:
         if sender != SERVER:
             return self._owner.answer(sender, payload)
         reply = self.app(flower.deserialise(payload), self._context)
-        return self.gate.release(ROUND, SERVER, flower.serialise(reply))
+        return self.steward.release(flower.serialise(reply))
 
     def _answering(self, handle: Callable[[Message, Order, Plan], Records]) -> Callable[[Message, Context], Message]:
         """An error becomes a reply whose code is the exit status that it calls for."""
@@ -120,7 +125,7 @@ class Client:
                 order = messages.read_note(message.content, Order)
                 self.round = order.round
                 plan = self._plan_of(order)
-                self.gate.require(plan.exchange.name)
+                self.steward.accept(order, plan)
                 if self._results is not None and self._results.embeddings:
                     check_embeddings(plan.model)
                 return Message(RecordDict(handle(message, order, plan)), reply_to=message)
@@ -172,7 +177,7 @@ class Client:
             label_sums=tuple(plan.task.label_sums(plan, partition)),
             joined=self._membership.counts if self._membership else {},
         )
-        return messages.note(description)
+        return messages.note(self.steward.description(description))
 
     def _begin(self, message: Message, order: Order, plan: Plan) -> tuple[_Session, Weights]:
         session, weights = self._session_for(order, plan), messages.read_weights(message.content)
@@ -209,7 +214,8 @@ class Client:
         account: dict[str, Any] = {}
         if order.evaluate:
             began = time.perf_counter()
-            records = {split: flower.to_record(sums) for split, sums in session.learner.evaluate(weights).items()}
+            shown = self.steward.evaluation(session.learner.evaluate(weights), session.learner._objective)
+            records = {split: flower.to_record(sums) for split, sums in shown.items()}
             self.tally.add("evaluation_seconds", time.perf_counter() - began)
         if message.metadata.message_type == messages.TRAIN:
             began = time.perf_counter()
@@ -234,8 +240,8 @@ class Client:
             session.state.save(order.round, state if update.weights.not_finite() else update.optimizer_state, earlier)
         loss = update.loss if math.isfinite(update.loss) else None
         return update.weights, {
-            "weight": update.weight,
-            "loss": loss,
+            "weight": self.steward.weight(update.weight, session.bench),
+            "loss": self.steward.loss(loss),
             "steps": update.steps,
             "flops": update.flops,
         }

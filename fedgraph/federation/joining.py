@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from fedgraph.errors import InputError, RunError, error_for
-from fedgraph.exchange import NONE, exchanges
 from fedgraph.federation.client import Client
 from fedgraph.federation.messages import Introduction
 from fedgraph.graph.partition import Partition
@@ -33,26 +32,16 @@ class Dialling(Settings):
 
 
 class Joining(Dialling):
-    allow: str | tuple[str, ...]
     listen: str | None
     advertise: str | None
     direct: bool
     health: str | None
 
     def __post_init__(self) -> None:
-        known = exchanges.load()
-        if unknown := [name for name in self.allowed if name not in known]:
-            raise InputError(f"allow={unknown[0]} is unknown. Choose from {', '.join(known)}.")
-        if NONE in self.allowed and len(set(self.allowed)) > 1:
-            raise InputError("allow lists none beside an exchange. Give one or the other.")
         if self.advertise and not self.listen:
             raise InputError("advertise needs listen=HOST:PORT too.")
         if self.listen and split_address(self.advertise or self.listen, "listen")[0] in ("0.0.0.0", "::"):
             raise InputError(f"Peers cannot dial {self.advertise or self.listen}. Give advertise=HOST:PORT too.")
-
-    @property
-    def allowed(self) -> tuple[str, ...]:
-        return (self.allow,) if isinstance(self.allow, str) else self.allow
 
 
 def join(client: Client, joining: Joining) -> None:
@@ -61,6 +50,7 @@ def join(client: Client, joining: Joining) -> None:
     if joining.direct:
         client.channel = direct.DirectChannel(client.name, uplink, route.credentials, joining.proxy, client.tally.add)
     with ExitStack() as stack:
+        stack.callback(client.steward.ledger.save)
         stack.callback(client.close)
         advertised = joining.advertise
         if joining.listen:

@@ -1,7 +1,7 @@
 """What the server and a client say to each other, as Flower records. Both sides check what they read."""
 
 import json
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 
@@ -89,6 +89,7 @@ class Description(Settings):
     examples: dict[str, Natural]
     label_sums: tuple[float, ...]
     joined: dict[str, dict[str, Natural]]
+    withheld: tuple[Literal["labels", "metrics"], ...] = ()  # what its owner's policy does not show
 
 
 class Work(Settings):

@@ -26,6 +26,7 @@ from fedgraph.federation.model_file import ModelFile, state_of
 from fedgraph.federation.opening import describe, pool_scaling
 from fedgraph.federation.plan import RunSettings
 from fedgraph.federation.scoring import leads, score_round
+from fedgraph.federation.withheld import report_withheld
 from fedgraph.kernels.hashing import stream
 from fedgraph.training.weights import Weights
 from fedgraph.training.workbench import HELD_OUT
@@ -164,12 +165,13 @@ class Server:
 
     def _check(self, descriptions: dict[str, Description]) -> None:
         settings = self._settings
+        report_withheld(descriptions, settings.task)
         if settings.rounds and not self._eligible:
             raise InputError("No client has a labelled node in the training split. Check the labels and the split.")
         if not any(one.examples.get("val") for one in descriptions.values()):
             if settings.patience:
-                raise InputError("patience needs validation data, and no client has any. Set patience=null.")
-            log.warning("No client has validation data, so the last round counts as the best.")
+                raise InputError("patience needs validation data, and no client shows any. Set patience=null.")
+            log.warning("No client shows validation scores, so the last round counts as the best.")
         settings.trainer.check_labels(settings.task.target(self._schema))
 
     def _first_checkpoint(self, run: str, joint: Joint | None, descriptions: dict[str, Description]) -> Checkpoint:

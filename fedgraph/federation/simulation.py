@@ -13,11 +13,13 @@ from fedgraph.federation.client import Client, Results
 from fedgraph.federation.delivery import predict_only
 from fedgraph.federation.fleet import Fleet
 from fedgraph.federation.grid import ChannelGrid
+from fedgraph.federation.ledgers import WithLedgers
 from fedgraph.federation.messages import Introduction
 from fedgraph.federation.model_file import ModelFile
 from fedgraph.federation.plan import Plan, RoundRules, RunSettings
 from fedgraph.federation.roster import Roster
 from fedgraph.federation.server import Journal, Server
+from fedgraph.federation.terms import CONSENTING, SimulatedTerms
 from fedgraph.federation.turns import Turns
 from fedgraph.files import folder_name
 from fedgraph.graph.partition import Partition
@@ -49,21 +51,23 @@ def _fleet(
     hardware: Hardware,
     state: Path,
     results: Results | None,
-) -> Iterator[Fleet]:
-    """A client for each partition. Each consents to the run's exchange, and keeps its state under `state`."""
+    terms: SimulatedTerms = CONSENTING,
+) -> Iterator[tuple[Fleet, list[Client]]]:
+    """A client for each partition. Each keeps its state under `state`."""
     threads = torch.get_num_threads()
     clients = [
-        Client(part, [plan.exchange.name], hardware, state / folder_name(part.name), False, results)
-        for part in partitions
+        Client(part, own, hardware, state / folder_name(part.name), False, results)
+        for part, own in zip(partitions, terms.for_clients([part.name for part in partitions], plan), strict=True)
     ]
     desks: dict[str, Desk] = {}
     turns = threading.Semaphore(len(clients)) if plan.exchange.in_step else Turns(max(2, cores()))
     for client in clients:
+        client.steward.consent(plan)  # a peer may call before the client has had its turn
         desks[client.name] = client.desk = LocalDesk(client.name, client.handle, turns)
         client.channel = LocalChannel(client.name, desks)
     grid = ChannelGrid(LocalChannel(SERVER, desks), list(desks))
     try:
-        yield Fleet(grid, grid.node_ids, rules, grid.wait)
+        yield Fleet(grid, grid.node_ids, rules, grid.wait), clients
     finally:
         for patience in (0, _SHUTDOWN_SECONDS / len(clients)):
             for client in clients:
@@ -78,11 +82,12 @@ def simulate(
     journal: Journal,
     start: Checkpoint | ModelFile | None,
     state: Path,
+    terms: SimulatedTerms = CONSENTING,
 ) -> None:
     """`partitions` are in name order."""
     introduction = _introduce(partitions, start)
-    with _fleet(partitions, settings, settings.round, hardware, state, None) as fleet:
-        Server(settings, introduction, journal, start).run(fleet)
+    with _fleet(partitions, settings, settings.round, hardware, state, None, terms) as (fleet, clients):
+        Server(settings, introduction, WithLedgers(journal, clients), start).run(fleet)
 
 
 def simulate_predictions(
@@ -95,5 +100,5 @@ def simulate_predictions(
     state: Path,
 ) -> None:
     introduction = _introduce(partitions, model)
-    with _fleet(partitions, plan, rules, hardware, state, results) as fleet:
+    with _fleet(partitions, plan, rules, hardware, state, results) as (fleet, _):
         predict_only(fleet, introduction, plan, model, set())

@@ -12,9 +12,11 @@ from safetensors.numpy import load_file
 import fedgraph
 from fedgraph.cli.jobs import expand
 from fedgraph.data.pyg import from_pyg
+from fedgraph.exchange.policy import OPEN
 from fedgraph.federation import flower, messages
 from fedgraph.federation.client import Client
 from fedgraph.federation.plan import RunSettings
+from fedgraph.federation.terms import Terms
 from fedgraph.graph.storage import open_partition, save_partition
 from fedgraph.settings import pick
 from fedgraph.training.hardware import Hardware
@@ -191,7 +193,9 @@ def test_init_refuses_another_schema_or_model(simulate, tmp_path):
 
 def test_a_client_takes_only_plain_settings_and_goes_on(parts, tmp_path):
     hardware = Hardware(device="cpu", threads=1, cache_mb=1)
-    client = Client(open_partition(parts / "client-0"), ["features"], hardware, tmp_path, durable=False)
+    client = Client(
+        open_partition(parts / "client-0"), Terms(allow="features", policy=OPEN), hardware, tmp_path, durable=False
+    )
     plan = pick(RunSettings, next(expand("simulate", [])).config).plan()
     flower.begin_run()
 

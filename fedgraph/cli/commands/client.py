@@ -5,6 +5,7 @@ from fedgraph.errors import InputError
 from fedgraph.federation.client import Client
 from fedgraph.federation.joining import Joining, join
 from fedgraph.federation.superlink.settings import ClientRuntime
+from fedgraph.federation.terms import Terms
 from fedgraph.files import folder_name, make_folder
 from fedgraph.graph.storage import open_partition
 from fedgraph.report.predictions import ClientResults
@@ -22,6 +23,7 @@ class _Keeping(Settings):
 def run(job: Job) -> None:
     joining, hardware = pick(Joining, job.config), pick(Hardware, job.config)
     choice, keeping = pick(ClientRuntime, job.config), pick(_Keeping, job.config)
+    terms = pick(Terms, job.config)
     results = ClientResults(keeping.predictions, keeping.embeddings)
     folder = Path(str(job.config["folder"])).expanduser()
     partition = open_partition(folder)
@@ -31,7 +33,7 @@ def run(job: Job) -> None:
     if (state / CONFIG).exists() and (state / METRICS).exists():
         raise InputError(f"{state} holds a run, whose model a client would replace. Choose another out=.")
     make_folder(state)
-    client = Client(partition, joining.allowed, hardware, state, durable=True, results=results)
+    client = Client(partition, terms, hardware, state, durable=True, results=results)
     if job.config["metrics"]:
         serve_client_metrics(str(job.config["metrics"]), client)
     if choice.runtime == "superlink":
