@@ -14,7 +14,7 @@ from fedgraph.exchange.peers import Peers
 from fedgraph.exchange.tally import Tally
 from fedgraph.graph.columns import SparseRows
 from fedgraph.graph.graph import Edges, Graph, Nodes
-from fedgraph.graph.schema import EDGE, NODE, Target
+from fedgraph.graph.schema import EDGE, NODE, EdgeType, Target
 from fedgraph.graph.splitting import Assignment, split
 from fedgraph.settings import pick
 from fedgraph.training.hardware import Hardware
@@ -40,6 +40,46 @@ def random_graph(rng, count=40, edges=160, sparse=False):
     """With self-loops, repeated and one-way edges, hubs and isolated nodes."""
     sources, targets = (rng.random((2, edges)) ** 2 * 0.9 * count).astype(np.int64)
     return graph_of(count, sources, targets, sparse)
+
+
+def rich_graph(rng, typed=False, node_times=False, edge_times=False):
+    """Times with ties, weights with zeros, and edge features that are the edge's position.
+
+    A typed one also has a relation stored from both ends, one without times or weights, and a type without nodes.
+    """
+    sizes = {"user": 14, "item": 9, "nobody": 0} if typed else {NODE: 20}
+    nodes = {
+        name: Nodes(np.arange(size), {"x": np.arange(size, dtype=np.float32)[:, None]}) for name, size in sizes.items()
+    }
+    if node_times:
+        for name in {"item", "nobody", NODE} & sizes.keys():
+            nodes[name].columns["time"] = np.arange(sizes[name]) * 7 % 10.0
+    edges = {}
+    for triple, count in (
+        {("user", "buys", "item"): 60, ("user", "knows", "user"): 30}.items() if typed else [(EDGE, 110)]
+    ):
+        name = EdgeType(*triple)
+        ends = [(rng.random(count) ** 2 * 0.9 * sizes[end]).astype(np.int64) for end in (name.source, name.target)]
+        columns = {"x": np.arange(count, dtype=np.float32)[:, None], "y": rng.integers(2, size=count)}
+        if name.relation != "knows":
+            columns["weight"] = rng.choice(np.float32([0, 0.01, 1, 30]), count)
+            columns |= {"time": rng.integers(10, size=count).astype(float)} if edge_times else {}
+        edges[name] = Edges(*ends, columns)
+        if name.source != name.target:
+            edges[name.reverse()] = Edges(*ends[::-1], columns)
+    return Graph(nodes, edges)
+
+
+def scattered(rng, graph, clients):
+    """Random owners. The last client has one node, and so lacks every other type."""
+    owners = {name: rng.integers(max(clients - 1, 1), size=len(nodes)) for name, nodes in graph.nodes.items()}
+    next(iter(owners.values()))[0] = clients - 1
+    return owners
+
+
+def positions_of(graph, node_type, keys):
+    known = {key: position for position, key in enumerate(graph.keys[node_type].tolist())}
+    return np.array([known[key] for key in keys.tolist()], np.int64)
 
 
 def partitions_of(graph, owners, halo_hops=1):

@@ -20,7 +20,7 @@ Places = dict[str, np.ndarray]  # node type -> positions among the nodes asked f
 
 
 class NodeRefs(NamedTuple):
-    """Distinct nodes of one type."""
+    """Nodes of one type."""
 
     keys: np.ndarray
     owners: np.ndarray
@@ -43,13 +43,15 @@ class Caller:
         nodes: Mapping[str, NodeRefs],
         wanted: Places,
         most: int,
-        request: Callable[[Keys], Packet],
+        request: Callable[..., Packet],
         unpack: Callable[..., T],
         lost: Places,
+        beside: Mapping[str, Keys] | None = None,
     ) -> Iterator[tuple[Places, T]]:
         """Send one call to each owner now, and return the replies, in the owners' order, as they are read.
 
-        An owner with more than `most` nodes gets further calls, one at a time.
+        An owner with more than `most` nodes gets further calls, one at a time. `request` is given an owner's
+        keys and, if there are arrays `beside` the nodes, its part of those.
         """
         by_owner: dict[int, Places] = {}
         for node_type, places in wanted.items():
@@ -62,10 +64,14 @@ class Caller:
         assert peers is not None
         waves = zip_longest(*(_portions(by_owner[owner], most) for owner in sorted(by_owner)))
 
+        def packet(places: Places) -> Packet:
+            keys = {kind: nodes[kind].keys[at] for kind, at in places.items()}
+            if not beside:
+                return request(keys)
+            return request(keys, {name: {k: of[k][at] for k, at in places.items()} for name, of in beside.items()})
+
         def start(wave: Sequence[Places | None]) -> list:
-            asked = [(name, places) for name, places in zip(names, wave, strict=True) if places]
-            keys = [{kind: nodes[kind].keys[at] for kind, at in places.items()} for _, places in asked]
-            return [(places, peers.start(name, request(of))) for (name, places), of in zip(asked, keys, strict=True)]
+            return [(at, peers.start(name, packet(at))) for name, at in zip(names, wave, strict=True) if at]
 
         def replies(calls: list) -> Iterator[tuple[Places, T]]:
             while calls:
@@ -79,6 +85,25 @@ class Caller:
                 calls = start(next(waves, [None] * len(names)))
 
         return replies(start(next(waves)))
+
+    @property
+    def others(self) -> list[int]:
+        """The owners that can be called."""
+        clients = range(len(self.partition.clients) if self.peers else 0)
+        return [owner for owner in clients if owner != self.partition.index]
+
+    def ask_owners(self, requests: Mapping[int, Packet], unpack: Callable[..., T]) -> dict[int, T]:
+        """One call to each of these owners. Those that were skipped are left out."""
+        peers, replies = self.peers, {}
+        if peers is None:
+            return {}
+        calls = {owner: peers.start(self.partition.clients[owner], packet) for owner, packet in requests.items()}
+        for owner, call in calls.items():
+            if (reply := peers.finish(call, partial(unpack, owner=owner))) is None:
+                peers.skipped(call.peer, 1)
+            else:
+                replies[owner] = reply
+        return replies
 
 
 def _portions(places: Places, most: int) -> Iterator[Places]:

@@ -25,10 +25,15 @@ def mix(value: np.uint64) -> np.uint64:
 
 
 @kernel
+def unit(base: np.uint64, counter: int) -> float:
+    """Draw number `counter` of the sequence `base`: a number in [0, 1)."""
+    return float(np.int64(mix(base + np.uint64(counter + 1) * GOLDEN) >> np.uint64(11)) * 2.0**-53)
+
+
+@kernel
 def below(base: np.uint64, counter: int, bound: int) -> int:
-    """Draw number `counter` of the sequence `base`: an integer in [0, bound)."""
-    bits = mix(base + np.uint64(counter + 1) * GOLDEN) >> np.uint64(11)
-    return int(np.int64(bits) * 2.0**-53 * bound)
+    """The same draw as an integer in [0, bound)."""
+    return int(unit(base, counter) * bound)
 
 
 @kernel
@@ -43,6 +48,11 @@ def combine(keys: np.ndarray, others: np.ndarray | np.uint64) -> np.ndarray:
     """Hash each key with its partner in `others`, or with one stream. The order of the two matters."""
     partners = np.broadcast_to(np.asarray(others).astype(np.int64), keys.shape)
     return _combine(frozen(keys, np.int64), frozen(partners))
+
+
+def uniform(keys: np.ndarray, seed: np.uint64) -> np.ndarray:
+    """A number in [0, 1) for each key."""
+    return (combine(keys, seed).view(np.uint64) >> np.uint64(11)) * 2.0**-53
 
 
 def shuffled(keys: np.ndarray, seed: np.uint64) -> np.ndarray:

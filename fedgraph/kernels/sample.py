@@ -46,10 +46,45 @@ def _sample(
         at += count
 
 
+@kernel
+def _count_until(times: np.ndarray, starts: np.ndarray, degrees: np.ndarray, until: np.ndarray) -> np.ndarray:
+    counts = np.empty(len(starts), np.int64)
+    for i in range(len(starts)):
+        low, high = 0, degrees[i]
+        while low < high:
+            middle = (low + high) >> 1
+            if times[starts[i] + middle] <= until[i]:
+                low = middle + 1
+            else:
+                high = middle
+        counts[i] = low
+    return counts
+
+
+def count_until(times: np.ndarray, starts: np.ndarray, degrees: np.ndarray, until: np.ndarray) -> np.ndarray:
+    """How many of each row's rising `times` are at or before its entry in `until`."""
+    return _count_until(frozen(times), frozen(starts), frozen(degrees), frozen(until, np.float64))
+
+
 def sample_counts(degrees: np.ndarray, fanout: int, replace: bool) -> np.ndarray:
     if fanout < 0:
         return degrees
     return np.where(degrees > 0, fanout, 0) if replace else np.minimum(degrees, fanout)
+
+
+def spans(indptr: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each row starts, and its length."""
+    starts = indptr[rows].astype(np.int64, copy=False)
+    return starts, indptr[rows + 1] - starts
+
+
+def choose(
+    starts: np.ndarray, degrees: np.ndarray, counts: np.ndarray, keys: np.ndarray, replace: bool, seed: np.uint64
+) -> np.ndarray:
+    """`counts[i]` of the `degrees[i]` positions from `starts[i]` on, uniformly, for every i."""
+    edges = np.empty(counts.sum(), np.int64)
+    _sample(frozen(starts), frozen(degrees), frozen(counts), frozen(keys), replace, seed, edges)
+    return edges
 
 
 def sample_edges(
@@ -60,9 +95,6 @@ def sample_edges(
     Returns how many each row got, and their positions in the CSC. A row's choice depends only on its
     key, its degree and `seed`.
     """
-    starts = indptr[rows].astype(np.int64, copy=False)
-    degrees = indptr[rows + 1] - starts
+    starts, degrees = spans(indptr, rows)
     counts = sample_counts(degrees, fanout, replace)
-    edges = np.empty(counts.sum(), np.int64)
-    _sample(starts, degrees, counts, frozen(keys), replace and fanout >= 0, seed, edges)
-    return counts, edges
+    return counts, choose(starts, degrees, counts, keys, replace and fanout >= 0, seed)

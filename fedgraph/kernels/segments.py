@@ -20,8 +20,13 @@ def segment_positions(indptr: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray,
     """The offsets of `rows` laid end to end, and the positions of their elements."""
     starts = indptr[rows].astype(np.int64)
     lengths = indptr[rows + 1] - starts
+    return offsets(lengths), ranges(starts, lengths)
+
+
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """`lengths[i]` consecutive numbers from `starts[i]` on, for every i, end to end."""
     packed = offsets(lengths)
-    return packed, np.repeat(starts - packed[:-1], lengths) + np.arange(packed[-1])
+    return np.repeat(starts - packed[:-1], lengths) + np.arange(packed[-1])
 
 
 def filter_offsets(indptr: np.ndarray, keep: np.ndarray) -> np.ndarray:

@@ -1,0 +1,170 @@
+"""Drawing nodes uniformly from all owners, without a table of them. Both ends of the calls.
+
+Keys are hashes, so their first bits put the nodes of a type into small buckets. From the buckets' sizes an asker
+finds the bucket that holds the node of any rank in key order, and asks for that bucket alone. Who owns which node
+changes nothing. Nodes that must exist by a time are ranked owner by owner instead, each owner's in order of time.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from fedgraph.errors import InputError
+from fedgraph.exchange import FEATURES
+from fedgraph.exchange.calls import Caller, NodeRefs
+from fedgraph.exchange.drawing import dense
+from fedgraph.exchange.neighbours import array_in
+from fedgraph.exchange.services import Visit, check_size, service
+from fedgraph.graph.partition import NodePart
+from fedgraph.graph.schema import TIME
+from fedgraph.kernels.segments import offsets, ranges
+from fedgraph.transport.wire import Packet, WireError, narrow
+
+CENSUS = "census"
+
+_MOST_BITS = 26
+_BUCKET_BITS = 3  # a bucket has 4 to 8 nodes on average
+
+_timelines: WeakKeyDictionary[NodePart, tuple[np.ndarray, np.ndarray]] = WeakKeyDictionary()
+_sorting = threading.Lock()
+
+
+def _timeline(nodes: NodePart) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of the own nodes that have a time, in its order, and their times."""
+    with _sorting:
+        if nodes not in _timelines:
+            times = dense(nodes.columns[TIME])
+            rows = np.argsort(times, kind="stable")[: np.count_nonzero(~np.isnan(times))]
+            _timelines[nodes] = rows, times[rows]
+        return _timelines[nodes]
+
+
+def _first_rows(nodes: NodePart, buckets: np.ndarray, bits: int) -> np.ndarray:
+    """Where each bucket starts among the own nodes, which are in key order. The one past the last starts at the end."""
+    lowest = ((buckets.astype(np.uint64) << np.uint64(63 - bits) << np.uint64(1)) ^ np.uint64(1 << 63)).view(np.int64)
+    return np.where(buckets >> bits, nodes.own, np.searchsorted(nodes.book.keys[: nodes.own], lowest))
+
+
+def _answer(nodes: NodePart, request: Packet, disclose: Callable[[np.ndarray], None]) -> np.ndarray:
+    """Counts or keys, as the request's question has it."""
+    question, bits, given = request.fields.get("question"), request.fields.get("bits"), request.arrays.get("given")
+    if type(bits) is not int or not 0 <= bits <= _MOST_BITS or given is None or given.ndim != 1:
+        raise WireError("the request is malformed")
+    if question == "sizes":
+        return narrow(np.diff(_first_rows(nodes, np.arange(2**bits + 1), bits)))
+    if question == "buckets":
+        buckets = request.integers("given", below=2**bits)
+        starts = _first_rows(nodes, buckets, bits)
+        lengths = _first_rows(nodes, buckets + 1, bits) - starts
+        check_size(8 * int(lengths.sum()))
+        rows = ranges(starts, lengths)
+    elif question == "until" and TIME in nodes.columns:
+        until = array_in(request, "given", "float64", len(given))
+        return narrow(np.where(np.isnan(until), 0, np.searchsorted(_timeline(nodes)[1], until, side="right")))
+    elif question == "ranks" and TIME in nodes.columns:
+        rows = _timeline(nodes)[0]
+        rows = rows[request.integers("given", below=len(rows))]
+    else:
+        raise WireError("the question is unknown, or needs times that these nodes lack")
+    disclose(rows)
+    return nodes.book.keys[rows]
+
+
+@service(CENSUS, FEATURES)
+def _serve(visit: Visit, request: Packet) -> Packet:
+    name = request.fields.get("type")
+    if not isinstance(name, str) or name not in visit.partition.nodes:
+        raise WireError("there is no such type of node")
+    return Packet({}, {"found": _answer(visit.partition.nodes[name], request, lambda rows: visit.disclose(name, rows))})
+
+
+class Census:
+    """An owner that is skipped has no nodes for the draw. Safe for many threads."""
+
+    def __init__(self, caller: Caller) -> None:
+        self._caller, self._partition = caller, caller.partition
+        self._everyone = sorted([self._partition.index, *caller.others])
+        self._sizes: dict[str, tuple[int, dict[int, np.ndarray]]] = {}
+        self._lock = threading.Lock()
+
+    def all_nodes(self, node_type: str) -> NodeRefs:
+        """In key order."""
+        given = dict.fromkeys(self._everyone, np.zeros(1, np.uint8))
+        return _in_key_order(self._ask(node_type, "buckets", given, lambda owner: None))
+
+    def draw(self, node_type: str, shares: np.ndarray) -> NodeRefs:
+        """For each number in [0, 1), the node that far through all of them in key order."""
+        bits, sizes = self._bucket_sizes(node_type)
+        while True:
+            totals = sum(sizes.values(), np.zeros(2**bits, np.int64))
+            indptr = offsets(totals)
+            if not indptr[-1]:
+                raise InputError(f"Negatives are drawn from the nodes of the type {node_type}, and there are none.")
+            ranks = (shares * indptr[-1]).astype(np.int64)
+            buckets, places = np.unique(np.searchsorted(indptr, ranks, side="right") - 1, return_inverse=True)
+            given = {owner: narrow(held) for owner, of in sizes.items() if len(held := buckets[of[buckets] > 0])}
+            lengths = {owner: int(sizes[owner][buckets].sum()) for owner in given}
+            found = self._ask(node_type, "buckets", given, lengths.get, bits)
+            if found.keys() == given.keys():
+                at = offsets(totals[buckets])[places] + ranks - indptr[buckets[places]]
+                return NodeRefs(*(array[at] for array in _in_key_order(found)))
+            sizes = {owner: of for owner, of in sizes.items() if owner in found or owner not in given}
+
+    def draw_until(self, node_type: str, shares: np.ndarray, times: np.ndarray) -> NodeRefs:
+        """The same among the nodes that exist by the time beside each number."""
+        moments, places = np.unique(times.astype(np.float64), return_inverse=True)
+        counts = self._ask(node_type, "until", dict.fromkeys(self._everyone, moments), lambda owner: len(moments))
+        while True:
+            ends = np.cumsum(list(counts.values()), axis=0)[:, places]
+            if not ends[-1].all():
+                raise InputError(
+                    f"No node of the type {node_type} exists by the time {times[ends[-1] == 0][0]:g}, so no negative "
+                    "can be drawn for it. Give no edge a time before those of its ends."
+                )
+            ranks = (shares * ends[-1]).astype(np.int64)
+            which = (ends <= ranks).sum(0)
+            ranks -= np.where(which > 0, ends[which - 1, np.arange(len(ranks))], 0)
+            owners = np.array(list(counts), np.int32)[which]
+            given = {int(owner): narrow(ranks[owners == owner]) for owner in np.unique(owners)}
+            found = self._ask(node_type, "ranks", given, {owner: len(of) for owner, of in given.items()}.get)
+            if found.keys() == given.keys():
+                keys = np.empty(len(owners), np.int64)
+                for owner, of_owner in found.items():
+                    keys[owners == owner] = of_owner
+                return NodeRefs(keys, owners)
+            counts = {owner: of for owner, of in counts.items() if owner in found or owner not in given}
+
+    def _bucket_sizes(self, node_type: str) -> tuple[int, dict[int, np.ndarray]]:
+        with self._lock:
+            if node_type in self._sizes:
+                return self._sizes[node_type]
+            given = dict.fromkeys(self._everyone, np.zeros(0, np.uint8))
+            total = sum(int(of[0]) for of in self._ask(node_type, "sizes", given, lambda owner: 1).values())
+            bits = min(max(total.bit_length() - _BUCKET_BITS, 0), _MOST_BITS)
+            sizes = self._ask(node_type, "sizes", given, lambda owner: 2**bits, bits)
+            found = bits, {owner: of.astype(np.min_scalar_type(-of.max() - 1)) for owner, of in sizes.items()}
+            if len(sizes) == len(given):
+                self._sizes[node_type] = found
+            return found
+
+    def _ask(
+        self, node_type: str, question: str, given: dict[int, np.ndarray], length: Callable[[int], Any], bits: int = 0
+    ) -> dict[int, np.ndarray]:
+        """The answers in the owners' order, this client's among them."""
+        fields = {"kind": CENSUS, "type": node_type, "question": question, "bits": bits}
+        requests = {owner: Packet(fields, {"given": array}) for owner, array in given.items()}
+        own, most = requests.pop(self._partition.index, None), 2**40 if question in ("sizes", "until") else None
+        found = self._caller.ask_owners(requests, lambda reply, owner: reply.integers("found", length(owner), most))
+        if own is not None:
+            answer = _answer(self._partition.nodes[node_type], own, lambda rows: None)
+            found[self._partition.index] = answer.astype(np.int64)
+        return dict(sorted(found.items()))
+
+
+def _in_key_order(keys: dict[int, np.ndarray]) -> NodeRefs:
+    joined = np.concatenate([np.empty(0, np.int64), *keys.values()])
+    order = np.argsort(joined, kind="stable")
+    return NodeRefs(joined[order], np.repeat(np.array(list(keys), np.int32), [len(of) for of in keys.values()])[order])
