@@ -63,8 +63,9 @@ class SampledEdges:
 
     def without(self, lost: np.ndarray) -> "SampledEdges":
         keep = ~lost[self.sources]
-        kept = filter_offsets(offsets(np.array(self.counts, np.int64)), keep)
-        return replace(self.taking(filter_offsets(self.indptr, keep), keep), counts=tuple(np.diff(kept).tolist()))
+        hops = offsets(np.array(self.counts, np.int64)).clip(max=len(keep))
+        counts = tuple(np.diff(filter_offsets(hops, keep)).tolist())
+        return replace(self.taking(filter_offsets(self.indptr, keep), keep), counts=counts)
 
 
 @dataclass(frozen=True, eq=False)
