@@ -1,6 +1,9 @@
 """The one place where anything leaves a client."""
 
-from collections.abc import Collection, Iterable, Sequence
+import hmac
+import secrets
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -34,6 +37,7 @@ class Gate:
         self.members: Collection[str] | None = None
         self.shows_times = True
         self.round = 0
+        self.run_secret: Callable[[], bytes] = partial(bytes, secrets.token_bytes(32))
         self._ledger = ledger
         self._partition: Partition | None = None
 
@@ -73,6 +77,10 @@ class Gate:
         if other := [name for name, value in terms.items() if getattr(self.running, name, value) != value]:
             fault = Fault.FORBIDDEN if self.confirmed else Fault.BUSY
             raise CallError(fault, f"{self.name} is in a run with another exchange.{other[0]}.")
+
+    def secret(self, purpose: str) -> bytes:
+        """32 bytes that no other party knows, the same for this purpose throughout the run, restarts included."""
+        return hmac.digest(self.run_secret(), purpose.encode(), "sha256")
 
     def disclose(self, kind: str, peer: str, node_type: str, keys: np.ndarray, columns: Sequence[str]) -> None:
         """Called before something about these own nodes leaves for `peer` in a payload of the kind `kind`."""

@@ -22,6 +22,11 @@ class WithLedgers:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.journal, name)
 
+    def begin(self, checkpoint: Checkpoint) -> None:
+        self.journal.begin(checkpoint)
+        for client in self.clients:
+            client.steward.ledger.begin(checkpoint.progress.run)
+
     def end(self, checkpoint: Checkpoint, best: ModelFile, last: ModelFile, problem: BaseException | None) -> None:
         try:
             with suppress(*([RunError] if problem else [])):

@@ -1,20 +1,24 @@
 """The owner's agent in a client: it holds each run to the owner's terms, and decides what the server is shown."""
 
+import hmac
 import json
 import logging
+import secrets
+import threading
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fedgraph.errors import InputError
-from fedgraph.exchange import NONE, ledger_file
+from fedgraph.exchange import FEATURES, NONE, ledger_file
 from fedgraph.exchange.gate import ROUND, Gate
 from fedgraph.exchange.ledger import Ledger
 from fedgraph.federation.blanking import blanked, time_names
 from fedgraph.federation.messages import Description, Order
 from fedgraph.federation.plan import Plan
 from fedgraph.federation.terms import Terms
-from fedgraph.files import check_format, make_folder, write_json
+from fedgraph.files import check_format, make_folder, write_file, write_json
 from fedgraph.graph.partition import Partition
 from fedgraph.settings import parse, suggest
 from fedgraph.training.objectives import Objective, Sums
@@ -24,7 +28,9 @@ from fedgraph.transport.channel import SERVER, CallError, Fault
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-ACCEPTED = "accepted.json"
+ACCEPTED, SECRET = "accepted.json", "noise.key"
+
+_SECRET_BYTES = 32
 
 
 def check_names(terms: Terms, partition: Partition) -> None:
@@ -47,13 +53,15 @@ class Steward:
         self.name, self._terms, self._policy = partition.name, terms, terms.policy
         self._path = folder / ACCEPTED if durable else None
         self._accepted: dict[str, Any] | None = None
+        self._folder, self._run, self._secret, self._lock = folder, "", b"", threading.Lock()
         self.partition = blanked(partition, columns := self._policy.listed("columns"))
         self.ledger = Ledger(self.partition, folder / ledger_file.FOLDER, durable, self._policy.max_rows)
         self.gate = gate = Gate(self.name, terms.allowed, self._policy, self.ledger)
+        gate.run_secret = self._run_secret
         gate.members = None if partition.pending else frozenset(partition.clients)
         gate.shows_times = columns is None or not time_names(partition.schema).isdisjoint(columns)
         # What these terms let peers have depends on the run, so peers wait until it is known.
-        if len(gate.allowed - {NONE}) > 1 or self._policy.demands or not self._policy.confirm_ids:
+        if gate.allowed - {NONE} not in (set(), {FEATURES}) or self._policy.demands or not self._policy.confirm_ids:
             gate.closed = (Fault.BUSY, "it has not been told the run's settings yet")
         self._recall()
 
@@ -72,16 +80,19 @@ class Steward:
         """Called for each message of the server, before anything is done for it."""
         self.ledger.begin(order.run)
         self.gate.round = order.round
+        if self._path is not None:
+            self._run = order.run
         self.consent(plan)
-        if self._path is not None and self._accepted != order.plan:
-            make_folder(self._path.parent)
-            write_json(self._path, {"format": FORMAT, "plan": order.plan})
-            self._accepted = order.plan
+        if self._path is not None and self._accepted != (accepted := {"run": order.run, "plan": order.plan}):
+            make_folder(self._folder)
+            write_json(self._path, {"format": FORMAT, **accepted})
+            self._accepted = accepted
 
     def release(self, reply: bytes) -> bytes:
         """Called with each reply to the server."""
         self.gate.release(ROUND, SERVER, reply)
-        self.ledger.flush()
+        if self._path is not None or self.gate.round:  # a simulation's folder is not touched before its first round
+            self.ledger.flush()
         return reply
 
     def description(self, description: Description) -> Description:
@@ -114,6 +125,18 @@ class Steward:
         hidden = not self._policy.show_labels and bench.run.task.class_weight is not None
         return float(len(bench.examples["train"])) if hidden and weight else weight
 
+    def _run_secret(self) -> bytes:
+        """Noise that was drawn anew after a restart could be averaged away. A simulated client has one run."""
+        with self._lock:
+            if not self._secret:
+                with suppress(FileNotFoundError):
+                    self._secret = (self._folder / SECRET).read_bytes()
+            if len(self._secret) != _SECRET_BYTES:
+                make_folder(self._folder)
+                write_file(self._folder / SECRET, secret := secrets.token_bytes(_SECRET_BYTES), mode=0o600)
+                self._secret = secret
+        return hmac.digest(self._secret, self._run.encode(errors="replace"), "sha256")
+
     def _recall(self) -> None:
         """After a restart, peers may call long before the server does."""
         if self._path is None or not self._path.exists():
@@ -122,6 +145,7 @@ class Steward:
         try:
             stored = json.loads(self._path.read_bytes())
             check_format(stored["format"], FORMAT, self._path)
+            self._run = str(stored["run"])
             self.consent(parse(Plan, stored["plan"]))
             self.gate.confirmed = False
         except (InputError, OSError, ValueError, KeyError, TypeError) as error:
