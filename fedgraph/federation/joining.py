@@ -10,9 +10,11 @@ from fedgraph.federation.messages import Introduction
 from fedgraph.graph.partition import Partition
 from fedgraph.settings import Seconds, Settings
 from fedgraph.transport import direct
+from fedgraph.transport.channel import Channel
 from fedgraph.transport.credentials import credentials_for
 from fedgraph.transport.diagnosis import diagnose
 from fedgraph.transport.health import health_port
+from fedgraph.transport.sealing import Keyring, SealedChannel, SealedDesk
 from fedgraph.transport.sockets import Proxy, split_address
 from fedgraph.transport.uplink import Route, Uplink
 
@@ -44,22 +46,30 @@ class Joining(Dialling):
             raise InputError(f"Peers cannot dial {self.advertise or self.listen}. Give advertise=HOST:PORT too.")
 
 
+def _keyring(name: str, route: Route) -> Keyring:
+    return Keyring(name, route.credentials, split_address(route.address)[0])
+
+
 def join(client: Client, joining: Joining) -> None:
     route = joining.route(client.name)
-    client.channel = uplink = Uplink(route, client.name, Introduction.of(client.partition).plain())
+    keyring = _keyring(client.name, route)
+    uplink = Uplink(route, client.name, Introduction.of(client.partition).plain(), keyring.card)
+    channel: Channel = uplink
     if joining.direct:
-        client.channel = direct.DirectChannel(client.name, uplink, route.credentials, joining.proxy, client.tally.add)
+        channel = direct.DirectChannel(client.name, uplink, route.credentials, joining.proxy, client.tally.add)
+    client.channel = SealedChannel(channel, keyring, uplink.card_of)
+    desk = SealedDesk(client.desk, keyring, uplink.card_of)
     with ExitStack() as stack:
         stack.callback(client.steward.ledger.save)
         stack.callback(client.close)
         advertised = joining.advertise
         if joining.listen:
-            listener = direct.listen(joining.listen, route.credentials, uplink, client.desk)
+            listener = direct.listen(joining.listen, route.credentials, uplink, desk)
             stack.callback(listener.stop)
             advertised = advertised or f"{joining.listen.rpartition(':')[0]}:{listener.port}"
         if joining.health:
             stack.callback(health_port(joining.health, lambda: uplink.connected).stop)
-        ending = uplink.serve(client.desk, advertised, joining.wait)
+        ending = uplink.serve(desk, advertised, joining.wait)
     if ending.status:
         raise error_for(ending.status, ending.message)
     if client.undelivered:
@@ -80,4 +90,5 @@ def check(partition: Partition, folder: Path, dialling: Dialling) -> None:
         raise error_for(InputError.status if problem.lasting else 1, str(problem))
     if ending.status:
         raise error_for(ending.status, ending.message)
+    _keyring(partition.name, route).check_own()
     log.info("Connection: ok. %s", ending.message)

@@ -155,7 +155,7 @@ class Authority:
         self._certify(name, held[-1].public_key(), names, days)
 
     def revoke(self, name: str) -> None:
-        """Put every certificate of `name` on the list, here and in the server's folder."""
+        """Put every certificate of `name` on the list, here and in the parties' folders."""
         if not (issued := self._issued(name)):
             raise InputError(f"No certificate was issued to {name} from {self.root}.")
         now = datetime.now(UTC)
@@ -194,8 +194,10 @@ class Authority:
         return b"".join(certificate.public_bytes(Encoding.PEM) for certificate in self.chain)
 
     def _publish_revoked(self) -> None:
-        if (source := self.root / _HOME / REVOKED).exists() and self.folder(SERVER_NAME).is_dir():
-            write_file(self.folder(SERVER_NAME) / REVOKED, source.read_bytes())
+        """To every party's folder that is here: clients check their peers against their own copy."""
+        if (source := self.root / _HOME / REVOKED).exists():
+            for certificate in self.root.glob(f"*/{CERTIFICATE}"):
+                write_file(certificate.with_name(REVOKED), source.read_bytes())
 
     def _revoked(self) -> dict[int, datetime]:
         path = self.root / _HOME / REVOKED

@@ -1,4 +1,4 @@
-"""One party's certificate folder: `ca.pem`, `cert.pem`, `key.pem`, and at the server `crl.pem`."""
+"""One party's certificate folder: `ca.pem`, `cert.pem`, `key.pem`, and `crl.pem` once any is revoked."""
 
 import hashlib
 import logging

@@ -10,9 +10,10 @@ from typing import Any
 import grpc
 
 from fedgraph.transport import limits
-from fedgraph.transport.channel import SERVER, CallError, Desk, Fault
+from fedgraph.transport.channel import SERVER, CallError, Fault
 from fedgraph.transport.credentials import Credentials, caller_certificate, client_host, fingerprint
 from fedgraph.transport.frames import Frame, Kind, read_frames
+from fedgraph.transport.link import Receiver
 from fedgraph.transport.sockets import Listener, Proxy, dial
 from fedgraph.transport.uplink import Uplink
 from fedgraph.transport.wire import WireError
@@ -26,7 +27,7 @@ _ANSWER_SECONDS = 3600  # a backstop; the caller's own deadline cancels the call
 _RELAY_SECONDS = 300  # before a direct route that failed is tried again
 
 
-def listen(address: str, credentials: Credentials | None, uplink: Uplink, desk: Desk) -> Listener:
+def listen(address: str, credentials: Credentials | None, uplink: Uplink, desk: Receiver) -> Listener:
     """Answer the peers that the server has admitted, so that a revocation closes this door too."""
 
     def answer(chunks: Iterator[bytes], context: Any) -> Iterator[bytes]:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from fedgraph.errors import InputError
 from fedgraph.settings import Settings, parse
 from fedgraph.transport import limits
+from fedgraph.transport.cards import Card
 from fedgraph.transport.channel import SERVER, CallError, Fault
 from fedgraph.transport.wire import WireError, load_json
 
@@ -100,6 +101,7 @@ class Hello(Settings):
     address: str | None
     trial: bool
     introduction: dict[str, Any]
+    card: Card | None = None
 
 
 class Member(Settings):
@@ -111,9 +113,10 @@ class Member(Settings):
 
 
 class Directory(Settings):
-    """Who is connected. The first one that a client gets is its welcome."""
+    """Who is connected. The first one that a client gets is its welcome. `cards` are those that it has not had."""
 
     members: dict[str, Member]
+    cards: dict[str, Card]
 
 
 class End(Settings):

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from typing import Protocol
 
 from fedgraph.transport import limits
 from fedgraph.transport.channel import CallError, Fault, failed, oversized
@@ -14,6 +15,12 @@ from fedgraph.transport.frames import Frame, Kind
 
 # What a queued frame costs beyond its payload, so that a flood of empty ones is bounded too.
 _FRAME_OVERHEAD = 1024
+
+
+class Receiver(Protocol):
+    """A client's desk, or what stands before it."""
+
+    def submit(self, sender: str, payload: bytes) -> Future[bytes]: ...
 
 
 class Outbox:

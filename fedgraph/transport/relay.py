@@ -145,7 +145,7 @@ class Relay:
                 self._leave(earlier)
             self._members[hello.name] = connection
             log.info("%s joined (%d connected).", hello.name, len(self._members))
-            self._announce()
+            self._announce(newcomer=hello.name)
         return True
 
     def _route(self, connection: _Connection, frame: Frame) -> None:
@@ -187,7 +187,7 @@ class Relay:
                 log.warning("%s disconnected.", name)
             self._announce()
 
-    def _announce(self) -> None:
+    def _announce(self, newcomer: str | None = None) -> None:
         members = {
             name: Member(
                 connection=member.number,
@@ -196,9 +196,15 @@ class Relay:
             )
             for name, member in self._members.items()
         }
-        frame = notify(Kind.DIRECTORY, Directory(members=members))
-        for member in self._members.values():
-            member.outbox.put(frame)
+        cards = {name: one.hello.card for name, one in self._members.items() if one.hello and one.hello.card}
+        news = {name: card for name, card in cards.items() if name == newcomer}
+        frame = notify(Kind.DIRECTORY, Directory(members=members, cards=news))
+        # The newcomer hears last, so that the others have its card before its first call.
+        for name, member in self._members.items():
+            if name != newcomer:
+                member.outbox.put(frame)
+        if newcomer is not None:
+            self._members[newcomer].outbox.put(notify(Kind.DIRECTORY, Directory(members=members, cards=cards)))
         self._changed.notify_all()
 
     def _check_certificate(self, certificate: x509.Certificate) -> None:

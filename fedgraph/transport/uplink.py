@@ -12,11 +12,11 @@ import grpc
 
 from fedgraph.errors import InputError, RunError
 from fedgraph.transport import limits
-from fedgraph.transport.channel import Desk
+from fedgraph.transport.cards import Card
 from fedgraph.transport.credentials import Credentials
 from fedgraph.transport.diagnosis import diagnose
 from fedgraph.transport.frames import Directory, End, Frame, Hello, Kind, Member, notify, read_frames
-from fedgraph.transport.link import Calls, Outbox
+from fedgraph.transport.link import Calls, Outbox, Receiver
 from fedgraph.transport.relay import CONNECT
 from fedgraph.transport.sockets import Proxy, dial
 from fedgraph.transport.wire import WireError
@@ -37,8 +37,9 @@ class Route:
 class Uplink:
     """As a `Channel`, it reaches peers through the server's relay."""
 
-    def __init__(self, route: Route, name: str, introduction: dict[str, Any]) -> None:
-        self._route, self._name, self._introduction = route, name, introduction
+    def __init__(self, route: Route, name: str, introduction: dict[str, Any], card: Card | None = None) -> None:
+        self._route, self._name, self._introduction, self._card = route, name, introduction, card
+        self._cards: dict[str, Card] = {}
         self._instance = secrets.token_hex(16)
         self._calls = Calls()
         self._outbox: Outbox | None = None
@@ -49,10 +50,14 @@ class Uplink:
     def connected(self) -> bool:
         return self._outbox is not None
 
+    def card_of(self, peer: str) -> Card | None:
+        """As the server gave it, unchecked."""
+        return self._cards.get(peer) if peer in self.members else None
+
     def call(self, to: str, payload: bytes) -> Future[bytes]:
         return self._calls.start(self._outbox, to, to, payload)
 
-    def serve(self, desk: Desk, advertise: str | None, wait: float) -> End:
+    def serve(self, desk: Receiver, advertise: str | None, wait: float) -> End:
         """Answer calls until the server ends the run, or has been out of reach for `wait` seconds."""
         pause, reported = _FIRST_PAUSE, None
         self._last_contact = time.monotonic()
@@ -87,9 +92,10 @@ class Uplink:
             address=address,
             trial=trial,
             introduction=self._introduction,
+            card=self._card,
         )
 
-    def _session(self, hello: Hello, desk: Desk | None, patience: float) -> End | None:
+    def _session(self, hello: Hello, desk: Receiver | None, patience: float) -> End | None:
         outbox = Outbox()
         outbox.put(notify(Kind.HELLO, hello))
         with dial(self._route.address, self._route.credentials, self._route.proxy) as channel:
@@ -116,9 +122,11 @@ class Uplink:
                 self._calls.abandon(lambda _: True, "the connection to the server was lost")
         return None
 
-    def _receive(self, frame: Frame, outbox: Outbox, desk: Desk | None) -> None:
+    def _receive(self, frame: Frame, outbox: Outbox, desk: Receiver | None) -> None:
         if frame.kind == Kind.DIRECTORY:
-            earlier, self.members = self.members, frame.notice(Directory).members
+            directory = frame.notice(Directory)
+            self._cards |= directory.cards
+            earlier, self.members = self.members, directory.members
             self._calls.abandon(
                 lambda peer: peer in earlier and self.members.get(peer) != earlier[peer],
                 "its connection was lost",

@@ -79,4 +79,4 @@ def run(job: Job) -> None:
             log.info("Give %s to %s, which takes it up when it next starts.", folder / CERTIFICATE, name)
         else:
             authority.revoke(name)
-            log.info("Revoked %s. The server needs %s in its folder.", name, out / "ca" / REVOKED)
+            log.info("Revoked %s. The server and the other clients need %s in their folders.", name, out / "ca" / REVOKED)
