@@ -73,6 +73,17 @@ def serve(
             relay.end(End(status=0, message="The run has finished."), len(introduction.clients), patience)
 
 
+@contextmanager
+def gathered(hosting: Hosting, rules: RoundRules) -> Iterator[tuple[Introduction, Fleet]]:
+    """Clients that stay for several runs, and are dismissed at the end of the block."""
+    roster = Roster(hosting.clients, None)
+    with _hosting(hosting, roster) as relay:
+        introduction = _gather(relay, roster, hosting.wait, lambda missing, present: False)
+        with over_relay(relay, introduction.clients, rules) as fleet:
+            yield introduction, fleet
+        relay.end(End(status=0, message="The comparison has finished."), len(introduction.clients), 0)
+
+
 def serve_predictions(hosting: Hosting, plan: Plan, rules: RoundRules, model: ModelFile) -> None:
     """A run in which the model's clients only score their nodes."""
     roster = Roster(None, model, model.clients)

@@ -30,7 +30,7 @@ class LineChart:
     mark: float | None
 
 
-def _ticks(low: float, high: float, least_step: float = 0) -> list[float]:
+def ticks(low: float, high: float, least_step: float = 0) -> list[float]:
     """A few round numbers that enclose the range."""
     if high - low <= 1e-6 * abs(high):
         margin = abs(high) / 10 or 1
@@ -59,7 +59,7 @@ def line_chart(
     if not drawn:
         return None
     xs, ys = zip(*(point for points in drawn.values() for point in points), strict=True)
-    x_ticks, y_ticks = _ticks(0, max(xs), least_step=1), _ticks(0 if from_zero else min(ys), max(ys))
+    x_ticks, y_ticks = ticks(0, max(xs), least_step=1), ticks(0 if from_zero else min(ys), max(ys))
 
     def across(x: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * x / x_ticks[-1], 1)

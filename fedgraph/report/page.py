@@ -31,7 +31,7 @@ def _naturally(name: str) -> list[str | int]:
 
 
 @cache
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -41,14 +41,14 @@ def _template() -> jinja2.Template:
     )
     environment.filters |= {"number": _number, "percent": _percent}
     environment.globals["geometry"] = charts
-    return environment.get_template("report.html")
+    return environment.get_template(name)
 
 
 def render(title: str, summary: Json, lines: list[Json]) -> str:
     names = sorted(summary["clients"], key=_naturally)
     summary = summary | {"clients": {name: summary["clients"][name] for name in names}}
     edges = sections.edge_matrix(summary)
-    return _template().render(
+    return template("report.html").render(
         title=title,
         run=summary,
         names=names,
