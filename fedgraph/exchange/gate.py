@@ -32,7 +32,6 @@ class Gate:
         self.name, self.policy = name, policy
         self.allowed = {NONE, *allow}
         self.running: Exchange | None = None
-        self.confirmed = True  # false while `running` is only remembered from before a restart
         self.closed: tuple[Fault, str] | None = None
         self.members: Collection[str] | None = None
         self.shows_times = True
@@ -60,10 +59,9 @@ class Gate:
         if self.closed is not None:
             raise CallError(*self.closed)
         if self.running is not None and self.running.name not in CONSENT[kind]:
-            raise CallError(
-                Fault.FORBIDDEN if self.confirmed else Fault.BUSY,
-                f"{self.name} is in a run with exchange={self.running.name}, which has no calls of the kind {kind}.",
-            )
+            # Worth trying again: the caller may have heard of a new run first.
+            why = f"{self.name} is in a run with exchange={self.running.name}, which has no calls of the kind {kind}"
+            raise CallError(Fault.BUSY, why)
         if self.members is not None and peer not in self.members:
             raise CallError(Fault.FORBIDDEN, f"{peer} is not among the clients that {self.name}'s partition names.")
         if not self.policy.admits("peers", peer):
@@ -75,8 +73,7 @@ class Gate:
             raise CallError(Fault.FORBIDDEN, f"{self.name} refuses: {why}.")
         terms = {"min_group": min_group, "clip": clip, "noise": noise}
         if other := [name for name, value in terms.items() if getattr(self.running, name, value) != value]:
-            fault = Fault.FORBIDDEN if self.confirmed else Fault.BUSY
-            raise CallError(fault, f"{self.name} is in a run with another exchange.{other[0]}.")
+            raise CallError(Fault.BUSY, f"{self.name} is in a run with another exchange.{other[0]}")
 
     def secret(self, purpose: str) -> bytes:
         """32 bytes that no other party knows, the same for this purpose throughout the run, restarts included."""

@@ -74,7 +74,7 @@ class Steward:
         except CallError as error:
             self.gate.closed = (error.fault, str(error))
             raise InputError(str(error)) from None
-        self.gate.running, self.gate.confirmed, self.gate.closed = plan.exchange, True, None
+        self.gate.running, self.gate.closed = plan.exchange, None
 
     def accept(self, order: Order, plan: Plan) -> None:
         """Called for each message of the server, before anything is done for it."""
@@ -147,7 +147,6 @@ class Steward:
             check_format(stored["format"], FORMAT, self._path)
             self._run = str(stored["run"])
             self.consent(parse(Plan, stored["plan"]))
-            self.gate.confirmed = False
         except (InputError, OSError, ValueError, KeyError, TypeError) as error:
             log.debug("%s does not take up its last run's settings: %s", self.name, error)
             self.gate.closed = closed
