@@ -32,6 +32,14 @@ class Call:
     deadline: float
     future: Future[bytes] | None = None
 
+    @property
+    def answered(self) -> bool:
+        return self.future is not None and self.future.done() and self.future.exception() is None
+
+    def cancel(self) -> None:
+        if self.future is not None:
+            self.future.cancel()
+
 
 class Peers:
     """`stopping` ends retries when the client shuts down. Owners answer from `view` of their partitions.
@@ -50,8 +58,8 @@ class Peers:
         half: bool = False,
     ) -> None:
         self._view = {} if view == WHOLE else {"view": view.plain()}
-        self._channel, self._gate, self._settings, self._stopping = channel, gate, settings, stopping
-        self.tally, self.half = tally, half
+        self._channel, self._gate, self._settings, self.stopping = channel, gate, settings, stopping
+        self.name, self.tally, self.half = gate.name, tally, half
         self._down: set[str] = set()
         self._round = 0
 
@@ -91,12 +99,23 @@ class Peers:
                 problem = f"{'refused' if error.fault == Fault.REFUSED else 'failed'} a call: {error}"
         finally:
             self.tally.add("waiting_seconds", time.monotonic() - began)
-        if not self._settings.skips or self._stopping.is_set():
+        if not self._settings.skips or self.stopping.is_set():
             raise RunError(f"The peer {call.peer} {problem}. To go on without it, set exchange.on_failure=skip.")
         if call.peer not in self._down:
             self._down.add(call.peer)
             log.warning("Round %d: %s goes on without %s, which %s.", self._round, self._gate.name, call.peer, problem)
         return None
+
+    def settled(self, call: Call) -> bool:
+        """Whether `finish` would not wait. A call that is worth another try is sent again."""
+        if call.future is None or not call.future.done():
+            return call.future is None
+        error = call.future.exception()
+        if not isinstance(error, CallError) or not error.passing:
+            return True
+        self.tally.add("retries")
+        self._send(call)
+        return False
 
     def skipped(self, peer: str, nodes: int) -> None:
         self.tally.add(f"skipped/{peer}", nodes)
@@ -109,7 +128,7 @@ class Peers:
     def _pause(self, seconds: float) -> bool:
         """Whether the client is shutting down."""
         with giving_way():
-            return self._stopping.wait(seconds)
+            return self.stopping.wait(seconds)
 
     def _wait(self, call: Call) -> bytes:
         pause = _FIRST_PAUSE

@@ -43,7 +43,7 @@ def _size(column: Column, rows: np.ndarray) -> int:
     return int((column.indptr[rows + 1] - column.indptr[rows]).sum()) * width
 
 
-def _specs(schema: Schema, node_type: str, columns: Sequence[str]) -> dict[str, ColumnSpec]:
+def served_specs(schema: Schema, node_type: str, columns: Sequence[str]) -> dict[str, ColumnSpec]:
     """Those of `columns` that the type has."""
     known = schema.nodes[node_type] | {DEGREE: _DEGREE_SPEC}
     return {name: known[name] for name in columns if name in known}
@@ -76,7 +76,7 @@ def _unpack(schema: Schema, reply: Packet, asked: Keys, columns: Sequence[str], 
             name: reply.integers(f"{i}.{name}", len(asked[node_type]), below=2**62)
             if name == DEGREE
             else _unpack_column(reply, f"{i}.{name}", spec, len(asked[node_type]), half and name == FEATURES)
-            for name, spec in _specs(schema, node_type, columns).items()
+            for name, spec in served_specs(schema, node_type, columns).items()
         }
         for i, node_type in enumerate(schema.nodes)
         if node_type in asked
@@ -106,7 +106,7 @@ def _serve(visit: Visit, request: Packet) -> Packet:
         return _serve_tensor(visit, request, names)
     for node_type, rows in visit.own_rows(request).items():
         columns = {
-            name: local_column(partition, node_type, name) for name in _specs(partition.schema, node_type, names)
+            name: local_column(partition, node_type, name) for name in served_specs(partition.schema, node_type, names)
         }
         check_size(size := size + sum(_size(column, rows) for column in columns.values()))
         visit.disclose(node_type, rows, list(columns))
@@ -182,7 +182,7 @@ class RowFetcher:
         self._caller, self._columns, self._schema = caller, columns, partition.schema
         self._cache = RowCache(cache_bytes)
         widest = max(
-            sum(8 * math.prod(spec.shape) for spec in _specs(self._schema, node_type, columns).values())
+            sum(8 * math.prod(spec.shape) for spec in served_specs(self._schema, node_type, columns).values())
             for node_type in partition.nodes
         )
         self._rows_a_call = max(1, min(limits.IDS_A_REQUEST, limits.MESSAGE_BYTES // 2 // max(widest, 1)))
@@ -200,7 +200,7 @@ class RowFetcher:
             known = (rows >= 0) & (rows < part.own)
             pieces[node_type] = {
                 name: [Piece(local_column(self.partition, node_type, name), rows[known], own[known])]
-                for name in _specs(self._schema, node_type, self._columns)
+                for name in served_specs(self._schema, node_type, self._columns)
             }
             cached = self._cache.find(node_type, refs.keys[others])
             for name, column in self._cache.columns(node_type).items():

@@ -1,6 +1,7 @@
 """One owner's rows of a named tensor, in memory that all processes of that client can map."""
 
 import fcntl
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import numpy as np
 from fedgraph.errors import InputError, RunError
 from fedgraph.files import writing
 from fedgraph.graph.schema import EdgeType
+from fedgraph.kernels.hashing import combine, stream
 from fedgraph.kernels.relabel import KeyTable
 from fedgraph.settings import Count, Settings
 
@@ -48,6 +50,33 @@ class TensorSpec(Settings):
             if kept.all():
                 return np.broadcast_to(cast, shape)
         raise InputError(f"{self.name} holds {self.dtype}, and these {array.dtype} values do not fit in that.")
+
+    def random(self, law: str, keys: np.ndarray, seed: int) -> np.ndarray:
+        """Uniform in [0, 1) or standard normal. A row follows the name, its key and the seed, not its owner."""
+        if law not in ("uniform", "normal") or not self.dtype.startswith("float"):
+            raise InputError(f"init={law!r} does not fit {self.dtype}. Floats may be 'uniform' or 'normal'.")
+        width, bits = math.prod(self.shape), np.finfo(self.dtype).nmant + 1
+
+        def uniform(column: int, draw: int, bits: int = 53) -> np.ndarray:
+            hashes = combine(keys, stream("tensor", self.name, seed, column, draw)).view(np.uint64)
+            return (hashes >> np.uint64(64 - bits)) * 2.0**-bits
+
+        rows = np.empty((len(keys), width), self.dtype)
+        for i in range(width):
+            if law == "uniform":
+                rows[:, i] = uniform(i, 0, bits)
+            else:
+                rows[:, i] = np.sqrt(-2 * np.log1p(-uniform(i, 0))) * np.cos(2 * np.pi * uniform(i, 1))
+        return rows.reshape(len(keys), *self.shape)
+
+
+def dtype_name(dtype: Any) -> str:
+    """Of a dtype of NumPy or torch, or of its name."""
+    name = str(dtype).removeprefix("torch.")
+    try:
+        return np.dtype(dtype if isinstance(dtype, type) else name).name
+    except TypeError:
+        return name
 
 
 def assign(rows: np.ndarray, places: np.ndarray, values: np.ndarray) -> None:

@@ -15,7 +15,7 @@ from fedgraph.exchange.pushes import Pusher
 from fedgraph.exchange.rows import pull_tensor, rows_a_call
 from fedgraph.exchange.tally import Tally
 from fedgraph.kernels.relabel import KeyTable
-from fedgraph.models.flops import _counting
+from fedgraph.models.flops import is_counting
 from fedgraph.training.workbench import Site
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ class Embeddings:
         rows = torch.from_numpy(used.rows.take(numbers, axis=0)).to(self._device)
         if torch.is_grad_enabled():
             rows.requires_grad_()
-            if getattr(_counting, "counter", None) is None:
+            if not is_counting():
                 rows.register_hook(partial(used.gather, numbers))
         return rows
 
