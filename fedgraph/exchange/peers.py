@@ -1,19 +1,20 @@
 """Calling peers: the deadline, the retries, and what happens when one stays silent."""
 
+import copy
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import Self, TypeVar
 
 from fedgraph.errors import InputError, RunError
 from fedgraph.exchange import CallingExchange
 from fedgraph.exchange.gate import Gate
 from fedgraph.exchange.tally import Tally
 from fedgraph.graph.views import WHOLE, View
-from fedgraph.transport.channel import CallError, Channel, Fault
+from fedgraph.transport.channel import CallError, Channel, Fault, failed
 from fedgraph.transport.local import giving_way
 from fedgraph.transport.wire import Packet, WireError, decode, encode
 
@@ -41,6 +42,12 @@ class Call:
             self.future.cancel()
 
 
+@dataclass
+class _Round:
+    number: int = 0
+    down: set[str] = field(default_factory=set)
+
+
 class Peers:
     """`stopping` ends retries when the client shuts down. Owners answer from `view` of their partitions.
 
@@ -60,18 +67,23 @@ class Peers:
         self._view = {} if view == WHOLE else {"view": view.plain()}
         self._channel, self._gate, self._settings, self.stopping = channel, gate, settings, stopping
         self.name, self.tally, self.half = gate.name, tally, half
-        self._down: set[str] = set()
-        self._round = 0
+        self._round = _Round()
+
+    def viewing(self, view: View) -> Self:
+        """The same peers, in the same round, answering from another view."""
+        other = copy.copy(self)
+        other._view = {} if view == WHOLE else {"view": view.plain()}
+        return other
 
     def begin_round(self, number: int, absent: Iterable[str] = ()) -> None:
         """Under `skip`, a peer is waited for once a round, and not at all if the server knows that it is away."""
-        self._round = number
-        self._down = set(absent) if self._settings.skips else set()
+        self._round.number = number
+        self._round.down = set(absent) if self._settings.skips else set()
 
     def start(self, peer: str, request: Packet) -> Call:
-        payload = encode(Packet(request.fields | self._view, request.arrays))
+        payload = encode(Packet({"round": self._round.number} | request.fields | self._view, request.arrays))
         call = Call(peer, request.fields["kind"], payload, time.monotonic() + self._settings.timeout)
-        if peer not in self._down:
+        if peer not in self._round.down:
             self._send(call)
         return call
 
@@ -93,17 +105,19 @@ class Peers:
         except CallError as error:
             if error.fault == Fault.FORBIDDEN:
                 raise InputError(str(error)) from None
+            if error.fault == Fault.WITHHELD and not self._settings.skips:
+                raise InputError(f"{error}.{self._or_skip('those nodes')}") from None
             if error.passing:
                 problem = f"was out of reach for exchange.timeout={self._settings.timeout:g} s: {error}"
             else:
-                problem = f"{'refused' if error.fault == Fault.REFUSED else 'failed'} a call: {error}"
+                problem = f"{'failed' if error.fault == Fault.FAILED else 'refused'} a call: {error}"
         finally:
             self.tally.add("waiting_seconds", time.monotonic() - began)
         if not self._settings.skips or self.stopping.is_set():
-            raise RunError(f"The peer {call.peer} {problem}. To go on without it, set exchange.on_failure=skip.")
-        if call.peer not in self._down:
-            self._down.add(call.peer)
-            log.warning("Round %d: %s goes on without %s, which %s.", self._round, self._gate.name, call.peer, problem)
+            raise RunError(f"The peer {call.peer} {problem}.{self._or_skip('it')}")
+        if call.peer not in self._round.down:
+            self._round.down.add(call.peer)
+            log.warning("Round %d: %s goes on without %s, which %s.", self._round.number, self.name, call.peer, problem)
         return None
 
     def settled(self, call: Call) -> bool:
@@ -120,8 +134,16 @@ class Peers:
     def skipped(self, peer: str, nodes: int) -> None:
         self.tally.add(f"skipped/{peer}", nodes)
 
+    def _or_skip(self, what: str) -> str:
+        return "" if self._settings.in_step else f" To go on without {what}, set exchange.on_failure=skip."
+
     def _send(self, call: Call) -> None:
-        call.future = self._channel.call(call.peer, self._gate.release(call.kind, call.peer, call.payload))
+        try:
+            payload = self._gate.release(call.kind, call.peer, call.payload)
+        except CallError as error:  # this client's own policy
+            call.future = failed(error.fault, str(error))
+            return
+        call.future = self._channel.call(call.peer, payload)
         self.tally.add("exchange_bytes", len(call.payload))
         self.tally.add("calls")
 
@@ -140,7 +162,7 @@ class Peers:
                 if not error.passing or time.monotonic() + pause > call.deadline or self._pause(pause):
                     raise
                 if pause == _FIRST_PAUSE:
-                    log.warning("Round %d: %s tries %s again: %s.", self._round, self._gate.name, call.peer, error)
+                    log.warning("Round %d: %s tries %s again: %s.", self._round.number, self.name, call.peer, error)
             pause = min(2 * pause, _LONGEST_PAUSE)
             self.tally.add("retries")
             self._send(call)

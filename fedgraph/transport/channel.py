@@ -23,6 +23,7 @@ class Fault(IntEnum):
     REFUSED = 3  # malformed, or past a limit
     FORBIDDEN = 4  # the owner does not consent
     FAILED = 5  # the other side raised
+    WITHHELD = 6  # the owner's policy keeps back what this call needs
 
 
 class CallError(Exception):
