@@ -1,12 +1,21 @@
 defaults:
   - _self_
   - shared/hardware
+  - trainer: null
+  - optimizer: null
+  - model: null
+  - exchange: null
+  - strategy: null
+  - task: null
+  - partition: null
   - data: null
 
 run: ???            # a run's folder, or a model file
 data: {}            # what to score; by default the run's own data, with any data.* given here
 out: predictions.csv  # or .parquet
 embeddings: false   # add the rows that the last layer reads
+pairs: null         # task=link: a table of source, target and maybe time, to score
+top: null           # task=link: instead, the links to list for each node; null is 10
 eval:
   fanout: -1        # neighbours a hop; anything but -1 gives an estimate
   chunk_mb: 256

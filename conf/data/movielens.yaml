@@ -1,6 +1,17 @@
+# @package _global_
 # MovieLens ml-latest-small: users' timed ratings of movies.
-reader: movielens
-root: data       # the folder that holds raw/ml-latest-small
-label: null      # rating makes the stars a label to regress; null is only who rated what
-split: null      # [train, val, test] shares, by time; null is 70/15/15
-normalize: none  # or row: each movie's features sum to 1
+defaults:
+  - override /task: link
+
+data:
+  reader: movielens
+  root: data       # the folder that holds raw/ml-latest-small
+  label: null      # rating makes the stars a label to regress; null is only who rated what
+  split: null      # [train, val, test] shares, by time; null is 70/15/15
+  normalize: none  # or row: each movie's features sum to 1
+model:
+  layers: 1
+trainer:
+  temporal: last
+  fanout: 20
+  steps: 2

@@ -5,7 +5,6 @@ from typing import Annotated, Any
 import torch
 from pydantic import Field
 
-from fedgraph.errors import InputError
 from fedgraph.graph.schema import FEATURES, Schema
 from fedgraph.models.randomness import seeded
 from fedgraph.registry import Component, Registry
@@ -13,17 +12,18 @@ from fedgraph.sampling.batch import MiniBatch
 
 
 class Network:
-    """A torch module, and the way to run it on a batch. `columns` are those that it reads."""
+    """A torch module, and the way to run it on a batch. It reads `columns` of nodes and `edge_columns` of edges."""
 
     module: torch.nn.Module
     columns: tuple[str, ...]
+    edge_columns: tuple[str, ...] = ()
 
     def inputs(self, batch: MiniBatch, device: torch.device) -> Any:
         """The batch in the form that `forward` takes. It does not depend on the weights, so it may be kept."""
         raise NotImplementedError
 
     def forward(self, inputs: Any, noise: int) -> torch.Tensor:
-        """[seeds, outputs]. `noise` decides every random draw, such as dropout's."""
+        """[distinct seeds, outputs]. `noise` decides every random draw, such as dropout's."""
         raise NotImplementedError
 
 
@@ -39,24 +39,23 @@ class Model(Component):
         """A module with the same `state_dict` that needs nothing of fedgraph."""
         return self.network(inputs, outputs).module
 
-    def build(self, schema: Schema, seed: int) -> Network:
+    def build(self, schema: Schema, seed: int, outputs: int | None = None) -> Network:
         with seeded(torch.device("cpu"), "weights", seed):
-            network = self.network(*self._sizes(schema))
+            network = self.network(*self._sizes(schema, outputs))
         network.module.float()  # whatever the caller made torch's default
         return network
 
-    def standalone(self, schema: Schema) -> torch.nn.Module:
+    def standalone(self, schema: Schema, outputs: int | None = None) -> torch.nn.Module:
         with seeded(torch.device("cpu"), "weights", 0):
-            return self.pyg_module(*self._sizes(schema))
+            return self.pyg_module(*self._sizes(schema, outputs))
 
-    def _sizes(self, schema: Schema) -> tuple[int, int]:
-        assert schema.target is not None
-        if len(schema.nodes) != 1 or len(schema.edges) != 1:
-            raise InputError(f"model={self.name} takes one type of node and one of edge, and this graph has more.")
-        features = schema.nodes[schema.target.node_type].get(FEATURES)
-        if features is None:
-            raise InputError(f"model={self.name} needs node features, and this graph has none.")
-        return features.shape[0], len(schema.target.names)
+    def _sizes(self, schema: Schema, outputs: int | None) -> tuple[int, int]:
+        """Of a graph with one type of node. By default there is an output for each name of the target."""
+        (columns,) = schema.nodes.values()
+        if outputs is None:
+            assert schema.target is not None
+            outputs = len(schema.target.names)
+        return columns[FEATURES].shape[0], outputs
 
 
 models: Registry[Model] = Registry("model", __name__)

@@ -61,7 +61,7 @@ class PygNetwork(Network):
         targets = np.concatenate([segment_ids(edges.indptr), outer])
         if len(outer) or count == 1:  # batch normalisation refuses a single row
             x = np.concatenate([x, np.zeros_like(x[:1])])
-        return PygInputs(tensor(x, device).float(), tensor(np.stack([sources, targets]), device), len(batch.seeds))
+        return PygInputs(tensor(x, device).float(), tensor(np.stack([sources, targets]), device), nodes.within[0])
 
     def forward(self, inputs: PygInputs, noise: int) -> Tensor:
         with OwnRandomness(inputs.x.device, noise):

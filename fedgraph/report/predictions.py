@@ -13,6 +13,7 @@ import numpy as np
 from fedgraph.errors import InputError
 from fedgraph.federation.model_file import BEST, ModelFile
 from fedgraph.files import make_folder, write_file, writing
+from fedgraph.graph.columns import Text
 from fedgraph.training.prediction import Predictions
 
 if TYPE_CHECKING:
@@ -32,22 +33,24 @@ def check_suffix(path: Path, setting: str) -> None:
 def _frame(part: Predictions, order: int) -> "pl.DataFrame":
     import polars as pl
 
-    columns = {"id": part.ids if isinstance(part.ids, np.ndarray) else part.ids.tolist(), **part.columns}
-    columns["owner"] = part.owners
+    columns = part.columns if part.ids is None else {"id": part.ids, **part.columns, "owner": part.owners}
+    columns = {name: values.tolist() if isinstance(values, Text) else values for name, values in columns.items()}
     if part.incomplete is not None:
         columns["incomplete"] = part.incomplete
     if part.embeddings is not None:
         columns |= {f"embedding_{i}": values for i, values in enumerate(part.embeddings.T)}
-    return pl.DataFrame(columns).with_columns(_part=pl.lit(order), _row=part.rows.astype(np.int64))
+    return pl.DataFrame(columns, nan_to_null=True).with_columns(_part=pl.lit(order), _row=part.rows.astype(np.int64))
 
 
 def write_predictions(path: Path, parts: Sequence[Predictions]) -> int:
     """Rows keep the order of the input. There is an `owner` column if ids repeat. Returns the rows written."""
     import polars as pl
 
-    table = pl.concat(_frame(part, order) for order, part in enumerate(parts) if len(part.rows))
+    table = pl.concat(
+        _frame(part, order) for order, part in enumerate([one for one in parts if len(one.rows)] or parts[:1])
+    )
     table = table.sort(["_row"] if table["_row"].is_unique().all() else ["_part", "_row"]).drop("_part", "_row")
-    if table["id"].is_unique().all():
+    if "id" in table.columns and table["id"].is_unique().all():
         table = table.drop("owner")
     content = io.BytesIO()
     if path.suffix.lower() == ".parquet":

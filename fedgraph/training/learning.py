@@ -21,6 +21,7 @@ from fedgraph.training.workbench import Site, Workbench
 
 class Learning(Settings):
     seed: Natural
+    split_seed: Natural | None = None
     task: Annotated[Task, PlainValidator(tasks.parse)]
     model: Annotated[Model, PlainValidator(models.parse)]
     trainer: Annotated[Trainer, PlainValidator(trainers.parse)]
@@ -34,6 +35,11 @@ class Learning(Settings):
             if isinstance(setting, Component):
                 setting.check_with(self)
         per_hop(self.eval.fanout, self.model.layers, "eval.fanout")
+
+    @property
+    def held_out_seed(self) -> int:
+        """For the split of edges, and the negatives that they are scored against."""
+        return self.seed if self.split_seed is None else self.split_seed
 
     def network(self, schema: Schema) -> Network:
         """With the run's first weights."""

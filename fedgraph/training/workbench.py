@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,15 +19,22 @@ from fedgraph.models import Network
 from fedgraph.sampling.batch import MiniBatch
 from fedgraph.training.hardware import Hardware
 from fedgraph.training.objectives import Objective
+from fedgraph.training.prediction import Predictions, Query
 
 if TYPE_CHECKING:
     from fedgraph.training.learning import Learning
-    from fedgraph.training.prediction import Predictions
     from fedgraph.training.trainers import Loader
 
 HELD_OUT = ("val", "test")
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # (outputs, labels) -> the number to minimise
+
+
+class Origin(NamedTuple):
+    """Where clients kept their state in the run that a starting model comes from, and that model's round."""
+
+    folders: tuple[Path, ...]
+    round: int
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,9 @@ class Site:
     folder: Path
     durable: bool
     stopping: threading.Event
+    label_sums: tuple[float, ...] = ()
+    query: Query = field(default_factory=Query)
+    origin: Origin | None = None
 
 
 class Prepared(NamedTuple):
@@ -80,6 +90,10 @@ class Workbench:
         """The client's share in an average."""
         return objective.weight(torch.from_numpy(self.labels[self.examples["train"]]))
 
+    def share(self, objective: Objective, prepared: Prepared) -> float:
+        """What one step's summed loss is divided by."""
+        return objective.weight(prepared.labels)
+
     def begin(self, round_number: int, best_round: int) -> None:
         """Called first for each message of the server, which carries the model of `round_number - 1`."""
 
@@ -99,6 +113,6 @@ class Workbench:
         """For those of `HELD_OUT` in which the client has examples."""
         raise NotImplementedError
 
-    def predict(self, objective: Objective, val: dict[str, Any], embed: bool, flag: bool) -> "Predictions":
+    def predict(self, objective: Objective, val: dict[str, Any], embed: bool, flag: bool) -> Predictions:
         """`val` holds the model's validation scores. `flag` asks which rows lack a peer's part."""
         raise NotImplementedError

@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 import yaml
 
-from fedgraph.cli.commands.partition import Splitting
 from fedgraph.cli.conf import CONF
 from fedgraph.cli.jobs import Job
+from fedgraph.cli.splitting import Splitting
 from fedgraph.data import sources
+from fedgraph.data.pairs import read_pairs
 from fedgraph.data.partitions import Partitions
-from fedgraph.data.pyg import GivenGraph, from_pyg
+from fedgraph.data.pyg import GivenGraph
 from fedgraph.data.tables import Tables
 from fedgraph.errors import InputError
-from fedgraph.exchange import NONE
+from fedgraph.exchange import AGGREGATES, NONE
 from fedgraph.federation.model_file import ModelFile
 from fedgraph.federation.plan import Plan, RoundRules
 from fedgraph.federation.serving import Hosting, serve_predictions
@@ -27,13 +28,13 @@ from fedgraph.graph.schema import LABEL, SPLIT, Target
 from fedgraph.graph.splitting import Assignment, split
 from fedgraph.report.predictions import check_suffix, write_predictions
 from fedgraph.report.run_folder import stored_config
-from fedgraph.settings import parse, pick
+from fedgraph.settings import Count, parse, pick
 from fedgraph.training.hardware import Hardware
-from fedgraph.training.prediction import Predictions
+from fedgraph.training.prediction import Predictions, Query
 
 log = logging.getLogger(__name__)
 
-_HERE = ("data", "out", "embeddings", "device", "threads", "cache_mb")
+_HERE = ("data", "out", "embeddings", "pairs", "top", "device", "threads", "cache_mb")
 _SERVING = ("certs", "insecure", "wait", "exchange")
 
 # What new tables inherit from a run's settings. The meaning of their columns is in the model's schema.
@@ -55,6 +56,7 @@ _FILE_SETTINGS = (
 @dataclass
 class _Collected:
     embeddings: bool
+    query: Query
     parts: dict[Path, Predictions] = field(default_factory=dict)
 
     def keep_model(self, folder: Path, model: ModelFile) -> None:
@@ -97,7 +99,7 @@ def _as_trained(graph: Graph, stored: dict[str, Any], model: ModelFile, seed: in
     reader, nodes = stored.get("data", {}).get("reader"), next(iter(graph.nodes.values()))
     splitting = pick(Splitting, stored) if "partition" in stored else None
     if splitting and not (reader == "tables" and isinstance(splitting.partition, ByColumn)):
-        return splitting.partition.assign(graph, splitting.clients, seed)
+        return splitting.assign(graph)
     if nodes.owner_names:
         return ByColumn(name="column", column=nodes.owner_names[0], halo_hops=1).assign(graph, None, seed)
     if len(model.clients) > 1:
@@ -118,18 +120,34 @@ def _partitions(job: Job, stored: dict[str, Any], model: ModelFile, plan: Plan, 
     if isinstance(source, Tables):
         from fedgraph.data.tables.building import encode_tables
 
-        graph = encode_tables(source, model.schema.encoding, plan.seed)
+        graph = encode_tables(source, model.schema.encoding, plan.held_out_seed)
     elif isinstance(source, GivenGraph):
-        graph = source.prepare(from_pyg(data), plan.seed) if data is not None else source.load(plan.seed)
+        graph = source.graph_of(data, plan.held_out_seed) if data is not None else source.load(plan.held_out_seed)
     else:
-        graph = source.load(plan.seed)
-    if graph.target is None and (target := model.schema.target) and target.node_type in graph.nodes:
+        graph = source.load(plan.held_out_seed)
+    if (
+        graph.target is None
+        and (target := model.schema.target)
+        and target.level != "edge"
+        and target.node_type in graph.nodes
+    ):
         _leave_unlabelled(graph, target)
-    if plan.exchange.name == NONE and (assignment := _as_trained(graph, stored, model, plan.seed)):
+    if plan.exchange.name in (NONE, AGGREGATES) and (
+        assignment := _as_trained(graph, stored, model, plan.held_out_seed)
+    ):
         return list(split(graph, assignment))
     # With cut edges, one owner gets the answers that any number would.
     owners = {name: np.zeros(len(nodes), np.int32) for name, nodes in graph.nodes.items()}
     return list(split(graph, Assignment(("client-0",), owners)))
+
+
+def _query(job: Job, plan: Plan, stored: dict[str, Any]) -> Query:
+    pairs, top = parse(str | None, job.config["pairs"], "pairs"), parse(Count | None, job.config["top"], "top")  # type: ignore[arg-type]
+    if pairs and top:
+        raise InputError("Give pairs= to score those, or top= to list the likeliest links, not both.")
+    if (pairs or top) and plan.task.name != "link":
+        raise InputError(f"pairs= and top= are for task=link, and this model is for task={plan.task.name}.")
+    return Query(read_pairs(pairs, stored.get("data", {})) if pairs else None, top)
 
 
 def run(job: Job, data: Any = None) -> None:
@@ -151,9 +169,11 @@ def run(job: Job, data: Any = None) -> None:
     if out.is_dir():
         raise InputError(f"{out} is a folder. Give a file's name in out=.")
     stored = (stored_config(path) if path.is_dir() else None) or {}
-    if out.resolve() in {Path(str(value)).resolve() for value in _data_settings(job, stored).values()}:
+    if out.resolve() in {
+        Path(str(value)).resolve() for value in (*_data_settings(job, stored).values(), config["pairs"])
+    }:
         raise InputError(f"out={out} is one of the input tables. Choose another out=.")
-    results = _Collected(parse(bool, config["embeddings"], "embeddings"))
+    results = _Collected(parse(bool, config["embeddings"], "embeddings"), _query(job, plan, stored))
     partitions = _partitions(job, stored, model, plan, data)
     with tempfile.TemporaryDirectory() as state:
         simulate_predictions(partitions, plan, rules, hardware, model, results, Path(state))

@@ -78,6 +78,9 @@ class Task(Component):
         """A module with the network's `state_dict`, for a user to call on PyG's tensors."""
         raise NotImplementedError
 
+    def open(self, run: "Learning", site: Site) -> None:
+        """Before the first round: make ready whatever peers will ask this client for."""
+
     def workbench(self, run: "Learning", site: Site, network: Network) -> Workbench:
         raise NotImplementedError
 

@@ -1,5 +1,7 @@
 """Labels of nodes."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -8,16 +10,22 @@ from torch import nn
 
 from fedgraph.data.preparation import labelled
 from fedgraph.errors import InputError
+from fedgraph.graph.columns import take
 from fedgraph.graph.partition import Partition
-from fedgraph.graph.schema import LABEL, SPLIT, SPLITS, Schema, Target
+from fedgraph.graph.schema import LABEL, SPLIT, SPLITS, TIME, Schema, Target
 from fedgraph.models import Network
+from fedgraph.models.reading import Reading
+from fedgraph.models.relational import RelationalNetwork
 from fedgraph.models.sparse import tensor
 from fedgraph.sampling.batch import MiniBatch
-from fedgraph.sampling.neighbor import fetch_columns
+from fedgraph.sampling.neighbor import Sampling, Seeds, fetch_columns, sample_from
+from fedgraph.training.encoding import Encoded, Encoding
+from fedgraph.training.gaps import incomplete
 from fedgraph.training.inference import Inference
 from fedgraph.training.objectives import Objective
-from fedgraph.training.prediction import Predictions, predict_nodes
-from fedgraph.training.tasks import Task, tasks
+from fedgraph.training.prediction import Predictions, owner_names
+from fedgraph.training.tasks import tasks
+from fedgraph.training.tasks.sampled import SampledBench, SampledTask
 from fedgraph.training.workbench import HELD_OUT, Outcome, Prepared, Site, Workbench
 
 if TYPE_CHECKING:
@@ -25,7 +33,7 @@ if TYPE_CHECKING:
 
 
 @tasks.register("node")
-class NodeTask(Task):
+class NodeTask(SampledTask):
     """An example's number is the local id of its node."""
 
     level: ClassVar[str] = "node"
@@ -50,32 +58,60 @@ class NodeTask(Task):
         flags = np.asarray(partition.nodes[self.target(partition.schema).node_type].columns[SPLIT])
         return np.flatnonzero((flags & SPLITS[split] > 0) & labelled(self.labels(run, partition)))
 
+    def has_times(self, schema: Schema) -> bool:
+        return TIME in schema.nodes[self.target(schema).node_type]
+
+    def usual_timing(self, schema: Schema) -> None:
+        """A node's time is often just when it was labelled, so it limits the sampler only on request."""
+
+    def _reading(self, run: "Learning", schema: Schema) -> Reading:
+        target = self.target(schema)
+        return self.reading(run, schema, (target.node_type,), len(target.names))
+
     def network(self, run: "Learning", schema: Schema) -> Network:
-        return run.model.build(schema, run.seed)
+        return self._reading(run, schema).network(run.model, schema, run.seed)
 
     def standalone(self, run: "Learning", schema: Schema) -> nn.Module:
-        return run.model.standalone(schema)
+        return self._reading(run, schema).standalone(run.model, schema)
 
     def workbench(self, run: "Learning", site: Site, network: Network) -> Workbench:
         return NodeBench(run, site, network)
 
 
-class NodeBench(Workbench):
+class NodeBench(SampledBench):
     def __init__(self, run: "Learning", site: Site, network: Network) -> None:
-        super().__init__(run, site, network)
+        super().__init__(run, site, network, network)
         self.node_type = self.target.node_type
+        self._nodes = self.partition.nodes[self.node_type]
         self._evaluated = np.union1d(*(self.examples[split] for split in HELD_OUT))
-        self._inference: Inference | None = None
+        self._outputs: Callable[[], torch.Tensor] | None = None
 
-    def prepare(self, structure: MiniBatch) -> Prepared:
-        batch = fetch_columns(self.asker, structure)
+    def keys(self, examples: np.ndarray) -> np.ndarray:
+        return self._nodes.book.keys[examples]
+
+    def _seeds(self, examples: np.ndarray) -> Seeds:
+        times = np.nan_to_num(np.asarray(self._nodes.columns[TIME])[examples], nan=np.inf) if self.timing else None
+        return Seeds(self.keys(examples), self._nodes.book.owners[examples], times)
+
+    def draw(self, examples: np.ndarray, options: Sampling, step: object) -> MiniBatch:
+        batch = sample_from(self.asker, {self.node_type: self._seeds(examples)}, options, seed=self.seed, step=step)
+        return replace(batch, seed_type=self.node_type, seeds=examples)
+
+    def prepare(self, drawn: MiniBatch) -> Prepared:
+        batch = fetch_columns(self.asker, drawn)
         return Prepared(batch, self.network.inputs(batch, self.device), tensor(self.labels[batch.seeds], self.device))
 
     def evaluate(self) -> dict[str, Outcome]:
         if not len(self._evaluated):
             return {}
-        self._inference = self._inference or Inference(self, self._evaluated, self.run.eval)
-        outputs = self._inference.run().outputs
+        if self._outputs is None:
+            if isinstance(self.network, RelationalNetwork):
+                encoding = Encoding(self, self.node_type, self._seeds(self._evaluated))
+                self._outputs = lambda: encoding.run().rows
+            else:
+                inference = Inference(self, self._evaluated, self.run.eval)
+                self._outputs = lambda: inference.run().outputs
+        outputs = self._outputs()
         return {
             split: Outcome(outputs[np.searchsorted(self._evaluated, rows)], torch.from_numpy(self.labels[rows]))
             for split in HELD_OUT
@@ -83,4 +119,22 @@ class NodeBench(Workbench):
         }
 
     def predict(self, objective: Objective, val: dict[str, Any], embed: bool, flag: bool) -> Predictions:
-        return predict_nodes(self, objective, val, embed, flag)
+        own = np.arange(self._nodes.own)
+        outputs, hidden, marks = self._infer(own, embed, flag)
+        return Predictions(
+            take(self._nodes.book.ids, own),
+            owner_names(self.partition, self.node_type, own),
+            self._nodes.rows,
+            objective.predictions(outputs, val),
+            None if hidden is None else hidden.numpy(),
+            marks,
+        )
+
+    def _infer(self, own: np.ndarray, embed: bool, flag: bool) -> Encoded:
+        if not len(own):
+            return Encoded(torch.empty(0, len(self.target.names)), None, None)
+        if isinstance(self.network, RelationalNetwork):
+            return Encoding(self, self.node_type, self._seeds(own)).run(embed, flag)
+        outputs, hidden, structure, lost = Inference(self, own, self.run.eval).run(embed)
+        structure = replace(structure, nodes={self.node_type: replace(structure.nodes[self.node_type], lost=lost)})
+        return Encoded(outputs, hidden, incomplete(self, self.asker, structure)[self.node_type] if flag else None)

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from fedgraph.errors import InputError
 from fedgraph.graph.schema import Target
 from fedgraph.registry import Component, Registry
 from fedgraph.settings import Count
@@ -34,3 +35,8 @@ class Trainer(Component):
 
 
 trainers: Registry[Trainer] = Registry("trainer", __name__)
+
+
+def require_one_graph(trainer: Trainer, run: Any) -> None:
+    if run.task.name == "graph":
+        raise InputError(f"trainer={trainer.name} samples from one large graph. task=graph needs trainer=packed.")

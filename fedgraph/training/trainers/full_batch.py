@@ -1,31 +1,37 @@
 from collections.abc import Generator
+from typing import Any
 
 import numpy as np
 
-from fedgraph.sampling.neighbor import sample
-from fedgraph.training.tasks.node import NodeBench
-from fedgraph.training.trainers import Loader, Trainer, trainers
+from fedgraph.training.tasks.sampled import SampledBench
+from fedgraph.training.trainers import Loader, Trainer, require_one_graph, trainers
 from fedgraph.training.workbench import Prepared
 
 
 class _OneBatch:
-    def __init__(self, bench: NodeBench, examples: np.ndarray) -> None:
+    def __init__(self, bench: SampledBench, examples: np.ndarray) -> None:
         self._bench, self._examples = bench, examples
-        self._prepared: Prepared | None = None
+        self._kept: Prepared | None = None
 
     def __len__(self) -> int:
         return 1
 
     def batches(self, round_number: int, steps: int) -> Generator[Prepared, None, None]:
-        if self._prepared is None or not (self._prepared.batch and self._prepared.batch.complete):
-            bench = self._bench
-            self._prepared = bench.prepare(sample(bench.asker, bench.node_type, self._examples, [-1] * bench.hops))
-        yield from [self._prepared] * steps
+        bench, prepared = self._bench, self._kept
+        for step in range(steps):
+            if prepared is None or not bench.repeatable:
+                drawn = bench.draw(self._examples, bench.sampling((-1,) * bench.hops), (round_number, step))
+                prepared = bench.prepare(drawn)
+                self._kept = prepared if bench.repeatable and prepared.batch and prepared.batch.complete else None
+            yield prepared
 
 
 @trainers.register("full_batch")
 class FullBatch(Trainer):
-    """All of a client's examples with their whole neighbourhood, fetched once."""
+    """All of a client's examples with their whole neighbourhood, fetched once unless negatives change it."""
 
-    def loader(self, bench: NodeBench, examples: np.ndarray) -> Loader:
+    def check_with(self, run: Any) -> None:
+        require_one_graph(self, run)
+
+    def loader(self, bench: SampledBench, examples: np.ndarray) -> Loader:
         return _OneBatch(bench, examples)

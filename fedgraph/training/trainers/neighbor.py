@@ -1,6 +1,6 @@
 from collections.abc import Generator
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
@@ -9,12 +9,11 @@ from fedgraph.errors import InputError
 from fedgraph.graph.schema import Target
 from fedgraph.kernels.hashing import shuffled, stream
 from fedgraph.models.sparse import tensor
-from fedgraph.sampling.batch import MiniBatch
-from fedgraph.sampling.neighbor import Fanout, per_hop, sample
+from fedgraph.sampling.neighbor import Sampling, TypedFanout, per_hop
 from fedgraph.sampling.prefetch import prefetched
 from fedgraph.settings import Count
-from fedgraph.training.tasks.node import NodeBench
-from fedgraph.training.trainers import Loader, Trainer, trainers
+from fedgraph.training.tasks.sampled import SampledBench
+from fedgraph.training.trainers import Loader, Trainer, require_one_graph, trainers
 from fedgraph.training.workbench import Prepared
 
 
@@ -26,24 +25,33 @@ class Neighbor(Trainer):
     client has examples, so the client's weight in the average is still the number of seeds that it trained on.
     """
 
-    fanout: Fanout
+    fanout: TypedFanout
     batch_size: Count
     replace: bool
     prefetch: Annotated[int, Field(ge=0, le=16)]
     balance: bool = False
+    temporal: Literal["auto", "none", "uniform", "last"] = "auto"
+    disjoint: bool = False
+    weight: str | None = None
+    subgraph: Literal["directional", "bidirectional", "induced"] = "directional"
 
     def check_with(self, run: Any) -> None:
-        per_hop(self.fanout, run.model.layers, "trainer.fanout")
+        require_one_graph(self, run)
+        fanout, strategy = per_hop(self.fanout, run.model.layers, "trainer.fanout"), self.temporal
+        Sampling(fanout, strategy="last" if strategy == "last" else "uniform", **self.options())
         if self.balance and run.task.class_weight == "balanced":
             raise InputError("trainer.balance and task.class_weight=balanced would correct twice. Choose one.")
 
+    def options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("replace", "disjoint", "weight", "subgraph")}
+
     def check_labels(self, target: Target) -> None:
-        if self.balance and target.kind != "class":
+        if self.balance and (target.kind != "class" or len(target.names) < 2):
             raise InputError(
-                f"trainer.balance needs one class a node, and these labels are of the kind {target.kind}. Leave it out."
+                f"trainer.balance needs one of several classes an example, not {target.kind} labels. Leave it out."
             )
 
-    def loader(self, bench: NodeBench, examples: np.ndarray) -> Loader:
+    def loader(self, bench: SampledBench, examples: np.ndarray) -> Loader:
         return _Sampled(self, bench, examples)
 
 
@@ -65,7 +73,7 @@ def _distinct(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 @dataclass(frozen=True)
 class _Sampled:
     settings: Neighbor
-    bench: NodeBench
+    bench: SampledBench
     examples: np.ndarray
 
     def __len__(self) -> int:
@@ -74,7 +82,7 @@ class _Sampled:
     def batches(self, round_number: int, steps: int) -> Generator[Prepared, None, None]:
         bench, settings = self.bench, self.settings
         fanout = per_hop(settings.fanout, bench.hops, "trainer.fanout")
-        keys = bench.asker.partition.nodes[bench.node_type].book.keys[self.examples]
+        options, keys = bench.sampling(fanout, **settings.options()), bench.keys(self.examples)
         seeds = []
         for epoch in range(-(-steps // len(self))):
             draw = stream("epoch", bench.seed, round_number, epoch)
@@ -83,27 +91,18 @@ class _Sampled:
                 order = order[balanced(bench.labels[order], int(draw))]
             seeds += np.split(order, range(settings.batch_size, len(order), settings.batch_size))
 
-        def structure(step: int) -> tuple[MiniBatch, np.ndarray | None]:
-            nodes, repeats = _distinct(seeds[step]) if settings.balance else (seeds[step], None)
-            batch = sample(
-                bench.asker,
-                bench.node_type,
-                nodes,
-                fanout,
-                with_replacement=settings.replace,
-                seed=bench.seed,
-                step=(round_number, step),
-            )
-            return batch, repeats
+        def structure(step: int) -> tuple[Any, np.ndarray, np.ndarray | None]:
+            examples, repeats = _distinct(seeds[step]) if settings.balance else (seeds[step], None)
+            return bench.draw(examples, options, (round_number, step)), examples, repeats
 
         yield from prefetched(range(steps), structure, self._prepare, settings.prefetch)
 
-    def _prepare(self, drawn: tuple[MiniBatch, np.ndarray | None]) -> Prepared:
-        """A node that was drawn several times is computed once, and its label counts that many times."""
-        bench, (batch, repeats) = self.bench, drawn
-        prepared = bench.prepare(batch)
+    def _prepare(self, drawn: tuple[Any, np.ndarray, np.ndarray | None]) -> Prepared:
+        """An example that was drawn several times is computed once, and its label counts that many times."""
+        bench, (structure, examples, repeats) = self.bench, drawn
+        prepared = bench.prepare(structure)
         if repeats is None:
             return prepared
         labels = np.zeros((len(repeats), len(bench.target.names)), np.float32)
-        labels[np.arange(len(repeats)), bench.labels[batch.seeds]] = repeats
+        labels[np.arange(len(repeats)), bench.labels[examples]] = repeats
         return prepared._replace(labels=tensor(labels, bench.device))

@@ -1,0 +1,111 @@
+"""Training on first-layer sums that were put together once. Deeper layers read only the client's own edges."""
+
+import logging
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor, nn
+
+from fedgraph.errors import InputError
+from fedgraph.exchange.aggregates import AggregateExchange, Terms, adjacency, ask_sums, own_features
+from fedgraph.exchange.asker import Asker
+from fedgraph.exchange.peers import Peers
+from fedgraph.graph.columns import SPARSE_BELOW, Column, SparseRows, spec_of
+from fedgraph.graph.partition import Partition
+from fedgraph.graph.schema import FEATURES, Schema
+from fedgraph.models import Network
+from fedgraph.models.block import Block
+from fedgraph.models.dropout import Dropout
+from fedgraph.models.layered import LayeredModel, LayeredNetwork
+from fedgraph.models.sparse import Input, head, project
+from fedgraph.training.modes import Mode
+from fedgraph.training.tasks.node import NodeBench
+from fedgraph.training.workbench import Site, Workbench
+
+if TYPE_CHECKING:
+    from fedgraph.training.learning import Learning
+
+log = logging.getLogger(__name__)
+
+
+class _Summed(nn.Module):
+    """A first layer's parameters, under their own names, applied to rows that are aggregated already."""
+
+    def __init__(self, conv: Any, normalised: bool) -> None:
+        super().__init__()
+        self._normalised = normalised
+        for name, part in (*conv.named_parameters(recurse=False), *conv.named_children()):
+            setattr(self, name, part)
+
+    def forward(self: Any, x: Input, block: Block, dropout: Dropout) -> Tensor:
+        if self._normalised:
+            return project(head(x, block.targets), self.lin.weight) + self.bias
+        return project(head(x, block.targets), torch.cat([self.lin_l.weight, self.lin_r.weight], 1)) + self.lin_l.bias
+
+
+def first_layer_inputs(partition: Partition, peers: Peers, terms: Terms) -> Column:
+    """GCN's normalised sum, or GraphSAGE's mean beside the node's own row.
+
+    The neighbours that were heard stand in for those whose sums were withheld.
+    """
+    x, (degrees,) = own_features(partition), partition.degrees.values()
+    count, roots = len(degrees), (degrees + 1.0) ** -0.5
+    local = adjacency(partition)[:, :count]
+    if terms.normalised:
+        local = local - sparse.diags_array(local.diagonal())
+    heard, total = local.sum(axis=1), (local * roots if terms.normalised else local).tocsr() @ x
+    for rows, sums, edges in ask_sums(partition, peers, terms):
+        heard[rows] += edges
+        total = total + sparse.csr_array((np.ones(len(rows)), (rows, np.arange(len(rows)))), (count, len(rows))) @ sums
+    if terms.normalised:
+        inputs = sparse.diags_array(roots * degrees / np.maximum(heard, 1)) @ total + sparse.diags_array(roots**2) @ x
+    else:
+        inputs = sparse.hstack(
+            [sparse.csr_array(one) for one in (sparse.diags_array(1 / np.maximum(heard, 1)) @ total, x)]
+        )
+    matrix = sparse.csr_array(inputs, dtype=np.float32)
+    if matrix.nnz >= SPARSE_BELOW * count * matrix.shape[1]:
+        return matrix.toarray()
+    return SparseRows(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), matrix.data, matrix.shape[1])
+
+
+class _Bench(NodeBench):
+    _summed = False
+
+    def begin(self, round_number: int, best_round: int) -> None:
+        super().begin(round_number, best_round)
+        if self._summed:
+            return
+        exchange, peers, local = self.run.exchange, self.site.peers, self.asker.partition
+        assert isinstance(exchange, AggregateExchange) and peers is not None
+        inputs = first_layer_inputs(self.partition, peers, exchange.terms(self.run.model.name))
+        nodes, specs = local.nodes[self.node_type], local.schema.nodes[self.node_type] | {FEATURES: spec_of(inputs)}
+        local = replace(
+            local,
+            nodes={self.node_type: replace(nodes, columns=nodes.columns | {FEATURES: inputs})},
+            schema=replace(local.schema, nodes={self.node_type: specs}),
+        )
+        self.asker, self._summed = Asker(local, None, self.network.columns, 0), True
+
+
+class _Aggregates(Mode):
+    def network(self, run: "Learning", schema: Schema) -> Network:
+        whole = super().network(run, schema)
+        if not isinstance(whole, LayeredNetwork):
+            raise InputError(
+                "exchange=aggregates needs one type of node with features, and one type of edge without features or "
+                "sampling by time. Choose exchange=activations or features."
+            )
+        convs: Any = whole.module.convs
+        first, model = _Summed(convs[0], run.model.name == "gcn"), run.model
+        assert isinstance(model, LayeredModel)
+        return LayeredNetwork([first, *convs[1:]], model.dropout, whole.columns, whole.hidden)
+
+    def workbench(self, run: "Learning", site: Site, network: Network) -> Workbench:
+        return _Bench(run, site, network)
+
+
+MODE = _Aggregates()

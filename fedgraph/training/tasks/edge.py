@@ -1,0 +1,108 @@
+"""Labels of edges that exist, such as transfers."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from fedgraph.data.preparation import labelled
+from fedgraph.errors import InputError
+from fedgraph.graph.columns import Text, take
+from fedgraph.graph.partition import Partition
+from fedgraph.graph.schema import EDGE_ID, FEATURES, LABEL, SPLIT, SPLITS, EdgeType, Schema, Target
+from fedgraph.models import Network
+from fedgraph.models.pairs import LabelHead
+from fedgraph.models.relations import dense
+from fedgraph.training.objectives import Objective
+from fedgraph.training.prediction import Predictions, owner_names
+from fedgraph.training.tasks import tasks
+from fedgraph.training.tasks.pairs import Candidates, PairBench, PairTask, Scored, Scoring, StoredEdges
+from fedgraph.training.workbench import Site, Workbench
+
+if TYPE_CHECKING:
+    from fedgraph.training.learning import Learning
+
+
+def edge_labels(stored: StoredEdges) -> np.ndarray:
+    labels = stored.column(LABEL)
+    assert labels is not None
+    return dense(labels)
+
+
+@tasks.register("edge")
+class EdgeTask(PairTask):
+    """A client's examples are the copies that carry its labels. Every edge carries messages, held out or not."""
+
+    def target(self, schema: Schema) -> Target:
+        if schema.target is None or schema.target.level != "edge":
+            raise InputError(
+                "task=edge needs labels on edges, and this data has none. Name a column of the edge table in "
+                "data.label, or give data.edge_label. task=link learns from the edges alone."
+            )
+        return schema.target
+
+    def relation(self, schema: Schema) -> EdgeType:
+        relation = self.target(schema).edge_type
+        assert relation is not None
+        return relation
+
+    def head(self, schema: Schema, width: int) -> LabelHead:
+        features = schema.edge_columns[self.relation(schema)].get(FEATURES)
+        return LabelHead(width, features.shape[0] if features else 0, len(self.target(schema).names))
+
+    def labels(self, run: "Learning", partition: Partition) -> np.ndarray:
+        return edge_labels(StoredEdges(partition, self.relation(partition.schema)))
+
+    def examples(self, run: "Learning", partition: Partition, split: str) -> np.ndarray:
+        stored, view = StoredEdges(partition, self.relation(partition.schema)), self.view(run, partition.schema)
+        chosen = np.asarray(stored.column(SPLIT)) & SPLITS[split] > 0
+        inside = stored.joined(lambda name: view.in_window(partition, name))
+        return np.flatnonzero(chosen & inside & labelled(edge_labels(stored)))
+
+    def workbench(self, run: "Learning", site: Site, network: Network) -> Workbench:
+        return EdgeBench(run, site, network)
+
+
+class EdgeBench(PairBench):
+    def __init__(self, run: "Learning", site: Site, network: Network) -> None:
+        super().__init__(run, site, network)
+        self.features = self.stored.column(FEATURES)
+
+    def candidates(self, examples: np.ndarray, step: object) -> Candidates:
+        features = None if self.features is None else dense(take(self.features, examples)).astype(np.float32)
+        return replace(super().candidates(examples, step), features=features)
+
+    def predicted(self) -> np.ndarray:
+        """One copy of each edge in the window that has an own end."""
+        stored, view = self.stored, self.run.task.view(self.run, self.partition.schema)
+        inside = stored.joined(lambda name: view.in_window(self.partition, name))
+        if len(stored.types) == 2:
+            return np.flatnonzero(inside & (stored.is_reverse() | stored.is_cut()))
+        return np.flatnonzero(inside)
+
+    def predict(self, objective: Objective, val: dict[str, Any], embed: bool, flag: bool) -> Predictions:
+        chosen = self.predicted()
+        if not len(chosen):
+            return self.described(chosen, Scored(torch.empty(0, len(self.target.names)), None, None), objective, val)
+        return self.described(chosen, Scoring(self, self.candidates(chosen, None)).run(embed, flag), objective, val)
+
+    def described(self, chosen: np.ndarray, scored: Scored, objective: Objective, val: dict[str, Any]) -> Predictions:
+        partition, stored = self.partition, self.stored
+        rows = stored.joined(lambda name: partition.edges[name].rows[: partition.own_edges(name)])[chosen]
+        ids = stored.column(EDGE_ID)
+        ends = {
+            name: take(partition.nodes[node_type].book.ids, local[chosen])
+            for name, node_type, local in (
+                ("source", self.relation.source, self.sources),
+                ("target", self.relation.target, self.targets),
+            )
+        }
+        return Predictions(
+            take(ids, chosen) if isinstance(ids, Text) else rows,
+            owner_names(partition, self.relation.source, self.sources[chosen]),
+            rows,
+            {**objective.predictions(scored.outputs, val), **ends},
+            scored.embeddings,
+            scored.incomplete,
+        )

@@ -1,0 +1,236 @@
+"""What `task=link` and `task=edge` share: examples that are edges, scored from the rows of their two ends."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedgraph.exchange.asker import Asker
+from fedgraph.exchange.calls import NodeRefs
+from fedgraph.graph.columns import Column, concatenate
+from fedgraph.graph.partition import Partition
+from fedgraph.graph.schema import TIME, EdgeType, Schema
+from fedgraph.kernels.hashing import combine
+from fedgraph.kernels.segments import segment_ids
+from fedgraph.models import Network
+from fedgraph.models.pairs import LabelHead, LinkHead, PairInputs, PairModule, PairNetwork, Pairs
+from fedgraph.models.randomness import seeded
+from fedgraph.models.reading import Reading
+from fedgraph.models.relations import dense
+from fedgraph.models.sparse import tensor
+from fedgraph.sampling.batch import MiniBatch
+from fedgraph.sampling.neighbor import Sampling, Seeds, fetch_columns, sample_from
+from fedgraph.training.encoding import Encoding
+from fedgraph.training.tasks.sampled import SampledBench, SampledTask
+from fedgraph.training.workbench import HELD_OUT, Outcome, Prepared, Site
+
+if TYPE_CHECKING:
+    from fedgraph.training.learning import Learning
+
+_SCORED_AT_ONCE = 1 << 15
+
+
+@dataclass(frozen=True)
+class StoredEdges:
+    """A client's copies of one relation's edges: those into its nodes, then those of the reverse type, if any.
+
+    An example's number is its place among them.
+    """
+
+    partition: Partition
+    edge_type: EdgeType
+
+    @property
+    def types(self) -> list[EdgeType]:
+        return [name for name in (self.edge_type, self.edge_type.reverse()) if name in self.partition.edges]
+
+    def joined(self, values: Callable[[EdgeType], np.ndarray]) -> np.ndarray:
+        return np.concatenate([values(name) for name in self.types])
+
+    def column(self, name: str) -> Column | None:
+        found = [self.partition.edges[one].columns.get(name) for one in self.types]
+        return None if any(one is None for one in found) else concatenate(found)  # type: ignore[arg-type]
+
+    def is_reverse(self) -> np.ndarray:
+        return self.joined(lambda name: np.full(self.partition.own_edges(name), name != self.edge_type))
+
+    def is_cut(self) -> np.ndarray:
+        return self.joined(lambda name: self._far(name) >= self.partition.nodes[name.source].own)
+
+    def ends(self) -> tuple[np.ndarray, np.ndarray]:
+        """Local ids of the sources and the targets, as the relation itself runs."""
+        return (
+            self.joined(lambda name: self._far(name) if name == self.edge_type else self._near(name)),
+            self.joined(lambda name: self._near(name) if name == self.edge_type else self._far(name)),
+        )
+
+    def _far(self, name: EdgeType) -> np.ndarray:
+        return self.partition.edges[name].sources[: self.partition.own_edges(name)]
+
+    def _near(self, name: EdgeType) -> np.ndarray:
+        return segment_ids(self.partition.edges[name].indptr)[: self.partition.own_edges(name)]
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Pairs to score. The keys and owners of each end are [pairs, 1], or have a column for each negative too."""
+
+    sources: NodeRefs
+    targets: NodeRefs
+    times: np.ndarray | None
+    features: np.ndarray | None
+
+    def __len__(self) -> int:
+        return len(self.sources.keys)
+
+
+class Drawn(NamedTuple):
+    batch: MiniBatch
+    pairs: Pairs
+    examples: np.ndarray
+
+
+class PairTask(SampledTask):
+    def relation(self, schema: Schema) -> EdgeType:
+        raise NotImplementedError
+
+    def head(self, schema: Schema, width: int) -> LinkHead | LabelHead:
+        raise NotImplementedError
+
+    def has_times(self, schema: Schema) -> bool:
+        return TIME in schema.edge_columns[self.relation(schema)]
+
+    def _parts(self, run: "Learning", schema: Schema) -> tuple[Reading, LinkHead | LabelHead, tuple[str, str]]:
+        relation, width = self.relation(schema), getattr(run.model, "hidden", 64)
+        ends = (relation.source, relation.target)
+        with seeded(torch.device("cpu"), "head", run.seed):
+            head = self.head(schema, width).float()
+        return self.reading(run, schema, tuple(dict.fromkeys(ends)), width), head, ends
+
+    def network(self, run: "Learning", schema: Schema) -> Network:
+        reading, head, ends = self._parts(run, schema)
+        return PairNetwork(reading.network(run.model, schema, run.seed), head, ends)
+
+    def standalone(self, run: "Learning", schema: Schema) -> nn.Module:
+        reading, head, ends = self._parts(run, schema)
+        return PairModule(reading.standalone(run.model, schema), head, ends)
+
+
+class PairBench(SampledBench):
+    """`sources` and `targets` hold each stored edge's ends as local ids."""
+
+    network: PairNetwork
+
+    def __init__(self, run: "Learning", site: Site, network: Network) -> None:
+        assert isinstance(network, PairNetwork) and isinstance(run.task, PairTask)
+        super().__init__(run, site, network, network.encoder)
+        self.relation = run.task.relation(site.partition.schema)
+        self.stored = StoredEdges(site.partition, self.relation)
+        self.sources, self.targets = self.stored.ends()
+        self.times = dense(times) if self.timing and (times := self.stored.column(TIME)) is not None else None
+        self._evaluated = np.union1d(*(self.examples[split] for split in HELD_OUT))
+        self._scoring: Scoring | None = None
+
+    def refs(self, node_type: str, rows: np.ndarray) -> NodeRefs:
+        book = self.partition.nodes[node_type].book
+        return NodeRefs(book.keys[rows][:, None], book.owners[rows][:, None])
+
+    def candidates(self, examples: np.ndarray, step: object) -> Candidates:
+        """`step` is None in an evaluation."""
+        return Candidates(
+            self.refs(self.relation.source, self.sources[examples]),
+            self.refs(self.relation.target, self.targets[examples]),
+            None if self.times is None else self.times[examples],
+            None,
+        )
+
+    def keys(self, examples: np.ndarray) -> np.ndarray:
+        ends = PairBench.candidates(self, examples, None)
+        keys = combine(ends.sources.keys[:, 0], ends.targets.keys[:, 0])
+        return keys if ends.times is None else combine(keys, ends.times.view(np.int64))
+
+    def seeds(self, pairs: Candidates) -> tuple[dict[str, Seeds], list[np.ndarray]]:
+        """The seeds of each type, and each end's places among all of them in turn. A pair shares a subgraph."""
+        parts: dict[str, list[Seeds]] = {}
+        places, count = [], 0
+        for node_type, refs in ((self.relation.source, pairs.sources), (self.relation.target, pairs.targets)):
+            known = refs.owners == self.partition.index if self.site.peers is None else np.ones(refs.keys.shape, bool)
+            rows = np.nonzero(known)[0]
+            times = None if pairs.times is None else pairs.times[rows]
+            parts.setdefault(node_type, []).append(Seeds(refs.keys[known], refs.owners[known], times, rows))
+            places.append(np.where(known, count + known.cumsum().reshape(known.shape) - 1, -1))
+            count += len(rows)
+        return {
+            node_type: Seeds(*(None if one[0] is None else np.concatenate(one) for one in zip(*seeds, strict=True)))
+            for node_type, seeds in parts.items()
+        }, places
+
+    def draw(self, examples: np.ndarray, options: Sampling, step: object) -> Drawn:
+        pairs = self.candidates(examples, step)
+        seeds, places = self.seeds(pairs)
+        if pairs.times is None and not options.disjoint:
+            seeds = {node_type: one._replace(groups=None) for node_type, one in seeds.items()}
+        batch = sample_from(self.asker, seeds, options, seed=self.seed, step=step)
+        starts = np.cumsum([0, *(batch.nodes[node_type].within[0] for node_type in seeds)])
+        rows = np.concatenate([*(start + batch.places[name] for start, name in zip(starts, seeds, strict=False)), [-1]])
+        features = None if pairs.features is None else tensor(pairs.features, self.device)
+        sources, targets = (tensor(rows[at], self.device) for at in places)
+        return Drawn(batch, Pairs(sources, targets, features), examples)
+
+    def prepare(self, drawn: Drawn) -> Prepared:
+        batch = fetch_columns(self.asker, drawn.batch)
+        inputs = PairInputs(self.encoder.inputs(batch, self.device), drawn.pairs)
+        return Prepared(batch, inputs, tensor(self.labels[drawn.examples], self.device))
+
+    def evaluate(self) -> dict[str, Outcome]:
+        if not len(self._evaluated):
+            return {}
+        self._scoring = self._scoring or Scoring(self, self.candidates(self._evaluated, None))
+        outputs = self._scoring.run().outputs
+        return {
+            split: Outcome(outputs[np.searchsorted(self._evaluated, rows)], torch.from_numpy(self.labels[rows]))
+            for split in HELD_OUT
+            if len(rows := self.examples[split])
+        }
+
+
+class Scored(NamedTuple):
+    """`embeddings` are the source's row and the target's, side by side."""
+
+    outputs: Tensor
+    embeddings: np.ndarray | None
+    incomplete: np.ndarray | None
+
+
+class Scoring:
+    """The network's outputs for fixed pairs, from the whole neighbourhood of their ends."""
+
+    def __init__(self, bench: PairBench, pairs: Candidates, asker: Asker | None = None) -> None:
+        self._bench, self._features = bench, pairs.features
+        seeds, places = bench.seeds(pairs)
+        self._encodings = [Encoding(bench, name, one, asker) for name, one in seeds.items() if len(one.keys)]
+        starts = np.cumsum([0, *map(len, self._encodings)])
+        rows = np.concatenate([*(at + one.places for at, one in zip(starts, self._encodings, strict=False)), [-1]])
+        self._sources, self._targets = (rows[at] for at in places)
+
+    def run(self, embed: bool = False, flag: bool = False) -> Scored:
+        bench, found = self._bench, [one.distinct(flag=flag) for one in self._encodings]
+        rows, outputs = torch.cat([one.rows for one in found]).to(bench.device), []
+        size = max(1, _SCORED_AT_ONCE // max(self._sources.shape[1], self._targets.shape[1]))
+        scorer = bench.network.scorer(rows)
+        for start in range(0, len(self._sources), size):
+            parts = (self._sources, self._targets, self._features)
+            chunk: Any = (None if part is None else tensor(part[start : start + size], bench.device) for part in parts)
+            outputs.append(scorer(Pairs(*chunk)).cpu())
+        ends = (self._sources[:, 0], self._targets[:, 0])
+        embeddings = marks = None
+        if embed:
+            padded = np.concatenate([rows.cpu().numpy(), np.zeros((1, rows.shape[1]), np.float32)])
+            embeddings = np.concatenate([padded[at] for at in ends], axis=1)
+        if flag:
+            flags = np.concatenate([*(np.asarray(one.incomplete) for one in found), [True]])
+            marks = flags[ends[0]] | flags[ends[1]]
+        return Scored(torch.cat(outputs), embeddings, marks)

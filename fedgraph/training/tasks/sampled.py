@@ -1,0 +1,164 @@
+"""What the tasks on one large graph share: its time window, its seeds' times and its learnable embeddings."""
+
+import logging
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+from pydantic import BeforeValidator
+from torch import Tensor
+
+from fedgraph.errors import InputError
+from fedgraph.exchange import FEATURES as SHARING
+from fedgraph.exchange import NONE
+from fedgraph.graph.schema import FEATURES, TIME, Schema
+from fedgraph.graph.views import View
+from fedgraph.models import Network
+from fedgraph.models.flops import is_counting
+from fedgraph.models.reading import Reading
+from fedgraph.models.relational import RelationalNetwork
+from fedgraph.sampling.neighbor import Sampling
+from fedgraph.settings import Natural, Positive, Settings, suggest
+from fedgraph.training.embeddings import Embeddings
+from fedgraph.training.tasks import Task
+from fedgraph.training.workbench import Loss, Prepared, Site, Workbench
+
+if TYPE_CHECKING:
+    from fedgraph.training.learning import Learning
+
+log = logging.getLogger(__name__)
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    moment = datetime.fromisoformat(value)
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+
+Moment = Annotated[float | None, BeforeValidator(_seconds)]
+
+
+class Learnable(Settings):
+    """Rows of `width` numbers for the nodes of `types`, or by default for those without features."""
+
+    width: Natural = 0
+    types: tuple[str, ...] | None = None
+    lr: Positive = 0.05
+
+
+class SampledTask(Task):
+    window: tuple[Moment, Moment] | None = None
+    embedding: Learnable = Learnable()
+
+    def check_with(self, run: Any) -> None:
+        if self.window and None not in self.window and self.window[0] > self.window[1]:  # type: ignore[operator]
+            raise InputError("task.window ends before it begins. Give [first,last].")
+        if self.embedding.types and not self.embedding.width:
+            raise InputError("task.embedding.types needs a task.embedding.width above 0.")
+        if self.embedding.width and run.exchange.name not in (SHARING, NONE):
+            raise InputError(f"exchange={run.exchange.name} has no learnable embeddings. Set task.embedding.width=0.")
+
+    def view(self, run: "Learning", schema: Schema) -> View:
+        if self.window is not None and not any(TIME in columns for columns in schema.edge_columns.values()):
+            raise InputError("task.window needs edges with times, and these have none. Set data.time.")
+        return View(window=self.window or (None, None))
+
+    def has_times(self, schema: Schema) -> bool:
+        """Whether each example has a time."""
+        raise NotImplementedError
+
+    def usual_timing(self, schema: Schema) -> str | None:
+        return "uniform" if self.has_times(schema) else None
+
+    def timing(self, run: "Learning", schema: Schema) -> str | None:
+        """How a seed's earlier edges are chosen. None if seeds have no times, and see all edges."""
+        asked = getattr(run.trainer, "temporal", "none")
+        if asked == "auto":
+            return self.usual_timing(schema) if run.exchange.name in (SHARING, NONE) else None
+        if asked != "none" and not self.has_times(schema):
+            raise InputError(
+                f"trainer.temporal={asked} needs a time for each example of task={self.name}. Set data.time."
+            )
+        return None if asked == "none" else asked
+
+    def reading(self, run: "Learning", schema: Schema, types: tuple[str, ...], outputs: int) -> Reading:
+        timed = self.timing(run, schema) is not None
+        view = self.view(run, schema)
+        sees_all = not timed and view.hidden is None and view.window == (None, None)
+        return Reading(types, outputs, timed, dict.fromkeys(self._embedded(schema), self.embedding.width), sees_all)
+
+    def _embedded(self, schema: Schema) -> list[str]:
+        featureless = [name for name, of in schema.nodes.items() if FEATURES not in of or name in schema.structural]
+        for name in self.embedding.types or ():
+            if name not in schema.nodes:
+                hint = suggest(name, list(schema.nodes))
+                raise InputError(f"task.embedding.types names {name}.{hint} The types are {', '.join(schema.nodes)}.")
+        return list(self.embedding.types or featureless) if self.embedding.width else []
+
+    def embeddings(self, run: "Learning", site: Site) -> Embeddings | None:
+        if not (types := self._embedded(site.partition.schema)):
+            return None
+        return Embeddings(site, run.seed, types, self.embedding.width, self.embedding.lr)
+
+    def open(self, run: "Learning", site: Site) -> None:
+        """A run that starts from an earlier model takes that model's embeddings too."""
+        if (embeddings := self.embeddings(run, site)) is None or site.origin is None:
+            return
+        if not (rows := Embeddings.export(*site.origin)):
+            raise InputError(
+                f"The model needs the learnable embeddings that its clients kept, and {site.partition.name} finds "
+                "none. Give the run's whole folder, or start each client with the out= that it trained with."
+            )
+        if missing := embeddings.load(rows):
+            log.warning(
+                "%s has %d nodes that are new to the model: their embeddings are untrained.",
+                site.partition.name,
+                missing,
+            )
+
+
+class SampledBench(Workbench):
+    """A trainer has it `draw` the structure around some examples, and then `prepare` that.
+
+    `encoder` is the part of the network that reads the graph. `repeatable` says that the same examples, with all
+    their neighbours, always give the same batch.
+    """
+
+    repeatable = True
+
+    def __init__(self, run: "Learning", site: Site, network: Network, encoder: Network) -> None:
+        super().__init__(run, site, network)
+        assert isinstance(run.task, SampledTask)
+        self.encoder, self.timing = encoder, run.task.timing(run, site.partition.schema)
+        self.embeddings, self._steps = run.task.embeddings(run, site), 0
+        if self.embeddings is not None:
+            assert isinstance(encoder, RelationalNetwork)
+            encoder.embeddings = self.embeddings.rows
+
+    def keys(self, examples: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def draw(self, examples: np.ndarray, options: Sampling, step: object) -> Any:
+        """Many threads may draw at once."""
+        raise NotImplementedError
+
+    def prepare(self, drawn: Any) -> Prepared:
+        raise NotImplementedError
+
+    def sampling(self, fanout: tuple[int, ...] | Mapping[Any, tuple[int, ...]], **options: Any) -> Sampling:
+        return Sampling(fanout, strategy=self.timing or "uniform", edge_columns=self.network.edge_columns, **options)
+
+    def begin(self, round_number: int, best_round: int) -> None:
+        self._steps = 0
+        if self.embeddings is not None:
+            self.embeddings.begin(round_number, best_round)
+
+    def backward(self, prepared: Prepared, loss: Loss, noise: int) -> Tensor:
+        self._steps += not is_counting()
+        return super().backward(prepared, loss, noise)
+
+    def end_training(self) -> None:
+        if self.embeddings is not None:
+            self.embeddings.end_training(len(self.examples["train"]) / max(self._steps, 1))
