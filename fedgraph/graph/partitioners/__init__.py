@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -10,6 +10,8 @@ from pydantic import Field
 from fedgraph.errors import InputError
 from fedgraph.graph.graph import Graph
 from fedgraph.graph.partition import Partition
+from fedgraph.graph.schema import NODE
+from fedgraph.graph.small import GRAPH, graph_of_each_node, holds_small_graphs
 from fedgraph.graph.splitting import Assignment, split
 from fedgraph.registry import Component, Registry
 
@@ -63,12 +65,30 @@ class Untyped:
 class Partitioner(Component):
     halo_hops: Annotated[int, Field(ge=1, le=16)]
 
+    reads_edges: ClassVar[bool] = False
+
     def owners(self, nodes: Untyped, clients: int, seed: int) -> np.ndarray:
         """A client's number for each node."""
         raise NotImplementedError
 
     def assign(self, graph: Graph, clients: int | None, seed: int) -> Assignment:
+        """Small graphs stay whole: the nodes that stand for them are shared out, and the others follow."""
+        if not holds_small_graphs(graph):
+            return self.assign_nodes(graph, clients, seed)
+        if self.reads_edges:
+            raise InputError(
+                f"partition={self.name} cuts one graph apart, and small graphs stay whole. "
+                "Choose random, dirichlet, scaffold or column."
+            )
+        if self.halo_hops > 1:
+            raise InputError("Small graphs stay whole, so there is no halo. Leave out partition.halo_hops.")
+        heads = self.assign_nodes(Graph({GRAPH: graph.nodes[GRAPH]}, {}, graph.target), clients, seed)
+        return Assignment(heads.clients, heads.owners | {NODE: heads.owners[GRAPH][graph_of_each_node(graph)]})
+
+    def assign_nodes(self, graph: Graph, clients: int | None, seed: int) -> Assignment:
         nodes, clients = Untyped(graph), clients or DEFAULT_CLIENTS
+        if clients > len(nodes) and holds_small_graphs(graph):
+            raise InputError(f"clients={clients} is more than the {len(nodes)} graphs. Lower clients.")
         if clients > len(nodes):
             raise InputError(
                 f"clients={clients} is more than the graph's {len(nodes)} nodes. Every client needs a node: "

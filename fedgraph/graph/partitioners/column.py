@@ -17,7 +17,7 @@ class ByColumn(Partitioner):
 
     column: str
 
-    def assign(self, graph: Graph, clients: int | None, seed: int) -> Assignment:
+    def assign_nodes(self, graph: Graph, clients: int | None, seed: int) -> Assignment:
         numbers, names = {}, {}
         for node_type, nodes in graph.nodes.items():
             values = self._values(nodes)

@@ -6,6 +6,19 @@ from fedgraph.graph.schema import LABEL
 from fedgraph.kernels.hashing import shuffled, stream
 from fedgraph.settings import Positive
 
+_QUANTILES = 10
+
+
+def strata(labels: np.ndarray, kind: str) -> np.ndarray:
+    """Classes for any kind of label, with -1 for none: the decile of the first number, or the rarest label that holds."""
+    if kind == "class":
+        return labels
+    if kind == "regression":
+        known = ~np.isnan(values := labels[:, 0])
+        return np.where(known, np.sort(values[known]).searchsorted(values) * _QUANTILES // max(known.sum(), 1), -1)
+    holds = labels == 1
+    return np.where(holds.any(axis=1), np.where(holds, holds.sum(axis=0), np.inf).argmin(axis=1), -1)
+
 
 @partitioners.register("dirichlet")
 class Dirichlet(Partitioner):
@@ -15,10 +28,10 @@ class Dirichlet(Partitioner):
 
     def owners(self, nodes: Untyped, clients: int, seed: int) -> np.ndarray:
         graph = nodes.graph
-        if graph.target is None or graph.target.kind != "class":
-            raise InputError("partition=dirichlet needs one class label a node. Choose another partition.")
+        if (target := graph.target) is None or target.level == "edge":
+            raise InputError("partition=dirichlet needs labels of nodes or of graphs. Choose another partition.")
         by_type = {name: np.full(len(of_type), -1) for name, of_type in graph.nodes.items()}
-        by_type[graph.target.node_type] = np.asarray(graph.nodes[graph.target.node_type].columns[LABEL])
+        by_type[target.node_type] = strata(np.asarray(graph.nodes[target.node_type].columns[LABEL]), target.kind)
         labels = nodes.values(by_type)
         order = shuffled(nodes.values(graph.keys), stream("partition", seed))
         generator = np.random.default_rng(stream("dirichlet", seed))

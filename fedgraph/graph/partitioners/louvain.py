@@ -1,3 +1,5 @@
+from typing import ClassVar
+
 import numpy as np
 
 from fedgraph.graph.partitioners import Partitioner, Untyped, partitioners
@@ -10,6 +12,8 @@ class Louvain(Partitioner):
     """Communities, largest first, each to the client with fewest nodes. One larger than a share is cut up."""
 
     resolution: Positive
+
+    reads_edges: ClassVar[bool] = True
 
     def owners(self, nodes: Untyped, clients: int, seed: int) -> np.ndarray:
         import networkx

@@ -1,3 +1,5 @@
+from typing import ClassVar
+
 import numpy as np
 
 from fedgraph.graph.partitioners import Partitioner, Untyped, partitioners
@@ -7,6 +9,8 @@ from fedgraph.kernels.hashing import stream
 @partitioners.register("metis")
 class Metis(Partitioner):
     """Equal shares with few cut edges."""
+
+    reads_edges: ClassVar[bool] = True
 
     def owners(self, nodes: Untyped, clients: int, seed: int) -> np.ndarray:
         import pymetis

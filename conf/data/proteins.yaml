@@ -1,0 +1,2 @@
+defaults: [tu, _self_]
+name: PROTEINS

@@ -1,0 +1,2 @@
+defaults: [moleculenet, _self_]
+name: tox21

@@ -1,0 +1,3 @@
+# GIN that also reads the edges' features.
+defaults: [gin, _self_]
+name: gine

@@ -1,0 +1,36 @@
+"""One owner's partition, from that owner's graphs alone. No edge joins two owners, so there is little to agree on."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fedgraph.data.graphs import GraphSet
+from fedgraph.errors import InputError
+from fedgraph.graph.book import Book
+from fedgraph.graph.graph import Graph
+from fedgraph.graph.partition import Partition
+from fedgraph.graph.schema import Schema
+from fedgraph.graph.splitting import Assignment, split
+
+
+def alone(graph: Graph, name: str) -> Partition:
+    owners = {node_type: np.zeros(len(nodes), np.int32) for node_type, nodes in graph.nodes.items()}
+    return next(split(graph, Assignment((name,), owners)))
+
+
+def import_graphs(name: str, source: GraphSet, trained: Schema | None) -> Partition:
+    """With `trained`, the graphs are to be scored by the model that has this schema."""
+    if not name or name != name.strip():
+        raise InputError(f"name={name!r} is empty or has spaces around it. Give the name on this owner's certificate.")
+    partition = alone(source.load(0, trained, name), name)
+    return replace(partition, partitioning="imported", pending={"graphs": np.ones(1, bool)})
+
+
+def joined(imported: Partition, clients: tuple[str, ...]) -> Partition:
+    """The imported partition as one of those of `clients`."""
+    index = clients.index(imported.name)
+    nodes = {
+        name: replace(part, book=Book(part.book.keys, np.full_like(part.book.owners, index), part.book.ids))
+        for name, part in imported.nodes.items()
+    }
+    return replace(imported, clients=clients, nodes=nodes, pending={})

@@ -1,0 +1,182 @@
+"""A table with a molecule a row: its SMILES, its labels, and perhaps an id, an owner and a split."""
+
+import logging
+
+import numpy as np
+
+from fedgraph.data.graphs import Collection, Request, SmilesTable, labels
+from fedgraph.data.graphs.atoms import ATOMS, BONDS, molecules
+from fedgraph.data.tables import listed, values
+from fedgraph.data.tables.labels import _PARTS as PARTS
+from fedgraph.data.tables.layout import Hints, fold
+from fedgraph.data.tables.reading import read_table
+from fedgraph.data.tables.table import Table, mask, some, to_text
+from fedgraph.errors import InputError
+from fedgraph.graph.chemistry import molecule
+from fedgraph.graph.columns import Text, take
+from fedgraph.graph.graph import Nodes
+from fedgraph.graph.keys import node_keys
+from fedgraph.graph.schema import LABEL, OWNER, SPLIT, Target
+from fedgraph.graph.small import GRAPH, SMILES, Forms
+
+log = logging.getLogger(__name__)
+
+_SMILES = ("smiles", "canonicalsmiles", "isomericsmiles", "smile", "smi")
+_IDS = ("id", "molid", "moleculeid", "compoundid", "cid", "chemblid", "moleculechemblid", "name", "compound")
+_LABELS = ("label", "labels", "class", "target", "y")
+_SAMPLED, _LISTED = 50, 100
+
+
+def read_molecules(options: SmilesTable, request: Request) -> Collection:
+    named = (*listed(options.smiles), *listed(options.id), *listed(options.label), *listed(options.owner))
+    known = frozenset(map(fold, (*named, *_SMILES, *_IDS, *_LABELS)))
+    hints = Hints("data.", options.header, options.separator, known, lambda cell: molecule(cell) is not None)
+    table = read_table(options.file, "data.file", options, hints)
+    if not len(table):
+        raise InputError(f"{table.path} holds no molecules. Give a table with a row for each.")
+    scoring = request.trained is not None
+    smiles = _column(table, options.smiles, "data.smiles", scoring) or _smiles_column(table)
+    owner = _column(table, options.owner, "data.owner", scoring)
+    given = [] if scoring else [table.require(name, "data.label") for name in listed(options.label)]
+    heads, id_column = _heads(table, options, request, owner, {smiles, owner, *given})
+    heads.columns[SMILES], target = to_text(table[smiles]), None
+    if not scoring:
+        nulls = values.NULLS if options.nulls is None else listed(options.nulls)
+        split = _split_column(table, options)
+        if split is not None:
+            heads.columns[SPLIT] = _split(table, split, nulls)
+        columns = given or _label_columns(table, {smiles, owner, id_column, split})
+        ids = id_column if isinstance(heads.ids, Text) else "the row's number"
+        log.info("Columns: smiles=%s, id=%s, label=%s.", smiles, ids, some(columns))
+        heads.columns[LABEL], target = _labels(table, columns, options, nulls)
+
+    forms = Forms(nodes=ATOMS, edges=BONDS, coordinates=options.coordinates)
+    if request.trained is not None:
+        forms = Forms.of(request.trained)
+        if (forms.nodes, forms.edges) != (ATOMS, BONDS):
+            raise InputError("The model was not trained on molecules from SMILES. Give it graphs like those it saw.")
+    rows, heads = options.sample(heads, request.seed)
+    graphs = molecules(table[smiles].fill_null("").gather(rows).to_list(), forms.coordinates)
+    _report_unread(table, smiles, rows[graphs.sizes[:, 0] == 0], len(rows))
+    return Collection(heads, graphs, forms, target)
+
+
+def _column(table: Table, name: str | None, setting: str, scoring: bool) -> str | None:
+    """A table to be scored inherits the run's column names, and need not have them."""
+    if name is not None and scoring and table.find(name) is None:
+        log.warning("%s has no column %s, so %s is not used.", table.path, name, setting)
+        return None
+    return None if name is None else table.require(name, setting)
+
+
+def _smiles_column(table: Table) -> str:
+    if (named := table.guess(_SMILES)) is not None:
+        return named
+    samples = {name: table[name].drop_nulls().head(_SAMPLED) for name in table.names}
+    found = [
+        name
+        for name, cells in samples.items()
+        if 2 * sum(molecule(cell) is not None for cell in cells) > len(cells) and (cells.str.len_bytes() > 1).any()
+    ]
+    if len(found) != 1:
+        raise InputError(
+            f"{table.path}: cannot tell which column holds the SMILES, among {some(found or table.names, 20)}. "
+            "Set data.smiles, and data.separator if these are not the file's columns."
+        )
+    return found[0]
+
+
+def _report_unread(table: Table, column: str, rows: np.ndarray, total: int) -> None:
+    if len(rows) == total:
+        problem, bad = "is not valid SMILES, and neither is any other cell", np.isin(np.arange(len(table)), rows)
+        raise table.error(column, bad, problem, "Name the right column in data.smiles.")
+    for row in rows[:_LISTED].tolist():
+        cell = table[column][row]
+        problem = "the SMILES is missing" if cell is None else f"{cell!r:.80} is not valid SMILES"
+        log.warning("%s, %s: %s.", table.path, table.place(row), problem)
+    if len(rest := table.lines[rows[_LISTED:]]):
+        log.warning("%s: nor can these lines be read: %s.", table.path, ", ".join(map(str, rest)))
+    if len(rows):
+        log.warning("%d of %d rows are no molecules. They are not trained on, and get no prediction.", len(rows), total)
+
+
+def _heads(
+    table: Table, options: SmilesTable, request: Request, owner: str | None, taken: set[str | None]
+) -> tuple[Nodes, str | None]:
+    """Also returns the column that names the rows. Unless it tells each owner's apart, ids are numbers from 0."""
+    heads = Nodes(np.arange(len(table)))
+    if owner is not None:
+        cells = values.names(table, owner)
+        if cells.has_nulls():
+            raise table.error(owner, cells.is_null(), "names no owner", "Fill it in.")
+        if request.owner is not None and (other := cells != request.owner).any():
+            raise table.error(owner, other, f"is another owner than {request.owner}", "Import one owner's rows.")
+        heads.scopes, heads.owner_names = to_text(cells), (str(options.owner), owner)
+    elif request.owner is not None:
+        heads.scopes = take(Text.of([request.owner]), np.zeros(len(table), np.int64))
+    if heads.scopes is not None:
+        heads.columns[OWNER] = heads.scopes
+    given = _column(table, options.id, "data.id", request.trained is not None)
+    guessed = [column for name in _IDS if (column := table.guess([name])) and column not in taken]
+    for column in [given] if given else guessed:
+        cells = values.ids(table, column)
+        bad = np.ones(len(table), bool)
+        bad[np.unique(node_keys(GRAPH, to_text(cells), heads.scopes), return_index=True)[1]] = False
+        if not (bad := bad | mask(cells.is_null())).any():
+            heads.ids = to_text(cells)
+            return heads, column
+        if given:
+            raise table.error(column, bad, "is no new id", "Give each row an id of its own, or leave data.id out.")
+        log.info("%s: the column %s has repeats or gaps, so it gives no ids.", table.path, column)
+    return heads, guessed[0] if guessed else None
+
+
+def _split_column(table: Table, options: SmilesTable) -> str | None:
+    if not options.reads_split():
+        return None
+    return table.require(options.split, "data.split") if isinstance(options.split, str) else table.guess([SPLIT])
+
+
+def _split(table: Table, column: str, nulls: tuple[str, ...]) -> np.ndarray:
+    cells = values.without(table[column], nulls).str.to_lowercase()
+    places = values.positions(cells, tuple(PARTS))
+    if (bad := (places < 0) & mask(cells.is_not_null())).any():
+        remedy = "Use train, val or test, or leave it empty."
+        raise table.error(column, bad, "is not a part of the split (data.split)", remedy)
+    return np.array([*PARTS.values(), 0], np.uint8)[places]
+
+
+def _label_columns(table: Table, taken: set[str | None]) -> list[str]:
+    """The one with a label's name, else the only one left, else all that are left if they say yes or no."""
+    free = [name for name in table.names if name not in taken and (table.headerless or name not in table.unnamed)]
+    if (named := table.guess(_LABELS)) in free:
+        return [str(named)]
+    if len(free) == 1 or (free and not any(values.booleans(table, name, values.NULLS).bad.any() for name in free)):
+        return free
+    raise InputError(
+        f"{table.path}: cannot tell which columns hold the labels, among {some(table.names, 20)}. "
+        "Set data.label=NAME, or data.label=[A,B] for several."
+    )
+
+
+def _labels(
+    table: Table, columns: list[str], options: SmilesTable, nulls: tuple[str, ...]
+) -> tuple[np.ndarray, Target]:
+    # Owners who spell a column differently still agree on the setting's spelling.
+    spelled = zip(listed(options.label) or columns, columns, strict=True)
+    names = [name if fold(name) == fold(column) else column for name, column in spelled]
+    if len(set(columns)) < len(columns):
+        raise InputError("data.label names a column twice. Name each once.")
+    read = [values.numbers(table, column, nulls) for column in columns]
+    if len(columns) == 1 and read[0].bad.any() and options.label_kind in (None, "class"):
+        cells = values.categories(table, columns[0], nulls)
+        wordy = np.isnan(read[0].values).all() and cells.n_unique() <= max(20, len(cells) / 2)
+        if wordy or options.label_kind or options.classes:
+            return labels.from_names(cells.to_list(), options)
+    for place, column in enumerate(columns):
+        if read[place].bad.any() and not (flags := values.booleans(table, column, nulls)).bad.any():
+            read[place] = flags
+        if read[place].bad.any():
+            remedy = "Correct it, add it to data.nulls if it means no label, or set data.label_kind=class."
+            raise table.error(column, read[place].bad, "is not a number", remedy)
+    return labels.from_numbers(np.stack([one.values for one in read], axis=1), names, options)

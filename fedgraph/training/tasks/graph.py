@@ -1,0 +1,169 @@
+"""Labels of whole small graphs."""
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedgraph.errors import InputError
+from fedgraph.exchange import NONE
+from fedgraph.graph.columns import Text, take
+from fedgraph.graph.partition import Partition
+from fedgraph.graph.schema import OWNER, Schema, Target
+from fedgraph.graph.small import GRAPH, SMILES, Forms, holds_small_graphs, small_graphs
+from fedgraph.kernels.hashing import shuffled, stream
+from fedgraph.models import Network
+from fedgraph.models.graphs import GraphModel
+from fedgraph.models.graphs.inputs import Inputs, Stock
+from fedgraph.models.graphs.module import GraphNetwork
+from fedgraph.models.pattern import tensor
+from fedgraph.sampling.packing import Budget, Packing, Packs
+from fedgraph.training.objectives import Objective
+from fedgraph.training.prediction import Predictions
+from fedgraph.training.tasks import tasks
+from fedgraph.training.tasks.node import NodeTask
+from fedgraph.training.trainers.packed import Packed
+from fedgraph.training.workbench import HELD_OUT, Loss, Outcome, Prepared, Site, Workbench
+
+if TYPE_CHECKING:
+    from fedgraph.training.learning import Learning
+
+
+@tasks.register("graph")
+class GraphTask(NodeTask):
+    """An example's number is the local id of the node that stands for its graph."""
+
+    level: ClassVar[str] = GRAPH
+
+    def check_with(self, run: Any) -> None:
+        if not isinstance(run.trainer, Packed):
+            raise InputError(f"task=graph trains on whole graphs, not with trainer={run.trainer.name}. Use packed.")
+        if run.exchange.name != NONE:
+            raise InputError(
+                f"task=graph has no edges between clients, so exchange={run.exchange.name} has nothing to send. "
+                "Use exchange=none."
+            )
+        if run.eval.estimate:
+            raise InputError("task=graph evaluates whole graphs and samples no neighbours. Leave out eval.fanout.")
+
+    def target(self, schema: Schema) -> Target:
+        if schema.target is None or not holds_small_graphs(schema):
+            raise InputError(
+                "task=graph needs a set of small graphs, and this data is one graph. Use data=smiles data.file=FILE "
+                "for a table of molecules, data=tu or data=moleculenet with data.name, or pass a list of Data."
+            )
+        return schema.target
+
+    def needs(self, run: "Learning", partition: Partition) -> dict[str, int]:
+        assert isinstance(run.trainer, Packed)
+        if run.trainer.nodes is None and run.trainer.edges is None:
+            return {}
+        used = np.concatenate([self.examples(run, partition, split) for split in ("train", *HELD_OUT)])
+        return run.trainer.needs(small_graphs(partition).sizes[used])
+
+    def network(self, run: "Learning", schema: Schema) -> Network:
+        outputs = len(self.target(schema).names)
+        return GraphNetwork(run.model, Forms.of(schema), outputs, run.seed)
+
+    def standalone(self, run: "Learning", schema: Schema) -> nn.Module:
+        return self.network(run, schema).module
+
+    def workbench(self, run: "Learning", site: Site, network: Network) -> Workbench:
+        return GraphBench(run, site, network)
+
+
+class GraphBench(Workbench):
+    """Each split is packed once. Every batch has `packs` packs of one `budget`."""
+
+    network: GraphNetwork
+
+    def __init__(self, run: "Learning", site: Site, network: Network) -> None:
+        super().__init__(run, site, network)
+        assert isinstance(run.trainer, Packed)
+        self.trainer, self.heads = run.trainer, site.partition.nodes[GRAPH]
+        self.stock = Stock(small_graphs(site.partition), self.heads.book.keys, run.model)
+        self.sizes = self.stock.graphs.sizes
+        parts = [rows[shuffled(self.stock.keys[rows], stream("packing", run.seed))] for rows in self.examples.values()]
+        self.budget, packings = self.trainer.pack(self.sizes, parts)
+        self.packings = dict(zip(self.examples, packings, strict=True))
+        self.packs = self.trainer.packs_a_batch(self.packings["train"] or max(packings, key=len))
+        self._kept: dict[str, list[Inputs]] = {split: [] for split in HELD_OUT}
+        self._room = run.eval.chunk_mb * 2**20
+
+    def _inputs(self, batch: Packing, budget: Budget, packs: int) -> Inputs:
+        return self.stock.inputs(Packs.of(self.stock.graphs, batch, budget, packs), self.device)
+
+    def prepare(self, batches: list[Packing]) -> Prepared:
+        labels = self.labels[np.concatenate([batch.members for batch in batches])]
+        inputs = [self._inputs(batch, self.budget, self.packs) for batch in batches]
+        return Prepared(None, inputs, tensor(labels, self.device))
+
+    def backward(self, prepared: Prepared, loss: Loss, noise: int) -> Tensor:
+        """One batch at a time, so that only one's activations are held. The auxiliary losses are means over the step."""
+        batches, model = prepared.inputs, self.run.model
+        counts, total = [len(inputs.packs.members) for inputs in batches], torch.zeros((), device=self.device)
+        for inputs, labels in zip(batches, prepared.labels.split(counts), strict=True):
+            result = self.network.module.step(inputs, noise)
+            value = loss(result.outputs[: len(labels)], labels)
+            for group, summed in result.reconstruction.items():
+                assert isinstance(model, GraphModel)
+                masks = [one.packs.node_mask if group == "atoms" else one.packs.edge_mask for one in batches]
+                value = value + summed * (model.noise_weight / max(1, np.count_nonzero(masks)))
+            value.backward()
+            total = total + value.detach()
+        return total
+
+    def _held_out(self, split: str) -> Iterator[Inputs]:
+        """The first batches are kept for later rounds, as far as `eval.chunk_mb` allows."""
+        kept = self._kept[split]
+        for index, batch in enumerate(self.packings[split].batches(self.packs)):
+            inputs = kept[index] if index < len(kept) else self._inputs(batch, self.budget, self.packs)
+            if index == len(kept) and self._room > 0:
+                kept.append(inputs)
+                self._room -= sum(rows.nbytes for rows in inputs.groups.values()) + 6 * inputs.packs.sources.nbytes
+            yield inputs
+
+    def _run(self, batches: Iterable[Inputs]) -> tuple[np.ndarray, Tensor, Tensor]:
+        """The graphs, rising, with their outputs and pooled rows."""
+        members, outputs, pooled = [], [], []
+        for inputs in batches:
+            result = self.network.module.step(inputs, 0)
+            members.append(inputs.packs.members)
+            outputs.append(result.outputs[: len(members[-1])])
+            pooled.append(result.pooled[: len(members[-1])])
+        order = np.argsort(rows := np.concatenate(members))
+        return rows[order], torch.cat(outputs).float().cpu()[order], torch.cat(pooled).float().cpu()[order]
+
+    def evaluate(self) -> dict[str, Outcome]:
+        found = {split: self._run(self._held_out(split)) for split in HELD_OUT if len(self.examples[split])}
+        return {split: Outcome(one[1], torch.from_numpy(self.labels[one[0]])) for split, one in found.items()}
+
+    def predict(self, objective: Objective, val: dict[str, Any], embed: bool, flag: bool) -> Predictions:
+        """An input that could not be read keeps its row, with empty cells."""
+        import polars as pl
+
+        heads, whole = self.heads, self.sizes[:, 0] > 0
+        outputs, pooled = torch.zeros(heads.own, len(self.target.names)), None
+        budget, (packing,) = self.trainer.pack(self.sizes, [np.flatnonzero(whole)])
+        if len(packing):
+            packs = self.trainer.packs_a_batch(packing)
+            rows, outputs[whole], found = self._run(self._inputs(one, budget, packs) for one in packing.batches(packs))
+            pooled = np.full((heads.own, found.shape[1]), np.nan, np.float32)
+            pooled[rows] = found.numpy()
+        columns: dict[str, Any] = {
+            name: pl.Series(values).scatter(np.flatnonzero(~whole), None)
+            for name, values in objective.predictions(outputs, val).items()
+        }
+        if isinstance(smiles := heads.columns.get(SMILES), Text):
+            columns[SMILES] = smiles.tolist()
+        owners = heads.columns.get(OWNER)
+        return Predictions(
+            take(heads.book.ids, np.arange(heads.own)),
+            owners.tolist() if isinstance(owners, Text) else [self.partition.name] * heads.own,
+            heads.rows,
+            columns,
+            pooled if embed else None,
+            None,
+        )
