@@ -131,8 +131,16 @@ class GivenGraphs(Labelling):
     def graph_of(self, graphs: Any, seed: int, trained: Schema | None = None) -> Graph:
         from fedgraph.data.graphs.lists import collect
 
+        if graphs is None:
+            return self.load(seed)
         request = Request(seed, trained)
         return self.finish(collect(graphs, self, request, self.owner), request)
+
+
+def from_list(graphs: Any, shares: tuple[float, ...] | None, seed: int) -> Graph:
+    """For sources of one graph that turn out to hold many."""
+    unset = dict.fromkeys(("label_kind", "classes", "owner"))
+    return GivenGraphs(reader="graphs", split=shares, split_by="random", fraction=1, **unset).graph_of(graphs, seed)
 
 
 @sources.register("tu")

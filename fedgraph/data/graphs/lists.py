@@ -145,7 +145,7 @@ def convert(graphs: Sequence[Data], forms: Forms | None) -> tuple[SmallGraphs, F
 
 def _texts(graphs: Sequence[Data], name: str) -> list[str]:
     """An attribute that has one name or number a graph."""
-    cells = [data[name] if name in data else None for data in graphs]
+    cells = [data.to_dict().get(name) for data in graphs]
     for index, cell in enumerate(cells):
         if not isinstance(cell, str) and (cell is None or _array(cell, index, name).size != 1):
             raise InputError(f"Graph {index} needs the attribute {name}, with one name or number.")
@@ -181,9 +181,9 @@ def collect(given: Any, options: Labelling, request: Request, owner: str | None)
     heads = Nodes(np.arange(len(graphs)))
     if all(SMILES in data for data in graphs):
         heads.columns[SMILES] = Text.of(_texts(graphs, SMILES))
+    if owner is not None and (request.trained is None or owner in graphs[0]):
+        heads.columns[OWNER], heads.owner_names = Text.of(_texts(graphs, owner)), (owner,)
     if request.trained is None:
-        if owner is not None:
-            heads.columns[OWNER], heads.owner_names = Text.of(_texts(graphs, owner)), (owner,)
         if options.reads_split() and (isinstance(options.split, str) or SPLIT in graphs[0]):
             heads.columns[SPLIT] = _split(graphs, str(options.split or SPLIT))
         if any(data.y is not None for data in graphs):

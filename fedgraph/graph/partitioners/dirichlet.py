@@ -10,7 +10,7 @@ _QUANTILES = 10
 
 
 def strata(labels: np.ndarray, kind: str) -> np.ndarray:
-    """Classes for any kind of label, with -1 for none: the decile of the first number, or the rarest label that holds."""
+    """A class for any kind of label, or -1: the decile of the first number, or the rarest label that holds."""
     if kind == "class":
         return labels
     if kind == "regression":

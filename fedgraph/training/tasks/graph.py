@@ -1,17 +1,18 @@
 """Labels of whole small graphs."""
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedgraph.data.splits import labelled
 from fedgraph.errors import InputError
 from fedgraph.exchange import NONE
 from fedgraph.graph.columns import Text, take
 from fedgraph.graph.partition import Partition
-from fedgraph.graph.schema import OWNER, Schema, Target
+from fedgraph.graph.schema import LABEL, SPLIT, SPLITS, Schema, Target
 from fedgraph.graph.small import GRAPH, SMILES, Forms, holds_small_graphs, small_graphs
 from fedgraph.kernels.hashing import shuffled, stream
 from fedgraph.models import Network
@@ -21,9 +22,8 @@ from fedgraph.models.graphs.module import GraphNetwork
 from fedgraph.models.pattern import tensor
 from fedgraph.sampling.packing import Budget, Packing, Packs
 from fedgraph.training.objectives import Objective
-from fedgraph.training.prediction import Predictions
-from fedgraph.training.tasks import tasks
-from fedgraph.training.tasks.node import NodeTask
+from fedgraph.training.prediction import Predictions, owner_names
+from fedgraph.training.tasks import Task, tasks
 from fedgraph.training.trainers.packed import Packed
 from fedgraph.training.workbench import HELD_OUT, Loss, Outcome, Prepared, Site, Workbench
 
@@ -32,10 +32,8 @@ if TYPE_CHECKING:
 
 
 @tasks.register("graph")
-class GraphTask(NodeTask):
+class GraphTask(Task):
     """An example's number is the local id of the node that stands for its graph."""
-
-    level: ClassVar[str] = GRAPH
 
     def check_with(self, run: Any) -> None:
         if not isinstance(run.trainer, Packed):
@@ -55,6 +53,13 @@ class GraphTask(NodeTask):
                 "for a table of molecules, data=tu or data=moleculenet with data.name, or pass a list of Data."
             )
         return schema.target
+
+    def labels(self, run: "Learning", partition: Partition) -> np.ndarray:
+        return np.asarray(partition.nodes[self.target(partition.schema).node_type].columns[LABEL])
+
+    def examples(self, run: "Learning", partition: Partition, split: str) -> np.ndarray:
+        known = labelled(self.labels(run, partition))
+        return np.flatnonzero((np.asarray(partition.nodes[GRAPH].columns[SPLIT]) & SPLITS[split] > 0) & known)
 
     def needs(self, run: "Learning", partition: Partition) -> dict[str, int]:
         assert isinstance(run.trainer, Packed)
@@ -101,7 +106,7 @@ class GraphBench(Workbench):
         return Prepared(None, inputs, tensor(labels, self.device))
 
     def backward(self, prepared: Prepared, loss: Loss, noise: int) -> Tensor:
-        """One batch at a time, so that only one's activations are held. The auxiliary losses are means over the step."""
+        """One batch at a time, so that only one's activations are held. Auxiliary losses are means over the step."""
         batches, model = prepared.inputs, self.run.model
         counts, total = [len(inputs.packs.members) for inputs in batches], torch.zeros((), device=self.device)
         for inputs, labels in zip(batches, prepared.labels.split(counts), strict=True):
@@ -158,10 +163,10 @@ class GraphBench(Workbench):
         }
         if isinstance(smiles := heads.columns.get(SMILES), Text):
             columns[SMILES] = smiles.tolist()
-        owners = heads.columns.get(OWNER)
+        own = np.arange(heads.own)
         return Predictions(
-            take(heads.book.ids, np.arange(heads.own)),
-            owners.tolist() if isinstance(owners, Text) else [self.partition.name] * heads.own,
+            take(heads.book.ids, own),
+            owner_names(self.partition, GRAPH, own),
             heads.rows,
             columns,
             pooled if embed else None,
