@@ -44,6 +44,11 @@ def simulate(data: Any = None, *overrides: str, quiet: bool = False, **settings:
     return _run("simulate", data, overrides, settings, quiet)
 
 
+def compare(data: Any = None, *overrides: str, quiet: bool = False, **settings: Any) -> dict[str, Any]:
+    """Run `fedgraph compare`, and return what compare.json holds. The arguments are like those of `simulate`."""
+    return _run("compare", data, overrides, settings, quiet)
+
+
 def predict(data: Any = None, *overrides: str, quiet: bool = False, **settings: Any) -> None:
     """Run `fedgraph predict`. The arguments are like those of `simulate`."""
     _run("predict", data, overrides, settings, quiet)

@@ -30,15 +30,21 @@ from fedgraph.settings import suggest
 log = logging.getLogger(__name__)
 
 _MISSING = "???"
+_PASSES_ON = {"table": "simulate"}  # a command, and the one whose settings it takes beside its own
 _hydra = threading.Lock()  # Hydra's state is global
 
 
 @dataclass(frozen=True)
 class Job:
-    """`given` holds the keys that the user set, such as `model` and `model.hidden`."""
+    """`given` holds the keys that the user set, such as `model` and `model.hidden`.
+
+    `passed` are the overrides that the command hands on to the runs that it makes.
+    """
 
     config: dict[str, Any]
     given: frozenset[str]
+    passed: tuple[str, ...] = ()
+    config_dir: str | None = None
 
     def mentions(self, group: str) -> bool:
         return any(key.partition(".")[0] == group for key in self.given)
@@ -81,11 +87,25 @@ def quoted(text: str) -> str:
     return "'" + re.sub(r"(\\*)('|$)", lambda match: 2 * match[1] + ("\\'" if match[2] else ""), text) + "'"
 
 
+def alternatives(overrides: Sequence[str]) -> dict[str, list[str]]:
+    """The values that each key is given, as text: several for key=a,b,c. A later override replaces an earlier one."""
+    return {
+        one.get_key_element(): list(one.sweep_string_iterator())
+        if one.is_discrete_sweep()
+        else [(one.input_line or "").partition("=")[2]]
+        for one in _parse(overrides)
+    }
+
+
 def expand(
     command: str, overrides: Sequence[str], config_dir: str | None = None, sweeping: bool = False
 ) -> Iterator[Job]:
     """One job, or under `sweeping` one for each combination, with `out/<number>` as its folder."""
-    parsed, known = _parse(overrides), keys(command)
+    parsed, known, passed = _parse(overrides), keys(command), []
+    if command in _PASSES_ON:
+        theirs = keys(_PASSES_ON[command]) - known
+        passed = [one.input_line or "" for one in parsed if one.key_or_group.partition(".")[0] in theirs]
+        parsed = [one for one in parsed if one.input_line not in passed]
     given, choices = frozenset(override.key_or_group for override in parsed), []
     resuming = any(one.key_or_group == "resume" and one.value() is True for one in parsed)
     for override in parsed:
@@ -107,7 +127,7 @@ def expand(
     if "plugins" in known:
         load_plugins(map(str, sources if isinstance(sources, list) else [sources]))
     combinations = list(itertools.product(*choices))
-    jobs = [Job(_settings(command, list(combination), config_dir), given) for combination in combinations]
+    jobs = [Job(_settings(command, list(one), config_dir), given, tuple(passed), config_dir) for one in combinations]
     shared = new_run_folder()
     for number, (job, combination) in enumerate(zip(jobs, combinations, strict=True)):
         if sweeping:

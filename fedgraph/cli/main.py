@@ -16,6 +16,8 @@ from fedgraph.errors import FedgraphError, InputError
 # A command is conf/<name>.yaml and a module with `run(job)`.
 COMMANDS = {
     "simulate": ("simulate", "train a federation of simulated clients in this process"),
+    "compare": ("compare", "train alone, without cut edges, federated and pooled, and show the gain"),
+    "table": ("table", "tune several methods on several data sets, and write a paper's table"),
     "partition": ("partition", "split a graph into one folder for each client"),
     "schema": ("schema", "draft the schema.yaml that makes owners' tables agree"),
     "import": ("importing", "build one client's partition from its own tables"),
@@ -27,7 +29,7 @@ COMMANDS = {
     "check": ("check", "try a client's folder and connection without joining"),
     "health": ("health", "exit with 0 if a server or client is serving"),
 }
-_SWEEPING = ("simulate", "partition")
+_SWEEPING = ("simulate", "compare", "partition")
 _LONG_LIVED = ("server", "client")
 
 

@@ -47,14 +47,14 @@ class Splitting(Settings):
         seed = self.seed if self.partition_seed is None else self.partition_seed
         return self.partition.assign(graph, self.clients, seed)
 
-    def partitions(self, job: Job, data: Any = None) -> list[Partition]:
-        """Partition folders as they are, or the graph split anew."""
+    def partitions(self, job: Job, graph: Graph | None = None) -> list[Partition]:
+        """Partition folders as they are, or the graph split anew. `graph` spares reading it again."""
         if self.split_file and {"data.split", "split_file"} <= job.given:
             raise InputError("split_file fixes the split, so leave out data.split.")
         if self.split_file and job.config["task"]["name"] == "link":
             raise InputError("split_file lists nodes or graphs, and task=link splits edges. Leave it out.")
         if not isinstance(self.data, Partitions):
-            graph = self.graph(data)
+            graph = graph or self.graph()
             return list(split(graph, self.assign(graph), self.partition.halo_hops))
         fixed = ["partition", "partition_seed", "split_file", *["split_seed"] * (job.config["task"]["name"] != "link")]
         if given := next(filter(job.mentions, fixed), None):

@@ -23,4 +23,6 @@ def train(opened: Run, partitions: list[Partition]) -> dict[str, Any]:
 def run(job: Job, data: Any = None) -> dict[str, Any]:
     """`data` is the PyG graph of a Python call."""
     with open_run(job) as opened:
-        return train(opened, pick(Splitting, opened.config).partitions(Job(opened.config, job.given), data))
+        splitting = pick(Splitting, opened.config)
+        graph = None if data is None else splitting.graph(data)
+        return train(opened, splitting.partitions(Job(opened.config, job.given), graph))

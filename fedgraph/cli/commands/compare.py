@@ -1,0 +1,178 @@
+import logging
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from fedgraph.cli.arms import Config, arms, has_cut_edges, scoring
+from fedgraph.cli.commands.simulate import train
+from fedgraph.cli.jobs import Job, flatten, new_run_folder
+from fedgraph.cli.runs import Output, Run
+from fedgraph.cli.series import INCIDENTAL, Seeds, Summary, claimed, listed_seeds, run_once
+from fedgraph.cli.splitting import Splitting
+from fedgraph.data.partitions import Partitions
+from fedgraph.errors import FedgraphError, InputError, error_for
+from fedgraph.federation.plan import RunSettings
+from fedgraph.federation.server import Server
+from fedgraph.federation.serving import Hosting, gathered
+from fedgraph.files import write_file, writing
+from fedgraph.graph.splitting import Assignment, split
+from fedgraph.report.comparison import CENTRALISED, FEDERATED, FILES, NONE, TITLES, Comparison
+from fedgraph.report.run_folder import CHECKPOINT
+from fedgraph.report.spread import over_seeds, with_spread
+from fedgraph.settings import Natural, Settings, pick
+
+log = logging.getLogger(__name__)
+
+SETTINGS = "compare.yaml"
+_SERVING = ("address", "certs", "insecure", "wait")
+_SIMULATING = ("data", "partition", "partition_seed", "split_seed", "split_file", "device", "threads", "cache_mb")
+
+
+class _Comparing(Settings):
+    seed: Natural
+    seeds: Seeds
+
+
+@contextmanager
+def _naming(arm: str) -> Iterator[None]:
+    """The other arms have settings that the user did not give."""
+    try:
+        yield
+    except FedgraphError as error:
+        if arm == FEDERATED:
+            raise
+        raise error_for(error.status, f"In the arm {arm} ({TITLES[arm].lower()}): {error}") from None
+
+
+class _Series:
+    """The runs of a comparison, in `out/<arm>/seed-<n>`."""
+
+    def __init__(self, job: Job, config: Config, out: Path) -> None:
+        self.job, self.config, self.out = job, config, out
+        settings, self._output = pick(_Comparing, job.config), pick(Output, job.config)
+        self.seeds = listed_seeds(settings.seeds, settings.seed, job)
+        self.summaries: dict[str, dict[int, Summary]] = {name: {} for name in TITLES}
+        self._settings = {key: value for key, value in config.items() if key not in (*INCIDENTAL, "seed")}
+        self._claimed = False
+        if any(out.glob(f"*/seed-*/{CHECKPOINT}")):
+            self._check_earlier()
+
+    def _check_earlier(self) -> None:
+        out, output = self.out, self._output
+        if not (out / SETTINGS).is_file() or not (output.resume or output.overwrite):
+            raise InputError(
+                f"{out} already holds runs. Choose another out=, continue a comparison with resume=true, "
+                "or replace it with overwrite=true."
+            )
+        if output.resume:
+            try:
+                old, new = flatten(yaml.safe_load((out / SETTINGS).read_bytes())), flatten(self._settings)
+            except (yaml.YAMLError, AttributeError):
+                raise InputError(f"{out / SETTINGS} is damaged. Start again with overwrite=true.") from None
+            if key := next((key for key in old | new if old.get(key) != new.get(key)), None):
+                raise InputError(
+                    f"The comparison in {out} has {key}={old.get(key)}, not {new.get(key)}. "
+                    "To resume it, repeat its command with resume=true."
+                )
+
+    def _claim(self) -> None:
+        """Put off until a run starts, so that a mistake in the data costs no earlier comparison."""
+        with writing(self.out):
+            if not self._output.resume and (self.out / SETTINGS).is_file():
+                for name in FILES:
+                    (self.out / name).unlink(missing_ok=True)
+                for folder in [folder for name in TITLES for folder in self.out.glob(f"{name}/seed-*")]:
+                    shutil.rmtree(folder)
+        write_file(self.out / SETTINGS, yaml.safe_dump(self._settings, sort_keys=False, allow_unicode=True))
+        self._claimed = True
+
+    def arms(self, seed: int, pooled: bool) -> dict[str, Config]:
+        found = arms(self.job, self.config | {"seed": seed}, pooled)
+        for name, config in found.items():
+            with _naming(name):
+                pick(RunSettings, config)
+        return found
+
+    def run(self, name: str, config: Config, train: Callable[[Run], object]) -> Summary:
+        seed = config["seed"]
+        if not self._claimed:
+            self._claim()
+        if name == NONE and not has_cut_edges(config):
+            summary = self.summaries[FEDERATED][seed]
+        else:
+            with _naming(name):
+                summary = run_once(deepcopy(config), self.out / name / f"seed-{seed}", train)
+        score = with_spread(summary["test"].get(summary["metric"]), None)
+        log.info(
+            "Seed %d, %s: test %s %s in %.1f s.",
+            seed,
+            TITLES[name].lower(),
+            summary["metric"],
+            score,
+            summary["seconds"],
+        )
+        self.summaries[name][seed] = summary
+        return summary
+
+    def comparison(self) -> Comparison:
+        return Comparison({name: over_seeds(runs) for name, runs in self.summaries.items() if runs})
+
+
+def _simulate(series: _Series, data: Any) -> None:
+    for seed in series.seeds:
+        splitting = pick(Splitting, series.config | {"seed": seed})
+        imported = isinstance(splitting.data, Partitions) and bool(splitting.data.open()[0].pending)
+        found = series.arms(seed, pooled=not imported)
+        graph = None if imported else splitting.graph(data)
+        partitions = splitting.partitions(series.job, graph)
+        at_clients = partial(train, partitions=partitions)
+        for name, config in found.items():
+            if name != CENTRALISED:
+                series.run(name, config, at_clients)
+                continue
+            assert graph is not None
+            owners = {node_type: np.zeros(len(nodes), np.int32) for node_type, nodes in graph.nodes.items()}
+            pooled = series.run(
+                name, config, partial(train, partitions=list(split(graph, Assignment(("pooled",), owners))))
+            )
+            by_client = deepcopy(scoring(config, series.config, pooled["out"]))
+            pooled["clients"] = run_once(by_client, Path(pooled["out"], "by-client"), at_clients)["clients"]
+            pooled["bytes"] = dict.fromkeys(pooled["bytes"], 0)
+
+
+def _serve(series: _Series) -> None:
+    hosting = pick(Hosting, series.job.config | {"health": None})
+    by_seed = [series.arms(seed, pooled=False) for seed in series.seeds]
+    with gathered(hosting, pick(RunSettings, by_seed[0][FEDERATED]).round) as (introduction, fleet):
+
+        def at_clients(opened: Run) -> None:
+            Server(opened.settings, introduction, opened.folder, opened.start).run(fleet)
+
+        for found in by_seed:
+            for name, config in found.items():
+                series.run(name, config, at_clients)
+
+
+def run(job: Job, data: Any = None) -> dict[str, Any]:
+    """`data` is the PyG graph of a Python call."""
+    deployed = job.config["address"] is not None
+    if unused := next(filter(job.mentions, _SIMULATING if deployed else _SERVING[1:]), None):
+        where = "With address=, the clients hold the data" if deployed else "Without address=, no client joins"
+        raise InputError(f"{where}, so leave out {unused}.")
+    left_out = ("seeds", *_SERVING, *(_SIMULATING if deployed else ()))
+    config = {key: value for key, value in job.config.items() if key not in left_out}
+    out = Path(str(job.config["out"])).expanduser() if job.config["out"] else new_run_folder()
+    with claimed(out):
+        series = _Series(job, config, out)
+        _serve(series) if deployed else _simulate(series, data)
+        comparison = series.comparison()
+        comparison.write(out)
+    log.info("\n%s\nThe chart and the tables are in %s.", comparison.markdown(), out / FILES[-1])
+    return comparison.arms

@@ -1,0 +1,53 @@
+"""Rows of text as Markdown, CSV and LaTeX. The first row is the header, and users' names stay text in each."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from typing import Any
+
+Rows = Sequence[Sequence[str]]
+
+_LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "\N{PLUS-MINUS SIGN}": r"$\pm$",
+    "\N{EN DASH}": "--",
+    **{character: "\\" + character for character in "&%$#_{}"},
+}
+
+
+def markdown_text(text: str) -> str:
+    return re.sub(r"[\\|<>\[\]*`&]|\b_|_\b", r"\\\g<0>", " ".join(text.split()))
+
+
+def as_markdown(rows: Rows) -> str:
+    """Padded, so that it reads as well on a terminal."""
+    cells = [list(map(markdown_text, row)) for row in rows]
+    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "".join(f"| {' | '.join(map(str.ljust, row, widths))} |\n" for row in cells)
+
+
+def as_csv(rows: Sequence[Sequence[Any]]) -> str:
+    """A spreadsheet would run text that starts like a formula, so that gets an apostrophe."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(
+        [f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell for cell in row]
+        for row in rows
+    )
+    return text.getvalue()
+
+
+def as_latex(rows: Rows) -> str:
+    """A `tabular` with the rules of the package booktabs."""
+    header, *body = (
+        " & ".join(" ".join(cell.split()).translate(str.maketrans(_LATEX)) for cell in row) + r" \\" for row in rows
+    )
+    opening = rf"\begin{{tabular}}{{l{'c' * (len(rows[0]) - 1)}}}"
+    return "\n".join([opening, r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""])
