@@ -6,8 +6,8 @@ defaults:
   - model: null
   - exchange: null
   - strategy: null
-  - task: null
   - partition: metis
+  - task: null
   - data: demo
   - experiment: null
 

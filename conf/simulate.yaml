@@ -8,7 +8,7 @@ defaults:
   - model: sage
   - exchange: features
   - strategy: fedavg
-  - task: node
   - partition: metis
+  - task: node
   - data: demo
   - experiment: null

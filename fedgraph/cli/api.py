@@ -27,8 +27,15 @@ def as_overrides(settings: dict[str, Any]) -> list[str]:
     ]
 
 
+def _option(data: Any) -> str:
+    """A list of `Data`, or a PyG data set, holds small graphs."""
+    if isinstance(data, str):
+        return data
+    return "graphs" if isinstance(data, list | tuple) or hasattr(data, "index_select") else "object"
+
+
 def _run(command: str, data: Any, overrides: tuple[str, ...], settings: dict[str, Any], quiet: bool) -> Any:
-    named = [] if data is None else [f"data={data if isinstance(data, str) else 'object'}"]
+    named = [] if data is None else [f"data={_option(data)}"]
     with showing_log(logging.WARNING if quiet else logging.INFO):
         (job,) = jobs.expand(command, [*named, *overrides, *as_overrides(settings)])
         job.require_complete()
@@ -38,7 +45,7 @@ def _run(command: str, data: Any, overrides: tuple[str, ...], settings: dict[str
 def simulate(data: Any = None, *overrides: str, quiet: bool = False, **settings: Any) -> dict[str, Any]:
     """Run `fedgraph simulate`, and return the run's summary with its folder under "out".
 
-    `data` is a PyG `Data`, or the name of an option of the `data` group. The other arguments are the
+    `data` is a PyG `Data`, a list of them, or the name of an option of the `data` group. The other arguments are the
     command's settings, as Hydra overrides or as keywords. `quiet` hides all but warnings.
     """
     return _run("simulate", data, overrides, settings, quiet)

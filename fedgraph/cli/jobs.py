@@ -53,7 +53,10 @@ class Job:
         return yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True)
 
     def require_complete(self) -> None:
-        if missing := [key for key, value in flatten(self.config).items() if value == _MISSING]:
+        settings = flatten(self.config)
+        if (settings.get("task.name"), settings.get("data.reader")) == ("graph", "tables"):
+            raise InputError("A table of molecules is read by data=smiles data.file=FILE.")
+        if missing := [key for key, value in settings.items() if value == _MISSING]:
             raise InputError(f"Set {' and '.join(f'{key}=...' for key in missing)}: there is no default.")
 
 

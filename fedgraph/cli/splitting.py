@@ -6,6 +6,7 @@ from pydantic import PlainValidator
 
 from fedgraph.cli.jobs import Job
 from fedgraph.data import Source, sources
+from fedgraph.data.graphs import GivenGraphs
 from fedgraph.data.partitions import Partitions
 from fedgraph.data.pyg import GivenGraph
 from fedgraph.data.split_file import apply_split_file
@@ -35,7 +36,7 @@ class Splitting(Settings):
     def graph(self, data: Any = None) -> Graph:
         """`data` is the PyG graph of a Python call."""
         seed = self.seed if self.split_seed is None else self.split_seed
-        if isinstance(self.data, GivenGraph) and data is not None:
+        if isinstance(self.data, GivenGraph | GivenGraphs) and data is not None:
             graph = self.data.graph_of(data, seed)
         else:
             graph = self.data.load(seed)

@@ -14,7 +14,7 @@ class FromFile(Partitioner):
 
     path: str
 
-    def assign(self, graph: Graph, clients: int | None, seed: int) -> Assignment:
+    def assign_nodes(self, graph: Graph, clients: int | None, seed: int) -> Assignment:
         if len(graph.nodes) != 1:
             raise InputError("partition=file takes a graph with one type of node. Try partition=column.")
         ((node_type, nodes),) = graph.nodes.items()
