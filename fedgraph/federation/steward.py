@@ -17,10 +17,10 @@ from fedgraph.exchange.ledger import Ledger
 from fedgraph.federation.blanking import blanked, time_names
 from fedgraph.federation.messages import Description, Order
 from fedgraph.federation.plan import Plan
-from fedgraph.federation.terms import Terms
+from fedgraph.federation.terms import Terms, check_names
 from fedgraph.files import check_format, make_folder, write_file, write_json
 from fedgraph.graph.partition import Partition
-from fedgraph.settings import parse, suggest
+from fedgraph.settings import parse
 from fedgraph.training.objectives import Objective, Sums
 from fedgraph.training.workbench import HELD_OUT, Workbench
 from fedgraph.transport.channel import SERVER, CallError, Fault
@@ -31,18 +31,6 @@ FORMAT = 1
 ACCEPTED, SECRET = "accepted.json", "noise.key"
 
 _SECRET_BYTES = 32
-
-
-def check_names(terms: Terms, partition: Partition) -> None:
-    """An imported partition does not know the other clients yet."""
-    known = {"node_types": list(partition.nodes)} | ({} if partition.pending else {"peers": list(partition.clients)})
-    for setting, names in known.items():
-        for name in terms.policy.listed(setting) or ():
-            if name not in names:
-                raise InputError(
-                    f"policy.{setting} lists {name}, which {partition.name}'s partition does not know."
-                    f"{suggest(name, names)} Choose from {', '.join(names[:20])}."
-                )
 
 
 class Steward:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from fedgraph.errors import InputError
 from fedgraph.exchange import ACTIVATIONS, AGGREGATES, FEATURES, NONE, exchanges
 from fedgraph.exchange.policy import OPEN, Policy
-from fedgraph.settings import Settings
+from fedgraph.graph.partition import Partition
+from fedgraph.settings import Settings, suggest
 
 if TYPE_CHECKING:
     from fedgraph.federation.plan import Plan
@@ -47,6 +48,18 @@ class Terms(Settings):
             yield "it takes part only under differential privacy (policy.require). Set privacy.dp.noise"
         if "encoder" in policy.demands and exchange.name == ACTIVATIONS and getattr(exchange, "linear", True):
             yield "it sends activations only from a non-linear encoder (policy.require)"
+
+
+def check_names(terms: Terms, partition: Partition) -> None:
+    """An imported partition does not know the other clients yet."""
+    known = {"node_types": list(partition.nodes)} | ({} if partition.pending else {"peers": list(partition.clients)})
+    for setting, names in known.items():
+        for name in terms.policy.listed(setting) or ():
+            if name not in names:
+                raise InputError(
+                    f"policy.{setting} lists {name}, which {partition.name}'s partition does not know."
+                    f"{suggest(name, names)} Choose from {', '.join(names[:20])}."
+                )
 
 
 class SimulatedTerms(Settings):

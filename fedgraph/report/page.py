@@ -1,13 +1,15 @@
 """`report.html`: one file with no script and no request (docs/report.md)."""
 
 import re
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
 import jinja2
 import numpy as np
 
-from fedgraph.report import charts, sections
+from fedgraph.exchange.ledger_file import Account
+from fedgraph.report import charts, ledger, sections
 from fedgraph.report.sections import Json
 
 
@@ -44,7 +46,8 @@ def template(name: str) -> jinja2.Template:
     return environment.get_template(name)
 
 
-def render(title: str, summary: Json, lines: list[Json]) -> str:
+def render(title: str, summary: Json, lines: list[Json], accounts: Sequence[Account] = ()) -> str:
+    """`accounts` are the ledgers of simulated clients."""
     names = sorted(summary["clients"], key=_naturally)
     summary = summary | {"clients": {name: summary["clients"][name] for name in names}}
     edges = sections.edge_matrix(summary)
@@ -58,5 +61,8 @@ def render(title: str, summary: Json, lines: list[Json]) -> str:
         mix=sections.label_mix(summary),
         edges=edges.tolist(),
         cut=edges - np.diag(edges.diagonal()),
+        ledgers=[(one, ledger.by_kind(one), ledger.by_recipient(one) if len(names) <= 12 else []) for one in accounts],
+        meanings=ledger.MEANINGS,
+        withheld={what: sections.withholding(summary, what) for what in ("labels", "metrics")},
         faults=sections.fault_rows(summary),
     )

@@ -60,6 +60,11 @@ def client_metrics(summary: Json) -> list[str]:
     return [name for name in usual if name in summary["test"] and name != summary["metric"]]
 
 
+def withholding(summary: Json, what: str) -> list[str]:
+    """The clients that do not show their `labels` or `metrics`."""
+    return [name for name, one in summary["clients"].items() if what in one.get("withheld", ())]
+
+
 def label_mix(summary: Json) -> LabelMix:
     names, clients = summary["labels"]["names"], summary["clients"]
     sums = np.array([one["label_sums"] for one in clients.values()], float).reshape(len(clients), -1, len(names))
@@ -91,12 +96,12 @@ def fault_rows(summary: Json) -> list[tuple[str, str, int, str]]:
     rows = []
     for kind, found in summary["faults"].items():
         for client, entry in found.items() if isinstance(found, dict) else [("", found)]:
-            count, rounds = (len(entry), _spans(entry)) if isinstance(entry, list) else (entry, "")
+            count, rounds = (len(entry), spans(entry)) if isinstance(entry, list) else (entry, "")
             if count:
                 rows.append((kind, client, count, rounds))
     return rows
 
 
-def _spans(rounds: list[int]) -> str:
+def spans(rounds: list[int]) -> str:
     runs = np.split(rounds, np.flatnonzero(np.diff(rounds) > 1) + 1) if rounds else []
     return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]} to {run[-1]}" for run in runs)
