@@ -4,8 +4,8 @@ defaults:
   - trainer: null
   - optimizer: null
   - model: null
-  - exchange: null
   - strategy: null
+  - exchange: null
   - partition: metis
   - task: null
   - data: demo

@@ -3,12 +3,16 @@ defaults:
   - shared/splitting
   - shared/run
   - shared/hardware
+  - shared/policy
   - trainer: neighbor
   - optimizer: adam
   - model: sage
-  - exchange: features
   - strategy: fedavg
+  - exchange: features
   - partition: metis
   - task: node
   - data: demo
   - experiment: null
+
+allow: null         # the exchanges that the clients consent to; null is the run's
+policy_of: null     # the clients that take allow and policy; null is all

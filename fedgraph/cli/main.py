@@ -26,6 +26,7 @@ COMMANDS = {
     "client": ("client", "join a server with one partition"),
     "certs": ("certs", "make, sign, renew and revoke a federation's certificates"),
     "compose": ("compose", "write the Docker Compose file for a set of partitions"),
+    "audit": ("audit", "show what clients sent, or preview what a run would send from a partition"),
     "check": ("check", "try a client's folder and connection without joining"),
     "health": ("health", "exit with 0 if a server or client is serving"),
 }

@@ -1,4 +1,4 @@
-"""An option of `task`, `data` or `experiment` may be a recipe: it chooses other groups' options, and sets their values.
+"""An option of some groups may be a recipe: it chooses other groups' options, and sets their values.
 
 Those values are meant for the options that the recipe would get on its own. Hydra merges them into any option, so
 the groups in which another was chosen are put together again here.
@@ -12,7 +12,7 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 
-_RECIPES = ("task", "data", "experiment")  # a later one wins
+_RECIPES = ("exchange", "task", "data", "experiment")  # a later one wins
 
 
 @dataclass

@@ -24,7 +24,7 @@ TITLES = {
 FILES = ("compare.json", "compare.md", "compare.svg", "compare.html")
 
 _COLOURS = {LOCAL: "#8a94a2", NO_GRAPH: "#cc79a7", NONE: "#e69f00", FEDERATED: "#0072b2", CENTRALISED: "#009e73"}
-_LEFT, _RIGHT, _MOST_CLIENTS = 190, 560, 30
+_LEFT, _RIGHT, _MOST_CLIENTS = 205, 555, 30
 
 Json = dict[str, Any]
 
@@ -118,15 +118,16 @@ class Comparison:
         return "\n".join(parts + [f"{note}\n" for note in self.notes()])
 
     def chart(self) -> Json:
-        """What templates/compare.svg draws. Its axis spans the means, and longer whiskers end at the edge."""
+        """What templates/compare.svg draws."""
         sizes = self.arms[FEDERATED]["clients"]
         clients = in_name_order(sorted(self.clients, key=lambda name: -sizes[name]["nodes"])[:_MOST_CLIENTS])
         scores = {client: [self.score(arm, client) for arm in self.arms] for client in (None, *clients)}
-        means = [value for found in scores.values() for value, _ in found if value is not None] or [0, 1]
-        axis = ticks(min(means), max(means))
+        known = [(value, spread or 0) for found in scores.values() for value, spread in found if value is not None]
+        ends = [value + side * spread for value, spread in known for side in (-1, 1)] or [0, 1]
+        axis = ticks(min(ends), max(ends))
 
         def across(value: float) -> float:
-            return round(_LEFT + (_RIGHT - _LEFT) * min(max((value - axis[0]) / (axis[-1] - axis[0]), 0), 1), 1)
+            return round(_LEFT + (_RIGHT - _LEFT) * (value - axis[0]) / (axis[-1] - axis[0]), 1)
 
         def marks(client: str | None) -> list[Mark | None]:
             return [

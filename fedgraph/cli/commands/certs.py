@@ -79,4 +79,6 @@ def run(job: Job) -> None:
             log.info("Give %s to %s, which takes it up when it next starts.", folder / CERTIFICATE, name)
         else:
             authority.revoke(name)
-            log.info("Revoked %s. The server and the other clients need %s in their folders.", name, out / "ca" / REVOKED)
+            log.info(
+                "Revoked %s. The server and the other clients need %s in their folders.", name, out / "ca" / REVOKED
+            )

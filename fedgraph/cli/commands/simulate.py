@@ -5,6 +5,7 @@ from fedgraph.cli.runs import Run, open_run
 from fedgraph.cli.splitting import Splitting
 from fedgraph.data.partitions import Partitions
 from fedgraph.federation.simulation import simulate
+from fedgraph.federation.terms import SimulatedTerms
 from fedgraph.graph.partition import Partition
 from fedgraph.report.run_folder import CLIENTS
 from fedgraph.settings import pick
@@ -16,7 +17,8 @@ def train(opened: Run, partitions: list[Partition]) -> dict[str, Any]:
     if isinstance(pick(Splitting, opened.config).data, Partitions):
         del opened.config["partition"]
     opened.config["clients"] = len(partitions)
-    simulate(partitions, opened.settings, hardware, folder, opened.start, folder.path / CLIENTS)
+    terms = pick(SimulatedTerms, opened.config)
+    simulate(partitions, opened.settings, hardware, folder, opened.start, folder.path / CLIENTS, terms)
     return folder.summary | {"out": str(folder.path)}
 
 
