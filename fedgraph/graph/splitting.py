@@ -19,6 +19,7 @@ from fedgraph.graph.schema import OWNER, EdgeType
 from fedgraph.kernels.segments import offsets, segment_ids, segment_positions
 
 _UNSEEN = 255
+_EDGES_AT_ONCE, _MOST_RUNS = 2**20, 32
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,40 @@ def _sorted_edges(graph: Graph, edge_type: EdgeType) -> _Csc:
         np.argsort(graph.key_orders[end]).astype(_index_type(len(graph.nodes[end])))
         for end in (edge_type.source, edge_type.target)
     )
-    sources, targets = source_ranks[edges.sources], target_ranks[edges.targets]
-    rows = np.argsort(targets.astype(np.int64) * len(source_ranks) + sources, kind="stable")
-    indptr = offsets(np.bincount(targets, minlength=len(target_ranks)))
-    return _Csc(indptr, sources[rows], rows.astype(_index_type(len(rows))))
+    targets = target_ranks[edges.targets]
+    degrees = np.zeros(len(target_ranks), np.int64)
+    np.add.at(degrees, targets, 1)
+    indptr = offsets(degrees)
+    sources, rows = np.empty(len(edges), source_ranks.dtype), np.empty(len(edges), _index_type(len(edges)))
+    for run in _runs(indptr):
+        given = np.flatnonzero((targets >= run.start) & (targets < run.stop))
+        ranks = source_ranks[edges.sources[given]]
+        order = _stable_order((targets[given] - np.int64(run.start)) * len(source_ranks) + ranks)
+        stored = slice(indptr[run.start], indptr[run.stop])
+        sources[stored], rows[stored] = ranks[order], given[order]
+    return _Csc(indptr, sources, rows)
+
+
+def _runs(indptr: np.ndarray) -> Iterator[slice]:
+    """Runs of rows with a small share of the entries each, so that no working array is as long as the edges."""
+    size = max(_EDGES_AT_ONCE, int(indptr[-1]) // _MOST_RUNS)
+    starts = np.unique(np.searchsorted(indptr, np.arange(0, indptr[-1], size), side="right") - 1).tolist()
+    return map(slice, starts, [*starts[1:], len(indptr) - 1])
+
+
+def _stable_order(values: np.ndarray) -> np.ndarray:
+    """Sorting numbers with their positions in the low bits is several times as fast as `argsort`."""
+    bits = len(values).bit_length()
+    if int(values.max(initial=0)).bit_length() + bits > 63:
+        return np.argsort(values, kind="stable")
+    return np.sort(values << bits | np.arange(len(values))) & (1 << bits) - 1
+
+
+def _entries(indptr: np.ndarray, rows: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+    """The positions of the entries of `rows`, in pieces, each with its place among them all."""
+    packed = offsets(indptr[rows + 1] - indptr[rows])
+    for run in _runs(packed):
+        yield slice(packed[run.start], packed[run.stop]), segment_positions(indptr, rows[run])[1]
 
 
 def split(graph: Graph, assignment: Assignment, halo_hops: int = 1) -> Iterator[Partition]:
@@ -85,14 +116,17 @@ def split(graph: Graph, assignment: Assignment, halo_hops: int = 1) -> Iterator[
         for edge_type, csc in cscs.items():
             targets = nodes[edge_type.target]
             complete = targets.hops < halo_hops
-            packed, positions = segment_positions(csc.indptr, ranks[edge_type.target][complete])
+            stored = ranks[edge_type.target][complete]
             degrees = np.zeros(len(complete), np.int64)
-            degrees[complete] = np.diff(packed)
-            indptr, rows = offsets(degrees), csc.rows[positions]
+            degrees[complete] = np.diff(csc.indptr)[stored]
+            indptr = offsets(degrees)
             local = np.empty(len(owners[edge_type.source]), csc.sources.dtype)
             local[ranks[edge_type.source]] = np.arange(len(ranks[edge_type.source]))
+            sources, rows = np.empty(indptr[-1], local.dtype), np.empty(indptr[-1], csc.rows.dtype)
+            for place, positions in _entries(csc.indptr, stored):
+                sources[place], rows[place] = local[csc.sources[positions]], csc.rows[positions]
             columns = _take_all(graph.edges[edge_type].columns, rows[: indptr[targets.own]])
-            edges[edge_type] = EdgePart(indptr, local[csc.sources[positions]], rows, columns)
+            edges[edge_type] = EdgePart(indptr, sources, rows, columns)
         yield Partition(client, assignment.clients, fingerprint.hexdigest()[:16], halo_hops, schema, nodes, edges)
 
 
@@ -105,9 +139,9 @@ def _hops(own: dict[str, np.ndarray], cscs: dict[EdgeType, _Csc], limit: int) ->
     hops = {name: np.where(mask, 0, _UNSEEN).astype(np.uint8) for name, mask in own.items()}
     for hop in range(limit):
         for edge_type, csc in cscs.items():
-            _, positions = segment_positions(csc.indptr, np.flatnonzero(hops[edge_type.target] == hop))
-            reached, distances = csc.sources[positions], hops[edge_type.source]
-            distances[reached[distances[reached] == _UNSEEN]] = hop + 1
+            for _, positions in _entries(csc.indptr, np.flatnonzero(hops[edge_type.target] == hop)):
+                reached, distances = csc.sources[positions], hops[edge_type.source]
+                distances[reached[distances[reached] == _UNSEEN]] = hop + 1
     return hops
 
 

@@ -1,0 +1,222 @@
+"""Runs both sides in turn, checks that they do the same work, and writes the table in docs/performance.md."""
+
+import argparse
+import json
+import math
+import os
+import re
+import select
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from benchmarks.speed import hooks, ours, processes
+from benchmarks.speed.processes import CLIENTS
+from benchmarks.speed.turns import FANOUT, SEEDS
+from fedgraph.data import sources
+from fedgraph.graph.partitioners import partitioners
+from fedgraph.graph.schema import FEATURES, LABEL, NODE, SPLIT
+from fedgraph.graph.storage import save_partition
+
+REPOSITORY = Path(__file__).parents[2]
+PAGE = REPOSITORY / "docs/performance.md"
+NODES, EDGES = 500_000, 12_000_000
+COMPRESSION = ("compression=int8",)
+SEEDS_OF_ROW_8 = 3
+
+Answers = list[dict[str, Any]]
+
+
+class Row(NamedTuple):
+    number: str
+    work: str
+    ours: str
+    other: str
+    result: str
+    target: str
+    met: bool | None
+
+    def __str__(self) -> str:
+        return f"| {' | '.join(self[:-1])} | {({True: 'yes', False: '**no**', None: ''})[self.met]} |"
+
+
+def require_alike(what: str, first: list[float], second: list[float], tolerance: float) -> None:
+    if len(first) != len(second) or not np.allclose(first, second, rtol=tolerance, atol=1e-7):
+        raise SystemExit(f"The two sides do different work. Our {what} are {first}, and the peer's are {second}.")
+
+
+def median(answers: Answers) -> float:
+    return statistics.median(answer["seconds"] for answer in answers[1:])
+
+
+class Bench:
+    def __init__(self, options: argparse.Namespace, folder: Path) -> None:
+        self.options, self.folder = options, folder
+
+    @cached_property
+    def graph(self) -> dict[str, int]:
+        """Writes it for the peer, and as one partition and as several. Without held-out nodes, all calls are training's."""
+        nodes, edges = int(NODES * self.options.size), int(EDGES * self.options.size) // 2 * 2
+        sizes = (f"data.nodes={nodes}", f"data.edges={edges}", "data.split=[0.08,0,0]")
+        config = ours.settings("data=generated", *sizes, "partition=random")
+        graph = sources.parse(config["data"]).load(0)
+        x, y, flags = (np.asarray(graph.nodes[NODE].columns[name]) for name in (FEATURES, LABEL, SPLIT))
+        np.savez(self.folder / "graph.npz", x=x, y=y, train=flags > 0, edge_index=ours.edge_index(graph))
+        for name, clients in (("pooled", 1), ("parts", CLIENTS)):
+            for partition in partitioners.parse(config["partition"]).split(graph, clients, 0):
+                save_partition(partition, self.folder / name / partition.name)
+        return {"nodes": nodes, "row_bytes": x[0].nbytes}
+
+    @contextmanager
+    def worker(self, side: str, row: str, threads: int) -> Iterator[Any]:
+        """Gives a function that takes one turn."""
+        python = self.options.peer if side == "peer" else sys.executable
+        environment = {f"{name}_NUM_THREADS": str(threads) for name in ("OMP", "MKL", "OPENBLAS")}
+        environment |= {"PYTHONWARNINGS": "ignore", "PHOTO_ROOT": str(self.options.data / "amazon")}
+        process = subprocess.Popen(
+            [python, "-m", f"benchmarks.speed.{side}", row, self.folder, str(threads)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            cwd=REPOSITORY,
+            env=os.environ | environment,
+            bufsize=0,
+        )
+
+        def turn() -> dict[str, Any]:
+            process.stdin.write(b"\n")
+            if not select.select([process.stdout], [], [], hooks.DEADLINE)[0] or not (
+                line := process.stdout.readline()
+            ):
+                raise SystemExit(f"The worker {side} failed at {row}.")
+            return json.loads(line)
+
+        try:
+            yield turn
+        finally:
+            process.kill()
+            process.wait()
+
+    def in_turn(self, row: str) -> tuple[Answers, Answers]:
+        answers: dict[str, Answers] = {"ours": [], "peer": []}
+        with ExitStack() as stack:
+            workers = {}
+            for _ in range(1 + self.options.turns):
+                for side in answers:
+                    if side not in workers:
+                        workers[side] = stack.enter_context(self.worker(side, row, self.options.threads))
+                    answers[side].append(workers[side]())
+        mine, theirs = answers.values()
+        if "exact" in mine[0]:
+            require_alike("results and gradients", mine[0]["exact"], theirs[0]["exact"], 1e-3)
+        if "sizes" in mine[0]:
+            require_alike("batches", *(np.mean([one["sizes"] for one in of], 0) for of in (mine, theirs)), 0.03)
+        return mine, theirs
+
+    def faster(self, number: str, work: str, answers: tuple[Answers, Answers], peer: str, target: float) -> Row:
+        mine, theirs = map(median, answers)
+        times = (f"{1000 * mine:,.1f} ms", f"{1000 * theirs:,.1f} ms, {peer}")
+        return Row(number, work, *times, f"{theirs / mine:.1f}x faster", f"{target}x", theirs / mine >= target)
+
+    def row_1(self) -> Iterator[Row]:
+        assert self.graph
+        yield self.faster("1", "sample and relabel a batch", self.in_turn("sampling"), "pyg-lib", 4)
+
+    def row_2(self) -> Iterator[Row]:
+        assert self.graph
+        yield self.faster("2", "a training step, one client", self.in_turn("step"), "`NeighborLoader`, trimmed", 3)
+
+    def row_3(self) -> Iterator[Row]:
+        assert self.graph
+        yield self.faster("3", "mean SpMM, forward and backward", self.in_turn("spmm"), "`torch.sparse.mm`", 2.5)
+
+    def row_4(self) -> Iterator[Row]:
+        """And row 5, which counts the calls of the same epoch."""
+        quarter = self.graph["nodes"] * (CLIENTS - 1) / CLIENTS / 4 * (self.graph["row_bytes"] + 32) / 2**20
+
+        def epoch(*client: str) -> processes.Epoch:
+            return processes.deployed_epoch(self.folder / "parts", ["eval.fanout=0"], ["threads=1", *client])
+
+        default = epoch()
+        with self.worker("peer", "epoch", 1) as turn:
+            peer = [turn(), turn()][1]
+        small = epoch(f"cache_mb={quarter:.1f}")
+        for number, work, found, target in (
+            ("4", f"an epoch, {CLIENTS} client processes", default, 1.5),
+            ("4q", "the same, a quarter of the remote rows cached", small, None),
+        ):
+            require_alike("seeds", found.sizes[:1], peer["sizes"][:1], 0)
+            require_alike("epoch's nodes and edges", found.sizes, peer["sizes"], 0.05)
+            ratio, sent = peer["seconds"] / found.cpu, found.line["bytes"]["exchange"] / 1e6
+            times = (f"{found.cpu:.1f} s, {sent:,.0f} MB", f"{peer['seconds']:.1f} s, the loop of row 2")
+            yield Row(
+                number, work, *times, f"{ratio:.1f}x less", f"{target}x" if target else "", target and ratio >= target
+            )
+        calls, most = default.line["calls"]["peer"] / default.line["train"]["steps"], (len(FANOUT) + 1) * (CLIENTS - 1)
+        yield Row("5", f"peer calls for a batch of {SEEDS:,}", f"{calls:.1f}", "", "", f"at most {most}", calls <= most)
+
+    def row_6(self) -> Iterator[Row]:
+        answers = self.in_turn("gat")
+        yield self.faster("6", "GAT, a full-batch step on Photo", answers, "`GATConv`", 2)
+        mine, theirs = (of[0]["bytes"] / 1e6 for of in answers)
+        sizes = (f"{mine:.0f} MB", f"{theirs:.0f} MB")
+        yield Row("6m", "the memory of that step", *sizes, f"{mine / theirs:.2f} of it", "0.5", mine <= theirs / 2)
+
+    def fedgcn(self, *settings: str) -> tuple[processes.Usage, dict[str, Any]]:
+        out, root = self.folder / "fedgcn", self.options.data / "planetoid"
+        recipe = ("experiment=fedgcn", "data=cora", f"data.root={root}", f"out={out}", "overwrite=true")
+        return processes.fedgraph("simulate", *recipe, *settings), json.loads((out / "summary.json").read_text())
+
+    def row_7(self) -> Iterator[Row]:
+        self.fedgcn("rounds=1")
+        found = [
+            (self.fedgcn()[0], processes.python("-c", "import torch_geometric"), processes.fedgraph("--help"))
+            for _ in range(self.options.turns)
+        ]
+        (run, imports, helping), (run_cpu, imports_cpu, _) = np.median(found, 0).T[:2]
+        times = (f"{run:.1f} s ({run_cpu:.1f} of CPU)", f"{imports:.1f} s ({imports_cpu:.1f}), importing PyG")
+        work = "`experiment=fedgcn` on Cora, the whole process"
+        yield Row("7", work, *times, f"{run / imports:.1f}x as long", "at most 2.5x", bool(run <= 2.5 * imports))
+        yield Row("7h", "`fedgraph --help`", f"{helping:.2f} s", "", "", "under 1 s", bool(helping < 1))
+
+    def row_8(self) -> Iterator[Row]:
+        def mean(*settings: str) -> np.ndarray:
+            runs = [self.fedgcn(f"seed={seed}", *settings)[1] for seed in range(SEEDS_OF_ROW_8)]
+            return np.mean([(sum(run["bytes"].values()) / 1e6, 100 * run["test"]["accuracy"]) for run in runs], 0)
+
+        (size, accuracy), (plain_size, plain) = mean(*COMPRESSION), mean()
+        sides = (f"{size:.1f} MB, {accuracy:.1f}%", f"{plain_size:.1f} MB, {plain:.1f}%, uncompressed")
+        met = bool(size < 60 and math.fabs(accuracy - plain) <= 1)
+        work = f"that run with `{' '.join(COMPRESSION)}`"
+        yield Row("8", work, *sides, f"{accuracy - plain:+.1f} points", "under 60 MB, within 1 point", met)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+    parser.add_argument("--peer", required=True, help="the Python of the peer's environment")
+    parser.add_argument("--rows", type=int, nargs="+", choices=range(1, 9), default=range(1, 9))
+    parser.add_argument("--size", type=float, default=1, help="a share of the generated graph; the page is left alone")
+    parser.add_argument("--threads", type=int, default=1, help="for rows 1 to 3 and 6; the page is left alone")
+    parser.add_argument("--turns", type=int, default=5, help="timed turns a side, of which the median counts")
+    data = os.environ.get("FEDGRAPH_DATA", REPOSITORY / "data")
+    parser.add_argument("--data", type=Path, default=data, help="holds planetoid/ and amazon/, or gets them")
+    options = parser.parse_args()
+    options.data = options.data.resolve()
+    with tempfile.TemporaryDirectory(prefix="fedgraph-bench-") as scratch:
+        bench = Bench(options, Path(scratch))
+        for number in sorted({4 if number == 5 else number for number in options.rows}):
+            for row in getattr(bench, f"row_{number}")():
+                print(row, flush=True)
+                if options.size == options.threads == 1:
+                    PAGE.write_text(re.sub(rf"(?m)^\| {row.number} \|.*$", str(row), PAGE.read_text(), count=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""The run that is measured, and a plugin for its client processes that marks where their epoch begins and ends."""
+
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import fedgraph
+
+TRAINING = (
+    *("model=sage", "model.layers=3", "model.hidden=128", "model.dropout=0"),
+    *("trainer=neighbor", "trainer.fanout=[15,10,5]", "trainer.batch_size=1024", "eval.fanout=[15,10,5]"),
+)
+DEADLINE = 3600
+
+
+def sizes_of(batch: Any) -> tuple[int, int, int]:
+    (nodes,), (edges,) = batch.nodes.values(), batch.edges.values()
+    return nodes.within[0], len(nodes.keys), len(edges.sources)
+
+
+@fedgraph.register_hook("marks")
+class Marks(fedgraph.Hook):
+    """Every client waits at both ends of its epoch, still answering its peers, until the clocks have been read."""
+
+    def on_round_start(self, state: Any) -> None:
+        self.sizes: list[tuple[int, int, int]] = []
+        self.pause("begin", state.client)
+
+    def on_batch_end(self, state: Any) -> None:
+        self.sizes.append(sizes_of(state.batch))
+
+    def on_round_end(self, state: Any) -> None:
+        self.pause("end", state.client)
+
+    def pause(self, mark: str, client: str) -> None:
+        folder, deadline = Path(os.environ["BENCH_MARKS"]), time.monotonic() + DEADLINE
+        (folder / client).write_text(json.dumps(np.sum(self.sizes, 0).tolist()))
+        (folder / client).replace(folder / f"{mark}-{client}")
+        while not (folder / mark).exists() and time.monotonic() < deadline:
+            time.sleep(0.1)
