@@ -6,8 +6,8 @@ defaults:
   - model: null
   - exchange: null
   - strategy: null
-  - task: null
   - partition: null
+  - task: null
   - data: null
 
 run: ???            # a run's folder, or a model file

@@ -11,6 +11,7 @@ os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
 # Resolved on first use, so that `fedgraph --help` does not wait for torch.
 _PUBLIC = {
     "simulate": "fedgraph.cli.api",
+    "compare": "fedgraph.cli.api",
     "predict": "fedgraph.cli.api",
     "load_model": "fedgraph.federation.model_file",
     "register_model": "fedgraph.models.pyg",

@@ -64,7 +64,11 @@ class AttendedMessages(nn.Module):
         self.att_edge = glorot_linear(features, heads) if features else None
 
     def forward(self, sources: Input, targets: Input, relation: Relation) -> Tensor:
-        edges, projected = relation.pattern, project(sources, self.lin.weight).unflatten(1, self.att_src.shape)
+        return self.attend(project(sources, self.lin.weight), targets, relation)
+
+    def attend(self, projected: Tensor, targets: Input, relation: Relation) -> Tensor:
+        """The rest, for sources that have been through `lin`."""
+        edges, projected = relation.pattern, projected.unflatten(1, self.att_src.shape)
         scores = (projected * self.att_src).sum(-1).index_select(0, edges.columns)
         scores = scores + project(targets, self.att_dst.weight).index_select(0, edges.rows)
         if self.att_edge is not None:

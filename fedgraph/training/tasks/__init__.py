@@ -71,6 +71,10 @@ class Task(Component):
         """The numbers of this client's examples in `split`, rising."""
         raise NotImplementedError
 
+    def needs(self, run: "Learning", partition: Partition) -> dict[str, int]:
+        """The settings that are too low for this client's examples, each with the least value that would do."""
+        return {}
+
     def network(self, run: "Learning", schema: Schema) -> Network:
         raise NotImplementedError
 
