@@ -5,8 +5,8 @@ defaults:
   - trainer: neighbor
   - optimizer: adam
   - model: sage
-  - exchange: features
   - strategy: fedavg
+  - exchange: features
   - task: node
   - partition: null
   - data: null

@@ -11,7 +11,6 @@ from fedgraph.exchange import NONE, Exchange
 from fedgraph.exchange.ledger import Ledger
 from fedgraph.exchange.policy import OPEN, Policy
 from fedgraph.graph.partition import Partition
-from fedgraph.graph.schema import TIME
 from fedgraph.transport.channel import CallError, Fault
 
 ROUND = "round"
@@ -34,7 +33,7 @@ class Gate:
         self.running: Exchange | None = None
         self.closed: tuple[Fault, str] | None = None
         self.members: Collection[str] | None = None
-        self.shows_times = True
+        self.withheld_columns: set[str] = set()
         self.round = 0
         self.run_secret: Callable[[], bytes] = partial(bytes, secrets.token_bytes(32))
         self._ledger = ledger
@@ -93,8 +92,8 @@ class Gate:
         self.admit(kind, peer)
         if not self.policy.admits("node_types", node_type):
             raise self._withheld(f"tells nothing about its nodes of the type {node_type} (policy.node_types)")
-        if TIME in columns and not self.shows_times:
-            raise self._withheld("serves no times (policy.columns)")
+        if withheld := self.withheld_columns.intersection(columns):
+            raise self._withheld(f"does not serve its column {min(withheld)} (policy.columns)")
         assert self._ledger is not None
         if not self._ledger.tell((kind, peer), node_type, rows, columns):
             raise self._withheld(f"tells its peers about at most {self.policy.max_rows} nodes (policy.max_rows)")

@@ -17,6 +17,8 @@ from fedgraph.settings import suggest
 
 Holder = str | EdgeType  # a type of node or edge
 
+_WEIGHT = "weight"
+
 
 def input_names(schema: Schema) -> dict[Holder, list[str]]:
     """For each input, the user's column that it came from, or else its position."""
@@ -33,11 +35,20 @@ def input_names(schema: Schema) -> dict[Holder, list[str]]:
     return {holder: found for holder, found in names.items() if found}
 
 
-def time_names(schema: Schema) -> set[str]:
-    if ENCODING_KEY not in schema.encoding:
-        return {TIME}
-    roles = schema_of(schema.encoding).columns
-    return {TIME, *filter(None, [roles.node_time, roles.edge_time])}
+def _whole_columns(schema: Schema) -> dict[str, str]:
+    """The columns beside the features that peers may ask for, by each name that a user may know them by."""
+    present = {name for specs in (schema.nodes | schema.edge_columns).values() for name in specs}
+    names = {name: name for name in (TIME, _WEIGHT) if name in present}
+    if ENCODING_KEY in schema.encoding:
+        roles = schema_of(schema.encoding).columns
+        names |= dict.fromkeys(filter(None, [roles.node_time, roles.edge_time]), TIME)
+    return names
+
+
+def withheld_columns(schema: Schema, listed: Sequence[str] | None) -> set[str]:
+    """Times and weights steer the sampling, so they cannot be blanked. Calls for them are refused."""
+    names = _whole_columns(schema)
+    return set() if listed is None else set(names.values()) - {names[entry] for entry in listed if entry in names}
 
 
 def withheld_inputs(schema: Schema, listed: Sequence[str] | None) -> dict[Holder, np.ndarray]:
@@ -47,7 +58,7 @@ def withheld_inputs(schema: Schema, listed: Sequence[str] | None) -> dict[Holder
     names = input_names(schema)
     known, kept = {name for found in names.values() for name in found}, set()
     for entry in listed:
-        if entry in known or entry in time_names(schema):
+        if entry in known or entry in _whole_columns(schema):
             kept.add(entry)
         elif entry == FEATURES:
             kept |= known
@@ -57,7 +68,7 @@ def withheld_inputs(schema: Schema, listed: Sequence[str] | None) -> dict[Holder
             named = sorted(name for name in known if not name.isdecimal())
             choice = ", ".join(named[:30]) or f"the positions 0-{len(known) - 1}" if known else "none"
             raise InputError(
-                f"policy.columns lists {entry}, which is not a feature or a time.{suggest(entry, named)} "
+                f"policy.columns lists {entry}, which is not a feature, a time or a weight.{suggest(entry, named)} "
                 f"The features are: {choice}."
             )
     marks = {holder: np.array([name not in kept for name in found]) for holder, found in names.items()}

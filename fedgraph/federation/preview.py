@@ -10,7 +10,7 @@ import numpy as np
 from fedgraph.data.tables.pending import Pending
 from fedgraph.exchange import ACTIVATIONS, AGGREGATES, FEATURES, NONE
 from fedgraph.exchange.ledger_file import distinct
-from fedgraph.federation.blanking import blanked, time_names
+from fedgraph.federation.blanking import blanked, withheld_columns
 from fedgraph.federation.plan import Plan
 from fedgraph.federation.terms import Terms, check_names
 from fedgraph.graph import schema as names
@@ -225,9 +225,8 @@ def preview(partition: Partition, terms: Terms, plan: Plan, told: dict[str, np.n
     after = sum(map(len, distinct([keys, told]).values()))
     if policy.max_rows is not None and after > policy.max_rows:
         found.obstacles.append(f"peers may come to {after:,} nodes, and policy.max_rows is {policy.max_rows:,}")
-    timed = any(names.TIME in specs for specs in (partition.schema.nodes | partition.schema.edge_columns).values())
-    if timed and exchange == FEATURES and columns is not None and time_names(partition.schema).isdisjoint(columns):
-        found.obstacles.append("peers may ask for times, which policy.columns does not list")
+    for name in sorted(withheld_columns(partition.schema, columns)) if exchange == FEATURES else ():
+        found.obstacles.append(f"peers may ask for the column {name}, which policy.columns does not list")
     found.notes.append(f"In all, peers are told about at most {_count(total):,} of its nodes.")
     if forecast.blind:
         found.notes.append(

@@ -14,7 +14,7 @@ from fedgraph.errors import InputError
 from fedgraph.exchange import FEATURES, NONE, ledger_file
 from fedgraph.exchange.gate import ROUND, Gate
 from fedgraph.exchange.ledger import Ledger
-from fedgraph.federation.blanking import blanked, time_names
+from fedgraph.federation.blanking import blanked, withheld_columns
 from fedgraph.federation.messages import Description, Order
 from fedgraph.federation.plan import Plan
 from fedgraph.federation.terms import Terms, check_names
@@ -47,7 +47,7 @@ class Steward:
         self.gate = gate = Gate(self.name, terms.allowed, self._policy, self.ledger)
         gate.run_secret = self._run_secret
         gate.members = None if partition.pending else frozenset(partition.clients)
-        gate.shows_times = columns is None or not time_names(partition.schema).isdisjoint(columns)
+        gate.withheld_columns = withheld_columns(partition.schema, columns)
         # What these terms let peers have depends on the run, so peers wait until it is known.
         if gate.allowed - {NONE} not in (set(), {FEATURES}) or self._policy.demands or not self._policy.confirm_ids:
             gate.closed = (Fault.BUSY, "it has not been told the run's settings yet")

@@ -33,8 +33,8 @@ class Terms(Settings):
         """Why the policy refuses a run, from its settings alone."""
         policy, exchange = self.policy, plan.exchange
         if exchange.name == AGGREGATES:
-            terms = (getattr(exchange, name) for name in ("min_group", "clip", "noise"))
-            if why := policy.objection_to_sums(*terms):
+            sums = exchange.plain()
+            if why := policy.objection_to_sums(sums["min_group"], sums["clip"], sums["noise"]):
                 yield why
         if exchange.name == FEATURES and not policy.confirm_ids:
             yield (
@@ -46,8 +46,8 @@ class Terms(Settings):
             yield "it takes part only under secure aggregation (policy.require). Set privacy.secure_aggregation=true"
         if "dp" in policy.demands and not (privacy and privacy.dp.on):
             yield "it takes part only under differential privacy (policy.require). Set privacy.dp.noise"
-        if "encoder" in policy.demands and exchange.name == ACTIVATIONS and getattr(exchange, "linear", True):
-            yield "it sends activations only from a non-linear encoder (policy.require)"
+        if "encoder" in policy.demands and exchange.name == ACTIVATIONS and exchange.plain()["encoder"] != "nonlinear":
+            yield "it sends activations only from a non-linear encoder (policy.require). Set exchange.encoder=nonlinear"
 
 
 def check_names(terms: Terms, partition: Partition) -> None:

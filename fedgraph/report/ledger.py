@@ -20,6 +20,12 @@ MEANINGS = {
     "census": "node counts and keys, for negatives and top-k",
     "horizon": "the time of the latest event",
     "sums": "sums of feature rows",
+    "cut": "the cut edges, to agree on their order",
+    "activations": "hidden messages across cut edges",
+    "gradients": "gradients of the recipient's hidden messages",
+    "resend": "messages again, for a peer that restarted",
+    "list": "the names and shapes of tensors",
+    "barrier": "word that it has come to a barrier",
     "push": "gradients of the recipient's embeddings, or other writes to its tensors",
 }
 

@@ -7,6 +7,7 @@ from fedgraph.federation.joining import Joining, join
 from fedgraph.federation.superlink.settings import ClientRuntime
 from fedgraph.federation.terms import Terms
 from fedgraph.files import folder_name, make_folder
+from fedgraph.graph.partition import Partition
 from fedgraph.graph.storage import open_partition
 from fedgraph.report.predictions import ClientResults
 from fedgraph.report.prometheus import serve_client_metrics
@@ -20,11 +21,8 @@ class _Keeping(Settings):
     embeddings: bool
 
 
-def run(job: Job) -> None:
-    joining, hardware = pick(Joining, job.config), pick(Hardware, job.config)
-    choice, keeping = pick(ClientRuntime, job.config), pick(_Keeping, job.config)
-    terms = pick(Terms, job.config)
-    results = ClientResults(keeping.predictions, keeping.embeddings)
+def open_folders(job: Job) -> tuple[Partition, Path]:
+    """The partition, and the state folder."""
     folder = Path(str(job.config["folder"])).expanduser()
     partition = open_partition(folder)
     state = Path(str(job.config["out"] or Path("runs", folder_name(partition.name)))).expanduser()
@@ -33,6 +31,15 @@ def run(job: Job) -> None:
     if (state / CONFIG).exists() and (state / METRICS).exists():
         raise InputError(f"{state} holds a run, whose model a client would replace. Choose another out=.")
     make_folder(state)
+    return partition, state
+
+
+def run(job: Job) -> None:
+    joining, hardware = pick(Joining, job.config), pick(Hardware, job.config)
+    choice, keeping = pick(ClientRuntime, job.config), pick(_Keeping, job.config)
+    terms = pick(Terms, job.config)
+    results = ClientResults(keeping.predictions, keeping.embeddings)
+    partition, state = open_folders(job)
     client = Client(partition, terms, hardware, state, durable=True, results=results)
     if job.config["metrics"]:
         serve_client_metrics(str(job.config["metrics"]), client)
