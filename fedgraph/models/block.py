@@ -37,7 +37,8 @@ class Block:
     @cached_property
     def mean_weights(self) -> Tensor:
         counts = np.diff(self.edges.indptr)
-        return tensor(np.repeat(1 / np.maximum(counts, 1).astype(np.float32), counts), self.device)
+        weights = np.repeat(1 / np.maximum(counts, 1).astype(np.float32), counts)
+        return tensor(weights if self.edges.scales is None else weights * self.edges.scales, self.device)
 
     @cached_property
     def looped(self) -> Pattern:
@@ -46,6 +47,14 @@ class Block:
         indptr, targets = filter_offsets(self.edges.indptr, keep), np.arange(self.targets)
         sources = np.insert(self.edges.sources[keep], indptr[1:], targets)
         return Pattern(indptr + np.arange(len(indptr)), sources, len(self.keys), self.device)
+
+    @cached_property
+    def looped_scales(self) -> np.ndarray | None:
+        """The sampler's factors for `looped`, if it gave any."""
+        if self.edges.scales is None:
+            return None
+        keep = self.edges.sources != segment_ids(self.edges.indptr)
+        return np.insert(self.edges.scales[keep], filter_offsets(self.edges.indptr, keep)[1:], 1)
 
     @cached_property
     def looped_keys(self) -> np.ndarray:
@@ -61,4 +70,6 @@ class Block:
         scales = self.degrees[: self.targets] / np.maximum(counts - 1, 1)
         weights = np.repeat(roots[: self.targets] * scales, counts) * roots[self.looped.indices]
         weights[indptr[1:] - 1] = roots[: self.targets] ** 2
+        if self.looped_scales is not None:
+            weights *= self.looped_scales
         return tensor(weights.astype(np.float32), self.device)

@@ -11,7 +11,7 @@ from fedgraph.models.attention import attention
 from fedgraph.models.block import Block
 from fedgraph.models.layered import Dropout, LayeredModel, glorot_linear
 from fedgraph.models.messages import spmm
-from fedgraph.models.sparse import Input, project
+from fedgraph.models.sparse import Input, project, tensor
 from fedgraph.settings import Count
 
 
@@ -26,10 +26,17 @@ class GatConv(nn.Module):
         self.bias = nn.Parameter(torch.zeros(heads * width if concatenate else width))
 
     def forward(self, x: Input, block: Block, dropout: Dropout) -> Tensor:
-        edges = block.looped
-        projected = project(x, self.lin.weight).unflatten(1, self.att_src.shape[1:])  # [sources, heads, width]
+        return self.attend(project(x, self.lin.weight), block, dropout)
+
+    def attend(self, projected: Tensor, block: Block, dropout: Dropout) -> Tensor:
+        """The rest of the layer, for rows that have been through `lin`."""
+        edges, projected = block.looped, projected.unflatten(1, self.att_src.shape[1:])  # [sources, heads, width]
         sending, receiving = (projected * self.att_src).sum(-1), (projected[: block.targets] * self.att_dst).sum(-1)
         shares = attention(edges, sending, receiving)  # [edges, heads]
+        if block.looped_scales is not None:
+            shares = shares * tensor(block.looped_scales, shares.device).unsqueeze(1)
+            totals = shares.new_zeros(block.targets, shares.shape[1]).index_add(0, edges.rows, shares)
+            shares = shares / totals.index_select(0, edges.rows)
         if dropout.rate:
             shares = dropout(shares, block.looped_keys, "attention")
         heads = spmm(edges, projected, shares.unsqueeze(2))

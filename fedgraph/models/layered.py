@@ -14,7 +14,7 @@ from fedgraph.models import Model, Network
 from fedgraph.models.block import Block
 from fedgraph.models.dropout import Dropout
 from fedgraph.models.sparse import Input, as_input
-from fedgraph.sampling.batch import MiniBatch, SampledEdges
+from fedgraph.sampling.batch import MiniBatch
 from fedgraph.settings import Count, Rate
 
 
@@ -36,8 +36,7 @@ class LayeredNetwork(Network):
         degrees = np.asarray(nodes.columns[DEGREE]) if DEGREE in nodes.columns else None
         blocks = []
         for hop in reversed(range(len(self._convs))):
-            indptr, sources = edges.indptr[: nodes.within[hop] + 1], slice(nodes.within[hop + 1])
-            trimmed = SampledEdges(indptr, edges.sources[: indptr[-1]])
+            trimmed, sources = edges.into(0, nodes.within[hop]), slice(nodes.within[hop + 1])
             blocks.append(Block(trimmed, nodes.keys[sources], None if degrees is None else degrees[sources], device))
         return LayeredInputs(as_input(nodes.columns[FEATURES], device), blocks)
 

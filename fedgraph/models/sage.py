@@ -15,7 +15,8 @@ class SageConv(nn.Module):
         self.lin_r = nn.Linear(inputs, outputs, bias=False)
 
     def forward(self, x: Input, block: Block, dropout: Dropout) -> Tensor:
-        neighbours = aggregate_projected(block.pattern, None, x, self.lin_l.weight, mean=True)
+        weights = None if block.edges.scales is None else block.mean_weights
+        neighbours = aggregate_projected(block.pattern, weights, x, self.lin_l.weight, mean=weights is None)
         return project(head(x, block.targets), self.lin_r.weight, onto=neighbours).add_(self.lin_l.bias)
 
 
