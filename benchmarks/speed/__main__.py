@@ -62,18 +62,19 @@ class Bench:
         self.options, self.folder = options, folder
 
     @cached_property
-    def graph(self) -> dict[str, int]:
-        """Writes it for the peer, and as one partition and as several. Without held-out nodes, all calls are training's."""
+    def graph(self) -> dict[str, Any]:
+        """Writes it for the peer, and as partitions. No node is held out, so all calls are those of training."""
         nodes, edges = int(NODES * self.options.size), int(EDGES * self.options.size) // 2 * 2
         sizes = (f"data.nodes={nodes}", f"data.edges={edges}", "data.split=[0.08,0,0]")
         config = ours.settings("data=generated", *sizes, "partition=random")
-        graph = sources.parse(config["data"]).load(0)
-        x, y, flags = (np.asarray(graph.nodes[NODE].columns[name]) for name in (FEATURES, LABEL, SPLIT))
-        np.savez(self.folder / "graph.npz", x=x, y=y, train=flags > 0, edge_index=ours.edge_index(graph))
-        for name, clients in (("pooled", 1), ("parts", CLIENTS)):
-            for partition in partitioners.parse(config["partition"]).split(graph, clients, 0):
-                save_partition(partition, self.folder / name / partition.name)
-        return {"nodes": nodes, "row_bytes": x[0].nbytes}
+        if not (self.folder / "graph.npz").exists():
+            graph = sources.parse(config["data"]).load(0)
+            for name, clients in (("pooled", 1), ("parts", CLIENTS)):
+                for partition in partitioners.parse(config["partition"]).split(graph, clients, 0):
+                    save_partition(partition, self.folder / name / partition.name)
+            x, y, flags = (np.asarray(graph.nodes[NODE].columns[name]) for name in (FEATURES, LABEL, SPLIT))
+            np.savez(self.folder / "graph.npz", x=x, y=y, train=flags > 0, edge_index=ours.edge_index(graph))
+        return config["data"]
 
     @contextmanager
     def worker(self, side: str, row: str, threads: int) -> Iterator[Any]:
@@ -139,7 +140,7 @@ class Bench:
 
     def row_4(self) -> Iterator[Row]:
         """And row 5, which counts the calls of the same epoch."""
-        quarter = self.graph["nodes"] * (CLIENTS - 1) / CLIENTS / 4 * (self.graph["row_bytes"] + 32) / 2**20
+        quarter = self.graph["nodes"] * (CLIENTS - 1) / CLIENTS / 4 * (4 * self.graph["features"] + 32) / 2**20
 
         def epoch(*client: str) -> processes.Epoch:
             return processes.deployed_epoch(self.folder / "parts", ["eval.fanout=0"], ["threads=1", *client])
@@ -207,14 +208,17 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=5, help="timed turns a side, of which the median counts")
     data = os.environ.get("FEDGRAPH_DATA", REPOSITORY / "data")
     parser.add_argument("--data", type=Path, default=data, help="holds planetoid/ and amazon/, or gets them")
+    parser.add_argument("--keep", type=Path, help="a folder in which the generated graph stays for tuning; the page is left alone")
     options = parser.parse_args()
     options.data = options.data.resolve()
     with tempfile.TemporaryDirectory(prefix="fedgraph-bench-") as scratch:
-        bench = Bench(options, Path(scratch))
+        folder = (options.keep or Path(scratch)).resolve() / f"size-{options.size:g}"
+        folder.mkdir(parents=True, exist_ok=True)
+        bench = Bench(options, folder)
         for number in sorted({4 if number == 5 else number for number in options.rows}):
             for row in getattr(bench, f"row_{number}")():
                 print(row, flush=True)
-                if options.size == options.threads == 1:
+                if options.size == options.threads == 1 and not options.keep:
                     PAGE.write_text(re.sub(rf"(?m)^\| {row.number} \|.*$", str(row), PAGE.read_text(), count=1))
 
 
