@@ -78,6 +78,13 @@ class Gate:
         """32 bytes that no other party knows, the same for this purpose throughout the run, restarts included."""
         return hmac.digest(self.run_secret(), purpose.encode(), "sha256")
 
+    def permit(self, node_type: str | None, columns: Sequence[str] = ()) -> None:
+        """For a payload that draws on a type of own nodes, or on columns, without telling about single nodes."""
+        if node_type is not None and not self.policy.admits("node_types", node_type):
+            raise self._withheld(f"tells nothing about its nodes of the type {node_type} (policy.node_types)")
+        if withheld := self.withheld_columns.intersection(columns):
+            raise self._withheld(f"does not serve its column {min(withheld)} (policy.columns)")
+
     def disclose(self, kind: str, peer: str, node_type: str, keys: np.ndarray, columns: Sequence[str]) -> None:
         """Called before something about these own nodes leaves for `peer` in a payload of the kind `kind`."""
         assert self._partition is not None
@@ -90,10 +97,7 @@ class Gate:
         if not len(rows):
             return
         self.admit(kind, peer)
-        if not self.policy.admits("node_types", node_type):
-            raise self._withheld(f"tells nothing about its nodes of the type {node_type} (policy.node_types)")
-        if withheld := self.withheld_columns.intersection(columns):
-            raise self._withheld(f"does not serve its column {min(withheld)} (policy.columns)")
+        self.permit(node_type, columns)
         assert self._ledger is not None
         if not self._ledger.tell((kind, peer), node_type, rows, columns):
             raise self._withheld(f"tells its peers about at most {self.policy.max_rows} nodes (policy.max_rows)")
