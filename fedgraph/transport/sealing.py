@@ -8,6 +8,7 @@ callee accepts once, and the reply takes the same number. A restart changes the 
 import json
 import logging
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -158,7 +159,9 @@ class SealedChannel:
             return session.open_answer(number, done.result())
 
         outer = _then(inner := self.inner.call(to, sealed), opened)
-        outer.add_done_callback(lambda done: done.cancelled() and inner.cancel())
+        # A cycle of the two futures would keep every reply in memory until the collector runs.
+        waiting = weakref.ref(inner)
+        outer.add_done_callback(lambda done: done.cancelled() and (call := waiting()) is not None and call.cancel())
         return outer
 
 

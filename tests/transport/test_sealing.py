@@ -2,8 +2,10 @@
 
 import os
 import time
+import weakref
 from concurrent.futures import Future
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from cryptography import x509
@@ -120,6 +122,16 @@ def test_the_relay_cannot_speak_for_a_peer(parties):
         with pytest.raises(CallError) as caught:
             parties.call("a", "b", b"later", carry)
         assert caught.value.fault == Fault.UNREACHABLE
+
+
+def test_giving_up_cancels_the_call_and_a_reply_is_freed_at_once(parties):
+    pending = Future()
+    SealedChannel(SimpleNamespace(call=lambda *_: pending), parties.keyrings["a"], parties.cards.get).call(
+        "b", b""
+    ).cancel()
+    assert pending.cancelled()
+    relay = SimpleNamespace(call=lambda to, sealed: done(parties.desks[to].submit("a", sealed).result(30)))
+    assert weakref.ref(SealedChannel(relay, parties.keyrings["a"], parties.cards.get).call("b", b""))() is None
 
 
 def certify(folder, name, signer, key):
