@@ -131,7 +131,8 @@ def test_giving_up_cancels_the_call_and_a_reply_is_freed_at_once(parties):
     ).cancel()
     assert pending.cancelled()
     relay = SimpleNamespace(call=lambda to, sealed: done(parties.desks[to].submit("a", sealed).result(30)))
-    assert weakref.ref(SealedChannel(relay, parties.keyrings["a"], parties.cards.get).call("b", b""))() is None
+    reply = weakref.ref(SealedChannel(relay, parties.keyrings["a"], parties.cards.get).call("b", b""))
+    assert reply() is None
 
 
 def certify(folder, name, signer, key):
