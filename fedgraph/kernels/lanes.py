@@ -138,3 +138,15 @@ def prefetch(typing: Any, x: Any, x_at: Any, count: Any) -> Any:
             builder.call(hint, [builder.bitcast(builder.gep(row, [at]), cgutils.voidptr_t), _INT(0), _INT(3), _INT(1)])
 
     return types.void(x, x_at, count), emit
+
+
+@intrinsic
+def copy(typing: Any, out: Any, out_at: Any, x: Any, x_at: Any, count: Any) -> Any:
+    """`out[out_at:][:count] = x[x_at:][:count]`, for arrays of one type."""
+
+    def emit(*given: Any) -> None:
+        code = _Code(*given)
+        size = code.context.get_abi_sizeof(code.number)
+        cgutils.raw_memmove(code.builder, *code.rows(0), *code.rows(2), *code.values(4), size)
+
+    return types.void(out, out_at, x, x_at, count), emit
