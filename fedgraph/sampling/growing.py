@@ -161,6 +161,12 @@ class Growing:
             self._hops[edge_type].append((neighbours, sources))
         self._end_hop()
 
+    def include(self, nodes: Mapping[str, NodeRefs]) -> None:
+        """Take a hop that adds these nodes and no edges."""
+        for name, refs in nodes.items():
+            self.nodes[name].add(*refs, None)
+        self._end_hop()
+
     def induce(self, draws: Mapping[EdgeType, Draw]) -> None:
         """Put all edges among the nodes in place of those that the hops took."""
         for edge_type, neighbours in self.ask(draws, whole=True).items():
