@@ -1,4 +1,4 @@
-"""Drawing nodes uniformly from all owners, without a table of them. Both ends of the calls.
+"""Drawing and looking up nodes among all owners, without a table of them. Both ends of the calls.
 
 Keys are hashes, so their first bits put the nodes of a type into small buckets. From the buckets' sizes an asker
 finds the bucket that holds the node of any rank in key order, and asks for that bucket alone. Who owns which node
@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from fedgraph.errors import InputError
+from fedgraph.errors import InputError, RunError
 from fedgraph.exchange import FEATURES
 from fedgraph.exchange.calls import Caller, NodeRefs
 from fedgraph.exchange.drawing import dense
@@ -20,7 +20,9 @@ from fedgraph.exchange.neighbours import array_in
 from fedgraph.exchange.services import Visit, check_size, service
 from fedgraph.graph.partition import NodePart
 from fedgraph.graph.schema import TIME
+from fedgraph.kernels.relabel import KeyTable
 from fedgraph.kernels.segments import offsets, ranges
+from fedgraph.transport.channel import CallError, Fault
 from fedgraph.transport.wire import Packet, WireError, narrow
 
 CENSUS = "census"
@@ -29,6 +31,7 @@ _MOST_BITS = 26
 _BUCKET_BITS = 3  # a bucket has 4 to 8 nodes on average
 
 _timelines: WeakKeyDictionary[NodePart, tuple[np.ndarray, np.ndarray]] = WeakKeyDictionary()
+_by_position: WeakKeyDictionary[NodePart, KeyTable] = WeakKeyDictionary()
 _sorting = threading.Lock()
 
 
@@ -40,6 +43,14 @@ def _timeline(nodes: NodePart) -> tuple[np.ndarray, np.ndarray]:
             rows = np.argsort(times, kind="stable")[: np.count_nonzero(~np.isnan(times))]
             _timelines[nodes] = rows, times[rows]
         return _timelines[nodes]
+
+
+def rows_at(nodes: NodePart, positions: np.ndarray) -> np.ndarray:
+    """Local ids for positions in the input; -1 for nodes that are not own."""
+    with _sorting:
+        if nodes not in _by_position:
+            _by_position[nodes] = KeyTable(nodes.rows)
+    return _by_position[nodes].find(positions)
 
 
 def _first_rows(nodes: NodePart, buckets: np.ndarray, bits: int) -> np.ndarray:
@@ -55,6 +66,16 @@ def _answer(nodes: NodePart, request: Packet, disclose: Callable[[np.ndarray], N
         raise WireError("the request is malformed")
     if question == "sizes":
         return narrow(np.diff(_first_rows(nodes, np.arange(2**bits + 1), bits)))
+    if question == "positions":
+        rows = nodes.book.find(request.integers("given"))
+        if ((rows < 0) | (rows >= nodes.own)).any():
+            raise WireError("some of the ids are not among its nodes")
+        disclose(rows)
+        return narrow(nodes.rows[rows])
+    if question == "keys":
+        rows = rows_at(nodes, request.integers("given"))
+        disclose(rows[rows >= 0])
+        return np.concatenate([np.flatnonzero(rows >= 0), nodes.book.keys[rows[rows >= 0]]])
     if question == "buckets":
         buckets = request.integers("given", below=2**bits)
         starts = _first_rows(nodes, buckets, bits)
@@ -78,7 +99,13 @@ def _serve(visit: Visit, request: Packet) -> Packet:
     name = request.fields.get("type")
     if not isinstance(name, str) or name not in visit.partition.nodes:
         raise WireError("there is no such type of node")
-    return Packet({}, {"found": _answer(visit.partition.nodes[name], request, lambda rows: visit.disclose(name, rows))})
+    if not visit.gate.policy.confirm_ids:
+        raise CallError(Fault.WITHHELD, f"{visit.gate.name} neither counts nor lists its nodes (policy.confirm_ids)")
+    columns = [TIME] if request.fields.get("question") in ("until", "ranks") else []
+    if visit.partition.nodes[name].own:
+        visit.gate.permit(name, columns)
+    found = _answer(visit.partition.nodes[name], request, lambda rows: visit.disclose(name, rows, columns))
+    return Packet({}, {"found": found})
 
 
 class Census:
@@ -94,6 +121,30 @@ class Census:
         """In key order."""
         given = dict.fromkeys(self._everyone, np.zeros(1, np.uint8))
         return _in_key_order(self._ask(node_type, "buckets", given, lambda owner: None))
+
+    def positions(self, node_type: str, nodes: NodeRefs) -> np.ndarray:
+        """Where nodes stand in the input; -1 if their owner is skipped."""
+        places = {int(owner): np.flatnonzero(nodes.owners == owner) for owner in np.unique(nodes.owners)}
+        given, positions = {owner: nodes.keys[at] for owner, at in places.items()}, np.full(len(nodes.keys), -1)
+        for owner, found in self._ask(node_type, "positions", given, lambda owner: len(given[owner])).items():
+            positions[places[owner]] = found
+        return positions
+
+    def at(self, node_type: str, positions: np.ndarray) -> NodeRefs:
+        """The nodes at positions in the input, with the owner -1 if there is none. All peers hear of foreign ones."""
+        nodes, rows = self._partition.nodes[node_type], rows_at(self._partition.nodes[node_type], positions)
+        refs, foreign = (
+            NodeRefs(np.zeros(len(rows), np.int64), np.full(len(rows), -1, np.int32)),
+            np.flatnonzero(rows < 0),
+        )
+        refs.keys[rows >= 0], refs.owners[rows >= 0] = nodes.book.keys[rows[rows >= 0]], self._partition.index
+        given = dict.fromkeys(self._caller.others if len(foreign) else [], positions[foreign])
+        for owner, found in self._ask(node_type, "keys", given, lambda owner: None).items():
+            places, keys = found[: len(found) // 2], found[len(found) // 2 :]
+            if len(found) % 2 or ((places < 0) | (places >= len(foreign))).any():
+                raise RunError(f"The peer {self._partition.clients[owner]} sent a malformed list of nodes.")
+            refs.keys[foreign[places]], refs.owners[foreign[places]] = keys, owner
+        return refs
 
     def draw(self, node_type: str, shares: np.ndarray) -> NodeRefs:
         """For each number in [0, 1), the node that far through all of them in key order."""
@@ -156,7 +207,8 @@ class Census:
         """The answers in the owners' order, this client's among them."""
         fields = {"kind": CENSUS, "type": node_type, "question": question, "bits": bits}
         requests = {owner: Packet(fields, {"given": array}) for owner, array in given.items()}
-        own, most = requests.pop(self._partition.index, None), 2**40 if question in ("sizes", "until") else None
+        own = requests.pop(self._partition.index, None)
+        most = 2**40 if question in ("sizes", "until", "positions") else None
         found = self._caller.ask_owners(requests, lambda reply, owner: reply.integers("found", length(owner), most))
         if own is not None:
             answer = _answer(self._partition.nodes[node_type], own, lambda rows: None)

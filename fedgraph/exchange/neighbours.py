@@ -22,7 +22,7 @@ from fedgraph.exchange.drawing import (
 )
 from fedgraph.exchange.services import Visit, check_size, service
 from fedgraph.graph.partition import Partition
-from fedgraph.graph.schema import EdgeSchema, EdgeType, Schema
+from fedgraph.graph.schema import TIME, EdgeSchema, EdgeType, Schema
 from fedgraph.kernels.segments import copy_segments, offsets
 from fedgraph.transport import limits
 from fedgraph.transport.wire import Packet, WireError, narrow
@@ -132,6 +132,10 @@ def _serve(visit: Visit, request: Packet) -> Packet:
     for edge_type, draw in draws.items():
         if (asked := rows.get(edge_type.target)) is None:
             continue
+        timed = [TIME] if by_time(partition, edge_type, draw, context) else []
+        drawn_on = [*draw.columns, *filter(None, [draw.weight]), *timed]
+        if drawn_on:
+            visit.disclose(edge_type.target, asked, [name if name != "x" else "edge x" for name in drawn_on])
         try:
             order = stored_order(partition, edge_type, draw, context)
         except InputError:
@@ -141,6 +145,8 @@ def _serve(visit: Visit, request: Packet) -> Packet:
         width = _BYTES_A_NEIGHBOUR + 8 * draw.ids + sum(8 * math.prod(specs[name].shape) for name in draw.columns)
         check_size(size := size + width * int(choice.counts.sum()))
         found[edge_type] = local_neighbours(partition, edge_type, asked, draw, context, order, choice)
+        if visit.gate.policy.node_types is not None and (found[edge_type].owners == partition.index).any():
+            visit.gate.permit(edge_type.source)
     return _pack(partition.schema, found)
 
 

@@ -1,0 +1,127 @@
+"""Clients that run a training loop of their own. There are no rounds, and a server only relays their calls."""
+
+import secrets
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from functools import cache
+
+from fedgraph.errors import InputError, RunError
+from fedgraph.exchange import FEATURES, CallingExchange
+from fedgraph.exchange.asker import Asker
+from fedgraph.exchange.gate import Gate
+from fedgraph.exchange.owner import Owner
+from fedgraph.exchange.peers import Peers
+from fedgraph.exchange.tally import Tally
+from fedgraph.federation.client import Client
+from fedgraph.federation.joining import Joining, join
+from fedgraph.federation.roster import Roster
+from fedgraph.federation.serving import Hosting, _gather, _hosting
+from fedgraph.graph import schema
+from fedgraph.graph.partition import Partition
+from fedgraph.graph.views import View
+from fedgraph.sampling.loader import Sampler
+from fedgraph.transport.channel import SERVER, CallError, Channel, Desk, Fault
+from fedgraph.transport.frames import End
+from fedgraph.transport.local import LocalChannel, LocalDesk
+from fedgraph.transport.wire import WireError
+from fedgraph.workers import Workers
+
+# The server's one call to each client. The reply says that its loop is over.
+_BEGIN = b"own loop 1"
+
+
+def _sampler(
+    partition: Partition, gate: Gate, channel: Channel, exchange: CallingExchange, cache_mb: float, seed: int
+) -> Sampler:
+    @cache
+    def asker(view: View) -> Asker:
+        peers = Peers(channel, gate, exchange, Tally(), threading.Event(), view)
+        return Asker(view.of(partition), peers, (schema.FEATURES, schema.TIME), int(cache_mb * 2**20))
+
+    return Sampler(asker, seed)
+
+
+def _require_whole(partition: Partition) -> None:
+    if partition.pending:
+        raise InputError(
+            "A loop of your own needs the folders of `fedgraph partition`. Imported tables resolve their cut edges "
+            "only in a run."
+        )
+
+
+def local_samplers(
+    partitions: Sequence[Partition], exchange: CallingExchange, cache_mb: float, seed: int
+) -> list[Sampler]:
+    """A call is answered on the caller's thread, so nothing needs closing."""
+    desks: dict[str, Desk] = {}
+    samplers = []
+    for partition in partitions:
+        _require_whole(partition)
+        gate, channel = Gate(partition.name, [FEATURES]), LocalChannel(partition.name, desks)
+        desks[partition.name] = LocalDesk(partition.name, Owner(partition, gate).answer, threading.Semaphore())
+        samplers.append(_sampler(partition, gate, channel, exchange, cache_mb, seed))
+    return samplers
+
+
+@contextmanager
+def joined_sampler(
+    client: Client, joining: Joining, exchange: CallingExchange, cache_mb: float, seed: int, timeout: float
+) -> Iterator[Sampler]:
+    """Enters when all clients have joined. Leaving waits up to `timeout` seconds for theirs, and serves them."""
+    _require_whole(client.partition)
+    gate = client.gate
+    if FEATURES not in gate.allowed:
+        raise InputError("A loop of your own asks for neighbours and rows, and serves them. Give allow=features.")
+    if gate.policy.demands or not gate.policy.confirm_ids:
+        raise InputError("A loop of your own cannot keep to policy.require or policy.confirm_ids=false. Drop them.")
+    gate.running, gate.confirmed, gate.closed = exchange, True, None
+    client.steward.ledger.begin(secrets.token_hex(8))
+    begun: Future[None] = Future()
+    over: Future[bool] = Future()
+
+    def handle(sender: str, payload: bytes) -> bytes:
+        if sender != SERVER:
+            return client.handle(sender, payload)
+        if payload != _BEGIN or begun.done():
+            raise WireError("it runs a loop of its own, once, for which the server must be fedgraph.relay()")
+        begun.set_result(None)
+        if not over.result():  # set when the caller's block ends; the server's wait has the deadline
+            raise CallError(Fault.FAILED, "its loop raised an error")
+        return b""
+
+    client.desk, worker = Desk(client.name, handle), Workers(1, f"{client.name} connection")
+    connection, well = worker.submit(join, client, joining), False
+    try:
+        wait([begun, connection], 2 * joining.wait, return_when="FIRST_COMPLETED")
+        if not begun.done():
+            if connection.done():
+                connection.result()
+            raise RunError(f"The other clients did not join within wait={joining.wait:g} s.")
+        assert client.channel is not None
+        yield _sampler(client.partition, gate, client.channel, exchange, cache_mb, seed)
+        well = True
+    finally:
+        over.set_result(well)
+        wait([connection], timeout if well else 5)
+        worker.close()
+    if not connection.done():
+        raise RunError(f"The other clients' loops did not end within {timeout:g} s of this one.")
+    connection.result()
+
+
+def serve_relay(hosting: Hosting, timeout: float) -> None:
+    """Relay the clients' calls until all their loops are over, or `timeout` seconds have passed."""
+    roster = Roster(hosting.clients, None)
+    with _hosting(hosting, roster) as relay:
+        names = _gather(relay, roster, hosting.wait, lambda missing, present: False).clients
+        loops = {relay.call(name, _BEGIN): name for name in names}
+        done, running = wait(loops, timeout, return_when="FIRST_EXCEPTION")
+        for loop, name in loops.items():
+            if loop in done and loop.exception():
+                raise RunError(f"{name} did not finish: {loop.exception()}.")
+        if running:
+            late = ", ".join(name for loop, name in loops.items() if loop in running)
+            raise RunError(f"{late} did not finish within timeout={timeout:g} s. Raise it.")
+        relay.end(End(status=0, message="All loops have finished."), 0, 0)
