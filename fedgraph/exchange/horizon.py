@@ -21,6 +21,7 @@ def _latest(partition: Partition) -> float:
 
 @service(HORIZON, FEATURES)
 def _serve(visit: Visit, request: Packet) -> Packet:
+    visit.gate.permit(None, [TIME])
     return Packet({}, {TIME: np.array(_latest(visit.partition), np.float64)})
 
 
