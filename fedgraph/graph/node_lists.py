@@ -6,6 +6,7 @@ import io
 import json
 import logging
 import re
+import unicodedata
 import zipfile
 import zlib
 from pathlib import Path
@@ -99,7 +100,7 @@ def _text(value: Any) -> str:
     """3, 3.0 and the 3.000e+00 of `numpy.savetxt` are one name."""
     if isinstance(value, list | dict):
         raise _Malformed("it nests lists where one id or name is expected. Give one partition or split a file.")
-    text = "" if value is None else str(value).strip()
+    text = "" if value is None else unicodedata.normalize("NFC", str(value)).strip()
     return str(int(float(text))) if _NUMBER.fullmatch(text) and float(text).is_integer() else text
 
 
