@@ -208,7 +208,9 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=5, help="timed turns a side, of which the median counts")
     data = os.environ.get("FEDGRAPH_DATA", REPOSITORY / "data")
     parser.add_argument("--data", type=Path, default=data, help="holds planetoid/ and amazon/, or gets them")
-    parser.add_argument("--keep", type=Path, help="a folder in which the generated graph stays for tuning; the page is left alone")
+    parser.add_argument(
+        "--keep", type=Path, help="a folder in which the generated graph stays for tuning; the page is left alone"
+    )
     options = parser.parse_args()
     options.data = options.data.resolve()
     with tempfile.TemporaryDirectory(prefix="fedgraph-bench-") as scratch:

@@ -20,6 +20,7 @@ from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import EDGE, FEATURES, LABEL, NODE
 from fedgraph.graph.splitting import Assignment, split
 from fedgraph.graph.storage import open_partition
+from fedgraph.kernels.memory import keep_freed_memory
 from fedgraph.kernels.segments import segment_ids
 from fedgraph.models import messages, models
 from fedgraph.models.pattern import Pattern
@@ -46,6 +47,7 @@ def save_weights(path: Path, module: torch.nn.Module) -> None:
 
 
 def sampling(folder: Path) -> None:
+    keep_freed_memory()  # as every client does
     partition = pooled(folder)
     asker, local = Asker(partition, None, [FEATURES], 0), np.argsort(partition.nodes[NODE].rows)
 

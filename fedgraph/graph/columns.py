@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from fedgraph.kernels.memory import room
 from fedgraph.kernels.segments import copy_segments, offsets, segment_ids
 from fedgraph.settings import Natural, Settings
 
@@ -113,12 +114,19 @@ class Piece(NamedTuple):
     places: np.ndarray
 
 
+def _covers(count: int, pieces: Sequence[Piece]) -> bool:
+    filled = np.zeros(count, bool)
+    for piece in pieces:
+        filled[piece.places] = True
+    return bool(filled.all())
+
+
 def merge(count: int, pieces: Sequence[Piece]) -> Column:
     """A column of `count` rows, put together from pieces of one layout. Rows that none fills are zero."""
     first = pieces[0].column
     sources = [to_arrays(piece.column) for piece in pieces]
     if isinstance(first, np.ndarray):
-        out = np.zeros((count, *first.shape[1:]), first.dtype)
+        out = room((count, *first.shape[1:]), first.dtype, zeroed=not _covers(count, pieces))
         for piece, source in zip(pieces, sources, strict=True):
             copy_segments(source["values"], piece.rows, np.ones(len(piece.rows), np.int64), out, piece.places)
         return out

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from fedgraph.kernels import edgewise, spmm
 from fedgraph.kernels.edgewise import Shape
@@ -132,6 +133,28 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         multiply: Any = _Product.apply if torch.is_grad_enabled() else _multiply
         return None, None, None, multiply(ctx.pattern, *ctx.saved_tensors, ctx.mean, grad, not ctx.transposed), None
+
+
+class _MeanAndHead(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pattern: Pattern, x: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.pattern = pattern
+        return _multiply(pattern, None, True, x, False), x[: len(pattern)]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, of_mean: Tensor, of_head: Tensor) -> tuple[None, Tensor]:
+        grad = _multiply(ctx.pattern, None, True, of_mean, True)
+        grad[: len(of_head)] += of_head
+        return None, grad
+
+
+def mean_and_head(pattern: Pattern, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean of each target's sources, and the targets' own rows, which are x's first. They share one gradient."""
+    if not (on_kernels(x) and x.requires_grad):
+        return product(pattern, None, x, True), x[: len(pattern)]
+    check_rows(pattern, x, "source")
+    return _MeanAndHead.apply(pattern, x)
 
 
 def averaged(pattern: Pattern, sums: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from fedgraph.kernels import frozen
 from fedgraph.kernels.dropout import drop, where_positive
 from fedgraph.kernels.hashing import stream
-from fedgraph.models.pattern import array, fresh, on_kernels, run
+from fedgraph.models.pattern import LARGE, array, fresh, on_kernels, run
 
 _WORK_A_DRAW = 4
 
@@ -45,7 +45,7 @@ class Dropout(NamedTuple):
 
     def __call__(self, x: Tensor, keys: np.ndarray, purpose: str, relu: bool = False) -> Tensor:
         """`x` is [keys, width]. With `relu`, that comes first, in the same pass."""
-        if self.rate == 0:
+        if self.rate == 0 and not (relu and x.numel() >= LARGE):
             return x.relu() if relu else x
         if len(keys) != len(x):
             raise ValueError(f"got {len(x)} rows for {len(keys)} keys")

@@ -10,8 +10,11 @@ import torch
 from torch import Tensor
 
 from fedgraph.kernels import frozen
+from fedgraph.kernels.memory import room
 from fedgraph.kernels.segments import segment_ids
 from fedgraph.kernels.threads import in_parts
+
+LARGE = 2**20  # numbers in a result, from which its memory matters more than a call into Python
 
 _NUMBERS = {torch.float32: np.float32, torch.float64: np.float64}
 
@@ -31,8 +34,7 @@ def on_kernels(x: Tensor) -> bool:
 
 
 def fresh(like: Tensor, *shape: int, zeroed: bool = False) -> np.ndarray:
-    """Room for a result. NumPy asks for huge pages, and so has far fewer page faults to pay for than torch."""
-    return (np.zeros if zeroed else np.empty)(shape, _NUMBERS[like.dtype])
+    return room(shape, _NUMBERS[like.dtype], zeroed)
 
 
 def run(job: Callable[..., None], work: int, *arguments: Any) -> None:

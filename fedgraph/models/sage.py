@@ -4,8 +4,9 @@ from torch import Tensor, nn
 
 from fedgraph.models import models
 from fedgraph.models.block import Block
+from fedgraph.models.contraction import mean_and_head
 from fedgraph.models.layered import Dropout, LayeredModel
-from fedgraph.models.sparse import Input, aggregate_projected, head, project
+from fedgraph.models.sparse import Input, aggregate_projected, aggregates_first, head, project
 
 
 class SageConv(nn.Module):
@@ -16,6 +17,9 @@ class SageConv(nn.Module):
 
     def forward(self, x: Input, block: Block, dropout: Dropout) -> Tensor:
         weights = None if block.edges.scales is None else block.mean_weights
+        if weights is None and isinstance(x, Tensor) and aggregates_first(block.pattern, x, self.lin_l.weight):
+            means, own = mean_and_head(block.pattern, x)
+            return project(own, self.lin_r.weight, onto=project(means, self.lin_l.weight)).add_(self.lin_l.bias)
         neighbours = aggregate_projected(block.pattern, weights, x, self.lin_l.weight, mean=weights is None)
         return project(head(x, block.targets), self.lin_r.weight, onto=neighbours).add_(self.lin_l.bias)
 

@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+import torch
+from torch_geometric.nn import SAGEConv
+
+from fedgraph.kernels import memory
+from fedgraph.kernels.segments import segment_ids
+from fedgraph.models.block import Block
+from fedgraph.models.dropout import Dropout
+from fedgraph.models.flops import count_flops
+from fedgraph.models.precision import Bfloat16Products
+from fedgraph.models.sage import SageConv
+from fedgraph.sampling.batch import SampledEdges
+
+INDPTR, SOURCES = np.array([0, 4, 4, 9]), np.array([5, 1, 7, 7, 0, 2, 3, 6, 4])
+
+
+@pytest.fixture(params=["small", "large"])
+def layer(request, monkeypatch):
+    """Functions for a layer's output and gradients: ours, on either of its paths, and PyG's."""
+    if request.param == "large":
+        for module in ("sparse", "dropout"):
+            monkeypatch.setattr(f"fedgraph.models.{module}.LARGE", 1)
+    ours, theirs = SageConv(6, 5), SAGEConv(6, 5)
+    theirs.load_state_dict(ours.state_dict())
+    block, dropout = Block(SampledEdges(INDPTR, SOURCES), np.arange(8), None, torch.device("cpu")), Dropout(0, 0)
+    x = torch.randn(8, 6, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    edge_index = torch.from_numpy(np.stack([SOURCES, segment_ids(INDPTR)]))
+
+    def results(out, module):
+        return out, *torch.autograd.grad(out.square().sum(), [x, *module.parameters()])
+
+    return (
+        lambda: results(dropout(ours(x, block, dropout), np.arange(3), "", relu=True), ours),
+        lambda: results(theirs(x, edge_index)[:3].relu(), theirs),
+    )
+
+
+def test_sage_is_pygs_and_all_its_products_are_counted(layer):
+    ours, theirs = layer
+    torch.testing.assert_close(ours(), theirs())
+    assert count_flops(ours) == 2 * (2 * 9 * 6) + 6 * (2 * 3 * 6 * 5)
+
+
+def test_bfloat16_changes_the_last_digits_of_outputs_and_gradients(layer):
+    ours, theirs = layer
+    with Bfloat16Products():
+        found = ours()
+    for rounded, exact in zip(found, theirs(), strict=True):
+        assert rounded.dtype == torch.float32 and (rounded - exact).norm() <= 0.05 * exact.norm()
+        assert not exact.any() or (rounded - exact).norm() > 1e-5 * exact.norm()
+
+
+def test_a_block_of_memory_is_used_again_only_when_no_view_is_left(monkeypatch):
+    monkeypatch.setattr(memory, "_LARGE", 2048)
+    monkeypatch.setattr(memory, "_spare", [])
+    first = memory.room((40, 10), np.float32)
+    first.fill(7)
+    address, view = first.ctypes.data, torch.from_numpy(first[3:].T)[1]
+    del first
+    second = memory.room((40, 10), np.float32, zeroed=True)
+    assert second.ctypes.data != address and view.unique().tolist() == [7]
+    del view
+    third = memory.room((39, 10), np.float32, zeroed=True)
+    assert third.ctypes.data == address and not third.any()
