@@ -16,3 +16,4 @@ defaults:
 
 allow: null         # the exchanges that the clients consent to; null is the run's
 policy_of: null     # the clients that take allow and policy; null is all
+precision: float32  # or bfloat16, for the matrix products of training
