@@ -74,18 +74,3 @@ def _hash_text(data: np.ndarray, indptr: np.ndarray, salt: np.uint64) -> np.ndar
 def hash_text(data: np.ndarray, indptr: np.ndarray, salt: np.uint64) -> np.ndarray:
     """One int64 for each byte string `data[indptr[i]:indptr[i + 1]]`."""
     return _hash_text(frozen(data), frozen(indptr, np.int64), salt)
-
-
-@kernel
-def _dropout_mask(keys: np.ndarray, seed: np.uint64, threshold: np.uint64, kept: float, out: np.ndarray) -> None:
-    for row in range(len(keys)):
-        base = mix(np.uint64(keys[row]) ^ seed)
-        for column in range(out.shape[1]):
-            out[row, column] = kept * (mix(base + np.uint64(column + 1) * GOLDEN) >= threshold)
-
-
-def dropout_mask(keys: np.ndarray, width: int, rate: float, seed: np.uint64) -> np.ndarray:
-    """[keys, width] factors: 0 with probability `rate`, else 1 / (1 - rate)."""
-    out = np.empty((len(keys), width), np.float32)
-    _dropout_mask(frozen(keys), seed, np.uint64(int(rate * 2**64)), 1 / (1 - rate), out)
-    return out

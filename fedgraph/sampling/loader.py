@@ -162,7 +162,7 @@ class Sampler:
         if times is True:
             if pairs.times is None:
                 raise InputError("times=True needs the client's own edges, with times. Give a time for each pair.")
-            times = np.nextafter(pairs.times, -np.inf)
+            times, pairs = pairs.times, pairs._replace(own_times=True)
         labels = pairs.labels if labels is True else labels
         labels, times = (
             None if values is None or values is False else _array(values, what, len(pairs.ids))

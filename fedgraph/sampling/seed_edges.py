@@ -20,17 +20,21 @@ from fedgraph.sampling.neighbor import Sampling, Seeds, sample_from
 
 
 class Pairs(NamedTuple):
-    """`keys` and `owners` are [2, pairs], sources first. `ids` are what a batch gives as `input_id`."""
+    """`keys` and `owners` are [2, pairs], sources first. `ids` are what a batch gives as `input_id`.
+
+    `own_times` says that the times are those of the edges themselves, so a batch may see only what is earlier.
+    """
 
     keys: np.ndarray
     owners: np.ndarray
     ids: np.ndarray
     labels: np.ndarray | None
     times: np.ndarray | None
+    own_times: bool = False
 
     def at(self, rows: np.ndarray) -> "Pairs":
-        labels, times = (None if array is None else array[rows] for array in self[3:])
-        return Pairs(self.keys[:, rows], self.owners[:, rows], self.ids[rows], labels, times)
+        labels, times = (None if array is None else array[rows] for array in self[3:5])
+        return Pairs(self.keys[:, rows], self.owners[:, rows], self.ids[rows], labels, times, self.own_times)
 
 
 def own_pairs(partition: Partition, edge_type: EdgeType, held: EdgeSplit | None, split: str | None) -> Pairs:
@@ -52,7 +56,7 @@ def own_pairs(partition: Partition, edge_type: EdgeType, held: EdgeSplit | None,
         times = dense(edges.columns[TIME]) if TIME in edges.columns else None
         parts.append(Pairs(keys, owners, edges.rows[:count].astype(np.int64), labels, times).at(np.flatnonzero(keep)))
     columns: list[Any] = list(zip(*parts, strict=True))
-    rest: list[Any] = [None if of[0] is None else np.concatenate(of) for of in columns[2:]]
+    rest: list[Any] = [None if of[0] is None else np.concatenate(of) for of in columns[2:5]]
     return Pairs(np.concatenate(columns[0], 1), np.concatenate(columns[1], 1), *rest)
 
 
@@ -93,7 +97,8 @@ def around_pairs(
         if not fixed:
             times = None if times is None else np.concatenate([times, times[each]])
             labels = np.pad(np.ones(count, np.float32) if labels is None else labels + 1, (0, len(each)))
-    given = [Seeds(*end, None if times is None else times[at], at) for end, at in zip(ends, groups, strict=True)]
+    until = np.nextafter(times, -np.inf) if times is not None and pairs.own_times else times
+    given = [Seeds(*end, None if until is None else until[at], at) for end, at in zip(ends, groups, strict=True)]
     seeds = {source: given[0], target: given[1]}
     if source == target:
         joined: list[Any] = [None if of[0] is None else np.concatenate(of) for of in zip(*given, strict=True)]

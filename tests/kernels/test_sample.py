@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from fedgraph.kernels.hashing import dropout_mask, stream
+from fedgraph.kernels.hashing import stream
 from fedgraph.kernels.relabel import KeyTable
 from fedgraph.kernels.sample import sample_edges
 
@@ -54,12 +54,3 @@ def test_keys_are_numbered_as_a_dictionary_would():
         assert found.tolist() == [numbers.setdefault(key, len(numbers)) for key in keys.tolist()]
         assert keys[firsts].tolist() == list(numbers)[before:]
     assert table.find(np.array([1, *numbers])).tolist() == [-1, *numbers.values()]
-
-
-def test_dropout_follows_keys_and_keeps_the_mean():
-    keys = np.arange(500)
-    mask = dropout_mask(keys, 64, 0.25, stream(1))
-    assert (mask == 0).mean() == pytest.approx(0.25, abs=0.01)
-    assert mask.mean() == pytest.approx(1, abs=0.02)
-    assert np.array_equal(dropout_mask(keys[::-1], 64, 0.25, stream(1)), mask[::-1])
-    assert not np.array_equal(dropout_mask(keys, 64, 0.25, stream(2)), mask)

@@ -1,10 +1,12 @@
 from collections.abc import Generator
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
 from fedgraph.models.sparse import tensor
 from fedgraph.sampling.batch import MiniBatch
+from fedgraph.sampling.options import Sampling
 from fedgraph.sampling.prefetch import prefetched
 from fedgraph.sampling.saint import Frequencies, walked_subgraph
 from fedgraph.sampling.walks import Walking
@@ -25,7 +27,13 @@ class Saint(ScaledTrainer):
     walk_length: Count
     traces: Count
     restart: Rate
+    weight: str | None
+    metapath: tuple[str, ...]
     coverage: Count
+
+    def check_with(self, run: Any) -> None:
+        super().check_with(run)
+        Sampling((1,), weight=self.weight)
 
     def loader(self, bench: NodeBench, examples: np.ndarray) -> Loader:
         return _Subgraphs(self, bench, examples)
@@ -34,7 +42,7 @@ class Saint(ScaledTrainer):
 class _Subgraphs:
     def __init__(self, settings: Saint, bench: NodeBench, examples: np.ndarray) -> None:
         self._settings, self._bench, self._examples = settings, bench, examples
-        self._walking = Walking(settings.walk_length, settings.traces, settings.restart)
+        self._walking = Walking(settings.walk_length, settings.traces, settings.restart, settings.weight, settings.metapath)
         self._frequencies: Frequencies | None = None
 
     def __len__(self) -> int:
