@@ -13,7 +13,7 @@ from fedgraph.graph.partition import EdgePart, Partition
 from fedgraph.graph.schema import FEATURES, TIME, EdgeType
 from fedgraph.kernels.relabel import KeyTable
 from fedgraph.kernels.sample import choose, count_until, sample_counts, spans
-from fedgraph.kernels.segments import filter_offsets, offsets, ranges, segment_ids
+from fedgraph.kernels.segments import filter_offsets, offsets, pick, ranges, segment_ids
 from fedgraph.kernels.weighted import choose_weighted, running_sums
 
 WEIGHT = "weight"
@@ -190,15 +190,15 @@ def local_neighbours(
     edges, book, target = partition.edges[edge_type], partition.nodes[edge_type.source].book, edge_type.target
     order = order or stored_order(partition, edge_type, draw, context)
     choice = choice or order.choice(rows, context.times[target] if context.times else None, draw)
-    chosen = order.draw(choice, draw_keys(partition.nodes[target].book.keys[rows], target, context), draw)
-    counts, sources = choice.counts, edges.sources.take(chosen)
+    chosen = order.draw(choice, draw_keys(pick(partition.nodes[target].book.keys, rows), target, context), draw)
+    counts, sources = choice.counts, pick(edges.sources, chosen)
     if context.among is not None:
         keep = KeyTable(context.among[edge_type.source]).find(book.keys.take(sources)) >= 0
         counts, chosen, sources = np.diff(filter_offsets(offsets(counts), keep)), chosen[keep], sources[keep]
     return Neighbours(
         counts,
-        book.keys.take(sources),
-        book.owners.take(sources),
+        pick(book.keys, sources),
+        pick(book.owners, sources),
         choice.degrees,
         edges.rows[chosen].astype(np.int64) if draw.ids else None,
         {name: dense(take(edges.columns[name], chosen)) for name in draw.columns},

@@ -4,38 +4,51 @@ import numpy as np
 
 from fedgraph.kernels import frozen, kernel
 from fedgraph.kernels.hashing import GOLDEN
+from fedgraph.kernels.lanes import prefetch
+
+_AHEAD = 16  # keys between asking for a slot and for its key, and between that and using both
+_AT_ONCE = 2**20  # room is made for so many keys at a time, since most of a long list may be repeats
 
 
 @kernel
-def _slot(slots: np.ndarray, known: np.ndarray, key: int) -> int:
-    """Where `key` is in the open-addressed table, or the free slot where it belongs."""
-    mask = len(slots) - 1
-    slot = np.int64((np.uint64(key) * GOLDEN) >> np.uint64(32)) & mask
-    while slots[slot] >= 0 and known[slots[slot]] != key:
-        slot = (slot + 1) & mask
-    return slot  # type: ignore[return-value]
+def _home(slots: np.ndarray, key: int) -> np.uint64:
+    """Where the search for `key` begins in the open-addressed table."""
+    return (np.uint64(key) * GOLDEN >> np.uint64(32)) & np.uint64(len(slots) - 1)
 
 
 @kernel
 def _add(
     slots: np.ndarray, known: np.ndarray, size: int, keys: np.ndarray, numbers: np.ndarray, firsts: np.ndarray
 ) -> int:
-    added = 0
+    """Every key is first written down as the next new one, so that no branch depends on whether it is."""
+    end = size
     for i in range(len(keys)):
-        slot = _slot(slots, known, keys[i])
-        if slots[slot] < 0:
-            slots[slot] = size + added
-            known[size + added] = keys[i]
-            firsts[added] = i
-            added += 1
-        numbers[i] = slots[slot]
-    return added
+        if i + 2 * _AHEAD < len(keys):
+            prefetch(slots, _home(slots, keys[i + 2 * _AHEAD]), 1)
+            prefetch(known, slots[_home(slots, keys[i + _AHEAD])], 1)
+        key, slot = keys[i], _home(slots, keys[i])
+        known[np.uint64(end)], firsts[np.uint64(end - size)] = key, i
+        while True:
+            found = slots[slot]
+            number = np.uint64(end if found < 0 else found)
+            if known[number] == key:
+                break
+            slot = (slot + np.uint64(1)) & np.uint64(len(slots) - 1)
+        slots[slot] = numbers[i] = number
+        end += found < 0
+    return end - size
 
 
 @kernel
 def _find(slots: np.ndarray, known: np.ndarray, keys: np.ndarray, numbers: np.ndarray) -> None:
     for i in range(len(keys)):
-        numbers[i] = slots[_slot(slots, known, keys[i])]
+        if i + 2 * _AHEAD < len(keys):
+            prefetch(slots, _home(slots, keys[i + 2 * _AHEAD]), 1)
+            prefetch(known, slots[_home(slots, keys[i + _AHEAD])], 1)
+        slot = _home(slots, keys[i])
+        while slots[slot] >= 0 and known[np.uint64(slots[slot])] != keys[i]:
+            slot = (slot + np.uint64(1)) & np.uint64(len(slots) - 1)
+        numbers[i] = slots[slot]
 
 
 class KeyTable:
@@ -57,6 +70,12 @@ class KeyTable:
 
     def add(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each key's number, and the positions in `keys` at which new ones first appear."""
+        if len(keys) > _AT_ONCE:
+            numbers, found = np.empty(len(keys), np.int64), []
+            for start in range(0, len(keys), _AT_ONCE):
+                numbers[start : start + _AT_ONCE], firsts = self.add(keys[start : start + _AT_ONCE])
+                found.append(firsts + start)
+            return numbers, np.concatenate(found)
         needed = self._size + len(keys)
         if needed > len(self._known):
             earlier, capacity = self.keys, 1 << (needed - 1).bit_length()

@@ -4,6 +4,7 @@ import numpy as np
 
 from fedgraph.kernels import frozen, kernel
 from fedgraph.kernels.hashing import below, mix
+from fedgraph.kernels.segments import pick
 
 # Floyd's method costs fan-out squared, and a scan costs the degree.
 _FLOYD_UP_TO = 64
@@ -32,11 +33,10 @@ def _sample(
         elif count <= _FLOYD_UP_TO:
             for j in range(count):
                 last = degree - count + j
-                edge = start + below(base, j, last + 1)
-                for earlier in range(j):
-                    if edges[at + earlier] == edge:
-                        edge = start + last
-                edges[at + j] = edge
+                edge, repeated = start + below(base, j, last + 1), False
+                for earlier in range(np.uint64(at), np.uint64(at + j)):
+                    repeated |= edges[earlier] == edge
+                edges[np.uint64(at + j)] = start + last if repeated else edge
         else:
             taken = 0
             for j in range(degree):
@@ -74,8 +74,8 @@ def sample_counts(degrees: np.ndarray, fanout: int, replace: bool) -> np.ndarray
 
 def spans(indptr: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Where each row starts, and its length."""
-    starts = indptr[rows].astype(np.int64, copy=False)
-    return starts, indptr[rows + 1] - starts
+    starts = pick(indptr, rows).astype(np.int64, copy=False)
+    return starts, pick(indptr[1:], rows) - starts
 
 
 def choose(

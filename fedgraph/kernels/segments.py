@@ -3,6 +3,7 @@
 import numpy as np
 
 from fedgraph.kernels import frozen, kernel
+from fedgraph.kernels.lanes import copy, prefetch
 
 
 def offsets(lengths: np.ndarray) -> np.ndarray:
@@ -44,9 +45,30 @@ def _copy(
     size: int,
 ) -> None:
     for i in range(len(starts)):
-        read, write = source[starts[i] * size :], out[places[i] * size :]
-        for byte in range(lengths[i] * size):
-            write[byte] = read[byte]
+        if i + 8 < len(starts):
+            prefetch(source, starts[i + 8] * size, min(lengths[i + 8] * size, 512))
+        copy(out, places[i] * size, source, starts[i] * size, lengths[i] * size)
+
+
+@kernel
+def _pick(values: np.ndarray, positions: np.ndarray, out: np.ndarray) -> bool:
+    for i in range(len(positions)):
+        if i + 64 < len(positions):
+            prefetch(values, positions[i + 64], 1)
+        if np.uint64(positions[i]) >= np.uint64(len(values)):
+            return False
+        out[i] = values[np.uint64(positions[i])]
+    return True
+
+
+def pick(values: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """`values[positions]` for positions from 0 on. Far apart, they are read several times as fast as by NumPy."""
+    if len(positions) < 4096:
+        return values.take(positions)
+    out = np.empty(len(positions), values.dtype)
+    if not _pick(frozen(values), frozen(positions), out):
+        raise IndexError(f"a position is not among the {len(values)} values")
+    return out
 
 
 def copy_segments(

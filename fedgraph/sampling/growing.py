@@ -12,7 +12,7 @@ from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import EdgeType
 from fedgraph.kernels.hashing import combine
 from fedgraph.kernels.relabel import KeyTable
-from fedgraph.kernels.segments import offsets
+from fedgraph.kernels.segments import offsets, pick
 from fedgraph.sampling.batch import MiniBatch, SampledEdges, SampledNodes
 from fedgraph.sampling.options import Seeds
 
@@ -82,8 +82,8 @@ class Reached:
 
     def add(self, keys: np.ndarray, owners: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
         numbers, firsts = self._table.add(keys if groups is None else combine(keys, groups))
-        self._keys = np.concatenate([self._keys, keys.take(firsts)])
-        self._owners = np.concatenate([self._owners, owners.take(firsts)], dtype=np.int32)
+        self._keys = np.concatenate([self._keys, pick(keys, firsts)])
+        self._owners = np.concatenate([self._owners, pick(owners, firsts)], dtype=np.int32)
         if groups is not None:
             self._groups = np.concatenate([self._groups, groups.take(firsts)])
         return numbers
