@@ -247,7 +247,11 @@ class TensorStore:
             keys, owners = (np.asarray(part) for part in rows)
         except (TypeError, ValueError):
             keys = owners = np.zeros(())
-        if keys.ndim != 1 or keys.shape != owners.shape or (keys.size and (keys.dtype, owners.dtype.kind) != ("i8", "i")):
+        if (
+            keys.ndim != 1
+            or keys.shape != owners.shape
+            or (keys.size and (keys.dtype, owners.dtype.kind) != ("i8", "i"))
+        ):
             raise InputError("Rows are named by a pair of vectors, keys and owners. Get it from nodes(ids) or a batch.")
         if not ((owners >= 0) & (owners < len(self._partition.clients))).all():
             raise InputError(f"Owners are numbered from 0 to {len(self._partition.clients) - 1}.")

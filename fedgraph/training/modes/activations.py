@@ -1,0 +1,208 @@
+"""Training, evaluation and prediction under `exchange=activations`: every client takes part in every pass."""
+
+from collections.abc import Generator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedgraph.errors import InputError
+from fedgraph.exchange.activations import ActivationExchange
+from fedgraph.graph.columns import ColumnSpec, take
+from fedgraph.graph.schema import FEATURES, Schema
+from fedgraph.models import Network
+from fedgraph.models.encoded import EncodedModule, EncodedNetwork
+from fedgraph.models.flops import is_counting
+from fedgraph.models.layered import LayeredModel
+from fedgraph.models.pairs import PairNetwork, Pairs
+from fedgraph.models.randomness import seeded
+from fedgraph.models.relations import dense
+from fedgraph.models.sparse import tensor
+from fedgraph.training.crossing import Crossing
+from fedgraph.training.modes import Mode
+from fedgraph.training.objectives import Objective
+from fedgraph.training.prediction import Predictions, owner_names
+from fedgraph.training.stepping import Stepping, read_types
+from fedgraph.training.tasks import label_rows
+from fedgraph.training.tasks.edge import EdgeBench
+from fedgraph.training.tasks.node import NodeBench
+from fedgraph.training.tasks.pairs import Scored
+from fedgraph.training.tasks.sampled import SampledBench
+from fedgraph.training.workbench import HELD_OUT, Loss, Outcome, Prepared, Site, Workbench
+
+if TYPE_CHECKING:
+    from fedgraph.training.learning import Learning
+    from fedgraph.training.trainers import Loader
+
+
+class _WholeGraph:
+    def __init__(self, prepared: Prepared) -> None:
+        self._prepared = prepared
+
+    def __len__(self) -> int:
+        return 1
+
+    def batches(self, round_number: int, steps: int) -> Generator[Prepared, None, None]:
+        yield from [self._prepared] * steps
+
+
+class _InStep(SampledBench):
+    """A client's gradient is its nodes' part in the loss of all clients, so even one without labels has one.
+
+    Each is scaled so that their plain mean is the gradient of the pooled mean loss.
+    """
+
+    def join(self, network: Network) -> None:
+        run, visible = self.run, self.asker.partition
+        assert isinstance(run.exchange, ActivationExchange) and isinstance(run.model, LayeredModel)
+        self.network = network
+        network.module.to(self.device)
+        self.crossing = Crossing(self.site, visible, run.exchange.timeout)
+        encoder = network.module if isinstance(network, EncodedNetwork) else None
+        self.stepping = Stepping(visible, self.crossing, self.encoder, encoder, run.model.dropout, self.device)
+        self._passes = 0
+
+    def outputs(self, examples: np.ndarray, noise: int, embed: bool = False) -> tuple[Tensor, Tensor | None]:
+        """One pass, with a row for each example. The second tensor is what the last layer read, if asked for."""
+        raise NotImplementedError
+
+    def loader(self) -> "Loader":
+        examples = self.examples["train"]
+        return _WholeGraph(Prepared(None, examples, tensor(self.labels[examples], self.device)))
+
+    def weight(self, objective: Objective) -> float:
+        return 1.0
+
+    def share(self, objective: Objective, prepared: Prepared) -> float:
+        rows, each = label_rows(self.target, self.site.label_sums), torch.arange(len(self.target.names))
+        total = rows[0].sum()
+        if self.target.kind == "class":
+            total = rows[0] @ [objective.weight(one) for one in each.unsqueeze(1)]
+        elif self.target.kind == "multilabel":
+            positives = torch.where(each.unsqueeze(1) == each, 1.0, torch.nan).unsqueeze(1)
+            total = rows[0] @ [objective.weight(one) for one in positives] + (rows[1] - rows[0]).sum()
+        return float(total or 1) / len(self.partition.clients)
+
+    def begin(self, round_number: int, best_round: int) -> None:
+        self._passes = 0
+        self.crossing.begin(round_number)
+
+    def backward(self, prepared: Prepared, loss: Loss, noise: int) -> Tensor:
+        self._passes += not is_counting()
+        self.crossing.start(f"train-{self._passes}")
+        outputs, _ = self.outputs(prepared.inputs, noise)
+        value = loss(outputs, prepared.labels) if len(outputs) else outputs.sum()
+        self.crossing.backward(value)
+        return value.detach()
+
+    def evaluate(self) -> dict[str, Outcome]:
+        self.crossing.start("evaluate")
+        parts = [self.examples[split] for split in HELD_OUT]
+        outputs = self.outputs(np.concatenate(parts), 0)[0].float().cpu().split([len(rows) for rows in parts])
+        return {
+            split: Outcome(found, torch.from_numpy(self.labels[rows]))
+            for split, rows, found in zip(HELD_OUT, parts, outputs, strict=True)
+            if len(rows)
+        }
+
+    def scored(self, examples: np.ndarray, embed: bool) -> Scored:
+        self.crossing.start("predict")
+        outputs, hidden = self.outputs(examples, 0, embed)
+        return Scored(outputs.float().cpu(), None if hidden is None else hidden.float().cpu().numpy(), None)
+
+
+class _Nodes(_InStep, NodeBench):
+    def outputs(self, examples: np.ndarray, noise: int, embed: bool = False) -> tuple[Tensor, Tensor | None]:
+        computed, places = self.stepping.run(noise), tensor(examples, self.device)
+        hidden = computed.hidden[self.node_type][places] if embed else None
+        return computed.outputs[self.node_type].index_select(0, places), hidden
+
+    def predict(self, objective: Objective, val: dict[str, Any], embed: bool, flag: bool) -> Predictions:
+        nodes = self.partition.nodes[self.node_type]
+        own = np.arange(nodes.own)
+        outputs, hidden, _ = self.scored(own, embed)
+        owners = owner_names(self.partition, self.node_type, own)
+        return Predictions(
+            take(nodes.book.ids, own), owners, nodes.rows, objective.predictions(outputs, val), hidden, None
+        )
+
+
+class _Edges(_InStep, EdgeBench):
+    """The last rows cross all cut edges of the relation, with a label or without."""
+
+    def join(self, network: Network) -> None:
+        self._pairs = self.network
+        super().join(network)
+
+    def outputs(self, examples: np.ndarray, noise: int, embed: bool = False) -> tuple[Tensor, Tensor | None]:
+        own, ends = self.stepping.run(noise).outputs, (self.relation.source, self.relation.target)
+        into = {end: tuple(name for name in self.stored.types if name.source == end) for end in ends}
+        crossed = self.crossing.halo({types: own[end] for end, types in into.items() if types})
+        parts = [crossed[types] if types else own[end] for end, types in into.items()]
+        rows, start = torch.cat(parts), sum(map(len, parts[:-1]))
+        sources, targets = (
+            tensor(at, self.device).long() for at in (self.sources[examples], self.targets[examples] + start)
+        )
+        scorer, outputs = self._pairs.scorer(rows), []
+        size = max(1, int(self.run.eval.chunk_mb * 2**20) // (32 * rows.shape[1]))
+        for first in range(0, max(len(examples), 1), size):
+            at = slice(first, first + size)
+            features = None if self.features is None else tensor(dense(take(self.features, examples[at])), self.device)
+            outputs.append(scorer(Pairs(sources[at, None], targets[at, None], features)))
+        return torch.cat(outputs), torch.cat([rows[sources], rows[targets]], 1) if embed else None
+
+    def predict(self, objective: Objective, val: dict[str, Any], embed: bool, flag: bool) -> Predictions:
+        chosen = self.predicted()
+        return self.described(chosen, self.scored(chosen, embed), objective, val)
+
+
+def _encoded_schema(run: "Learning", schema: Schema) -> Schema:
+    """The graph as the network behind the encoder sees it."""
+    assert isinstance(run.model, LayeredModel)
+    rows = {FEATURES: ColumnSpec(layout="dense", dtype="float32", shape=(run.model.hidden,))}
+    return replace(schema, nodes={name: of | rows if FEATURES in of else of for name, of in schema.nodes.items()})
+
+
+def _behind_encoder(run: "Learning", schema: Schema, inner: Network, model: nn.Module) -> EncodedModule:
+    assert isinstance(run.exchange, ActivationExchange) and isinstance(run.model, LayeredModel)
+    types = read_types(inner.encoder if isinstance(inner, PairNetwork) else inner, schema)
+    inputs = {name: schema.nodes[name][FEATURES].shape[0] for name in types}
+    with seeded(torch.device("cpu"), "encoder", run.seed):
+        return EncodedModule(
+            model, inputs, run.model.hidden, run.exchange.encoder == "nonlinear", run.model.dropout
+        ).float()
+
+
+def _encodes(run: "Learning") -> bool:
+    if not isinstance(run.model, LayeredModel):
+        raise InputError(f"exchange=activations cannot take apart the model={run.model.name} that is registered here.")
+    return isinstance(run.exchange, ActivationExchange) and run.exchange.encoder != "none"
+
+
+class Activations(Mode):
+    def network(self, run: "Learning", schema: Schema) -> Network:
+        if not _encodes(run):
+            return super().network(run, schema)
+        inner = super().network(run, _encoded_schema(run, schema))
+        return EncodedNetwork(_behind_encoder(run, schema, inner, inner.module), inner)
+
+    def standalone(self, run: "Learning", schema: Schema) -> nn.Module:
+        if not _encodes(run):
+            return super().standalone(run, schema)
+        encoded = _encoded_schema(run, schema)
+        return _behind_encoder(run, schema, super().network(run, encoded), super().standalone(run, encoded))
+
+    def workbench(self, run: "Learning", site: Site, network: Network) -> Workbench:
+        inner = network.inner if isinstance(network, EncodedNetwork) else network
+        bench = (_Edges if isinstance(inner, PairNetwork) else _Nodes)(run, site, inner)
+        if bench.timing:
+            raise InputError(
+                "exchange=activations gives all examples one graph. Use task.window, not trainer.temporal."
+            )
+        bench.join(network)
+        return bench
+
+
+MODE = Activations()
