@@ -15,7 +15,7 @@ from fedgraph.data.relations import (
     structural_inputs,
 )
 from fedgraph.data.splits import DEFAULT_SHARES as DEFAULT_SHARES
-from fedgraph.data.splits import EVENT_SHARES, time_cuts
+from fedgraph.data.splits import EVENT_SHARES, no_labels, time_cuts
 from fedgraph.data.splits import Shares as Shares
 from fedgraph.data.splits import exact_split as exact_split
 from fedgraph.data.splits import labelled as labelled
@@ -23,7 +23,7 @@ from fedgraph.data.splits import random_split as random_split
 from fedgraph.data.splits import time_split as time_split
 from fedgraph.graph.columns import SparseRows
 from fedgraph.graph.graph import Graph
-from fedgraph.graph.schema import FEATURES, LABEL, SPLIT, TIME, EdgeType
+from fedgraph.graph.schema import FEATURES, LABEL, SPLIT, TIME, EdgeType, Schema, Target
 from fedgraph.kernels.segments import segment_ids
 
 
@@ -34,6 +34,13 @@ def _unit_rows(features: np.ndarray | SparseRows) -> np.ndarray | SparseRows:
     rows = segment_ids(features.indptr)
     sums = np.bincount(rows, np.abs(features.values))[rows]
     return replace(features, values=(features.values / np.where(sums > 0, sums, 1)).astype(np.float32))
+
+
+def _leave_unlabelled(graph: Graph, target: Target) -> None:
+    holder = graph.edges.get(target.edge_type) if target.edge_type else graph.nodes.get(target.node_type)
+    if holder is not None:
+        like = np.empty(0, np.int64) if target.kind == "class" else np.empty((0, len(target.names)), np.float32)
+        graph.target, holder.columns[LABEL] = target, no_labels(like, len(holder))
 
 
 class DataSet(Source):
@@ -49,14 +56,19 @@ class DataSet(Source):
         return self.prepare(self.read(), seed)
 
     def reverses(self, graph: Graph) -> bool:
-        """Whether a directed relation is stored from its other end too. A plain graph of labelled nodes is not."""
-        plain = not any({FEATURES, TIME} & edges.columns.keys() for edges in graph.edges.values())
-        return len(graph.nodes) + len(graph.edges) > 2 or not plain or not graph.target or graph.target.level == "edge"
+        """Whether a directed relation is stored from its other end too. Bare edges among labelled nodes are not."""
+        telling = {FEATURES, LABEL} if graph.target else {FEATURES, TIME}
+        return len(graph.nodes) + len(graph.edges) > 2 or any(
+            telling & one.columns.keys() for one in graph.edges.values()
+        )
 
-    def prepare(self, graph: Graph, seed: int) -> Graph:
+    def prepare(self, graph: Graph, seed: int, trained: Schema | None = None) -> Graph:
+        """A graph that is to be scored by a model of the schema `trained` needs no labels, and is stored alike."""
+        if trained is not None and trained.target is not None and graph.target is None:
+            _leave_unlabelled(graph, trained.target)
         target = graph.target
         if target is None or target.level != "graph":
-            self._prepare_edges(graph, seed)
+            self._prepare_edges(graph, seed, trained)
         if target is not None and target.level != "edge":
             self._split_nodes(graph, target.node_type, seed)
         if self.normalize == "row":
@@ -84,11 +96,13 @@ class DataSet(Source):
             flags[known] = exact_split(graph.keys[node_type][known], shares, seed)
         columns[SPLIT] = flags
 
-    def _prepare_edges(self, graph: Graph, seed: int) -> None:
-        add = self.reverses(graph)
-        if not add and not any(edges.columns for edges in graph.edges.values()) and len(graph.edges) == 1:
+    def _prepare_edges(self, graph: Graph, seed: int, trained: Schema | None) -> None:
+        add = trained is None and self.reverses(graph)
+        apart = [name for name in graph.edges if trained and name.reverse() in trained.edge_columns]
+        if not (add or apart or len(graph.edges) > 1 or any(edges.columns for edges in graph.edges.values())):
             return
-        mirrors, given = pair_up(graph, add=add), {name for name, one in graph.edges.items() if SPLIT in one.columns}
+        mirrors = pair_up(graph, add=add, apart=apart)
+        given = {name for name, edges in graph.edges.items() if SPLIT in edges.columns}
         cuts = self._edge_cuts(graph, list(mirrors))
         for name, edges in graph.edges.items():
             if name in given and self.split is None:

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from fedgraph.data import sources
+from fedgraph.data.components import largest_component
 from fedgraph.data.conversion import from_pyg as from_pyg
 from fedgraph.data.preparation import DataSet
 from fedgraph.errors import InputError
 from fedgraph.graph.graph import Graph
+from fedgraph.graph.schema import Schema
 from fedgraph.settings import suggest
 
 
@@ -30,6 +32,7 @@ class PygDataSet(_FromPyg):
     kind: str
     name: str | None
     root: str
+    largest_component: bool = False
 
     def read(self) -> Graph:
         import torch_geometric.datasets as datasets
@@ -62,15 +65,17 @@ class PygDataSet(_FromPyg):
                 ) from error
             if len(dataset) != 1:
                 raise InputError(f"data.kind={self.kind} holds {len(dataset)} graphs, and task=node needs one.")
-            return from_pyg(dataset[0], self.task)
+            graph = from_pyg(dataset[0], self.task)
+        return largest_component(graph) if self.largest_component else graph
 
 
 @sources.register("object")
 class GivenGraph(_FromPyg):
     """The `Data` that a Python caller passes."""
 
-    def graph_of(self, data: Any, seed: int) -> Graph:
-        return self.prepare(from_pyg(data, self.task), seed)
+    def graph_of(self, data: Any, seed: int, trained: Schema | None = None) -> Graph:
+        task = trained.target.level if trained and trained.target else self.task
+        return self.prepare(from_pyg(data, task), seed, trained)
 
     def read(self) -> Graph:
         raise InputError("data=object stands for the graph given to fedgraph.simulate(). Choose another data= here.")

@@ -4,6 +4,7 @@ A directed or typed relation has its other copies in `edge_type.reverse()`, and 
 """
 
 import logging
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from fedgraph.data.splits import labelled, no_labels
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import Text, take
 from fedgraph.graph.graph import Edges, Graph
-from fedgraph.graph.schema import EDGE_ID, LABEL, SPLIT, TIME, EdgeType, Schema
+from fedgraph.graph.schema import EDGE_ID, LABEL, REVERSED, SPLIT, TIME, EdgeType, Schema
 from fedgraph.kernels.hashing import combine
 
 log = logging.getLogger(__name__)
@@ -53,10 +54,11 @@ def mirror_rows(edges: Edges, other: Edges) -> np.ndarray | None:
     return rows
 
 
-def pair_up(graph: Graph, *, add: bool) -> dict[EdgeType, Mirror | None]:
+def pair_up(graph: Graph, *, add: bool, apart: Collection[EdgeType] = ()) -> dict[EdgeType, Mirror | None]:
     """Each relation, and where its other copies are. With `add`, one that has none gets them.
 
     A type that mirrors an earlier one is renamed as its reverse, so that a held-out edge is hidden in both.
+    The types in `apart` get a reverse even if they mirror themselves.
     """
     labelled_type = graph.target and graph.target.edge_type
     mirrors: dict[EdgeType, Mirror | None] = {}
@@ -65,14 +67,18 @@ def pair_up(graph: Graph, *, add: bool) -> dict[EdgeType, Mirror | None]:
         name = left.pop(0)
         edges, reverse = graph.edges[name], name.reverse()
         swapped = [other for other in left if (other.target, other.source) == (name.source, name.target)]
-        candidates = [reverse] if reverse in left else [name] * (name.source == name.target) + swapped * bool(edges)
+        candidates = (
+            [reverse]
+            if reverse in left
+            else [name] * (name.source == name.target and name not in apart) + swapped * bool(edges)
+        )
         found = (Mirror(one, rows) for one in candidates if (rows := mirror_rows(edges, graph.edges[one])) is not None)
         mirror = next(found, None)
         if reverse in left:
             left.remove(reverse)
             if mirror is None and name == labelled_type:
                 raise InputError(f"{tuple(reverse)} does not mirror the labelled edges {tuple(name)}. Leave it out.")
-        elif mirror is None and add:
+        elif mirror is None and (add or name in apart):
             graph.edges[reverse], mirror = reversed_edges(edges), Mirror(reverse, np.arange(len(edges)))
         elif mirror is not None and mirror.edge_type != name:
             log.info("The edges %s mirror %s, so they are named %s.", *map(tuple, (mirror.edge_type, name, reverse)))
@@ -101,12 +107,17 @@ def share_columns(graph: Graph, name: EdgeType, mirror: Mirror) -> None:
         moved[mirror.rows[known]] = labels[known]
         edges.columns[LABEL] = no_labels(labels, len(labels))
         other.columns[LABEL] = moved
+        if other is edges:
+            edges.columns[REVERSED] = mirror.rows <= rows
 
 
 def pair_keys(graph: Graph, name: EdgeType) -> np.ndarray:
     """A key for each edge that its reverse and its repeats share."""
     edges = graph.edges[name]
-    sources, targets = graph.keys[name.source][edges.sources], graph.keys[name.target][edges.targets]
+    return unordered_keys(graph.keys[name.source][edges.sources], graph.keys[name.target][edges.targets])
+
+
+def unordered_keys(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
     return combine(np.minimum(sources, targets), np.maximum(sources, targets))
 
 

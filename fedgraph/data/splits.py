@@ -20,6 +20,14 @@ Shares = Annotated[tuple[NonNegative, ...], AfterValidator(_whole)]
 DEFAULT_SHARES = (0.6, 0.2, 0.2)
 EVENT_SHARES = (0.7, 0.15, 0.15)  # of edges that are split by time
 
+# The flags that users' names of parts stand for.
+PARTS = {
+    **dict.fromkeys(("train", "training"), SPLITS["train"]),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), SPLITS["val"]),
+    **dict.fromkeys(("test", "testing"), SPLITS["test"]),
+    **dict.fromkeys(("none", "unlabeled", "unlabelled", "predict"), 0),
+}
+
 
 def labelled(labels: np.ndarray) -> np.ndarray:
     return labels >= 0 if labels.ndim == 1 else ~np.isnan(labels).all(axis=1)

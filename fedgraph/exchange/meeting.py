@@ -8,28 +8,43 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from fedgraph.data.tables.offers import answer_offer, make_offer, read_answer, read_offer
+from fedgraph.data.tables.offers import answer_offer, listed_with, make_offer, offered_edges, read_answer, read_offer
+from fedgraph.data.tables.pending import Pending
 from fedgraph.errors import FedgraphError
 from fedgraph.exchange import ACTIVATIONS, AGGREGATES, FEATURES
+from fedgraph.exchange.gate import Gate
 from fedgraph.exchange.peers import Peers
 from fedgraph.exchange.services import Visit, service
 from fedgraph.graph.partition import Partition
+from fedgraph.graph.schema import TIME
 from fedgraph.transport.wire import Packet, WireError
 
 Arrays = dict[str, np.ndarray]
 
 MEET = "meet"
 
+EDGE_FEATURES = "edge features"
+
 _ANSWER = "unknown"
+
+
+def _offer(imported: Partition, peer: str, gate: Gate) -> Arrays:
+    edges = Pending.of(imported).schema.edges
+    for way, _, near, _ in listed_with(imported, peer):
+        part = edges[way.edge_type]
+        columns = ["id", *[TIME] * bool(part.columns.time), *[EDGE_FEATURES] * bool(part.features)]
+        gate.disclose_rows(MEET, peer, way.near_type, np.unique(near), columns)
+    return make_offer(imported, peer)
 
 
 @service(MEET, FEATURES, ACTIVATIONS, AGGREGATES)
 def _serve(visit: Visit, request: Packet) -> Packet:
     imported, peer = visit.stored, visit.peer
     try:
-        return Packet({}, answer_offer(imported, peer, request.arrays) | make_offer(imported, peer))
+        answer = answer_offer(imported, peer, request.arrays, visit.gate.policy.confirm_ids)
     except FedgraphError as error:
         raise WireError(str(error)) from None
+    return Packet({}, answer | _offer(imported, peer, visit.gate))
 
 
 def offer_and_answer(reply: Arrays) -> tuple[Arrays, Arrays]:
@@ -39,13 +54,13 @@ def offer_and_answer(reply: Arrays) -> tuple[Arrays, Arrays]:
 
 def meet(imported: Partition, others: Iterable[str], peers: Peers) -> dict[str, Arrays]:
     """The reply of each peer that is not skipped."""
-    offers = {peer: make_offer(imported, peer) for peer in others}
+    offers = {peer: _offer(imported, peer, peers.gate) for peer in others}
     calls = {peer: peers.start(peer, Packet({"kind": MEET}, offer)) for peer, offer in offers.items()}
     replies = {}
     for peer, call in calls.items():
         if (reply := peers.finish(call, lambda packet: packet.arrays)) is not None:
             offer, answer = offer_and_answer(reply)
             read_offer(imported, peer, offer)
-            read_answer(peer, answer, len(offers[peer]["keys"]))
+            read_answer(peer, answer, offered_edges(offers[peer]))
             replies[peer] = reply
     return replies

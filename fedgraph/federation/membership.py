@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fedgraph.data.tables.joining import join
-from fedgraph.data.tables.offers import listed_with
-from fedgraph.data.tables.pending import Pending
+from fedgraph.data.tables.offers import nodes_listed_with
 from fedgraph.errors import InputError
 from fedgraph.exchange.meeting import Arrays, meet, offer_and_answer
 from fedgraph.exchange.peers import Peers
@@ -18,7 +17,7 @@ from fedgraph.federation.stored import group, grouped, load_arrays, save_arrays
 from fedgraph.files import make_folder
 from fedgraph.graph.columns import spec_of
 from fedgraph.graph.partition import Partition
-from fedgraph.graph.schema import NODE, UNRESOLVED
+from fedgraph.graph.schema import UNRESOLVED
 from fedgraph.settings import Natural, Settings, parse
 
 log = logging.getLogger(__name__)
@@ -36,6 +35,7 @@ class _Terms(Settings):
     seed: Natural
     met: tuple[str, ...]
     missed: tuple[str, ...]
+    confirm_ids: bool = True
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,9 @@ class Membership:
 
 
 def _digest(imported: Partition) -> str:
-    digest = hashlib.sha256(imported.nodes[NODE].book.keys.data)
+    digest = hashlib.sha256()
+    for nodes in imported.nodes.values():
+        digest.update(nodes.book.keys.tobytes())
     for name in sorted(imported.pending):
         digest.update(imported.pending[name].tobytes())
     return digest.hexdigest()
@@ -55,15 +57,17 @@ def _digest(imported: Partition) -> str:
 def _build(imported: Partition, terms: _Terms, replies: dict[str, Arrays]) -> Membership:
     parts = {peer: offer_and_answer(reply) for peer, reply in replies.items()}
     offers, answers = ({peer: pair[i] for peer, pair in parts.items()} for i in (0, 1))
-    joined = join(imported, terms.joint.clients, offers, answers, terms.joint.encoding, terms.seed)
-    partition, nodes, pending = joined.partition, joined.partition.nodes[NODE], Pending.of(imported)
-    unresolved = np.zeros(nodes.own, bool)
-    for peer in terms.missed:
-        unresolved[pending.near[listed_with(pending, peer)]] = True
-    schema = replace(partition.schema, nodes={NODE: partition.schema.nodes[NODE] | {UNRESOLVED: spec_of(unresolved)}})
-    nodes = replace(nodes, columns=nodes.columns | {UNRESOLVED: unresolved})
+    joined = join(imported, terms.joint.clients, offers, answers, terms.joint.encoding, terms.seed, terms.confirm_ids)
+    partition, missed = joined.partition, [nodes_listed_with(imported, peer) for peer in terms.missed]
+    nodes, specs = {}, {}
+    for name, part in partition.nodes.items():
+        unresolved = np.zeros(part.own, bool)
+        for listed in missed:
+            unresolved[listed[name]] = True
+        nodes[name] = replace(part, columns=part.columns | {UNRESOLVED: unresolved})
+        specs[name] = partition.schema.nodes[name] | {UNRESOLVED: spec_of(unresolved)}
     counts = {peer: asdict(found) for peer, found in joined.counts.items()}
-    return Membership(terms.run, replace(partition, schema=schema, nodes={NODE: nodes}), counts)
+    return Membership(terms.run, replace(partition, schema=replace(partition.schema, nodes=specs), nodes=nodes), counts)
 
 
 def resolve(
@@ -73,7 +77,15 @@ def resolve(
     others = [name for name in joint.clients if name != imported.name] if peers else []
     replies = meet(imported, others, peers) if peers else {}
     missed = tuple(name for name in others if name not in replies)
-    terms = _Terms(run=run, tables=_digest(imported), joint=joint, seed=seed, met=tuple(replies), missed=missed)
+    terms = _Terms(
+        run=run,
+        tables=_digest(imported),
+        joint=joint,
+        seed=seed,
+        met=tuple(replies),
+        missed=missed,
+        confirm_ids=peers is None or peers.gate.policy.confirm_ids,
+    )
     membership = _build(imported, terms, replies)
     if folder is not None:
         make_folder(folder)

@@ -6,7 +6,10 @@ import yaml
 from fedgraph.data import sources
 from fedgraph.graph.schema import EDGE, FEATURES, NODE
 
-DEFAULTS = yaml.safe_load((Path(__file__).parents[2] / "conf/data/tables.yaml").read_text()) | {"owner": None}
+DEFAULTS = yaml.safe_load((Path(__file__).parents[2] / "conf/data/tables.yaml").read_text()) | {
+    "owner": None,
+    "task": None,
+}
 
 
 def tables(folder, nodes, edges, **settings):

@@ -7,7 +7,7 @@ from fedgraph.data.tables.building import encode_tables
 from fedgraph.data.tables.drafting import draft_schema
 from fedgraph.data.tables.importing import import_tables
 from fedgraph.data.tables.joining import PeerCounts, join, join_all, pooled_encoding, scaling_sums
-from fedgraph.data.tables.offers import answer_offer, make_offer
+from fedgraph.data.tables.offers import answer_offer, make_offer, nodes_listed_with
 from fedgraph.data.tables.schema import schema_of
 from fedgraph.errors import InputError, RunError
 from fedgraph.graph.partitioners import partitioners
@@ -127,7 +127,7 @@ def test_what_cannot_be_resolved_is_counted(pair):
         "c": PeerCounts(listed=1, unresolved=1),
     }
     ids = joined.partition.nodes[NODE].book.ids.tolist()
-    assert [ids[i] for i in joined.affected] == ["2"]
+    assert [ids[i] for i in nodes_listed_with(pair[0], "c")[NODE]] == ["2"]
     assert joined.partition.edges_by_owner().tolist() == [2, 3]
     assert schema_of(joined.partition.schema.encoding).features[0].mean == 5
 
@@ -142,13 +142,13 @@ def test_a_silent_peer_leaves_the_local_graph(pair):
 @pytest.mark.parametrize(
     "change",
     [
-        {"ends": np.array([0, 1, 99])},
-        {"ends": np.array([0, -1, 0])},
-        {"ids_indptr": np.array([0, 2**40, 2])},
-        {"ids": np.array([0xC3, 0xA9], np.uint8)},
-        {"keys": np.zeros(3)},
-        {"tags": np.zeros(2, np.int64)},
-        {"times": np.full(3, np.nan)},
+        {"out0.ends": np.array([0, 1, 99])},
+        {"out0.ends": np.array([0, -1, 0])},
+        {"out0.ids_indptr": np.array([0, 2**40, 2])},
+        {"out0.ids": np.array([0xC3, 0xA9], np.uint8)},
+        {"out0.keys": np.zeros(3)},
+        {"out0.tag": np.zeros(2, np.int64)},
+        {"edge_ids": np.zeros(2, np.int8)},
         {"more": np.zeros(1)},
     ],
 )

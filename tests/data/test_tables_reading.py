@@ -10,7 +10,8 @@ import pytest
 
 from fedgraph.data.tables.building import encode_tables
 from fedgraph.data.tables.drafting import draft_schema
-from fedgraph.data.tables.schema import load_schema, save_schema, schema_of
+from fedgraph.data.tables.schema import schema_of
+from fedgraph.data.tables.schema_file import load_schema, save_schema
 from fedgraph.errors import InputError
 from fedgraph.graph.schema import EDGE, LABEL, NODE, SPLIT, TIME
 from tests.data.tables_support import features, pairs, tables
@@ -121,7 +122,7 @@ def test_settings_resolve_doubt_and_drops_are_counted(tmp_path, caplog):
 def test_ids_stay_as_given_and_nodes_without_a_table_get_degrees(tmp_path):
     graph = tables(tmp_path, None, "from,to\n007,7\nNA,7\n007,7\n", directed=True).load(0)
     assert pairs(graph) == [("007", "7"), ("NA", "7")]
-    np.testing.assert_allclose(features(graph)[:, 1], np.log1p([0, 0, 2]))
+    np.testing.assert_allclose(features(graph)[:, 1], np.log1p([1, 1, 2]))
 
 
 def test_headers_are_told_by_node_ids_and_known_names(tmp_path):

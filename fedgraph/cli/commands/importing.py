@@ -8,7 +8,8 @@ from fedgraph.cli.jobs import Job
 from fedgraph.data import Source, sources
 from fedgraph.data.tables import Tables
 from fedgraph.data.tables.importing import import_tables
-from fedgraph.data.tables.schema import TableSchema, load_schema, schema_of
+from fedgraph.data.tables.schema import TableSchema, schema_of
+from fedgraph.data.tables.schema_file import load_schema
 from fedgraph.errors import InputError
 from fedgraph.files import folder_name
 from fedgraph.graph.storage import MANIFEST, save_partition

@@ -6,7 +6,7 @@ from fedgraph.cli.commands.importing import TableCommand
 from fedgraph.cli.jobs import Job
 from fedgraph.data.tables.drafting import draft_schema
 from fedgraph.data.tables.merging import merge_schemas
-from fedgraph.data.tables.schema import load_schema, save_schema
+from fedgraph.data.tables.schema_file import load_schema, save_schema
 from fedgraph.errors import InputError
 from fedgraph.settings import pick
 
@@ -24,7 +24,7 @@ def run(job: Job) -> None:
     if drafting + bool(settings.merge) + bool(settings.run) != 1 or (drafting and not settings.tables().edges):
         raise InputError("Give one of: tables to draft from (data.nodes= data.edges=), merge=[FILE,...], or run=.")
     if settings.scaling and not drafting:
-        raise InputError("scaling=true takes the means and scales of tables, so it needs data.nodes=.")
+        raise InputError("scaling=true takes the means and scales of tables, so it needs data.edges=.")
     if drafting and settings.tables().schema is not None:
         raise InputError("A draft comes from the tables alone. Leave data.schema out; merge= unites two schemas.")
     if (out := Path(settings.out).expanduser()).is_dir():
@@ -41,5 +41,5 @@ def run(job: Job) -> None:
     log.info(
         "Wrote %s, with %d feature columns. It shows every category and class: read it before you share it.",
         out,
-        len(schema.features),
+        sum(len(part.features) for part in schema.parts.values()),
     )

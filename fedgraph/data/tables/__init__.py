@@ -1,5 +1,6 @@
 """Users' own node and edge tables. Only the modules that read files import polars."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 from fedgraph.data import Source, sources
@@ -8,33 +9,45 @@ from fedgraph.data.tables.schema import FeatureType, IdScope, LabelKind
 from fedgraph.graph.graph import Graph
 from fedgraph.settings import Count
 
+Names = str | tuple[str, ...]
+ByType = str | dict[str, str] | None
+
 
 @sources.register("tables")
 class Tables(Source):
     """The settings of `data=tables`, which conf/data/tables.yaml describes."""
 
-    nodes: str | None
-    edges: str
+    nodes: str | dict[str, str] | None
+    edges: str | dict[str, str]
     schema: str | None
+    task: str | None = None
 
-    id: str | None
-    label: str | tuple[str, ...] | None
+    id: ByType
+    label: Names | dict[str, Names] | None
     owner: str | None
-    time: str | None
-    source: str | None
-    target: str | None
+    time: ByType
+    source: ByType
+    target: ByType
     source_owner: str | None
     target_owner: str | None
     edge_id: str | None
+    weight: str | None = None
 
-    features: str | tuple[str, ...] | None
-    exclude: str | tuple[str, ...]
+    node_type: str | None = None
+    edge_type: str | None = None
+    source_type: ByType = None
+    target_type: ByType = None
+
+    features: Names | None
+    edge_features: Names | None = None
+    exclude: Names
     types: dict[str, FeatureType] | None
     label_kind: LabelKind | None
     split: Shares | str | None
     directed: bool | None
+    reverse: bool | None = None
     ids: IdScope | None
-    nulls: str | tuple[str, ...] | None
+    nulls: Names | None
 
     repeated_ids: Literal["error", "drop"]
     unknown_nodes: Literal["error", "drop"]
@@ -53,6 +66,8 @@ class Tables(Source):
         return read_graph(self, seed)
 
 
-def listed(setting: str | tuple[str, ...] | None) -> tuple[str, ...]:
-    """A setting that takes one value or a list, as a list."""
+def listed(setting: Names | Mapping[str, Names] | None) -> tuple[str, ...]:
+    """A setting that takes one value, a list, or either for each type, as a list."""
+    if isinstance(setting, Mapping):
+        return tuple(name for value in setting.values() for name in listed(value))
     return (setting,) if isinstance(setting, str) else setting or ()

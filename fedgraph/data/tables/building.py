@@ -1,45 +1,23 @@
 """From one set of tables to a whole graph."""
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from fedgraph.data.preparation import labelled, random_split
 from fedgraph.data.tables import Tables, listed
-from fedgraph.data.tables.dates import times
-from fedgraph.data.tables.drafting import draft
-from fedgraph.data.tables.ends import (
-    distinct_ends,
-    distinct_links,
-    known_links,
-    locate,
-    read_ends,
-    require_one_owner_an_id,
-)
-from fedgraph.data.tables.features import describe_features, read_features
+from fedgraph.data.tables.drafting import ALL, draft
+from fedgraph.data.tables.encoding import encode
+from fedgraph.data.tables.ends import distinct_ends, ends_of, locate, read_ends
 from fedgraph.data.tables.inputs import Inputs, read_inputs
-from fedgraph.data.tables.labels import describe_labels, given_split, read_labels
 from fedgraph.data.tables.layout import fold
-from fedgraph.data.tables.scaling import node_inputs, structural_inputs, sums_of, with_scaling
-from fedgraph.data.tables.schema import TableSchema, load_schema, schema_of
+from fedgraph.data.tables.listing import known_rows, no_links, read_links
+from fedgraph.data.tables.owning import check_unowned, give_owners, owners_wanted
+from fedgraph.data.tables.schema import TableSchema, schema_of
+from fedgraph.data.tables.schema_file import load_schema
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import Text
-from fedgraph.graph.graph import Edges, Graph, Nodes
-from fedgraph.graph.keys import node_keys
-from fedgraph.graph.schema import EDGE, FEATURES, LABEL, NODE, OWNER, SPLIT, TIME, Target
-
-log = logging.getLogger(__name__)
-
-
-class Encoded(NamedTuple):
-    """A graph, its nodes' unscaled numbers, and whether its split was drawn from the seed."""
-
-    graph: Graph
-    numbers: np.ndarray
-    drawn: bool
+from fedgraph.graph.graph import Graph, Nodes
+from fedgraph.graph.schema import OWNER
 
 
 def read_graph(options: Tables, seed: int) -> Graph:
@@ -64,85 +42,71 @@ def given_schema(options: Tables, schema: TableSchema | None = None) -> TableSch
         schema = load_schema(Path(options.schema))
     if schema is None:
         return None
-    types = {fold(feature.column): feature.type for feature in schema.features}
-    roles = schema.columns
+    parts, roles = schema.parts.values(), [part.columns for part in schema.parts.values()]
+    types = {fold(feature.column): feature.type for part in parts for feature in part.features}
+    of_edges = {fold(feature.column) for part in schema.edges.values() for feature in part.features}
+    of_nodes = {fold(feature.column) for part in schema.nodes.values() for feature in part.features}
+    edge_features = listed(options.edge_features)
     agrees = {
-        "features": set(map(fold, listed(options.features))) == set(types),
+        "features": set(map(fold, listed(options.features)))
+        == (set(types) if options.edge_features is None else of_nodes),
+        "edge_features": bool(of_edges) if edge_features == (ALL,) else set(map(fold, edge_features)) == of_edges,
         "exclude": not types.keys() & set(map(fold, listed(options.exclude))),
         "types": all(types.get(fold(name)) == kind for name, kind in (options.types or {}).items()),
         "label": schema.label is not None,
         "label_kind": schema.label is not None and schema.label.kind == options.label_kind,
-        "split": isinstance(options.split, str) or (options.split == schema.shares and not roles.split),
-        "time": bool(roles.node_time or roles.edge_time),
+        "split": bool(any(one.split for one in roles) or any(part.columns.label for part in schema.nodes.values()))
+        if isinstance(options.split, str)
+        else options.split == schema.shares and not any(one.split for one in roles),
+        "time": any(one.time for one in roles),
+        "weight": any(one.weight for one in roles),
         "directed": options.directed == schema.directed,
+        "reverse": options.reverse == schema.reverse,
         "ids": options.ids == schema.ids,
         "nulls": set(listed(options.nulls)) == set(schema.nulls),
     }
     for name, agreed in agrees.items():
         if getattr(options, name) is not None and not agreed:
             raise InputError(f"data.{name} contradicts the schema. Leave it out, or change the schema.")
-    if options.nodes is None and (schema.features or schema.label):
+    if options.nodes is None and all(part.features or part.columns.label for part in schema.nodes.values()):
         raise InputError("The schema has features or labels, so it needs a node table. Set data.nodes.")
     return schema
+
+
+def from_ends(node_type: str, inputs: Inputs, schema: TableSchema) -> bool:
+    """Whether the nodes of a type with no sheet are the edges' ends. Otherwise there are none of them here."""
+    part = schema.nodes[node_type]
+    return not (part.features or part.columns.label or (part.columns.id and inputs.nodes))
 
 
 def _whole(options: Tables, schema: TableSchema | None, seed: int, *, scoring: bool) -> Graph:
     inputs = read_inputs(options, schema)
     schema = schema or draft([inputs])
-    ends = read_ends(inputs)
-    ids, owners = distinct_ends(list(ends)) if inputs.ids is None else (inputs.ids, inputs.owners)
-    if not len(ids):
-        raise InputError(f"{inputs.edges.path} holds no edges, and there is no node table. Set data.nodes.")
-    if owners is None and (options.source_owner or options.target_owner):
-        raise InputError("The edges name owners, but the nodes do not. Set data.owner or partition.column.")
-    if owners is None and schema.ids != "global":
-        require_one_owner_an_id(inputs, ends)
-    links = known_links(inputs, schema, ends, [locate(inputs, end, ids, owners) for end in ends])
-    edges = distinct_links(inputs, schema, links, len(ids)).edges(schema.directed)
-    return encode(inputs, schema, ids, owners, edges, seed, scoring=scoring).graph
-
-
-def encode(
-    inputs: Inputs,
-    schema: TableSchema,
-    ids: Text,
-    owners: Text | None,
-    edges: Edges,
-    seed: int,
-    *,
-    scoring: bool,
-) -> Encoded:
-    """Give the nodes their columns. Scaling that the schema lacks comes from these nodes."""
-    table, roles = inputs.nodes, inputs.roles
-    nodes = Nodes(ids, {}, owners if schema.ids == "per_owner" else None)
-    numbers, drawn, target, when = np.empty((len(ids), 0)), False, None, None
-    kind = "directed" if schema.directed else "each undirected edge counted both ways"
-    log.info("Graph: %d nodes, %d edges (%s).", len(ids), len(edges), kind)
-    describe_features(schema)
-    if table is not None and schema.features:
-        unscaled = read_features(table, schema)
-        numbers = unscaled.numbers
-        schema = schema if schema.scaled else with_scaling(schema, sums_of(numbers))
-        nodes.columns[FEATURES] = node_inputs(unscaled, schema)
-    else:
-        nodes.columns[FEATURES] = structural_inputs(np.bincount(edges.targets, minlength=len(ids)))
-    if table is not None and schema.columns.node_time:
-        when = times(table, roles.node_time, schema.nulls) if roles.node_time else None
-        nodes.columns[TIME] = np.full(len(ids), np.nan) if when is None else when
-    if schema.label is None:
-        log.info("There is no label column; data.label names one.")
-    else:
-        target = Target(node_type=NODE, kind=schema.label.kind, names=schema.label.names)
-        labels = read_labels(inputs, schema, scoring=scoring)
-        flags = given_split(inputs, schema, labels, when, scoring=scoring)
-        how = f"by the column {roles.split or roles.node_time}"
-        if flags is None:
-            flags = random_split(node_keys(NODE, ids, nodes.scopes), schema.shares, seed) * labelled(labels)
-            drawn, how = True, "at random"
-        nodes.columns |= {LABEL: labels, SPLIT: flags}
-        if not scoring:
-            describe_labels(schema, labels, flags, how)
-    if owners is not None:
-        nodes.columns[OWNER] = owners
-        nodes.owner_names = tuple(filter(None, (inputs.options.owner, roles.owner)))
-    return Encoded(Graph({NODE: nodes}, {EDGE: edges}, target, schema.encoding()), numbers, drawn)
+    ends, nodes, found = {name: read_ends(sheet) for name, sheet in inputs.edges.items()}, {}, {}
+    for name in schema.nodes:
+        if (sheet := inputs.nodes.get(name)) is not None and sheet.ids is not None:
+            found[name] = sheet.ids, sheet.owners
+        else:
+            found[name] = distinct_ends(ends_of(name, ends) if from_ends(name, inputs, schema) else [])
+        ids, owners = found[name]
+        if owners is None and not owners_wanted(inputs) and len(ids):
+            check_unowned(inputs, schema, ends_of(name, ends))
+        scopes = owners if schema.ids == "per_owner" else None
+        nodes[name] = Nodes(ids, {} if owners is None else {OWNER: owners}, scopes)
+    if not any(map(len, nodes.values())):
+        raise InputError(f"{listed(options.edges)[0]} holds no edges, and there is no node table. Set data.nodes.")
+    links = {name: no_links(part, schema) for name, part in schema.edges.items()}
+    for name, sheet in inputs.edges.items():
+        places = [locate(end, *found[of]) for of, end in zip(name[::2], ends[name], strict=True)]
+        known = known_rows(sheet, ends[name], places, options, "")
+        links[name] = read_links(name, sheet, schema, places, known, scoring=scoring)
+    if owners_wanted(inputs):
+        give_owners(nodes, ends, links)
+    if all(OWNER in one.columns or not len(one) for one in nodes.values()):
+        columns = [one.columns for one in inputs.sheets.values()]
+        names = [options.owner, *(one.owner for one in columns), *(one.source_owner for one in columns)]
+        for one in nodes.values():
+            one.columns.setdefault(OWNER, Text.of([]))
+            one.owner_names = tuple(dict.fromkeys(filter(None, names)))
+    del ends, found
+    return encode(inputs, schema, nodes, links, seed, scoring=scoring).graph

@@ -1,4 +1,4 @@
-"""A node table's feature columns, read as a schema says."""
+"""A table's feature columns, read as a schema says."""
 
 import logging
 
@@ -8,8 +8,10 @@ from scipy import sparse
 from fedgraph.data.tables import values
 from fedgraph.data.tables.dates import dates
 from fedgraph.data.tables.scaling import Unscaled
-from fedgraph.data.tables.schema import Feature, TableSchema
+from fedgraph.data.tables.schema import Feature, Part
+from fedgraph.data.tables.sheets import spelled
 from fedgraph.data.tables.table import Table, mask, some
+from fedgraph.graph.schema import EDGE, NODE
 
 log = logging.getLogger(__name__)
 
@@ -27,20 +29,20 @@ def read_values(kind: str, table: Table, column: str, nulls: tuple[str, ...]) ->
     return read.values
 
 
-def read_features(table: Table, schema: TableSchema) -> Unscaled:
+def read_features(table: Table, part: Part, nulls: tuple[str, ...]) -> Unscaled:
     """A category or token that the schema does not list sets no input, and is reported."""
-    numbers = np.empty((len(schema.numeric), len(table)))
+    numbers = np.empty((len(part.numeric), len(table)))
     rows, places = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
     width, done, gaps = 0, 0, []
-    for feature in schema.features:
+    for feature in part.features:
         column = table.require(feature.column, "a feature in the schema")
         if feature.values:
-            absent, found, at = _members(table, column, feature, schema.nulls)
+            absent, found, at = _members(table, column, feature, nulls)
             rows.append(found)
             places.append(width + at)
             width += len(feature.values)
         else:
-            read = read_values(feature.type, table, column, schema.nulls)
+            read = read_values(feature.type, table, column, nulls)
             absent = np.isnan(read)
             if feature.numeric:
                 numbers[done], done = read, done + 1
@@ -79,12 +81,18 @@ def _members(
     return mask(cells.is_null()), rows[~unseen], places[~unseen]
 
 
-def describe_features(schema: TableSchema) -> None:
+def no_features(part: Part) -> Unscaled:
+    """The features of a type that has no rows here."""
+    return Unscaled(np.empty((0, len(part.numeric))), sparse.csr_array((0, part.flag_count), dtype=np.float32))
+
+
+def describe_features(part: Part) -> None:
+    whose = {NODE: "Features", EDGE: "Edge features"}.get(part.type, f"{spelled(part.type)}: features")
     by_type: dict[str, list[str]] = {}
-    for feature in schema.features:
+    for feature in part.features:
         size = f" ({len(feature.values)})" if feature.values else ""
         by_type.setdefault(feature.type, []).append(feature.column + size)
     for kind, columns in by_type.items():
-        log.info("Features of type %s: %s.", kind, some(columns))
-    if not by_type:
-        log.info("There are no feature columns, so the features come from each node's degree.")
+        log.info("%s of type %s: %s.", whose, kind, some(columns))
+    if not by_type and isinstance(part.type, str):
+        log.info("%s: there are no columns, so they come from the edges.", whose)

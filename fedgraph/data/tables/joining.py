@@ -9,79 +9,59 @@ import hashlib
 import json
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedgraph.data.preparation import labelled, random_split
-from fedgraph.data.tables.links import Links
-from fedgraph.data.tables.offers import (
-    Arrays,
-    answer_offer,
-    keys_at,
-    listed_with,
-    make_offer,
-    read_answer,
-    read_offer,
-)
+from fedgraph.data.relations import has_timed_examples, structural_inputs
+from fedgraph.data.splits import labelled, random_split
+from fedgraph.data.tables.cut_edges import CutEdges
+from fedgraph.data.tables.cut_edges import PeerCounts as PeerCounts
+from fedgraph.data.tables.links import NUMBERS, Links, stored_edges
+from fedgraph.data.tables.offers import Arrays, answer_offer, listed_with, make_offer
 from fedgraph.data.tables.pending import Pending
-from fedgraph.data.tables.scaling import (
-    Unscaled,
-    flags_of,
-    node_inputs,
-    structural_inputs,
-    sums_of,
-    with_scaling,
-)
+from fedgraph.data.tables.scaling import Unscaled, flags_of, node_inputs, sums_of, with_scaling
 from fedgraph.data.tables.schema import TableSchema, schema_of
 from fedgraph.errors import InputError
 from fedgraph.graph.book import Book
-from fedgraph.graph.columns import Column, Text, concatenate, take
+from fedgraph.graph.columns import Text, take
 from fedgraph.graph.graph import Edges
 from fedgraph.graph.keys import key_order
 from fedgraph.graph.partition import EdgePart, NodePart, Partition, in_name_order
-from fedgraph.graph.schema import EDGE, FEATURES, LABEL, NODE, SPLIT, TIME
-from fedgraph.kernels.segments import offsets, segment_ids
+from fedgraph.graph.schema import FEATURES, LABEL, SPLIT, EdgeType
+from fedgraph.kernels.segments import offsets
 
 log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class PeerCounts:
-    """Cut edges with one peer, as rows: an undirected edge counts once."""
-
-    listed: int = 0  # by this owner
-    shared: int = 0  # listed by both
-    learned: int = 0  # listed by the peer alone
-    unknown_there: int = 0  # listed by this owner, to a node that the peer does not have
-    unknown_here: int = 0  # listed by the peer, to a node that this owner does not have
-    unresolved: int = 0  # listed by this owner, but the peer is absent or did not answer
+# A cut edge's weight in the sums of its target's owner. It tells only where no source's owner lists any edge.
+_FAINT = 2.0**-30
 
 
 class Joined(NamedTuple):
-    """`affected` holds the local ids of the own nodes that have an unresolved edge."""
-
     partition: Partition
     counts: dict[str, PeerCounts]
-    affected: np.ndarray
-
-
-class _Cut(NamedTuple):
-    """Edges into own nodes. Sources index `ids` and `keys`, and targets are local ids."""
-
-    ids: Text
-    keys: np.ndarray
-    edges: Edges
 
 
 def scaling_sums(imported: Partition) -> np.ndarray:
     """float64 [3, numeric features]: this owner's counts, sums and sums of squares, to be added up.
 
-    Features that the schema scales already are zero, so nothing about them leaves.
+    So that an edge that both owners list counts once, a directed one counts at its source's owner, and an
+    undirected one half at each. Features that the schema scales already are zero, so nothing about them leaves.
     """
-    wanted = [feature.mean is None for feature in schema_of(imported.schema.encoding).numeric]
-    return sums_of(Pending.of(imported).numbers) * np.array(wanted, bool)
+    pending, sums = Pending.of(imported), [np.empty((3, 0))]
+    for name, part in pending.schema.parts.items():
+        if part.numeric and isinstance(name, EdgeType):
+            cut = pending.cut[name]
+            outgoing, share = (
+                cut.sources < imported.nodes[name.source].own,
+                0.5 if pending.schema.symmetric(name) else 1,
+            )
+            listed = share * sums_of(cut[NUMBERS][outgoing]) + _FAINT * sums_of(cut[NUMBERS][~outgoing])
+            sums.append(sums_of(pending.local[name][NUMBERS]) + listed)
+        elif part.numeric:
+            sums.append(sums_of(pending.numbers[str(name)]))
+    return np.hstack(sums) * np.array([feature.mean is None for feature in pending.schema.numeric], bool)
 
 
 def pooled_encoding(encoding: Mapping[str, Any], sums: Iterable[np.ndarray]) -> dict[str, Any]:
@@ -101,51 +81,58 @@ def join(
     answers: Mapping[str, Arrays],
     encoding: Mapping[str, Any],
     seed: int,
+    confirm: bool = True,
 ) -> Joined:
     """This owner's partition as `partition=column` would give it from the joined tables, with one halo hop.
 
     `offers[peer]` is what that peer offered, and `answers[peer]` its reply to this owner's offer. A peer
     that is missing from either, or from `clients`, shares no edges; those listed with it are counted as
     unresolved. `encoding` is `pooled_encoding`'s or a finished run's. `seed` draws a random split again.
+    `confirm` is what this owner gave `answer_offer`.
     """
     roster, pending = in_name_order(set(clients)), Pending.of(imported)
     if imported.name not in roster:
         raise InputError(f"{imported.name} is not among the clients of this run.")
     schema = _agreed(imported, encoding)
-    cuts, counts, affected = {}, {}, [np.empty(0, np.int64)]
+    cuts, counts = CutEdges(imported, pending, roster), {}
     for peer in in_name_order({*roster, *pending.peers.tolist()} - {imported.name}):
-        rows = listed_with(pending, peer)
         if peer in roster and peer in offers and peer in answers:
-            cuts[roster.index(peer)], found = _resolve(imported, schema, peer, rows, offers[peer], answers[peer])
+            found = cuts.add(peer, offers[peer], answers[peer], confirm)
         else:
-            found = PeerCounts(listed=len(rows), unresolved=len(rows))
-            affected.append(pending.near[rows])
+            listed = sum(len(one.rows) for one in listed_with(imported, peer, pending))
+            found = PeerCounts(listed=listed, unresolved=listed)
         if found != PeerCounts():
             counts[peer] = found
             _report(imported.name, peer, found)
 
-    book, edges = _structure(imported, roster.index(imported.name), cuts)
-    own = imported.nodes[NODE]
-    columns = dict(own.columns)
-    if schema.features:
-        inputs = columns[FEATURES]
-        assert not isinstance(inputs, Text)
-        columns[FEATURES] = node_inputs(Unscaled(pending.numbers, flags_of(inputs, schema)), schema)
-    else:
-        columns[FEATURES] = structural_inputs(np.diff(edges.indptr[: own.own + 1]))
-    if pending.drawn_split[0]:
-        columns[SPLIT] = random_split(own.book.keys, schema.shares, seed) * labelled(np.asarray(columns[LABEL]))
-    hops = (np.arange(len(book)) >= own.own).astype(np.uint8)
+    books = {name: cuts.book(name) for name in imported.nodes}
+    keys, inward = {name: book.keys for name, book in books.items()}, {}
+    for name, local in pending.local.items():
+        for edge_type, edges in stored_edges(Links.chain([local, *cuts.links[name]]), name, schema, keys, seed).items():
+            kept = Links(edges.sources, edges.targets, edges.columns)
+            kept = kept.where(edges.targets < imported.nodes[edge_type.target].own)
+            inward[edge_type] = Edges(kept.sources, kept.targets, kept.columns)
+    books, parts = _structure(imported, books, inward)
+    nodes = {}
+    for name, own in imported.nodes.items():
+        columns, part = dict(own.columns), schema.nodes[name]
+        if part.features:
+            inputs = columns[FEATURES]
+            assert not isinstance(inputs, Text)
+            columns[FEATURES] = node_inputs(Unscaled(pending.numbers[name], flags_of(inputs, part)), part)
+        else:
+            into = (np.diff(one.indptr[: own.own + 1]) for edge_type, one in parts.items() if edge_type.target == name)
+            degrees = sum(into, np.zeros(own.own, np.int64))
+            columns[FEATURES] = structural_inputs(degrees, timed=has_timed_examples(imported.schema))
+        if part.columns.label and pending.drawn_split[0]:
+            columns[SPLIT] = random_split(own.book.keys, schema.shares, seed) * labelled(np.asarray(columns[LABEL]))
+        hops = (np.arange(len(books[name])) >= own.own).astype(np.uint8)
+        nodes[name] = NodePart(books[name], hops, own.rows, columns)
+    mark = hashlib.sha256(json.dumps([roster, schema.plain()]).encode()).hexdigest()[:16]
     partition = Partition(
-        imported.name,
-        roster,
-        hashlib.sha256(json.dumps([roster, schema.plain()]).encode()).hexdigest()[:16],
-        1,
-        replace(imported.schema, encoding=schema.encoding()),
-        {NODE: NodePart(book, hops, own.rows, columns)},
-        {EDGE: edges},
+        imported.name, roster, mark, 1, replace(imported.schema, encoding=schema.encoding()), nodes, parts
     )
-    return Joined(partition, counts, np.unique(np.concatenate(affected)))
+    return Joined(partition, counts)
 
 
 def join_all(imported: Sequence[Partition], seed: int, encoding: Mapping[str, Any] | None = None) -> list[Joined]:
@@ -180,66 +167,36 @@ def _agreed(imported: Partition, encoding: Mapping[str, Any]) -> TableSchema:
     return schema
 
 
-def _resolve(
-    imported: Partition, schema: TableSchema, peer: str, rows: np.ndarray, offer: Arrays, answer: Arrays
-) -> tuple[_Cut, PeerCounts]:
-    pending, own = Pending.of(imported), imported.nodes[NODE].own
-    theirs, unknown = read_offer(imported, peer, offer), read_answer(peer, answer, len(rows))
-    found = imported.nodes[NODE].book.find(theirs.keys)
-    ours, known = rows[~unknown], found >= 0
-    named = _concatenate([take(pending.far_ids, pending.far[ours]), take(theirs.ids, theirs.ends[known])])
-    keys, firsts, far = np.unique(keys_at(imported, peer, named), return_index=True, return_inverse=True)
-    near = np.concatenate([pending.near[ours], found[known]])
-    outgoing = np.concatenate([pending.outgoing[ours], ~theirs.outgoing[known]])
-    timed = TIME in imported.edges[EDGE].columns
-    links = Links(
-        np.where(outgoing, near, own + far),
-        np.where(outgoing, own + far, near),
-        np.concatenate([pending.tags[ours], theirs.tags[known]]),
-        np.concatenate([pending.times[ours], theirs.times[known]]) if timed else None,
-    ).distinct(own + len(keys), schema.directed)
-    edges = links.edges(schema.directed)
-    inward = np.flatnonzero(edges.targets < own)
-    columns = {name: take(column, inward) for name, column in edges.columns.items()}
-    needed, sources = np.unique(edges.sources[inward] - own, return_inverse=True)
-    counts = PeerCounts(
-        listed=len(rows),
-        shared=len(near) - len(links.sources),
-        learned=len(links.sources) - len(ours),
-        unknown_there=int(unknown.sum()),
-        unknown_here=int((~known).sum()),
-    )
-    return _Cut(take(named, firsts[needed]), keys[needed], Edges(sources, edges.targets[inward], columns)), counts
-
-
-def _concatenate(texts: Sequence[Column]) -> Text:
-    merged = concatenate(texts)
-    assert isinstance(merged, Text)
-    return merged
-
-
-def _structure(imported: Partition, index: int, cuts: dict[int, _Cut]) -> tuple[Book, EdgePart]:
-    """Own nodes keep their local ids, and the halo follows them in key order."""
-    own, local = imported.nodes[NODE].book, imported.edges[EDGE]
-    sizes = np.array([len(own), *(len(cut.keys) for cut in cuts.values())])
-    keys = np.concatenate([own.keys, *(cut.keys for cut in cuts.values())])
-    ids = _concatenate([own.ids, *(cut.ids for cut in cuts.values())])
-    by_key = key_order(NODE, keys, ids)
-    order = np.concatenate([np.arange(len(own)), by_key[by_key >= len(own)]])
-    book = Book(keys[order], np.repeat([index, *cuts], sizes).astype(np.int32)[order], take(ids, order))
-
-    parts = [
-        Edges(local.sources, segment_ids(local.indptr), local.columns),
-        *(cut.edges for cut in cuts.values()),
-    ]
-    sources = np.concatenate([start + part.sources for start, part in zip(offsets(sizes), parts, strict=False)])
-    targets = np.concatenate([part.targets for part in parts]).astype(np.int64)
-    rows = np.argsort(targets * len(keys) + np.argsort(by_key)[sources], kind="stable")
-    columns: dict[str, Column] = {
-        name: np.concatenate([np.asarray(part.columns[name]) for part in parts])[rows] for name in local.columns
-    }
-    indptr = offsets(np.bincount(targets, minlength=len(keys)))
-    return book, EdgePart(indptr, np.argsort(order).astype(local.sources.dtype)[sources[rows]], rows, columns)
+def _structure(
+    imported: Partition, books: dict[str, Book], inward: dict[EdgeType, Edges]
+) -> tuple[dict[str, Book], dict[EdgeType, EdgePart]]:
+    """Own nodes keep their local ids, and the halo, which is the sources of `inward`, follows them in key order."""
+    ordered, local_ids, ranks = {}, {}, {}
+    for name, book in books.items():
+        own = imported.nodes[name].own
+        used = np.arange(len(book)) < own
+        for edge_type, edges in inward.items():
+            if edge_type.source == name:
+                used[edges.sources] = True
+        rows = np.flatnonzero(used)
+        by_key = rows[key_order(name, book.keys[rows], take(book.ids, rows))]
+        order = np.concatenate([np.arange(own), by_key[by_key >= own]])
+        ordered[name] = Book(book.keys[order], book.owners[order], take(book.ids, order))
+        local_ids[name], ranks[name] = np.zeros((2, len(book)), np.int64)
+        local_ids[name][order], ranks[name][by_key] = np.arange(len(order)), np.arange(len(order))
+    parts = {}
+    for edge_type, edges in inward.items():
+        source, _, target = edge_type
+        rows = np.argsort(
+            edges.targets.astype(np.int64) * len(books[source]) + ranks[source][edges.sources], kind="stable"
+        )
+        parts[edge_type] = EdgePart(
+            offsets(np.bincount(edges.targets, minlength=len(ordered[target]))),
+            local_ids[source].astype(imported.edges[edge_type].sources.dtype)[edges.sources[rows]],
+            rows,
+            {name: take(column, rows) for name, column in edges.columns.items()},
+        )
+    return ordered, parts
 
 
 def _report(name: str, peer: str, counts: PeerCounts) -> None:

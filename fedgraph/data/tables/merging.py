@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from fedgraph.data.tables.drafting import note_look_alikes
+from fedgraph.data.tables.guessing import note_look_alikes
 from fedgraph.data.tables.layout import fold
-from fedgraph.data.tables.schema import Feature, Label, TableSchema
+from fedgraph.data.tables.schema import Feature, Label, Part, TableSchema
+from fedgraph.data.tables.sheets import spelled
 from fedgraph.errors import InputError
 from fedgraph.graph.partition import in_name_order
 
@@ -57,23 +58,49 @@ def _label(ours: Label | None, theirs: Label | None) -> Label | None:
     return ours
 
 
+def _part(ours: Part | None, theirs: Part | None) -> Part:
+    """An owner that has no table of a type of node takes the other's."""
+    tabled = [one for one in (ours, theirs) if one and (one.columns.id or one.columns.source or one.features)]
+    if len(tabled) < 2:
+        return next(filter(None, (*tabled, ours, theirs)))
+    ours, theirs = tabled
+    others = {fold(feature.column): feature for feature in theirs.features}
+    if odd := sorted({fold(feature.column) for feature in ours.features} ^ others.keys()):
+        setting = "data.features" if isinstance(ours.type, str) else "data.edge_features"
+        raise InputError(f"Only some drafts have the feature {odd[0]}. Draft them again with the same {setting}.")
+    for role in ("time", "weight") if not isinstance(ours.type, str) else ():
+        if bool(getattr(ours.columns, role)) != bool(getattr(theirs.columns, role)):
+            raise _disagreement(
+                f"the edges' {role}", getattr(ours.columns, role), getattr(theirs.columns, role), f"data.{role}"
+            )
+    lacking = ["label", "source_owner", "target_owner", *([] if ours.columns.label else ["split", "id"])]
+    return replace(
+        ours,
+        columns=ours.columns.filled_from(theirs.columns, lacking),
+        features=tuple(_feature(feature, others[fold(feature.column)]) for feature in ours.features),
+    )
+
+
 def merge_schemas(ours: TableSchema, theirs: TableSchema) -> TableSchema:
-    """Categories, tokens and classes are united. Column names, shares and time cuts are the first draft's.
+    """Types, categories, tokens and classes are united. Column names, shares and time cuts are the first draft's.
 
     The label and the owners of an edge's ends come from the second where the first has none.
     """
-    others = {fold(feature.column): feature for feature in theirs.features}
-    if odd := sorted({fold(feature.column) for feature in ours.features} ^ others.keys()):
-        raise InputError(f"Only some drafts have the feature {odd[0]}. Draft them again with the same data.features.")
+    if bool(ours.types) != bool(theirs.types):
+        raise InputError("Only some drafts have types of node or edge. Draft them again, each with its types' names.")
+    if ours.labelled and theirs.labelled and ours.labelled.type != theirs.labelled.type:
+        raise _disagreement("what has labels", spelled(ours.labelled.type), spelled(theirs.labelled.type), "data.label")
+    parts = [_part(ours.parts.get(kind), theirs.parts.get(kind)) for kind in ours.parts | theirs.parts]
     for name in ("directed", "ids"):
         if getattr(ours, name) != getattr(theirs, name):
             raise _disagreement(name, getattr(ours, name), getattr(theirs, name), f"data.{name}")
-    lacking = (role for role in ("label", "source_owner", "target_owner") if not getattr(ours.columns, role))
-    return replace(
-        ours,
-        columns=replace(ours.columns, **{role: getattr(theirs.columns, role) for role in lacking}),
-        time_cuts=ours.time_cuts if ours.label or not ours.columns.node_time else theirs.time_cuts,
+    leading = theirs if theirs.label and not ours.label else ours
+    timed = any(part.columns.time and part.columns.label for part in parts if isinstance(part.type, str))
+    return ours.with_parts(
+        parts,
+        reverse=ours.reverse or theirs.reverse if ours.types else leading.reverse,
+        time_cuts=leading.time_cuts if timed else None,
+        edge_time_cuts=leading.edge_time_cuts or ours.edge_time_cuts or theirs.edge_time_cuts,
         label=_label(ours.label, theirs.label),
-        features=tuple(_feature(feature, others[fold(feature.column)]) for feature in ours.features),
         nulls=tuple(dict.fromkeys(ours.nulls + theirs.nulls)),
     )

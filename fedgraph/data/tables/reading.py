@@ -7,11 +7,11 @@ import re
 from collections import Counter
 from itertools import zip_longest
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import polars as pl
 
-from fedgraph.data.tables import Tables
 from fedgraph.data.tables.decoding import read_bytes, to_utf8
 from fedgraph.data.tables.layout import SEPARATORS, Hints, Layout, detect
 from fedgraph.data.tables.table import Table, mask, some
@@ -24,7 +24,18 @@ _INDEX = re.compile(r"Unnamed: \d+")  # what pandas calls a column with no name
 _FOOTER = re.compile(r"(?i)(grand )?totals?:?|sum|(total:? )?\(?\d+ (rows?|records?)\b.*|# .*")
 
 
-def read_table(file: str, setting: str, options: Tables, hints: Hints) -> Table:
+class Spelling(Protocol):
+    """The user's settings for how a file is written."""
+
+    @property
+    def encoding(self) -> str | None: ...
+    @property
+    def decimal(self) -> str | None: ...
+    @property
+    def dates(self) -> str | None: ...
+
+
+def read_table(file: str, setting: str, options: Spelling, hints: Hints) -> Table:
     path = Path(file).expanduser()
     data = read_bytes(path, setting)
     if data.startswith(b"PAR1") and (data.endswith(b"PAR1") or b"\0" in data):
