@@ -10,13 +10,14 @@ import numpy as np
 
 from fedgraph.data.tables.offers import answer_offer, listed_with, make_offer, offered_edges, read_answer, read_offer
 from fedgraph.data.tables.pending import Pending
-from fedgraph.errors import FedgraphError
+from fedgraph.errors import FedgraphError, InputError
 from fedgraph.exchange import ACTIVATIONS, AGGREGATES, FEATURES
 from fedgraph.exchange.gate import Gate
 from fedgraph.exchange.peers import Peers
 from fedgraph.exchange.services import Visit, service
 from fedgraph.graph.partition import Partition
-from fedgraph.graph.schema import TIME
+from fedgraph.graph.schema import TIME, WEIGHT
+from fedgraph.transport.channel import CallError
 from fedgraph.transport.wire import Packet, WireError
 
 Arrays = dict[str, np.ndarray]
@@ -30,9 +31,11 @@ _ANSWER = "unknown"
 
 def _offer(imported: Partition, peer: str, gate: Gate) -> Arrays:
     edges = Pending.of(imported).schema.edges
-    for way, _, near, _ in listed_with(imported, peer):
+    # The gate lets nothing go to a peer that the policy excludes.
+    for way, _, near, _ in listed_with(imported, peer) if gate.policy.admits("peers", peer) else ():
         part = edges[way.edge_type]
-        columns = ["id", *[TIME] * bool(part.columns.time), *[EDGE_FEATURES] * bool(part.features)]
+        shown = {"id": True, TIME: part.columns.time, WEIGHT: part.columns.weight, EDGE_FEATURES: part.features}
+        columns = [name for name, there in shown.items() if there]
         gate.disclose_rows(MEET, peer, way.near_type, np.unique(near), columns)
     return make_offer(imported, peer)
 
@@ -54,7 +57,10 @@ def offer_and_answer(reply: Arrays) -> tuple[Arrays, Arrays]:
 
 def meet(imported: Partition, others: Iterable[str], peers: Peers) -> dict[str, Arrays]:
     """The reply of each peer that is not skipped."""
-    offers = {peer: _offer(imported, peer, peers.gate) for peer in others}
+    try:
+        offers = {peer: _offer(imported, peer, peers._gate) for peer in others}
+    except CallError as error:
+        raise InputError(f"{error}, so it cannot list its cut edges. Loosen that, or import without them.") from None
     calls = {peer: peers.start(peer, Packet({"kind": MEET}, offer)) for peer, offer in offers.items()}
     replies = {}
     for peer, call in calls.items():

@@ -12,15 +12,28 @@ DEFAULTS = yaml.safe_load((Path(__file__).parents[2] / "conf/data/tables.yaml").
 }
 
 
+def _saved(path, content):
+    if isinstance(content, dict):
+        return {name: _saved(path.with_stem(name), one) for name, one in content.items()}
+    if isinstance(content, str | bytes):
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return str(path)
+    return content and str(content)
+
+
 def tables(folder, nodes, edges, **settings):
-    """The settings of data=tables for these contents, which are text, bytes or the path of a file."""
+    """The settings of data=tables for these contents: text, bytes, the path of a file, or such by type."""
     folder.mkdir(exist_ok=True)
-    for name, content in {"nodes": nodes, "edges": edges}.items():
-        if isinstance(content, str | bytes):
-            (folder / f"{name}.csv").write_bytes(content.encode() if isinstance(content, str) else content)
-            content = folder / f"{name}.csv"
-        settings[name] = content and str(content)
-    return sources.parse(DEFAULTS | settings)
+    files = {"nodes": _saved(folder / "nodes.csv", nodes), "edges": _saved(folder / "edges.csv", edges)}
+    return sources.parse(DEFAULTS | settings | files)
+
+
+def edge_rows(graph, edge_type, *columns):
+    """Each edge's two ids and its values in `columns`, sorted."""
+    edges = graph.edges[edge_type]
+    sources, targets = (np.array(graph.nodes[name].ids.tolist()) for name in edge_type[::2])
+    ends = sources[edges.sources].tolist(), targets[edges.targets].tolist()
+    return sorted(zip(*ends, *(edges.columns[name].tolist() for name in columns), strict=True))
 
 
 def features(holder):
@@ -29,5 +42,4 @@ def features(holder):
 
 
 def pairs(graph):
-    ids, edges = graph.nodes[NODE].ids.tolist(), graph.edges[EDGE]
-    return sorted((ids[a], ids[b]) for a, b in zip(edges.sources, edges.targets, strict=True))
+    return edge_rows(graph, EDGE)

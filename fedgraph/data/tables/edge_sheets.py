@@ -118,7 +118,7 @@ def _with_ends(
             end: [*(word + suffix for suffix in (*END_SUFFIXES, *ids) for word in words)],
             f"{end}_owner": [name for kind in kinds for word in words for name in (word + kind, kind + word)],
         }
-        if named_type and (named_type in nodes or not table.find(named_type)):
+        if named_type and not (table.find(named_type) and fold(named_type).endswith(("type", "kind"))):
             guesses[end] += names_for(named_type, nodes)
             guesses[f"{end}_owner"] += [fold(named_type) + kind for kind in kinds]
         for role, names in guesses.items():
