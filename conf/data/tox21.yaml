@@ -1,2 +1,9 @@
+# @package _global_
 defaults: [moleculenet, _self_]
-name: tox21
+
+data:
+  name: tox21
+task:
+  metric: auc       # as in MoleculeNet
+trainer:
+  batch_size: 64

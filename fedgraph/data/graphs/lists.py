@@ -10,7 +10,7 @@ from torch_geometric.data import Batch, Data, Dataset
 
 from fedgraph.data.graphs import Collection, Labelling, Request, labels
 from fedgraph.data.graphs.atoms import ATOMS, BONDS
-from fedgraph.data.tables.labels import _PARTS as PARTS
+from fedgraph.data.splits import PARTS
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import Text
 from fedgraph.graph.graph import Nodes

@@ -6,8 +6,8 @@ import numpy as np
 
 from fedgraph.data.graphs import Collection, Request, SmilesTable, labels
 from fedgraph.data.graphs.atoms import ATOMS, BONDS, molecules
+from fedgraph.data.splits import PARTS
 from fedgraph.data.tables import listed, values
-from fedgraph.data.tables.labels import _PARTS as PARTS
 from fedgraph.data.tables.layout import Hints, fold
 from fedgraph.data.tables.reading import read_table
 from fedgraph.data.tables.table import Table, mask, some, to_text

@@ -28,7 +28,7 @@ class FeatureEncoder(nn.Module):
 
     def forward(self, rows: Tensor, wiring: Wiring) -> Tensor:
         if self.form.categorical:
-            return wiring.embedded(rows.clamp(min=0) + self.firsts, (rows >= 0).to(self.weight.dtype), self.weight)
+            return wiring.embedded(rows, self.firsts, self.weight)
         return rows.to(self.weight.dtype) @ self.weight if self.form.sizes else self.weight.expand(len(rows), -1)
 
 

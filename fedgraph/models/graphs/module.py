@@ -16,6 +16,8 @@ from fedgraph.models.graphs.layers import Attention, GinLayer
 from fedgraph.models.randomness import OwnRandomness, seeded
 from fedgraph.sampling.packing import Packs
 
+# A sum is as many times larger than a row as its graph has nodes, and would magnify the head's steps as much.
+SUM_SCALE = 1 / 16
 _ADAPTED_WIDTH = 64  # for a registered model that has no setting `hidden`
 
 
@@ -89,10 +91,10 @@ class Gin(GraphModule):
         edges = None if self.edges is None else self.edges(inputs)
         biases = None if self.pairs is None else self.pairs(inputs, x)
         for index, layer in enumerate(self.layers):
-            local = x + layer(x, edges, wiring)
+            local = layer(x, edges, wiring)
             x = local if biases is None else local + self.attentions[index](x, biases)
         pooled = wiring.pooled(x, self.settings.readout)
-        hidden = self.hidden(pooled).relu()
+        hidden = self.hidden(pooled * SUM_SCALE if self.settings.readout == "sum" else pooled).relu()
         outputs = self.head(hidden if inputs.kept is None else hidden * inputs.kept)
         return Result(outputs, pooled, {group: self._reconstruction(x, inputs, group) for group in inputs.clean})
 

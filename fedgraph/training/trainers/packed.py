@@ -1,3 +1,4 @@
+import math
 from collections.abc import Generator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -59,7 +60,10 @@ class Packed(Trainer):
         return Budget(limit.nodes, limit.edges if self.edges else edges, self.graphs or graphs), packings
 
     def packs_a_batch(self, packing: Packing) -> int:
-        return self.packs or max(1, -(-len(packing) // max(1, round(len(packing.members) / self.batch_size))))
+        """Unless it is set, the fewest that need no more batches than `batch_size` does."""
+        count = len(packing)
+        nearest = max(1, round(self.batch_size * count / max(len(packing.members), 1)))
+        return self.packs or max(1, math.ceil(count / max(1, math.ceil(count / nearest))))
 
     def loader(self, bench: "GraphBench", examples: np.ndarray) -> Loader:
         return _Epochs(bench, self.accumulate)
