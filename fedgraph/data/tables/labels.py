@@ -14,6 +14,8 @@ from fedgraph.graph.schema import SPLITS
 
 log = logging.getLogger(__name__)
 
+_PARTS = PARTS
+
 
 def blank_labels(schema: TableSchema, count: int) -> np.ndarray:
     assert schema.label is not None
