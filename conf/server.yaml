@@ -5,10 +5,10 @@ defaults:
   - trainer: neighbor
   - optimizer: adam
   - model: sage
-  - exchange: features
   - strategy: fedavg
-  - task: node
+  - exchange: features
   - partition: null
+  - task: node
   - data: null
   - experiment: null
 

@@ -20,6 +20,8 @@ _PUBLIC = {
     "register_model": "fedgraph.models.pyg",
     "register_hook": "fedgraph.training.hooks",
     "Hook": "fedgraph.training.hooks",
+    "register_method": "fedgraph.federation.method",
+    "Method": "fedgraph.federation.method",
     "InputError": "fedgraph.errors",
     "RunError": "fedgraph.errors",
 }

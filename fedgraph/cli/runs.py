@@ -8,6 +8,7 @@ from typing import Any
 
 from fedgraph.cli.jobs import Job, flatten, new_run_folder
 from fedgraph.errors import InputError
+from fedgraph.exchange import NONE
 from fedgraph.federation.checkpoint import Checkpoint
 from fedgraph.federation.model_file import ModelFile
 from fedgraph.federation.plan import RunSettings
@@ -33,7 +34,7 @@ _CHANGEABLE = (
     *_TERMS,
     *_HARDWARE,
 )
-_PATHS = {"data": ("root", "nodes", "edges", "schema"), "partition": ("path",), "": ("split_file",)}
+_PATHS = {"data": ("root", "nodes", "edges", "schema", "file"), "partition": ("path",), "": ("split_file",)}
 
 
 class Output(Settings):
@@ -92,7 +93,11 @@ def open_run(job: Job) -> Iterator[Run]:
     path = Path(output.out).expanduser() if output.out else new_run_folder()
     stored = stored_config(path) if output.resume and (path / CHECKPOINT).exists() else None
     config = (_resumed(job, stored, path) if stored else job.config) | {"out": str(path)}
+    if config["strategy"]["name"] == "alone" and not job.mentions("exchange"):
+        config["exchange"] = {"name": NONE}  # Hydra cannot say it: an exchange's config may choose the strategy
     settings = pick(RunSettings, config)
+    if not settings.privacy.dp.on and (idle := sorted(job.given & {"privacy.dp.clip", "privacy.dp.delta"})):
+        raise InputError(f"{idle[0]} does nothing without noise. Set privacy.dp.noise too.")
     with RunFolder(path, config, settings, output.resume, output.overwrite) as folder:
         start: Checkpoint | ModelFile | None = folder.checkpoint
         if start is None and config["init"]:

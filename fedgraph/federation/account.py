@@ -17,7 +17,10 @@ _COUNTS = {
     "retries": ("faults", "retries"),
     "direct_failures": ("faults", "direct_failures"),
     "lost_states": ("faults", "lost_states"),
+    "late_pushes": ("faults", "late_pushes"),
+    "dropped_pushes": ("faults", "dropped_pushes"),
 }
+_PACKED = {"packed_batches", *(f"packed_{kind}{end}" for kind in ("node", "edge", "graph") for end in ("s", "_slots"))}
 
 
 def combine(first: Account, second: Account) -> Account:
@@ -36,6 +39,8 @@ def of_work(work: Work) -> Account:
     for name, count in work.counts.items():
         if name.startswith("skipped/"):
             account = combine(account, {"faults": {"skipped_nodes": {name.removeprefix("skipped/"): int(count)}}})
+        elif name in _PACKED:
+            account = combine(account, {"packed": {name.removeprefix("packed_"): int(count)}})
         elif name in _COUNTS:
             section, key = _COUNTS[name]
             account = combine(account, {section: {key: count if name.endswith("_seconds") else int(count)}})

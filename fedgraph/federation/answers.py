@@ -4,13 +4,15 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from flwr.app import Message
+import numpy as np
+from flwr.app import Message, RecordDict
 
-from fedgraph.federation import account, messages
+from fedgraph.federation import account, compression, messages, trees
 from fedgraph.federation.aggregation import Contribution
 from fedgraph.federation.fleet import Replies
+from fedgraph.federation.plan import RunSettings
 from fedgraph.training.objectives import Sums, flaw
-from fedgraph.training.weights import Weights
+from fedgraph.training.weights import Weights, flatten, unflatten
 from fedgraph.training.workbench import HELD_OUT
 from fedgraph.transport.wire import WireError
 
@@ -24,26 +26,39 @@ class Answers:
     cost: account.Account
     work: dict[str, messages.Work] = field(default_factory=dict)
     updates: dict[str, Contribution] = field(default_factory=dict)
+    masked: dict[str, np.ndarray] = field(default_factory=dict)
     sums: dict[str, dict[str, Sums]] = field(default_factory=dict)
     dropped: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def trained(self) -> list[str]:
+        """The clients whose update counts."""
+        return [*self.updates, *self.masked]
+
     def training(self) -> dict[str, object]:
-        losses = [
-            (work.loss, work.weight) for work in map(self.work.get, self.updates) if work and work.loss is not None
-        ]
+        work = [self.work[name] for name in self.trained]
+        losses = [(one.loss, one.weight) for one in work if one.loss is not None]
         return {
             "loss": sum(loss * weight for loss, weight in losses) / sum(weight for _, weight in losses)
             if losses
             else None,
-            "clients": len(self.updates),
-            "steps": sum(self.work[name].steps for name in self.updates),
+            "clients": len(work),
+            "steps": sum(one.steps for one in work),
         }
 
 
+def why_dropped(answers: Answers) -> str:
+    reasons = "".join(f"\n  {name}: {why}" for name, why in answers.dropped.items())
+    return reasons and f"{reasons}\nIf training diverged, lower optimizer.lr."
+
+
 def check_replies(
-    requests: Mapping[str, Message], replies: Replies, like: Weights, empty: Sums | None, when: str
+    replies: Replies, sent: Mapping[str, Weights], settings: RunSettings, empty: Sums | None, when: str
 ) -> Answers:
-    """`empty` is the shape of an evaluation, if one was asked for. What does not fit is dropped and named."""
+    """`sent` has the model of each client that was to train. `empty` is the shape of an evaluation, if there was one.
+
+    What does not fit is dropped and named.
+    """
     answers = Answers({"bytes": {"model": replies.bytes, "exchange": 0}, **account.of_faults("missed", replies.missed)})
     for name, reply in replies.answers.items():
         try:
@@ -51,16 +66,44 @@ def check_replies(
             answers.cost = account.combine(answers.cost, account.of_work(work))
             if empty is not None:
                 answers.sums[name] = {split: _sums(reply, split, empty) for split in HELD_OUT}
-            if requests[name].metadata.message_type == messages.TRAIN:
-                weights = messages.read_weights(reply.content)
-                if why := like.mismatch(weights) or weights.not_finite() or ("" if work.weight else "its weight is 0"):
-                    raise WireError(why)
-                answers.updates[name] = Contribution(requests[name], weights, work.weight)
+            if name not in sent:
+                continue
+            if not work.weight:
+                raise WireError("its weight is 0")
+            if settings.privacy.secure_aggregation:
+                answers.masked[name] = _masked(reply.content, sent[name])
+            else:
+                payload = trees.unpack(messages.read_optional(reply.content, messages.PAYLOAD), finite=True)
+                answers.updates[name] = Contribution(_update(reply.content, sent[name], settings), work.weight, payload)
         except WireError as error:
             log.warning("%s drops the update of %s: %s.", when, name, error)
             answers.dropped[name] = str(error)
     answers.cost = account.combine(answers.cost, account.of_faults("dropped", answers.dropped))
     return answers
+
+
+def _update(content: RecordDict, sent: Weights, settings: RunSettings) -> Weights:
+    weights, kind = messages.read_weights(content), settings.compression.model
+    if kind != "none" and messages.CHANGE in content:
+        # Added to the true model, not the rounded one that the client held, so that the server loses nothing.
+        base = flatten(sent.parameters)
+        change = compression.decode(messages.read_arrays(content, messages.CHANGE), kind, len(base))
+        weights = Weights(
+            unflatten(change if settings.strategy.gradients else base + change, sent.parameters), weights.buffers
+        )
+    if why := sent.mismatch(weights) or weights.not_finite():
+        raise WireError(why)
+    return sent.updated(weights.arrays)
+
+
+def _masked(content: RecordDict, sent: Weights) -> np.ndarray:
+    if messages.WITHHELD in content.config_records:
+        raise WireError(f"{content.config_records[messages.WITHHELD].get('why')!s:.300}")
+    masked = messages.read_arrays(content, messages.MASKED).get(messages.MASKED)
+    size = 1 + 2 * sum(array.size for array in sent.arrays.values())
+    if masked is None or (masked.dtype, masked.shape) != (np.uint32, (size,)):
+        raise WireError("its masked update has the wrong size")
+    return masked
 
 
 def _sums(reply: Message, split: str, empty: Sums) -> Sums:

@@ -1,6 +1,6 @@
 """Everything that the server needs to go on with a run, in one file that is replaced after each round."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ FORMAT = 1
 class Best(Settings):
     """The evaluated round that leads on validation data. Without such data, the latest.
 
-    `without` are the clients whose examples its scores lack.
+    `without` are the clients whose examples its scores lack. `rounds` is set if each client has a best of its own.
     """
 
     round: int
@@ -24,13 +24,17 @@ class Best(Settings):
     test: dict[str, Any]
     clients: dict[str, Any]
     without: tuple[str, ...]
+    rounds: dict[str, int] | None = None
+
+    def round_of(self, client: str) -> int:
+        return (self.rounds or {}).get(client, self.round)
 
 
 class Progress(Settings):
     """`round` rounds are trained. `line` is the last one's, and is `open` until its model has been evaluated.
 
     `evaluated` is the last round that was. `joint` is set for imported tables, and `delivery` once the
-    clients have been handed the finished model.
+    clients have been handed the finished model. `updates` counts those that were taken from each client.
     """
 
     run: str
@@ -48,6 +52,7 @@ class Progress(Settings):
     totals: dict[str, Any]
     flops: dict[str, dict[str, int]]
     delivery: dict[str, Any] | None
+    updates: dict[str, int] = field(default_factory=dict)
 
     @property
     def lines(self) -> int:
@@ -57,13 +62,17 @@ class Progress(Settings):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """`held` is the `Downlink`'s. `best_sums` are each client's at its own best round."""
+
     progress: Progress
     weights: Weights
     best_weights: Weights
     strategy_state: Arrays
+    held: Arrays = field(default_factory=dict)
+    best_sums: Arrays = field(default_factory=dict)
 
     def save(self, path: Path) -> None:
-        groups = {"strategy": self.strategy_state}
+        groups = {"strategy": self.strategy_state, "held": self.held, "best_sums": self.best_sums}
         for name, weights in (("last", self.weights), ("best", self.best_weights)):
             groups |= {f"{name}.parameters": weights.parameters, f"{name}.buffers": weights.buffers}
         header = {"progress": self.progress.plain(), "parameters": list(self.weights.parameters)}
@@ -78,4 +87,5 @@ class Checkpoint:
             parameters = {key: arrays[f"{name}.parameters/{key}"] for key in header["parameters"]}
             return Weights(parameters, group(arrays, f"{name}.buffers"))
 
-        return cls(parse(Progress, header["progress"]), weights("last"), weights("best"), group(arrays, "strategy"))
+        others = (group(arrays, name) for name in ("strategy", "held", "best_sums"))
+        return cls(parse(Progress, header["progress"]), weights("last"), weights("best"), *others)

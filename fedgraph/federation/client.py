@@ -1,13 +1,10 @@
 """A client: it answers its peers from its partition, and the server through a Flower `ClientApp`."""
 
 import logging
-import math
 import threading
-import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -20,30 +17,28 @@ from fedgraph.exchange.owner import Owner
 from fedgraph.exchange.peers import Peers
 from fedgraph.exchange.tally import Tally
 from fedgraph.federation import flower, messages
-from fedgraph.federation.client_state import ClientState
+from fedgraph.federation.client_state import own_model, run_folder
+from fedgraph.federation.masking import Masker
 from fedgraph.federation.membership import recall, resolve
-from fedgraph.federation.messages import Description, Order, Work
+from fedgraph.federation.messages import Description, Order, Source, Work
 from fedgraph.federation.model_file import ModelFile, state_of
 from fedgraph.federation.plan import Plan
 from fedgraph.federation.steward import Steward
 from fedgraph.federation.terms import Terms
-from fedgraph.files import folder_name
+from fedgraph.federation.work import Records, Session, identity_of, method_of
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import SPLITS
+from fedgraph.graph.small import own_counts
 from fedgraph.settings import parse, require_inert
 from fedgraph.training.hardware import Hardware
-from fedgraph.training.hooks import Proximal, make_hook
+from fedgraph.training.hooks import make_hook
 from fedgraph.training.inference import check_embeddings
-from fedgraph.training.learner import Learner
-from fedgraph.training.prediction import Predictions
-from fedgraph.training.weights import Weights
-from fedgraph.training.workbench import Site, Workbench
+from fedgraph.training.prediction import Predictions, Query
+from fedgraph.training.workbench import Origin, Site
 from fedgraph.transport.channel import SERVER, CallError, Channel, Desk
 from fedgraph.transport.wire import WireError
 
 log = logging.getLogger(__name__)
-
-Records = dict[str, Any]
 
 
 class Results(Protocol):
@@ -52,21 +47,19 @@ class Results(Protocol):
     @property
     def embeddings(self) -> bool: ...
 
+    @property
+    def query(self) -> Query: ...
+
     def keep_model(self, folder: Path, model: ModelFile) -> None: ...
 
     def keep_predictions(self, folder: Path, predictions: Predictions) -> None: ...
 
 
-@dataclass(frozen=True)
-class _Session:
-    """What a client keeps in memory for as long as the run and its plan stay the same."""
+class Earlier(NamedTuple):
+    """The state folders of the run that made a starting model: this client's, and all that it may read."""
 
-    identity: object
-    learner: Learner
-    peers: Peers | None
-    state: ClientState
-    bench: Workbench
-    blank: Weights
+    own: Path
+    readable: tuple[Path, ...]
 
 
 class Client:
@@ -94,13 +87,16 @@ class Client:
         self._owner = Owner(partition, self.gate)
         self._owner.serve(self._membership.partition if self._membership else partition)
         Tables.attach(self._owner.attached, folder, durable, self.tally)
-        self._session: _Session | None = None
+        self._session: Session | None = None
+        self._masker = Masker()
+        self.earlier = Earlier(folder, (folder,))
         self._plan: tuple[dict[str, Any], Plan] | None = None
         self._stopping = threading.Event()
         self._context = flower.empty_context()
         self.app = ClientApp()
         self.app.query("scaling")(self._answering(self._scaling))
         self.app.query("describe")(self._answering(self._describe))
+        self.app.query("keys")(self._answering(self._keys))
         self.app.train()(self._answering(self._work))
         self.app.evaluate()(self._answering(self._work))
         self.app.evaluate("predict")(self._answering(self._predict))
@@ -126,8 +122,12 @@ class Client:
                 self.round = order.round
                 plan = self._plan_of(order)
                 self.steward.accept(order, plan)
-                if self._results is not None and self._results.embeddings:
+                typed = len(self.partition.schema.nodes) > 1 or len(self.partition.schema.edges) > 1
+                if self._results is not None and self._results.embeddings and plan.task.name == "node" and not typed:
                     check_embeddings(plan.model)
+                left = self.tally.take()  # of the set-up, or of a message that failed
+                if late := left.get("late_pushes"):
+                    self.tally.add("late_pushes", late)
                 return Message(RecordDict(handle(message, order, plan)), reply_to=message)
             except (FedgraphError, CallError, WireError) as error:
                 status, reason = (
@@ -161,6 +161,7 @@ class Client:
     def _describe(self, message: Message, order: Order, plan: Plan) -> Records:
         for name in plan.hooks:
             make_hook(name)
+        method_of(order)
         if order.joint is not None and (self._membership is None or self._membership.run != order.run):
             if (peers := self._peers(plan)) is not None:
                 peers.begin_round(order.round, order.absent)
@@ -170,8 +171,12 @@ class Client:
             self._owner.serve(self._membership.partition)
         partition = self._graph(order)
         counts = zip(partition.clients, partition.edges_by_owner().tolist(), strict=True)
+        plan.task.open(plan, self._site(order, plan))
+        nodes, graphs = own_counts(partition)
         description = Description(
-            nodes=sum(nodes.own for nodes in partition.nodes.values()),
+            nodes=nodes,
+            graphs=graphs,
+            needs=plan.task.needs(plan, partition),
             edges_from={name: count for name, count in counts if count},
             examples={split: len(plan.task.examples(plan, partition, split)) for split in SPLITS},
             label_sums=tuple(plan.task.label_sums(plan, partition)),
@@ -179,72 +184,36 @@ class Client:
         )
         return messages.note(self.steward.description(description))
 
-    def _begin(self, message: Message, order: Order, plan: Plan) -> tuple[_Session, Weights]:
-        session, weights = self._session_for(order, plan), messages.read_weights(message.content)
-        if why := session.blank.mismatch(weights):
-            raise InputError(f"The server's model is not the model={plan.model.name} registered here: {why}.")
-        self.tally.take()
-        if session.peers is not None:
-            session.peers.begin_round(order.round, order.absent)
-        session.bench.begin(order.delivery.round + 1 if order.delivery else order.round, order.best_round)
-        return session, weights
+    def _keys(self, message: Message, order: Order, plan: Plan) -> Records:
+        return self._masker.keys(message, order)
+
+    def _work(self, message: Message, order: Order, plan: Plan) -> Records:
+        return self._session_for(order, plan).work(message, order, self._masker)
 
     def _predict(self, message: Message, order: Order, plan: Plan) -> Records:
-        if order.delivery is None or self._results is None:
+        if (delivery := order.delivery) is None or self._results is None:
             raise RunError("It was not set up to keep predictions.")
-        (session, weights), partition, folder = (
-            self._begin(message, order, plan),
-            self._graph(order),
-            self._run_folder(order),
-        )
-        number, val, state = order.delivery.round, order.delivery.val, state_of(session.bench.network.module, weights)
-        model = ModelFile(order.plan, partition.clients, partition.schema, order.label_sums, number, val, state)
-        self._results.keep_model(folder, model)
-        flag = session.peers is not None and plan.exchange.skips
-        predictions = session.learner.predict(weights, val, self._results.embeddings, flag)
+        session, partition, folder = self._session_for(order, plan), self._graph(order), self._run_folder(order)
+        if not delivery.own:
+            weights = messages.read_weights(message.content)
+        else:
+            ending = delivery.run == order.run
+            try:
+                own = own_model(self._folder if ending else self.earlier.own, self.name, delivery.run, delivery.round)
+            except InputError as error:  # at the end of a run, that must not fail it for the others
+                raise (RunError(str(error)) if ending else error) from None
+            weights = session.blank.updated(own)
+        state = state_of(session.module, session.check(weights, session.blank))
+        session.begin(order)
+        terms = (order.plan, partition.clients, partition.schema, order.label_sums)
+        self._results.keep_model(folder, ModelFile(*terms, delivery.round, delivery.val, state, delivery.run))
+        flag = isinstance(plan.exchange, CallingExchange) and plan.exchange.skips
+        predictions = session.learner.predict(delivery.val, self._results.embeddings, flag)
         self._results.keep_predictions(folder, predictions)
         self.undelivered = None
         if predictions.incomplete is not None:
             self.tally.add("incomplete", int(predictions.incomplete.sum()))
         return messages.note(Work(counts=self.tally.take()))
-
-    def _work(self, message: Message, order: Order, plan: Plan) -> Records:
-        session, weights = self._begin(message, order, plan)
-        records: Records = {}
-        account: dict[str, Any] = {}
-        if order.evaluate:
-            began = time.perf_counter()
-            shown = self.steward.evaluation(session.learner.evaluate(weights), session.learner._objective)
-            records = {split: flower.to_record(sums) for split, sums in shown.items()}
-            self.tally.add("evaluation_seconds", time.perf_counter() - began)
-        if message.metadata.message_type == messages.TRAIN:
-            began = time.perf_counter()
-            trained, account = self._train(session, weights, order, message.content.config_records[messages.CONFIG])
-            records |= messages.weight_records(trained)
-            self.tally.add("training_seconds", time.perf_counter() - began)
-            if self._durable:
-                log.info("Round %d: %s trained for %d steps.", order.round, self.name, account["steps"])
-        return records | messages.note(Work(**account, counts=self.tally.take()))
-
-    def _train(self, session: _Session, weights: Weights, order: Order, config: Any) -> tuple[Weights, dict[str, Any]]:
-        hooks = [Proximal(float(config[messages.PROXIMAL_MU]))] if messages.PROXIMAL_MU in config else []
-        if config.get(messages.WANTS_GRADIENT):
-            update = session.learner.train(weights, order.round, None, hooks)
-        else:
-            earlier, state = session.state.before(order.round)
-            if earlier < order.last_trained:
-                log.warning("Round %d: %s has no state from round %d.", order.round, self.name, order.last_trained)
-                self.tally.add("lost_states")
-            update = session.learner.train(weights, order.round, state, hooks)
-            # One round that overflows must not poison all the later ones.
-            session.state.save(order.round, state if update.weights.not_finite() else update.optimizer_state, earlier)
-        loss = update.loss if math.isfinite(update.loss) else None
-        return update.weights, {
-            "weight": self.steward.weight(update.weight, session.bench),
-            "loss": self.steward.loss(loss),
-            "steps": update.steps,
-            "flops": update.flops,
-        }
 
     def _graph(self, order: Order) -> Partition:
         if not self.partition.pending:
@@ -257,24 +226,38 @@ class Client:
         return self._membership.partition
 
     def _run_folder(self, order: Order) -> Path:
-        return self._folder / folder_name(f"run-{order.run:.64}")
+        return run_folder(self._folder, order.run)
 
     def _peers(self, plan: Plan) -> Peers | None:
         if not isinstance(plan.exchange, CallingExchange):
             return None
         assert self.channel is not None
-        view = plan.task.view(plan, self.partition.schema)
-        return Peers(self.channel, self.gate, plan.exchange, self.tally, self._stopping, view)
+        view, half = plan.task.view(plan, self.partition.schema), plan.compression.features == "half"
+        return Peers(self.channel, self.gate, plan.exchange, self.tally, self._stopping, view, half)
 
-    def _session_for(self, order: Order, plan: Plan) -> _Session:
-        identity = (order.run, order.plan, order.label_sums)
-        if self._session is None or self._session.identity != identity:
-            self._session, partition, hardware = None, self._graph(order), self._hardware
-            hardware.use_threads(len(partition.clients))
-            peers, folder = self._peers(plan), self._run_folder(order)
-            site = Site(partition, self._owner, peers, self.tally, hardware, folder, self._durable, self._stopping)
-            bench = plan.workbench(site)
-            learner = Learner(bench, plan.task.objective(partition.schema, order.label_sums))
-            state = ClientState(folder, self._durable)
-            self._session = _Session(identity, learner, peers, state, bench, Weights.of(bench.network.module))
+    def _site(self, order: Order, plan: Plan) -> Site:
+        return Site(
+            self._graph(order),
+            self._owner,
+            self._peers(plan),
+            self.tally,
+            self._hardware,
+            self._run_folder(order),
+            self._durable,
+            self._stopping,
+            order.label_sums,
+            self._results.query if self._results else Query(),
+            self._origin(order.source) if order.source else None,
+        )
+
+    def _origin(self, source: Source) -> Origin:
+        states = (self.earlier.own,) if source.own else self.earlier.readable
+        number = (source.own or {}).get(self.name, source.round)
+        return Origin(tuple(run_folder(state, source.run) for state in states), number)
+
+    def _session_for(self, order: Order, plan: Plan) -> Session:
+        if self._session is None or self._session.identity != identity_of(order):
+            self._session, site = None, self._site(order, plan)
+            self._hardware.use_threads(len(site.partition.clients))
+            self._session = Session(order, plan, site, self.steward)
         return self._session

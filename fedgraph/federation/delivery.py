@@ -5,12 +5,14 @@ import secrets
 from dataclasses import replace
 from typing import Any
 
+from flwr.app import Message, RecordDict
+
 from fedgraph.errors import InputError
 from fedgraph.federation import messages
 from fedgraph.federation.fleet import Fleet
-from fedgraph.federation.messages import Delivery, Introduction, Joint, Order, Work
+from fedgraph.federation.messages import Delivery, Introduction, Joint, Order, Source, Work
 from fedgraph.federation.model_file import ModelFile
-from fedgraph.federation.opening import describe, tell_all
+from fedgraph.federation.opening import describe
 from fedgraph.federation.plan import Plan
 from fedgraph.training.weights import Weights
 from fedgraph.transport.wire import WireError
@@ -18,10 +20,18 @@ from fedgraph.transport.wire import WireError
 log = logging.getLogger(__name__)
 
 
+def source_of(model: ModelFile) -> Source:
+    return Source(run=model.run, round=model.round, own=model.own)
+
+
 def deliver(fleet: Fleet, order: Order, model: ModelFile, weights: Weights, needed: int) -> dict[str, Any]:
     """Returns the bytes that it took, the clients that it missed, and how many rows each flagged."""
-    order = replace(order, label_sums=model.label_sums, delivery=Delivery(round=model.round, val=model.val))
-    replies = tell_all(fleet, messages.PREDICT, order, "Predicting", needed, **messages.weight_records(weights))
+    records, requests = {} if model.own else messages.weight_records(weights), {}
+    for name, node in fleet.node_ids.items():
+        delivery = Delivery(round=model.round_of(name), val=model.val, run=model.run, own=bool(model.own))
+        note = messages.note(replace(order, label_sums=model.label_sums, delivery=delivery))
+        requests[name] = Message(RecordDict(records | note), node, messages.PREDICT)
+    replies = fleet.ask(requests, list(order.absent), "Predicting", needed)
     exchanged, incomplete = 0, {}
     for name, reply in replies.answers.items():
         try:
@@ -49,8 +59,7 @@ def predict_only(
     needed = 1 if plan.exchange.skips else len(fleet.node_ids)
     weights = model.weights_for(plan.network(model.schema).module, plan.model.name, model.schema)
     order = Order(run=secrets.token_hex(8), plan=plan.plain(), absent=tuple(sorted(absent)))
-    if introduction.imported:
-        joint = Joint(clients=introduction.clients, encoding=model.schema.encoding)
-        described = describe(fleet, replace(order, joint=joint), needed)
-        order = replace(order, absent=tuple(name for name in fleet.node_ids if name not in described))
+    joint = Joint(clients=introduction.clients, encoding=model.schema.encoding) if introduction.imported else None
+    described = describe(fleet, replace(order, joint=joint, source=source_of(model)), needed)
+    order = replace(order, absent=tuple(name for name in fleet.node_ids if name not in described))
     return deliver(fleet, order, model, weights, needed)

@@ -10,6 +10,7 @@ from flwr.serverapp import Grid
 
 from fedgraph.errors import InputError, RunError
 from fedgraph.federation import flower
+from fedgraph.federation.messages import Stale
 from fedgraph.federation.plan import RoundRules
 
 log = logging.getLogger(__name__)
@@ -62,16 +63,23 @@ class Fleet:
             return []
         return [name for name in self.node_ids if name in self._away]
 
-    def ask(self, messages: Mapping[str, Message], absent: list[str], when: str, needed: int | None = None) -> Replies:
-        """Send the messages of those not absent, and wait for them all or for the deadline."""
+    def ask(
+        self,
+        messages: Mapping[str, Message],
+        absent: list[str],
+        when: str,
+        needed: int | None = None,
+        whole: Callable[[str], Message] | None = None,
+    ) -> Replies:
+        """Send the messages of those not absent, and wait for them all or for the deadline.
+
+        `whole` makes the message that a client is sent, once, if it cannot use a compressed one.
+        """
         needed = self._rules.needed(len(messages)) if needed is None else needed
         replies = Replies(missed={name: "It is still away." for name in messages if name in absent})
         sending = {name: message for name, message in messages.items() if name not in absent}
-        for message in sending.values():
-            message.metadata.ttl = self._rules.timeout
-            replies.bytes += flower.content_size(message)
         deadline = time.monotonic() + self._rules.timeout
-        waiting = dict(zip(self.grid.push_messages(list(sending.values())), sending, strict=True))
+        waiting, resent = self._push(sending, replies), set()
         while waiting and len(messages) - len(replies.missed) >= needed:
             if time.monotonic() >= deadline:
                 reason = f"It did not answer within round.timeout={self._rules.timeout:g} s."
@@ -79,7 +87,12 @@ class Fleet:
                 self._away |= set(waiting.values())
                 break
             for reply in self.grid.pull_messages(list(waiting)):
-                self._take(replies, waiting.pop(reply.metadata.reply_to_message_id), reply)
+                name = waiting.pop(reply.metadata.reply_to_message_id)
+                if whole and name not in resent and reply.has_error() and reply.error.code == Stale.status:
+                    resent.add(name)
+                    waiting |= self._push({name: whole(name)}, replies)
+                else:
+                    self._take(replies, name, reply)
             if waiting:
                 self._wait(min(_POLL_SECONDS, max(0, deadline - time.monotonic())))
         self._overdue |= waiting
@@ -94,6 +107,13 @@ class Fleet:
             log.warning("%s goes on without %s. %s", when, name, why)
         replies.answers = {name: replies.answers[name] for name in self.node_ids if name in replies.answers}
         return replies
+
+    def _push(self, messages: Mapping[str, Message], replies: Replies) -> dict[str, str]:
+        """Returns the clients by their messages' ids."""
+        for message in messages.values():
+            message.metadata.ttl = self._rules.timeout
+            replies.bytes += flower.content_size(message)
+        return dict(zip(self.grid.push_messages(list(messages.values())), messages, strict=True))
 
     def _take(self, replies: Replies, name: str, reply: Message) -> None:
         if not reply.has_error():

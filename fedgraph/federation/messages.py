@@ -1,26 +1,34 @@
 """What the server and a client say to each other, as Flower records. Both sides check what they read."""
 
 import json
+from dataclasses import field
 from typing import Any, Literal, TypeVar
 
 from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 
-from fedgraph.errors import InputError
+from fedgraph.errors import InputError, RunError
 from fedgraph.federation.flower import from_record, to_record
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import Schema
-from fedgraph.settings import Natural, NonNegative, Settings, parse
+from fedgraph.settings import Natural, NonNegative, Positive, Settings, parse
 from fedgraph.training.weights import Arrays, Weights
 from fedgraph.transport.wire import WireError, load_json
 
 S = TypeVar("S", bound=Settings)
 
-SCALING, DESCRIBE = "query.scaling", "query.describe"
+SCALING, DESCRIBE, KEYS = "query.scaling", "query.describe", "query.keys"
 TRAIN, EVALUATE, PREDICT = "train", "evaluate", "evaluate.predict"
 
 # Records. Flower's strategies fix the first two, and the key of FedProx.
 PARAMETERS, CONFIG, BUFFERS, SUMS, NOTE = "arrays", "config", "buffers", "sums", "note"
+LOCAL, PAYLOAD, CHANGE, MASKED, WITHHELD = "local", "payload", "change", "masked", "withheld"
 PROXIMAL_MU, WANTS_GRADIENT = "proximal-mu", "gradient"
+
+
+class Stale(RunError):
+    """A client was sent a change to a model that it does not hold. The server then sends the model whole."""
+
+    status = 3
 
 
 class Introduction(Settings):
@@ -49,17 +57,37 @@ class Joint(Settings):
 
 
 class Delivery(Settings):
-    """The round that a finished model is from, and its validation scores."""
+    """The round that a finished model is from, and its validation scores.
+
+    `run` is the id of the run that made it. With `own`, no weights come: the client kept its own model in that run.
+    """
 
     round: Natural
     val: dict[str, Any]
+    run: str = ""
+    own: bool = False
+
+
+class Source(Settings):
+    """The run and the round of the model that a run starts from. `own` is as in a model file."""
+
+    run: str
+    round: Natural
+    own: dict[str, Natural] | None
+
+
+class Masking(Settings):
+    """`attempt` names one pass through secure aggregation. Weights are divided by `scale` before they multiply."""
+
+    attempt: str
+    scale: Positive
 
 
 class Order(Settings):
     """Every message carries the whole plan, so a client that has just restarted needs nothing else.
 
     `last_trained` is the latest round in which the server took this client's update. `absent` are the
-    clients that the server is not waiting for.
+    clients that the server is not waiting for. `method` is the strategy's settings, if it has a part at the client.
     """
 
     run: str
@@ -72,10 +100,14 @@ class Order(Settings):
     absent: tuple[str, ...] = ()
     joint: Joint | None = None
     delivery: Delivery | None = None
+    method: dict[str, Any] | None = None
+    source: Source | None = None
+    masking: Masking | None = None
 
     def plain(self) -> dict[str, Any]:
         """The plan is plain already, and copying it for each client would be slow."""
-        return {key: value.plain() if isinstance(value, Settings) else value for key, value in vars(self).items()}
+        given = {key: value for key, value in vars(self).items() if value is not None}
+        return {key: value.plain() if isinstance(value, Settings) else value for key, value in given.items()}
 
 
 class Description(Settings):
@@ -90,6 +122,8 @@ class Description(Settings):
     label_sums: tuple[float, ...]
     joined: dict[str, dict[str, Natural]]
     withheld: tuple[Literal["labels", "metrics"], ...] = ()  # what its owner's policy does not show
+    graphs: Natural = 0  # small ones, for task=graph
+    needs: dict[str, Natural] = field(default_factory=dict)  # see `Task.needs`
 
 
 class Work(Settings):
@@ -128,6 +162,14 @@ def read_arrays(content: RecordDict, name: str) -> Arrays:
     if not isinstance(record := content.get(name), ArrayRecord):
         raise WireError(f"the message has no record {name}")
     return from_record(record)
+
+
+def optional_record(name: str, arrays: Arrays) -> dict[str, Any]:
+    return {name: to_record(arrays)} if arrays else {}
+
+
+def read_optional(content: RecordDict, name: str) -> Arrays:
+    return read_arrays(content, name) if name in content else {}
 
 
 def read_weights(content: RecordDict) -> Weights:

@@ -1,7 +1,7 @@
 """A model file: the module's `state_dict`, with the settings and the schema that it was trained for."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,15 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from fedgraph.errors import InputError
+from fedgraph.federation.client_state import own_model
 from fedgraph.federation.plan import Plan
 from fedgraph.federation.stored import load_arrays, save_arrays
+from fedgraph.files import folder_name
 from fedgraph.graph.schema import Schema
 from fedgraph.registry import load_plugins
 from fedgraph.settings import Natural, Settings, parse
 from fedgraph.training.weights import Arrays, Weights, to_arrays, to_tensors
 
 FORMAT = 1
-BEST, LAST = "model.safetensors", "last.safetensors"
+BEST, LAST, CLIENTS = "model.safetensors", "last.safetensors", "clients"
 
 
 class _Header(Settings):
@@ -27,11 +29,17 @@ class _Header(Settings):
     label_sums: tuple[float, ...]
     round: Natural
     val: dict[str, Any]
+    run: str = ""
+    own: dict[str, Natural] | None = None
 
 
 @dataclass(frozen=True)
 class ModelFile:
-    """`plan` holds the run's settings, and `val` the scores of this round, if it is the best."""
+    """`plan` holds the run's settings, and `val` the scores of this round, if it is the best.
+
+    `run` is the run's id. If each client kept a model of its own, `own` gives the round of each, and `arrays` are
+    only the server's. `states` is not stored: it is where a simulation that wrote this file had its clients' state.
+    """
 
     plan: dict[str, Any]
     clients: tuple[str, ...]
@@ -40,6 +48,9 @@ class ModelFile:
     round: int
     val: dict[str, Any]
     arrays: Arrays
+    run: str = ""
+    own: dict[str, int] | None = None
+    states: Path | None = None
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -48,11 +59,19 @@ class ModelFile:
         if not path.is_file():
             raise InputError(f"There is no model at {path}. Give the folder of a run that has ended.")
         header, arrays = load_arrays(path, FORMAT)
-        return cls(**vars(parse(_Header, header)), arrays=arrays)
+        return cls(**vars(parse(_Header, header)), arrays=arrays, states=path.parent / CLIENTS)
 
     def save(self, path: Path) -> None:
-        header = _Header(**{name: value for name, value in vars(self).items() if name != "arrays"})
+        header = _Header(**{name: value for name, value in vars(self).items() if name not in ("arrays", "states")})
         save_arrays(path, FORMAT, header.plain(), self.arrays)
+
+    def round_of(self, client: str) -> int:
+        if self.own is not None and client not in self.own:
+            raise InputError(
+                f"Each client of this run has a model of its own, and {client} is not one of them. "
+                f"They are {', '.join(list(self.own)[:20])}."
+            )
+        return self.round if self.own is None else self.own[client]
 
     def weights_for(self, module: nn.Module, model: str, schema: Schema) -> Weights:
         """The weights, if they fit this module and were trained on this schema."""
@@ -78,12 +97,21 @@ def state_of(module: nn.Module, weights: Weights) -> Arrays:
     return to_arrays({name: value for name, value in module.state_dict().items() if isinstance(value, Tensor)})
 
 
-def load_model(path: str | os.PathLike[str]) -> nn.Module:
+def load_model(path: str | os.PathLike[str], client: str | None = None) -> nn.Module:
     """The best model of a run's folder, or a model file, as a plain PyG module in evaluation mode.
 
     It is called as `model(x, edge_index)`. `model.output_names` names the columns that it returns.
+    `client` says whose model to take from a simulation in which each has its own.
     """
     stored = ModelFile.load(Path(path).expanduser())
+    if stored.own is not None and stored.states is not None:
+        if client is None:
+            raise InputError(
+                f"Each client of this run has a model of its own. Give client={stored.clients[0]!r} or another, "
+                "or in a deployment the client's state folder."
+            )
+        state, number = stored.states / folder_name(client), stored.round_of(client)
+        stored = replace(stored, arrays=own_model(state, client, stored.run, number))
     load_plugins()
     plan = parse(Plan, stored.plan)
     module = plan.standalone(stored.schema)

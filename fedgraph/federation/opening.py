@@ -7,7 +7,7 @@ from typing import Any
 from flwr.app import Message, RecordDict
 
 from fedgraph.data.tables.joining import pooled_encoding
-from fedgraph.errors import RunError
+from fedgraph.errors import InputError, RunError
 from fedgraph.federation import messages
 from fedgraph.federation.fleet import Fleet, Replies
 from fedgraph.federation.messages import Description, Order
@@ -16,9 +16,9 @@ from fedgraph.transport.wire import WireError
 log = logging.getLogger(__name__)
 
 
-def tell_all(fleet: Fleet, kind: str, order: Order, when: str, needed: int, **records: Any) -> Replies:
+def tell_all(fleet: Fleet, kind: str, order: Order, when: str, needed: int) -> Replies:
     """Send one message to every client that `order` does not list as absent."""
-    content = RecordDict(records | messages.note(order))
+    content = RecordDict(messages.note(order))
     requests = {name: Message(content, node, kind) for name, node in fleet.node_ids.items()}
     return fleet.ask(requests, list(order.absent), when, needed)
 
@@ -45,6 +45,13 @@ def describe(fleet: Fleet, order: Order, needed: int) -> dict[str, Description]:
         raise RunError("The clients describe different numbers of classes.")
     _report_left_out(descriptions.values())
     return descriptions
+
+
+def check_needs(descriptions: Iterable[Description]) -> None:
+    """One message gives the values that do for all clients."""
+    if needs := dict(sorted(item for one in descriptions for item in one.needs.items())):
+        wanted = " ".join(f"{setting:.80}={least}" for setting, least in needs.items())
+        raise InputError(f"A graph is over the budget of a pack. The largest need {wanted}: set that or more, or null.")
 
 
 def _report_left_out(descriptions: Iterable[Description]) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from fedgraph.errors import InputError
 from fedgraph.federation.checkpoint import Checkpoint
-from fedgraph.federation.client import Client, Results
+from fedgraph.federation.client import Client, Earlier, Results
 from fedgraph.federation.delivery import predict_only
 from fedgraph.federation.fleet import Fleet
 from fedgraph.federation.grid import ChannelGrid
@@ -51,6 +51,7 @@ def _fleet(
     hardware: Hardware,
     state: Path,
     results: Results | None,
+    start: Checkpoint | ModelFile | None,
     terms: SimulatedTerms = CONSENTING,
 ) -> Iterator[tuple[Fleet, list[Client]]]:
     """A client for each partition. Each keeps its state under `state`."""
@@ -61,7 +62,10 @@ def _fleet(
     ]
     desks: dict[str, Desk] = {}
     turns = threading.Semaphore(len(clients)) if plan.exchange.in_step else Turns(max(2, cores()))
+    earlier = start.states if isinstance(start, ModelFile) else None
     for client in clients:
+        if earlier is not None:
+            client.earlier = Earlier(earlier / folder_name(client.name), tuple(sorted(earlier.glob("*"))))
         client.steward.consent(plan)  # a peer may call before the client has had its turn
         desks[client.name] = client.desk = LocalDesk(client.name, client.handle, turns)
         client.channel = LocalChannel(client.name, desks)
@@ -86,7 +90,7 @@ def simulate(
 ) -> None:
     """`partitions` are in name order."""
     introduction = _introduce(partitions, start)
-    with _fleet(partitions, settings, settings.round, hardware, state, None, terms) as (fleet, clients):
+    with _fleet(partitions, settings, settings.round, hardware, state, None, start, terms) as (fleet, clients):
         Server(settings, introduction, WithLedgers(journal, clients), start).run(fleet)
 
 
@@ -100,5 +104,5 @@ def simulate_predictions(
     state: Path,
 ) -> None:
     introduction = _introduce(partitions, model)
-    with _fleet(partitions, plan, rules, hardware, state, results) as (fleet, _):
+    with _fleet(partitions, plan, rules, hardware, state, results, model) as (fleet, _):
         predict_only(fleet, introduction, plan, model, set())

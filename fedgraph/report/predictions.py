@@ -4,7 +4,7 @@ import io
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,7 @@ from fedgraph.errors import InputError
 from fedgraph.federation.model_file import BEST, ModelFile
 from fedgraph.files import make_folder, write_file, writing
 from fedgraph.graph.columns import Text
-from fedgraph.training.prediction import Predictions
+from fedgraph.training.prediction import Predictions, Query
 
 if TYPE_CHECKING:
     import polars as pl
@@ -70,6 +70,7 @@ class ClientResults:
 
     name: str
     embeddings: bool
+    query: Query = field(default_factory=Query)
 
     def __post_init__(self) -> None:
         check_suffix(Path(self.name), "predictions")

@@ -17,6 +17,10 @@ from fedgraph.training.objectives.ranking import LOG_ODDS
 
 log = logging.getLogger(__name__)
 
+_PACKING = (
+    "Packs filled {node_efficiency:.1%} of their node slots and {edge_efficiency:.1%} of their edge slots, "
+    "with {graphs_a_batch:.1f} graphs a batch.\n"
+)
 _UNSAID = ("loss", LOG_ODDS)
 
 
@@ -55,6 +59,18 @@ class Display:
             self._bar.stop()
 
 
+def _protection(summary: dict[str, Any]) -> str:
+    text = ""
+    if "epsilon" in (privacy := summary.get("privacy", {})):
+        text += (
+            f"Updates are private with epsilon {privacy['epsilon']:.2f} at delta {privacy['delta']:g}. "
+            "That does not cover the exchange, the scores or the label counts.\n"
+        )
+    if withheld := summary.get("aggregates", {}).get("withheld_edges"):
+        text += f"{withheld:,} cut edges carried nothing, because their sums were under the smallest group size.\n"
+    return text
+
+
 def outcome(summary: dict[str, Any]) -> str:
     scores = ", ".join(
         f"{name} {score:.4f}"
@@ -64,9 +80,11 @@ def outcome(summary: dict[str, Any]) -> str:
     marked = " (estimated with eval.fanout)" if summary["estimate"] else ""
     if without := summary.get("evaluated_without"):
         marked += f" (without {', '.join(without)})"
-    sent = summary["bytes"]
+    sent, packing = summary["bytes"], summary.get("packing")
     return (
         (f"Test at the best round ({summary['best_round']}){marked}: {scores}.\n" if scores else "No test data.\n")
+        + _protection(summary)
+        + (_PACKING.format(**packing) if packing else "")
         + f"{summary['rounds']} round{'s' * (summary['rounds'] != 1)} in {summary['seconds']:.1f} s. "
         + f"Sent {megabytes(sent['model'])} of models and {megabytes(sent['exchange'])} between clients."
     )

@@ -16,19 +16,20 @@ import yaml
 
 from fedgraph.errors import InputError, RunError
 from fedgraph.federation.checkpoint import Checkpoint
-from fedgraph.federation.model_file import BEST, LAST, ModelFile
+from fedgraph.federation.client_state import run_folder
+from fedgraph.federation.model_file import BEST, CLIENTS, LAST, ModelFile
 from fedgraph.federation.plan import RunSettings
 from fedgraph.files import check_format, make_folder, write_file, write_json, writing
-from fedgraph.report import page, tensorboard
+from fedgraph.report import ledger, page, tensorboard
 from fedgraph.report.progress import Display, outcome
-from fedgraph.report.summary import describe_labels, graph_counts, summarise
+from fedgraph.report.summary import describe_labels, describe_protection, graph_counts, summarise
 from fedgraph.settings import parse
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
 CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
-CHECKPOINT, CLIENTS = "checkpoint.safetensors", "clients"
+CHECKPOINT = "checkpoint.safetensors"
 REPORT, TENSORBOARD = "report.html", "tensorboard"
 _CONTENTS = (SUMMARY, BEST, LAST, REPORT, CHECKPOINT, METRICS, CLIENTS, CONFIG)
 _PACKAGES = ("fedgraph-platform", "flwr", "torch", "torch-geometric", "numpy", "numba")
@@ -87,6 +88,8 @@ class RunFolder:
                 stack.callback(self._remove_if_empty)
             stack.enter_context(locked(self.path))
             self._inspect()
+            if not (self.path / CLIENTS).exists():
+                stack.callback(self._remove_clients_unless_begun)
             self._stack = stack.pop_all()
         return self
 
@@ -114,10 +117,17 @@ class RunFolder:
         progress = checkpoint.progress
         with writing(self.path):
             stale = [self.path / name for name in (_CONTENTS if self.checkpoint is None else [SUMMARY, REPORT])]
+            if self.checkpoint is None:  # but for what this run's clients have set up already
+                stale.remove(self.path / CLIENTS)
+                kept = run_folder(self.path, progress.run).name
+                stale += [path for path in self.path.glob(f"{CLIENTS}/*/*") if path.name != kept]
             if self.checkpoint is None or self._tensorboard:
                 stale += tensorboard.event_files(self.path / TENSORBOARD)
             for path in [*stale, *self.path.glob(".*.tmp")]:
                 shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+            for path in self.path.glob(f"{CLIENTS}/*") if self.checkpoint is None else ():
+                with suppress(OSError):
+                    path.rmdir()
             versions = {"python": platform.python_version()} | {
                 name: importlib.metadata.version(name) for name in _PACKAGES
             }
@@ -132,9 +142,10 @@ class RunFolder:
                 board.write(line)
             self.watchers.append(board.write)
         counts = graph_counts(progress.descriptions)
+        graphs = f"{counts['graphs']:,} graphs with " if "graphs" in counts else ""
         log.info(
-            f"{len(progress.descriptions)} clients hold {counts['nodes']:,} nodes and {counts['edges']:,} edges, "
-            f"of which {counts['cut_edges']:,} are cut edges."
+            f"{len(progress.descriptions)} clients hold {graphs}{counts['nodes']:,} nodes and "
+            f"{counts['edges']:,} edges, of which {counts['cut_edges']:,} are cut edges."
         )
         if self.checkpoint is not None:
             log.info("Resuming %s after round %d.", self.path, progress.round)
@@ -156,6 +167,7 @@ class RunFolder:
         if self._display is not None:
             self._display.close()
         self.summary = summarise(checkpoint.progress, self._settings.eval.estimate, problem)
+        self.summary |= describe_protection(checkpoint.progress, self._settings)
         self.summary["labels"] = describe_labels(checkpoint.progress, self._settings.task)
         # After a failure the disk may be full, and that failure is the one to report.
         with suppress(*([RunError] if problem else [])):
@@ -182,10 +194,15 @@ class RunFolder:
     def _write_report(self, lines: int) -> None:
         """The run is complete without its report, so nothing that goes wrong here may fail it."""
         try:
-            write_file(self.path / REPORT, page.render(self.path.resolve().name, self.summary, self._lines(lines)))
+            name, accounts = self.path.resolve().name, ledger.of_simulation(self.path / CLIENTS)
+            write_file(self.path / REPORT, page.render(name, self.summary, self._lines(lines), accounts))
         except Exception as error:
             log.warning("The run is kept, but has no %s: %s", REPORT, error)
             log.debug("The report failed.", exc_info=True)
+
+    def _remove_clients_unless_begun(self) -> None:
+        if self._display is None:
+            shutil.rmtree(self.path / CLIENTS, ignore_errors=True)
 
     def _remove_if_empty(self) -> None:
         with suppress(OSError):

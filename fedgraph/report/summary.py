@@ -2,8 +2,11 @@
 
 from typing import Any
 
+from fedgraph.exchange.aggregates import AggregateExchange
 from fedgraph.federation.checkpoint import Progress
 from fedgraph.federation.messages import Description
+from fedgraph.federation.noise import spent
+from fedgraph.federation.plan import Plan
 from fedgraph.training.tasks import Task
 
 FORMAT = 1
@@ -12,11 +15,20 @@ FORMAT = 1
 def graph_counts(descriptions: dict[str, Description]) -> dict[str, int]:
     edges = sum(sum(one.edges_from.values()) for one in descriptions.values())
     inner = sum(one.edges_from.get(name, 0) for name, one in descriptions.items())
+    graphs = sum(one.graphs for one in descriptions.values())
     return {
+        **({"graphs": graphs} if graphs else {}),
         "nodes": sum(one.nodes for one in descriptions.values()),
         "edges": edges,
         "cut_edges": edges - inner,
     }
+
+
+def _packing(counts: dict[str, int]) -> dict[str, float]:
+    """Of the training batches. An efficiency is the share of their packs' slots that is not padding."""
+    shares = {f"{kind}_efficiency": (f"{kind}s", f"{kind}_slots") for kind in ("node", "edge", "graph")}
+    shares["graphs_a_batch"] = ("graphs", "batches")
+    return {name: counts.get(part, 0) / (counts.get(whole) or 1) for name, (part, whole) in shares.items()}
 
 
 def describe_labels(progress: Progress, task: Task) -> dict[str, Any]:
@@ -28,6 +40,18 @@ def describe_labels(progress: Progress, task: Task) -> dict[str, Any]:
         "positive": objective.positive,
         "alert_budget": objective.alert_budget,
     }
+
+
+def describe_protection(progress: Progress, plan: Plan) -> dict[str, Any]:
+    """The sections on the privacy of updates and of summed features, where they apply."""
+    sections, privacy = {}, plan.privacy
+    if privacy.setting:
+        account = spent(privacy.dp, progress.updates) if privacy.dp.on else {}
+        sections["privacy"] = {"secure_aggregation": privacy.secure_aggregation, **account}
+    if isinstance(plan.exchange, AggregateExchange):
+        withheld = sum(progress.totals.get("withheld_edges", {}).values())
+        sections["aggregates"] = {"withheld_edges": withheld, **(plan.exchange.guarantee() or {})}
+    return sections
 
 
 def summarise(progress: Progress, estimate: bool, problem: BaseException | None) -> dict[str, Any]:
@@ -50,6 +74,7 @@ def summarise(progress: Progress, estimate: bool, problem: BaseException | None)
         "val": best.val if best else {},
         "test": best.test if best else {},
         "graph": graph_counts(progress.descriptions),
+        **({"packing": _packing(totals["packed"])} if "packed" in totals else {}),
         "bytes": totals["bytes"],
         "calls": totals.get("calls", {}),
         "client_seconds": totals.get("client_seconds", {}),
@@ -61,6 +86,7 @@ def summarise(progress: Progress, estimate: bool, problem: BaseException | None)
         **({"delivery": progress.delivery} if progress.delivery else {}),
         "clients": {
             name: {**one.plain(), "val": {}, "test": {}, **(best.clients.get(name, {}) if best else {})}
+            | ({"best_round": best.round_of(name)} if best and best.rounds else {})
             for name, one in progress.descriptions.items()
         },
     }

@@ -1,11 +1,12 @@
 """One client's work in a run: evaluate the model that it is sent, and train from it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from fedgraph.errors import RunError
 from fedgraph.kernels.hashing import stream
@@ -14,32 +15,54 @@ from fedgraph.training.hooks import Hook, TrainingState, make_hook
 from fedgraph.training.objectives import Objective, Sums
 from fedgraph.training.optimizers import Tensors
 from fedgraph.training.prediction import Predictions
-from fedgraph.training.weights import Arrays, Weights, to_arrays, to_tensors, trained_parameters
+from fedgraph.training.weights import Weights, trained_parameters
 from fedgraph.training.workbench import HELD_OUT, Prepared, Workbench
 
 
 @dataclass(frozen=True)
-class Update:
-    """`weight` is the client's share in an average: its training examples, by class weight."""
+class Lesson:
+    """How one spell of training differs from the run's settings. `ClientRound.fit` describes the fields."""
 
-    weights: Weights
-    weight: float
+    loss: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+    hooks: Sequence[Hook] = ()
+    epochs: int | None = None
+    steps: int | None = None
+    lr: float | None = None
+    extra: Mapping[str, Tensor] = field(default_factory=dict)
+    substitute: Callable[[], Mapping[str, Tensor]] | None = None
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """`gradient` is the mean over the steps, if the optimiser was left out."""
+
     loss: float
     steps: int
-    flops: int
-    optimizer_state: Arrays
+    gradient: Tensors
+
+
+class _Holder(nn.Module):
+    """Lets `functional_call` swap a module's parameters while any function runs."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, work: Callable[[], Tensor]) -> Tensor:
+        return work()
 
 
 class Learner:
+    """Works on the weights that the bench's module holds. `weight` is the client's share in an average."""
+
     def __init__(self, bench: Workbench, objective: Objective) -> None:
         self._bench, self._objective, self._settings, self._stopping = bench, objective, bench.run, bench.site.stopping
         self._name, self._module = bench.partition.name, bench.network.module
-        self._weight, self._loader = bench.weight(objective), bench.loader()
+        self.weight, self._loader = bench.weight(objective), bench.loader()
         self._hooks = [make_hook(name) for name in bench.run.hooks]
-        self._flops: int | None = None
+        self.flops: int | None = None
 
-    def evaluate(self, weights: Weights) -> dict[str, Sums]:
-        weights.load_into(self._module)
+    def evaluate(self) -> dict[str, Sums]:
         self._module.eval()
         with torch.no_grad():
             found, objective = self._bench.evaluate(), self._objective
@@ -47,28 +70,23 @@ class Learner:
             split: objective.sums(*found[split]) if split in found else objective.empty_sums() for split in HELD_OUT
         }
 
-    def predict(self, weights: Weights, val: dict[str, Any], embed: bool, flag: bool) -> Predictions:
-        weights.load_into(self._module)
+    def predict(self, val: dict[str, Any], embed: bool, flag: bool) -> Predictions:
         self._module.eval()
         with torch.no_grad():
             return self._bench.predict(self._objective, val, embed, flag)
 
-    def train(
-        self,
-        weights: Weights,
-        round_number: int,
-        optimizer_state: Arrays | None,
-        extra_hooks: Sequence[Hook] = (),
-    ) -> Update:
-        """Without an optimiser's state no step is taken, and the update holds the mean gradient instead."""
+    def fit(self, round_number: int, slots: Tensors | None, lesson: Lesson) -> Fitted:
+        """`slots` is the optimiser's state, which is updated. Without it no step is taken."""
         trainer, per_epoch = self._settings.trainer, len(self._loader)
-        steps, hooks = trainer.steps or trainer.epochs * per_epoch, [*extra_hooks, *self._hooks]
-        weights.load_into(self._module)
+        steps = trainer.steps or trainer.epochs * per_epoch
+        if lesson.steps is not None or lesson.epochs is not None:
+            steps = lesson.steps or (lesson.epochs or 0) * per_epoch
+        hooks = [*lesson.hooks, *self._hooks]
         self._module.train()
-        parameters = trained_parameters(self._module)
-        slots = to_tensors(optimizer_state or {}, self._bench.device)
+        parameters = trained_parameters(self._module) | {f"extra:{name}": one for name, one in lesson.extra.items()}
         gradients: Tensors = {}
-        state = TrainingState(self._name, round_number, self._module, self._settings.optimizer.lr)
+        lr = self._settings.optimizer.lr if lesson.lr is None else lesson.lr
+        state = TrainingState(self._name, round_number, self._module, lr)
         loss = seen = 0.0
 
         def announce(event: str) -> None:
@@ -80,19 +98,15 @@ class Learner:
             for step, prepared in enumerate(batches):
                 if self._stopping.is_set():
                     raise RunError(f"{self._name} is shutting down.")
-                state.step, state.epoch, state.batch, state.loss = (
-                    step,
-                    step // per_epoch,
-                    prepared.batch,
-                    None,
-                )
+                state.step, state.epoch, state.batch, state.loss = step, step // per_epoch, prepared.batch, None
                 if step % per_epoch == 0:
                     announce("on_epoch_start")
                 announce("on_batch_start")
-                share = self._objective.weight(prepared.labels)
-                state.loss = self._backward(prepared, share, int(stream("noise", self._bench.seed, round_number, step)))
+                share = self._bench.share(self._objective, prepared)
+                noise = int(stream("noise", self._bench.seed, round_number, step))
+                state.loss = self._backward(prepared, parameters, lesson, share, noise)
                 announce("on_gradients")
-                if optimizer_state is None:
+                if slots is None:
                     _accumulate(gradients, parameters, share)
                 else:
                     self._settings.optimizer.step(parameters, slots, state.lr)
@@ -100,25 +114,37 @@ class Learner:
                 announce("on_batch_end")
                 if (step + 1) % per_epoch == 0 or step + 1 == steps:
                     announce("on_epoch_end")
-        self._bench.end_training()
         announce("on_round_end")
+        seen = seen or 1
+        return Fitted(loss / seen, steps, {name: total / seen for name, total in gradients.items()})
 
-        result = Weights.of(self._module)
-        if optimizer_state is None:
-            result = Weights(to_arrays({name: total / seen for name, total in gradients.items()}), result.buffers)
-        return Update(result, self._weight, loss / seen, steps, self._flops or 0, to_arrays(slots))
+    def _backward(self, prepared: Prepared, parameters: Tensors, lesson: Lesson, share: float, noise: int) -> float:
+        def loss(outputs: Tensor, labels: Tensor) -> Tensor:
+            mean = self._objective.loss(outputs, labels) / (share or 1)
+            return mean if lesson.loss is None else lesson.loss(mean, outputs, labels)
 
-    def _backward(self, prepared: Prepared, share: float, noise: int) -> float:
-        def mean_loss() -> torch.Tensor:
-            self._module.zero_grad()
-            return self._bench.backward(prepared, lambda *pair: self._objective.loss(*pair) / share, noise)
+        def backward() -> Tensor:
+            return self._bench.backward(prepared, loss, noise)
 
-        if self._flops is None:
+        def step() -> Tensor:
+            for parameter in parameters.values():
+                parameter.grad = None
+            if lesson.substitute is None:
+                return backward()
+            swapped = {f"module.{name}": tensor for name, tensor in lesson.substitute().items()}
+            return torch.func.functional_call(_Holder(self._module), swapped, backward)
+
+        if self.flops is None and self._settings.exchange.in_step:
+            # The peers take each pass together, so there is no room for one more.
+            values: list[Tensor] = []
+            self.flops = count_flops(lambda: values.append(step()))
+            return float(values[0])
+        if self.flops is None:
             # A pass of its own, then undone: the round must come out the same in a restarted process.
             before = Weights.of(self._module)
-            self._flops = count_flops(mean_loss)
+            self.flops = count_flops(step)
             before.load_into(self._module)
-        return float(mean_loss())
+        return float(step())
 
 
 def _accumulate(totals: Tensors, parameters: Tensors, share: float) -> None:

@@ -1,11 +1,9 @@
 import numpy as np
 import pytest
-from flwr.app import Message, RecordDict
 
-from fedgraph.cli.conf import options
 from fedgraph.cli.jobs import expand
 from fedgraph.federation import flower
-from fedgraph.federation.aggregation import Aggregator, Contribution
+from fedgraph.federation.aggregation import Contribution, FlowerAggregator
 from fedgraph.federation.plan import RunSettings
 from fedgraph.settings import pick
 from fedgraph.training.weights import Weights
@@ -31,23 +29,23 @@ EXPECTED = {
 }
 
 
-@pytest.mark.parametrize("name", options("strategy"))
+@pytest.mark.parametrize("name", EXPECTED)
 def test_a_strategy_steps_the_parameters_and_only_averages_the_buffers(name):
     (job,) = expand("simulate", [f"strategy={name}"])
     settings = pick(RunSettings, job.config)
     flower.begin_run()
     weights = Weights({"w": START}, {"variance": np.float32([9]), "batches": np.array(0)})
-    aggregator = Aggregator(settings.strategy, settings.optimizer, {}, weights)
-    assert len(aggregator.configure(1, weights, {"only": 2})) == 1
+    aggregator = FlowerAggregator(settings.strategy, settings.optimizer, {}, weights)
+    aggregator.configure(1, [2])
     updates = [
         Contribution(
-            Message(RecordDict(), 2, "train"),
             Weights({"w": update}, {"variance": np.float32([share / 100]), "batches": np.array(share)}),
             share,
         )
         for update, share in zip(UPDATES, SHARES, strict=True)
     ]
-    result = aggregator.aggregate(1, weights, updates)
+    aggregator.aggregate(1, dict(zip("abcde", updates, strict=True)))
+    result = aggregator.weights
     assert weights.mismatch(result) is None
     np.testing.assert_allclose(result.parameters["w"], EXPECTED[name], rtol=1e-5)
     assert result.buffers["variance"] == pytest.approx(0.065) and result.buffers["batches"] == 6

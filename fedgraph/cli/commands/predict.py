@@ -9,6 +9,7 @@ import yaml
 
 from fedgraph.cli.conf import CONF
 from fedgraph.cli.jobs import Job
+from fedgraph.cli.scored_graphs import graph_partitions, graph_settings
 from fedgraph.cli.splitting import Splitting
 from fedgraph.data import sources
 from fedgraph.data.pairs import read_pairs
@@ -25,6 +26,7 @@ from fedgraph.graph.graph import Graph
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.partitioners.column import ByColumn
 from fedgraph.graph.schema import LABEL, SPLIT, Target
+from fedgraph.graph.small import holds_small_graphs
 from fedgraph.graph.splitting import Assignment, split
 from fedgraph.report.predictions import check_suffix, write_predictions
 from fedgraph.report.run_folder import stored_config
@@ -76,8 +78,10 @@ def _plan(job: Job, model: ModelFile) -> Plan:
     return parse(Plan, plan)
 
 
-def _data_settings(job: Job, stored: dict[str, Any]) -> dict[str, Any]:
+def _data_settings(job: Job, stored: dict[str, Any], model: ModelFile) -> dict[str, Any]:
     given, earlier = job.config["data"] or {}, stored.get("data", {})
+    if holds_small_graphs(model.schema):
+        return graph_settings(job, earlier)
     if "data" in job.given:
         return given
     if not earlier and not given:
@@ -95,13 +99,15 @@ def _data_settings(job: Job, stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_trained(graph: Graph, stored: dict[str, Any], model: ModelFile, seed: int) -> Assignment | None:
-    """The owners for a model that never saw a cut edge, so that it sees none now."""
+    """The owners for a model whose answers depend on them: one that never saw a cut edge, or is personalised."""
     reader, nodes = stored.get("data", {}).get("reader"), next(iter(graph.nodes.values()))
     splitting = pick(Splitting, stored) if "partition" in stored else None
     if splitting and not (reader == "tables" and isinstance(splitting.partition, ByColumn)):
         return splitting.assign(graph)
     if nodes.owner_names:
         return ByColumn(name="column", column=nodes.owner_names[0], halo_hops=1).assign(graph, None, seed)
+    if len(model.clients) > 1 and model.own:
+        raise InputError("Each client of this run has a model of its own, and this data does not say who owns a node.")
     if len(model.clients) > 1:
         log.warning("The model was trained with exchange=none. This data names no owners, so all its edges are used.")
     return None
@@ -114,9 +120,11 @@ def _leave_unlabelled(graph: Graph, target: Target) -> None:
 
 
 def _partitions(job: Job, stored: dict[str, Any], model: ModelFile, plan: Plan, data: Any) -> list[Partition]:
-    source = sources.parse(_data_settings(job, stored))
+    source = sources.parse(settings := _data_settings(job, stored, model))
     if isinstance(source, Partitions):
         return source.open()
+    if holds_small_graphs(model.schema):
+        return graph_partitions(source, settings, stored, model.schema, data)
     if isinstance(source, Tables):
         from fedgraph.data.tables.building import encode_tables
 
@@ -132,7 +140,7 @@ def _partitions(job: Job, stored: dict[str, Any], model: ModelFile, plan: Plan, 
         and target.node_type in graph.nodes
     ):
         _leave_unlabelled(graph, target)
-    if plan.exchange.name in (NONE, AGGREGATES) and (
+    if (model.own or plan.exchange.name in (NONE, AGGREGATES)) and (
         assignment := _as_trained(graph, stored, model, plan.held_out_seed)
     ):
         return list(split(graph, assignment))
@@ -170,7 +178,7 @@ def run(job: Job, data: Any = None) -> None:
         raise InputError(f"{out} is a folder. Give a file's name in out=.")
     stored = (stored_config(path) if path.is_dir() else None) or {}
     if out.resolve() in {
-        Path(str(value)).resolve() for value in (*_data_settings(job, stored).values(), config["pairs"])
+        Path(str(value)).resolve() for value in (*_data_settings(job, stored, model).values(), config["pairs"])
     }:
         raise InputError(f"out={out} is one of the input tables. Choose another out=.")
     results = _Collected(parse(bool, config["embeddings"], "embeddings"), _query(job, plan, stored))

@@ -1,4 +1,4 @@
-"""How the server turns clients' updates into the next model. Each option wraps one of Flower's strategies."""
+"""How the server turns clients' updates into the next model. An option wraps one of Flower's, or is a `Method`."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -22,6 +22,13 @@ class Strategy(Component):
     # Attributes of the Flower strategy that a checkpoint must hold: each None, or arrays by name.
     remembered: ClassVar[tuple[str, ...]] = ()
 
+    # Whether clients send a gradient in place of a model.
+    gradients: ClassVar[bool] = False
+
+    def _needs_each_update(self) -> bool:
+        """False if the updates' mean is all that it reads."""
+        return True
+
     def build(self, optimizer: Optimizer) -> FlowerStrategy:
         raise NotImplementedError
 
@@ -37,6 +44,13 @@ class Strategy(Component):
             prefix = f"{attribute}/"
             arrays = {name.removeprefix(prefix): array for name, array in state.items() if name.startswith(prefix)}
             setattr(built, attribute, arrays or None)
+
+
+class Averaging(Strategy):
+    """Reads only the mean of the updates, so it works under secure aggregation and differential privacy."""
+
+    def _needs_each_update(self) -> bool:
+        return False
 
 
 strategies: Registry[Strategy] = Registry("strategy", __name__)

@@ -3,14 +3,14 @@ from typing import Any
 
 from flwr.serverapp import strategy as flower
 
-from fedgraph.federation.strategies import EVERY_NODE, Strategy, strategies
+from fedgraph.federation.strategies import EVERY_NODE, Averaging, strategies
 from fedgraph.settings import Positive, Rate
 from fedgraph.training.optimizers import Optimizer
 from fedgraph.training.weights import Arrays
 
 
 @strategies.register("fedavgm")
-class FedAvgM(Strategy):
+class FedAvgM(Averaging):
     """FedAvg with momentum at the server. Flower keeps it as a list, in the order of the parameters."""
 
     lr: Positive

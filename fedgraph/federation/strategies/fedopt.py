@@ -2,13 +2,13 @@ from typing import ClassVar
 
 from flwr.serverapp import strategy as flower
 
-from fedgraph.federation.strategies import EVERY_NODE, Strategy, strategies
+from fedgraph.federation.strategies import EVERY_NODE, Averaging, strategies
 from fedgraph.settings import Positive, Rate
 from fedgraph.training.optimizers import Optimizer
 
 
 @strategies.register("fedadam", "fedyogi")
-class FedOpt(Strategy):
+class FedOpt(Averaging):
     """An adaptive optimiser at the server, which takes the clients' mean change for a gradient."""
 
     lr: Positive

@@ -8,7 +8,7 @@ from flwr.serverapp import strategy as flower
 
 from fedgraph.federation.flower import to_record
 from fedgraph.federation.messages import WANTS_GRADIENT
-from fedgraph.federation.strategies import EVERY_NODE, Strategy, strategies
+from fedgraph.federation.strategies import EVERY_NODE, Averaging, strategies
 from fedgraph.training.optimizers import Optimizer
 from fedgraph.training.weights import Arrays, to_arrays, to_tensors
 
@@ -46,10 +46,11 @@ class _ServerStep(flower.FedAvg):
 
 
 @strategies.register("fedsgd")
-class FedSgd(Strategy):
+class FedSgd(Averaging):
     """Clients send one gradient a round, and the server takes the optimiser's step with their mean."""
 
     remembered: ClassVar[tuple[str, ...]] = ("slots",)
+    gradients: ClassVar[bool] = True
 
     def build(self, optimizer: Optimizer) -> flower.Strategy:
         return _ServerStep(optimizer)

@@ -1,0 +1,194 @@
+"""Secure aggregation and differential privacy."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+from scipy.stats import kstest, norm
+
+import fedgraph
+from fedgraph.federation import flower, masking, messages, secagg
+from fedgraph.federation.client import Client
+from fedgraph.transport.channel import SERVER
+from tests.processes import PLUGIN, eventually, lines_of, summary_of
+
+SECURE = "privacy.secure_aggregation=true"
+
+
+@pytest.fixture
+def simulate(command, parts):
+    def run(out, *overrides, status=0):
+        settings = ("data=partitions", f"data.root={parts}", "trainer=full_batch", PLUGIN, "rounds=2")
+        printed = command("simulate", *settings, f"out={out}", *overrides, status=status)
+        return printed if status else load_file(f"{out}/last.safetensors")
+
+    return run
+
+
+@pytest.fixture
+def tap(monkeypatch):
+    """Shows `watch` each of the server's messages on its way to a client, and keeps the replies."""
+    handle, replies = Client.handle, []
+
+    def install(watch=lambda name, message: None):
+        def tapped(client, sender, payload):
+            if sender != SERVER:
+                return handle(client, sender, payload)
+            watch(client.name, message := flower.deserialise(payload))
+            replies.append(flower.deserialise(reply := handle(client, sender, flower.serialise(message))))
+            return reply
+
+        monkeypatch.setattr(Client, "handle", tapped)
+        return replies
+
+    return install
+
+
+def vector(weights):
+    return np.concatenate([array.ravel() for array in weights.values()])
+
+
+def stage_of(message):
+    return message.content.config_records.get(secagg.RECORD_KEY_CONFIGS, {}).get(secagg.Key.STAGE)
+
+
+@pytest.mark.parametrize(
+    "settings", [("model=third_party", "optimizer=sgd"), ("strategy=fedsgd",), ("strategy=fedadam",)]
+)
+def test_the_masked_sum_is_the_plain_one_and_no_update_is_seen(simulate, tap, settings):
+    start, plain = simulate("start", *settings, "rounds=0"), simulate("plain", *settings)
+    replies = tap()
+    secure = simulate("secure", *settings, SECURE)
+    np.testing.assert_allclose(vector(secure), vector(plain), atol=1e-5)
+    assert np.abs(vector(secure) - vector(start)).max() > 1e-3
+    assert {name for reply in replies for name in reply.content.array_records} == {"masked", "val", "test"}
+    masked = [messages.read_arrays(one.content, "masked")["masked"] for one in replies if "masked" in one.content]
+    assert len(masked) == 6 and all(kstest(one / 2**32, "uniform").pvalue > 1e-7 for one in masked)
+    assert summary_of("secure")["privacy"] == {"secure_aggregation": True}
+
+
+def test_a_client_lost_at_any_stage_leaves_the_sum_of_the_others(simulate, tap):
+    def losing(when):
+        def watch(name, message):
+            if name == "client-1" and when(message):
+                raise ConnectionError
+
+        tap(watch)
+
+    settings = ("rounds=1", "round.quorum=0.6")
+    with_all = simulate("all", *settings)
+    losing(lambda message: message.metadata.message_type == messages.TRAIN)
+    without = simulate("without", *settings)
+    assert np.abs(vector(with_all) - vector(without)).max() > 1e-3
+    for stage in secagg.Stage.all():
+        losing(lambda message, stage=stage: stage_of(message) == stage)
+        found = simulate(stage, *settings, SECURE)
+        np.testing.assert_allclose(vector(found), vector(with_all if stage == "unmask" else without), atol=1e-6)
+        assert summary_of(stage)["faults"]["missed"] == {"client-1": [1]}
+
+
+def test_an_update_that_cannot_be_summed_is_dropped(simulate):
+    settings = ("hooks=[poison]", "rounds=3", "eval.every=9", "optimizer=sgd")
+    plain, secure = simulate("plain", *settings), simulate("secure", *settings, SECURE)
+    np.testing.assert_allclose(vector(secure), vector(plain), atol=1e-6)
+    assert summary_of("secure")["faults"]["dropped"] == {"client-1": [2], "client-2": [3]}
+
+
+@pytest.mark.parametrize(
+    ("stage", "change", "reason"),
+    [
+        ("collect_masked_vectors", None, "no update but a masked one"),
+        ("setup", {secagg.Key.THRESHOLD: 1}, "a majority must unmask"),
+        ("unmask", {secagg.Key.DEAD_NODE_ID_LIST: [3]}, "both of a client's secrets"),
+    ],
+)
+def test_a_client_refuses_a_request_that_would_unmask_it(simulate, tap, stage, change, reason):
+    def alter(name, message):
+        if stage_of(message) == stage and change:
+            message.content[secagg.RECORD_KEY_CONFIGS].update(change)
+        elif stage_of(message) == stage:
+            del message.content[secagg.RECORD_KEY_CONFIGS]
+
+    tap(alter)
+    assert reason in simulate("run", SECURE, status=2)
+
+
+def test_masks_depend_on_their_whole_seed_and_digits_add_up_exactly():
+    import sys
+
+    generate = sys.modules[masking.secaggplus_mod.__module__].pseudo_rand_gen
+    alike_when_folded = [generate(byte * 32, secagg.MODULUS, [(4,)])[0] for byte in (b"a", b"b")]
+    assert not np.array_equal(*alike_when_folded)
+    values, base = np.array([0, 1e-7, -3.25, 1e6, -1e6]), secagg.base_for(15)
+    digits = secagg.to_digits(values, base)
+    assert np.abs(digits).max() <= base / 2 and 15 * base < secagg.MODULUS
+    np.testing.assert_allclose(secagg.from_digits(15 * digits, base), 15 * values, rtol=0, atol=1e-9)
+
+
+def test_secure_aggregation_across_processes_outlives_a_client(processes, simulate, parts, tmp_path):
+    settings = (PLUGIN, "trainer=full_batch", "exchange=none", "rounds=3", "round.quorum=0.6", "optimizer=sgd")
+    (tmp_path / "pause-client-1-2").touch()
+    server = processes.server("insecure=true", *settings, "hooks=[pause]", SECURE, "round.timeout=20", "out=real")
+    clients = [processes.client(parts / f"client-{i}", "insecure=true", PLUGIN) for i in range(3)]
+    eventually((tmp_path / "paused-client-1-2").exists, explain=lambda: server.output)
+    clients[1].kill()
+
+    @fedgraph.register_hook("gone")
+    class Gone(fedgraph.Hook):
+        def on_round_start(self, state):
+            if state.client == "client-1" and state.round > 1:
+                raise fedgraph.RunError("gone")
+
+    plain = simulate("plain", *settings, "hooks=[gone]")
+    server.exits()
+    assert [line["train"]["clients"] for line in lines_of("real")] == [3, 2, 2]
+    np.testing.assert_allclose(vector(load_file("real/last.safetensors")), vector(plain), atol=1e-6)
+
+
+@pytest.mark.parametrize("more", [(), (SECURE,), ("compression.model=int8",), (SECURE, "strategy=fedsgd")])
+def test_updates_are_clipped_and_the_noise_is_as_stated(simulate, more):
+    settings = ("rounds=1", "optimizer=sgd", "optimizer.lr=1", "optimizer.weight_decay=0", "privacy.dp.clip=0.01")
+    start = vector(simulate("start", "rounds=0"))
+    quiet = vector(simulate("quiet", *settings, *more, "privacy.dp.noise=1e-4")) - start
+    assert 0.002 < np.linalg.norm(quiet) < 0.0101
+    noise = vector(simulate("noisy", *settings, *more, "privacy.dp.noise=30")) - start - quiet
+    assert kstest(noise, "norm", args=(0, 30 * 0.01 / 3)).pvalue > 1e-7
+
+
+def test_noise_follows_no_seed_and_epsilon_counts_every_round(simulate):
+    def run(out, *overrides):
+        np.random.seed(0)  # noqa: NPY002
+        return vector(simulate(out, "privacy.dp.noise=4", *overrides))
+
+    def delta_at(epsilon, mu):  # Balle and Wang (2018), Theorem 8
+        return norm.cdf(mu / 2 - epsilon / mu) - math.exp(epsilon) * norm.cdf(-mu / 2 - epsilon / mu)
+
+    assert (run("a") != run("b")).mean() > 0.99
+    run("a", "resume=true", "rounds=5")
+    spent = summary_of("a")["privacy"]
+    assert spent["delta"] == 1e-5 == pytest.approx(delta_at(spent["epsilon"], math.sqrt(5) / 4), rel=1e-4)
+    assert delta_at(spent["epsilon_replaced"], 2 * math.sqrt(5) / 4) == pytest.approx(1e-5, rel=1e-4)
+    assert "Leave that out" in simulate("a", "resume=true", "rounds=6", "privacy.dp.noise=9", status=2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ((SECURE, "strategy=median"), "reads each client's update"),
+        (("privacy.dp.noise=1", "strategy=scaffold"), "reads each client's update"),
+        ((SECURE, "strategy.fraction=0.6"), "needs 3 clients"),
+        ((SECURE, "compression.model=half"), "cannot be compressed"),
+        ((SECURE, "strategy=alone"), "shares no weights"),
+        ((SECURE, "strategy=talkative"), "payload would travel outside"),
+        (("privacy.dp.noise=1", "model=third_party"), "norm.running_mean learns from the data"),
+        (("privacy.dp.clip=2",), "does nothing without noise"),
+    ],
+)
+def test_what_would_void_a_protection_is_refused(simulate, settings, reason):
+    fedgraph.register_method("talkative")(
+        type("Talkative", (fedgraph.Method,), {"train": lambda self, client: client.reply.update(a=1)})
+    )
+    assert reason in simulate("run", *settings, status=2)
+    assert not Path("run/model.safetensors").exists()
