@@ -206,7 +206,7 @@ class Client:
         state = state_of(session.module, session.check(weights, session.blank))
         session.begin(order)
         terms = (order.plan, partition.clients, partition.schema, order.label_sums)
-        self._results.keep_model(folder, ModelFile(*terms, delivery.round, delivery.val, state, delivery.run))
+        self._results.keep_model(folder, ModelFile(*terms, delivery.round, delivery.val, state))
         flag = isinstance(plan.exchange, CallingExchange) and plan.exchange.skips
         predictions = session.learner.predict(delivery.val, self._results.embeddings, flag)
         self._results.keep_predictions(folder, predictions)

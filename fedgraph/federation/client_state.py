@@ -63,7 +63,7 @@ def own_model(state: Path, client: str, run: str, round_number: int) -> Arrays:
     if not arrays:
         raise InputError(
             f"{client} has a model of its own in this run, and {state} does not hold it. "
-            "Use the state folder that it trained with."
+            "Give the run's whole folder, and start each client with the out= that it trained with."
         )
     if found != round_number:
         log.warning("%s has no model from round %d, and uses that of round %d.", client, round_number, found)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+import yaml
 from torch import Tensor, nn
 
 from fedgraph.errors import InputError
@@ -19,7 +20,8 @@ from fedgraph.settings import Natural, Settings, parse
 from fedgraph.training.weights import Arrays, Weights, to_arrays, to_tensors
 
 FORMAT = 1
-BEST, LAST, CLIENTS = "model.safetensors", "last.safetensors", "clients"
+BEST, LAST = "model.safetensors", "last.safetensors"
+CONFIG, CLIENTS = "config.yaml", "clients"
 
 
 class _Header(Settings):
@@ -29,7 +31,6 @@ class _Header(Settings):
     label_sums: tuple[float, ...]
     round: Natural
     val: dict[str, Any]
-    run: str = ""
     own: dict[str, Natural] | None = None
 
 
@@ -37,8 +38,9 @@ class _Header(Settings):
 class ModelFile:
     """`plan` holds the run's settings, and `val` the scores of this round, if it is the best.
 
-    `run` is the run's id. If each client kept a model of its own, `own` gives the round of each, and `arrays` are
-    only the server's. `states` is not stored: it is where a simulation that wrote this file had its clients' state.
+    If each client kept a model of its own, `own` gives the round of each, and `arrays` are only the server's.
+    `run`, the run's id, and `states`, where simulated clients kept theirs, come from the folder around the file.
+    So the same seed gives the same file.
     """
 
     plan: dict[str, Any]
@@ -59,10 +61,10 @@ class ModelFile:
         if not path.is_file():
             raise InputError(f"There is no model at {path}. Give the folder of a run that has ended.")
         header, arrays = load_arrays(path, FORMAT)
-        return cls(**vars(parse(_Header, header)), arrays=arrays, states=path.parent / CLIENTS)
+        return cls(**vars(parse(_Header, header)), arrays=arrays, run=_run_in(path.parent), states=path.parent / CLIENTS)
 
     def save(self, path: Path) -> None:
-        header = _Header(**{name: value for name, value in vars(self).items() if name not in ("arrays", "states")})
+        header = _Header(**{name: value for name, value in vars(self).items() if name not in ("arrays", "run", "states")})
         save_arrays(path, FORMAT, header.plain(), self.arrays)
 
     def round_of(self, client: str) -> int:
@@ -89,6 +91,13 @@ class ModelFile:
             )
             raise InputError(f"The earlier model does not fit: {why}. It was trained with {used}.")
         return weights
+
+
+def _run_in(folder: Path) -> str:
+    try:
+        return str(yaml.safe_load((folder / CONFIG).read_bytes())["id"])
+    except (OSError, yaml.YAMLError, KeyError, TypeError):
+        return ""
 
 
 def state_of(module: nn.Module, weights: Weights) -> Arrays:

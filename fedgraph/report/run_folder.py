@@ -17,7 +17,7 @@ import yaml
 from fedgraph.errors import InputError, RunError
 from fedgraph.federation.checkpoint import Checkpoint
 from fedgraph.federation.client_state import run_folder
-from fedgraph.federation.model_file import BEST, CLIENTS, LAST, ModelFile
+from fedgraph.federation.model_file import BEST, CLIENTS, CONFIG, LAST, ModelFile
 from fedgraph.federation.plan import RunSettings
 from fedgraph.files import check_format, make_folder, write_file, write_json, writing
 from fedgraph.report import ledger, page, tensorboard
@@ -28,7 +28,7 @@ from fedgraph.settings import parse
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
+METRICS, SUMMARY = "metrics.jsonl", "summary.json"
 CHECKPOINT = "checkpoint.safetensors"
 REPORT, TENSORBOARD = "report.html", "tensorboard"
 _CONTENTS = (SUMMARY, BEST, LAST, REPORT, CHECKPOINT, METRICS, CLIENTS, CONFIG)
@@ -43,6 +43,7 @@ def stored_config(path: Path) -> dict[str, Any] | None:
         config = yaml.safe_load((path / CONFIG).read_bytes())
         check_format(config.pop("format"), FORMAT, path / CONFIG)
         del config["versions"]
+        config.pop("id", None)
     except (OSError, yaml.YAMLError, KeyError, AttributeError, TypeError):
         raise InputError(f"{path / CONFIG} is damaged, or not from fedgraph. Choose another out=.") from None
     return config
@@ -131,7 +132,7 @@ class RunFolder:
             versions = {"python": platform.python_version()} | {
                 name: importlib.metadata.version(name) for name in _PACKAGES
             }
-            config = {"format": FORMAT, **self._config, "versions": versions}
+            config = {"format": FORMAT, "id": progress.run, **self._config, "versions": versions}
             write_file(self.path / CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
             # Lines past the checkpoint are of a round that will be run again.
             written = (self.path / METRICS).read_bytes() if (self.path / METRICS).exists() else b""

@@ -137,14 +137,16 @@ class Learner:
         if self.flops is None and self._settings.exchange.in_step:
             # The peers take each pass together, so there is no room for one more.
             values: list[Tensor] = []
-            self.flops = count_flops(lambda: values.append(step()))
+            with self._bench.site.hardware.training_precision():
+                self.flops = count_flops(lambda: values.append(step()))
             return float(values[0])
         if self.flops is None:
             # A pass of its own, then undone: the round must come out the same in a restarted process.
             before = Weights.of(self._module)
             self.flops = count_flops(step)
             before.load_into(self._module)
-        return float(step())
+        with self._bench.site.hardware.training_precision():
+            return float(step())
 
 
 def _accumulate(totals: Tensors, parameters: Tensors, share: float) -> None:

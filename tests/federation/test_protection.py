@@ -90,7 +90,7 @@ def test_a_client_lost_at_any_stage_leaves_the_sum_of_the_others(simulate, tap):
 
 
 def test_an_update_that_cannot_be_summed_is_dropped(simulate):
-    settings = ("hooks=[poison]", "rounds=3", "eval.every=9", "optimizer=sgd")
+    settings = ("hooks=[poison]", "rounds=3", "eval.every=9", "optimizer=sgd", "round.quorum=0.5")
     plain, secure = simulate("plain", *settings), simulate("secure", *settings, SECURE)
     np.testing.assert_allclose(vector(secure), vector(plain), atol=1e-6)
     assert summary_of("secure")["faults"]["dropped"] == {"client-1": [2], "client-2": [3]}
