@@ -61,10 +61,14 @@ class ModelFile:
         if not path.is_file():
             raise InputError(f"There is no model at {path}. Give the folder of a run that has ended.")
         header, arrays = load_arrays(path, FORMAT)
-        return cls(**vars(parse(_Header, header)), arrays=arrays, run=_run_in(path.parent), states=path.parent / CLIENTS)
+        return cls(
+            **vars(parse(_Header, header)), arrays=arrays, run=_run_in(path.parent), states=path.parent / CLIENTS
+        )
 
     def save(self, path: Path) -> None:
-        header = _Header(**{name: value for name, value in vars(self).items() if name not in ("arrays", "run", "states")})
+        header = _Header(
+            **{name: value for name, value in vars(self).items() if name not in ("arrays", "run", "states")}
+        )
         save_arrays(path, FORMAT, header.plain(), self.arrays)
 
     def round_of(self, client: str) -> int:

@@ -134,12 +134,6 @@ class Learner:
             swapped = {f"module.{name}": tensor for name, tensor in lesson.substitute().items()}
             return torch.func.functional_call(_Holder(self._module), swapped, backward)
 
-        if self.flops is None and self._settings.exchange.in_step:
-            # The peers take each pass together, so there is no room for one more.
-            values: list[Tensor] = []
-            with self._bench.site.hardware.training_precision():
-                self.flops = count_flops(lambda: values.append(step()))
-            return float(values[0])
         if self.flops is None:
             # A pass of its own, then undone: the round must come out the same in a restarted process.
             before = Weights.of(self._module)
