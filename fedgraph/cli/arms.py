@@ -7,13 +7,19 @@ import yaml
 from fedgraph.cli.conf import CONF
 from fedgraph.cli.jobs import Job
 from fedgraph.errors import InputError
-from fedgraph.report.comparison import CENTRALISED, FEDERATED, LOCAL, NO_GRAPH, NONE
+from fedgraph.federation.arms import CENTRALISED, FEDERATED, LOCAL, NO_GRAPH, NONE
 
 Config = dict[str, Any]
 
 
 def _option(group: str, name: str) -> Config:
     return {group: yaml.safe_load((CONF / group / f"{name}.yaml").read_text())}
+
+
+def _unguarded() -> Config:
+    """For an arm in which nothing is shared."""
+    run, policy = (yaml.safe_load((CONF / "shared" / f"{name}.yaml").read_text()) for name in ("run", "policy"))
+    return {key: run[key] for key in ("privacy", "compression")} | policy | {"allow": None, "policy_of": None}
 
 
 def has_cut_edges(config: Config) -> bool:
@@ -27,14 +33,15 @@ def arms(job: Job, config: Config, pooled: bool) -> dict[str, Config]:
         if "exchange" in job.given:
             raise InputError("exchange=none is an arm of every comparison. Give the exchange to compare it with.")
         config = config | exact
-    apart = config | _option("exchange", "none")
-    found = {FEDERATED: config, NONE: apart, LOCAL: apart | _option("strategy", "alone")}
+    apart = config | _option("exchange", "none") | {"compression": config["compression"] | {"features": "none"}}
+    found = {FEDERATED: config, NONE: apart, LOCAL: apart | _unguarded() | _option("strategy", "alone")}
+    averaging = _option("strategy", "fedavg")
     if pooled:
-        found[CENTRALISED] = config | exact | _option("strategy", "fedavg") | _option("partition", "random")
+        found[CENTRALISED] = config | _unguarded() | exact | averaging | _option("partition", "random")
     else:
         mlp = _option("model", "mlp")["model"]
         model = {key: config["model"].get(key, value) for key, value in mlp.items()} | {"name": mlp["name"]}
-        found[NO_GRAPH] = apart | {"model": model, "init": None}
+        found[NO_GRAPH] = apart | averaging | {"model": model, "init": None}
     return found
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fedgraph.federation.arms import CENTRALISED, FEDERATED, LOCAL, NO_GRAPH, NONE, TITLES, gain_of
 from fedgraph.files import write_file, write_json
 from fedgraph.graph.partition import in_name_order
 from fedgraph.report.charts import ticks
@@ -13,14 +14,6 @@ from fedgraph.report.spread import deviation, mean, with_spread
 from fedgraph.report.text_tables import as_markdown
 from fedgraph.training.objectives import is_better
 
-LOCAL, NO_GRAPH, NONE, FEDERATED, CENTRALISED = "local", "no_graph", "none", "federated", "centralised"
-TITLES = {
-    LOCAL: "Each client alone",
-    NO_GRAPH: "Federated, no graph",
-    NONE: "Federated, no cut edges",
-    FEDERATED: "Federated",
-    CENTRALISED: "Pooled",
-}
 FILES = ("compare.json", "compare.md", "compare.svg", "compare.html")
 
 _COLOURS = {LOCAL: "#8a94a2", NO_GRAPH: "#cc79a7", NONE: "#e69f00", FEDERATED: "#0072b2", CENTRALISED: "#009e73"}
@@ -41,11 +34,6 @@ class Mark(NamedTuple):
 def _score(summary: Json, metric: str, client: str | None) -> float | None:
     scored = summary if client is None else summary["clients"].get(client) or {}
     return (scored.get("test") or {}).get(metric)
-
-
-def gain_of(metric: str, score: float, baseline: float) -> float:
-    """Positive if `score` is the better."""
-    return abs(score - baseline) * (-1 if is_better(metric, baseline, score) else 1)
 
 
 @dataclass(frozen=True)
