@@ -43,7 +43,7 @@ def predict_links(
         return _list_top(bench, asker, site.query.top or _TOP, objective, embed, flag)
     if site.query.top is not None:
         raise InputError("top= ranks links by whether they exist, and this model learned their labels. Give pairs=.")
-    rows = np.flatnonzero(bench.stored.is_reverse() == (len(bench.stored.types) == 2))
+    rows = np.flatnonzero(bench.stored.is_primary())
     rows = rows if site.peers else rows[~bench.stored.is_cut()[rows]]
     ends = bench.sources[rows], bench.targets[rows]
     return _scored(bench, asker, *ends, None if bench.times is None else bench.times[rows], objective, val, embed, flag)

@@ -77,9 +77,7 @@ class EdgeBench(PairBench):
         """One copy of each edge in the window that has an own end."""
         stored, view = self.stored, self.run.task.view(self.run, self.partition.schema)
         inside = stored.joined(lambda name: view.in_window(self.partition, name))
-        if len(stored.types) == 2:
-            return np.flatnonzero(inside & (stored.is_reverse() | stored.is_cut()))
-        return np.flatnonzero(inside)
+        return np.flatnonzero(inside & (stored.is_primary() | stored.is_cut()))
 
     def predict(self, objective: Objective, val: dict[str, Any], embed: bool, flag: bool) -> Predictions:
         chosen = self.predicted()

@@ -103,7 +103,7 @@ class LinkTask(PairTask):
         stored = StoredEdges(partition, self.relation(partition.schema))
         if self.is_labelled(partition.schema):
             return edge_labels(stored)
-        return np.where(stored.is_reverse() == (len(stored.types) == 2), 0, -1)
+        return np.where(stored.is_primary(), 0, -1)
 
     def examples(self, run: "Learning", partition: Partition, split: str) -> np.ndarray:
         schema = partition.schema
@@ -136,7 +136,7 @@ class LinkBench(PairBench):
         super().__init__(run, site, network)
         assert isinstance(run.task, LinkTask)
         self._task, self.repeatable = run.task, run.task.is_labelled(site.partition.schema)
-        self._far = "targets" if len(self.stored.types) == 2 else "sources"
+        self._far = "targets" if self.stored.mirrored else "sources"
         if self.times is not None:
             self.times = np.nextafter(self.times, -np.inf)  # so a link never sees itself
         everything = np.arange(len(self.sources))

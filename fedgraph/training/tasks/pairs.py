@@ -12,7 +12,7 @@ from fedgraph.exchange.asker import Asker
 from fedgraph.exchange.calls import NodeRefs
 from fedgraph.graph.columns import Column, concatenate
 from fedgraph.graph.partition import Partition
-from fedgraph.graph.schema import TIME, EdgeType, Schema
+from fedgraph.graph.schema import REVERSED, TIME, EdgeType, Schema
 from fedgraph.kernels.hashing import combine
 from fedgraph.kernels.segments import segment_ids
 from fedgraph.models import Network
@@ -54,18 +54,27 @@ class StoredEdges:
         found = [self.partition.edges[one].columns.get(name) for one in self.types]
         return None if any(one is None for one in found) else concatenate(found)  # type: ignore[arg-type]
 
+    @property
+    def mirrored(self) -> bool:
+        """Whether each edge has a copy with its source's owner that is marked as the reverse."""
+        return len(self.types) == 2 or REVERSED in self.partition.edges[self.edge_type].columns
+
     def is_reverse(self) -> np.ndarray:
+        if len(self.types) == 1 and self.mirrored:
+            return np.asarray(self.column(REVERSED))
         return self.joined(lambda name: np.full(self.partition.own_edges(name), name != self.edge_type))
+
+    def is_primary(self) -> np.ndarray:
+        """One copy of each edge among all clients, or both if the relation has no direction."""
+        return self.is_reverse() == self.mirrored
 
     def is_cut(self) -> np.ndarray:
         return self.joined(lambda name: self._far(name) >= self.partition.nodes[name.source].own)
 
     def ends(self) -> tuple[np.ndarray, np.ndarray]:
         """Local ids of the sources and the targets, as the relation itself runs."""
-        return (
-            self.joined(lambda name: self._far(name) if name == self.edge_type else self._near(name)),
-            self.joined(lambda name: self._near(name) if name == self.edge_type else self._far(name)),
-        )
+        far, near, reverse = self.joined(self._far), self.joined(self._near), self.is_reverse()
+        return np.where(reverse, near, far), np.where(reverse, far, near)
 
     def _far(self, name: EdgeType) -> np.ndarray:
         return self.partition.edges[name].sources[: self.partition.own_edges(name)]

@@ -42,7 +42,9 @@ class Saint(ScaledTrainer):
 class _Subgraphs:
     def __init__(self, settings: Saint, bench: NodeBench, examples: np.ndarray) -> None:
         self._settings, self._bench, self._examples = settings, bench, examples
-        self._walking = Walking(settings.walk_length, settings.traces, settings.restart, settings.weight, settings.metapath)
+        self._walking = Walking(
+            settings.walk_length, settings.traces, settings.restart, settings.weight, settings.metapath
+        )
         self._frequencies: Frequencies | None = None
 
     def __len__(self) -> int:
