@@ -8,6 +8,7 @@ from typing import Any
 from fedgraph.data import sources
 from fedgraph.data.components import largest_component
 from fedgraph.data.conversion import from_pyg as from_pyg
+from fedgraph.data.planetoid import read_planetoid
 from fedgraph.data.preparation import DataSet
 from fedgraph.errors import InputError
 from fedgraph.graph.graph import Graph
@@ -35,6 +36,11 @@ class PygDataSet(_FromPyg):
     largest_component: bool = False
 
     def read(self) -> Graph:
+        graph = read_planetoid(Path(self.root).expanduser(), self.name or "") if self.kind == "Planetoid" else None
+        graph = graph or self._through_pyg()
+        return largest_component(graph) if self.largest_component else graph
+
+    def _through_pyg(self) -> Graph:
         import torch_geometric.datasets as datasets
 
         kind = getattr(datasets, self.kind, None)
@@ -65,8 +71,7 @@ class PygDataSet(_FromPyg):
                 ) from error
             if len(dataset) != 1:
                 raise InputError(f"data.kind={self.kind} holds {len(dataset)} graphs, and task=node needs one.")
-            graph = from_pyg(dataset[0], self.task)
-        return largest_component(graph) if self.largest_component else graph
+            return from_pyg(dataset[0], self.task)
 
 
 @sources.register("object")

@@ -1,11 +1,14 @@
 import numpy as np
 import pytest
 import torch
+from torch_geometric.data import Data, HeteroData, TemporalData
 
+from fedgraph.data import sources
 from fedgraph.data.pyg import from_pyg
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import SparseRows
 from fedgraph.graph.schema import EDGE, NODE
+from tests.data.tables_support import edge_rows
 from tests.graphs import dense, random_data
 
 
@@ -51,3 +54,68 @@ def test_other_spellings_and_columns_are_kept():
 def test_what_would_be_misread_is_refused(changes, cause):
     with pytest.raises(InputError, match=cause):
         from_pyg(changed(**changes))
+
+
+def prepared(data, trained=None, **settings):
+    return sources.parse({"reader": "object", "split": None, "normalize": "none"} | settings).graph_of(data, 0, trained)
+
+
+def transfers(**columns):
+    return Data(edge_index=torch.tensor([[0, 0, 1, 2], [1, 1, 2, 0]]), edge_attr=torch.arange(4.0), **columns)
+
+
+def test_directed_edges_with_contents_are_stored_from_both_ends():
+    data = transfers(edge_label=torch.tensor([0, 1, -1, 1]), time=torch.arange(4), edge_weight=torch.arange(4.0))
+    graph = prepared(data, split=[0.5, 0.25, 0.25])
+    assert edge_rows(graph, EDGE.reverse(), "id", "x", "time", "weight", "y", "split") == [
+        (0, 2, "3", [3], 3, 3, 1, 4),
+        (1, 0, "0", [0], 0, 0, 0, 1),
+        (1, 0, "1", [1], 1, 1, 1, 1),
+        (2, 1, "2", [2], 2, 2, -1, 4),
+    ]
+    assert graph.edges[EDGE].columns["y"].tolist() == [-1] * 4 and graph.structural == (NODE,)
+    del data.edge_label
+    assert graph.schema.difference(prepared(data, graph.schema).schema) is None
+
+
+def test_both_copies_of_an_undirected_edge_share_a_split_and_one_label():
+    index, labels = torch.tensor([[0, 1, 2, 1, 2], [1, 2, 1, 0, 2]]), torch.tensor([0, 1, 1, 0, 1])
+    graph = prepared(Data(edge_index=index, y=labels, train_mask=torch.tensor([1, 0, 1, 0, 1]).bool()))
+    assert list(graph.edges) == [EDGE]
+    assert edge_rows(graph, EDGE, "id", "y", "split", "reversed") == [
+        (0, 1, "0", -1, 1, False),
+        (1, 0, "0", 0, 1, True),
+        (1, 2, "1", -1, 0, False),
+        (2, 1, "1", 1, 0, True),
+        (2, 2, "4", 1, 1, True),
+    ]
+
+
+@pytest.mark.parametrize(("task", "level"), [("node", "node"), ("edge", "edge")])
+def test_the_task_chooses_between_labels(task, level):
+    data = transfers(y=torch.tensor([0, 1, 0]), edge_label=torch.tensor([0, 1, 0, 1]))
+    assert prepared(data, task=task).target.level == level
+
+
+def test_typed_graphs_get_their_reverse_types():
+    data = HeteroData()
+    data["user"].num_nodes = 2
+    data["item"].update({"x": torch.ones(3, 2), "y": torch.tensor([0, 1, 0]), "time": torch.tensor([9, 1, 5])})
+    data["user", "buys", "item"].edge_index = torch.tensor([[0, 1], [2, 0]])
+    data["item", "bought_by", "user"].edge_index = torch.tensor([[0, 2], [1, 0]])
+    data["user", "views", "item"].edge_index = torch.tensor([[0], [1]])
+    graph = prepared(data, split=[0.34, 0.33, 0.33])
+    assert {name.relation: edge_rows(graph, name) for name in graph.edges} == {
+        "buys": [(0, 2), (1, 0)],
+        "rev_buys": [(0, 1), (2, 0)],
+        "views": [(0, 1)],
+        "rev_views": [(1, 0)],
+    }
+    assert graph.nodes["item"].columns["split"].tolist() == [4, 1, 2]
+    assert graph.nodes["user"].columns["x"][:, 1] == pytest.approx(np.log1p([2, 1]))
+
+
+def test_temporal_data_is_a_graph_of_events():
+    graph = prepared(TemporalData(src=torch.tensor([0, 2]), dst=torch.tensor([1, 1]), t=torch.tensor([5, 7])))
+    assert edge_rows(graph, EDGE.reverse(), "time") == [(1, 0, 5), (1, 2, 7)]
+    assert not graph.nodes[NODE].columns
