@@ -58,7 +58,7 @@ def offer_and_answer(reply: Arrays) -> tuple[Arrays, Arrays]:
 def meet(imported: Partition, others: Iterable[str], peers: Peers) -> dict[str, Arrays]:
     """The reply of each peer that is not skipped."""
     try:
-        offers = {peer: _offer(imported, peer, peers._gate) for peer in others}
+        offers = {peer: _offer(imported, peer, peers.gate) for peer in others}
     except CallError as error:
         raise InputError(f"{error}, so it cannot list its cut edges. Loosen that, or import without them.") from None
     calls = {peer: peers.start(peer, Packet({"kind": MEET}, offer)) for peer, offer in offers.items()}

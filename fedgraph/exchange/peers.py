@@ -65,7 +65,7 @@ class Peers:
         half: bool = False,
     ) -> None:
         self._view = {} if view == WHOLE else {"view": view.plain()}
-        self._channel, self._gate, self._settings, self.stopping = channel, gate, settings, stopping
+        self._channel, self.gate, self._settings, self.stopping = channel, gate, settings, stopping
         self.name, self.tally, self.half = gate.name, tally, half
         self._round = _Round()
 
@@ -139,7 +139,7 @@ class Peers:
 
     def _send(self, call: Call) -> None:
         try:
-            payload = self._gate.release(call.kind, call.peer, call.payload)
+            payload = self.gate.release(call.kind, call.peer, call.payload)
         except CallError as error:  # this client's own policy
             call.future = failed(error.fault, str(error))
             return

@@ -84,7 +84,7 @@ def resolve(
         seed=seed,
         met=tuple(replies),
         missed=missed,
-        confirm_ids=peers is None or peers._gate.policy.confirm_ids,
+        confirm_ids=peers is None or peers.gate.policy.confirm_ids,
     )
     membership = _build(imported, terms, replies)
     if folder is not None:
