@@ -1,0 +1,30 @@
+"""Li, Hu, Beirami and Smith, Ditto: Fair and Robust Federated Learning Through Personalization (2021)."""
+
+from torch import Tensor
+
+from fedgraph.federation.method import ClientRound, Method, register_method
+from fedgraph.settings import NonNegative
+
+
+@register_method("ditto")
+class Ditto(Method):
+    """FedAvg, beside a personal model v at each client that minimises its loss plus mu / 2 |v - shared|^2."""
+
+    mu: NonNegative
+
+    def train(self, client: ClientRound) -> None:
+        shared, parameters = client.weights(), dict(client.model.named_parameters())
+
+        def loss(task_loss: Tensor, outputs: Tensor, labels: Tensor) -> Tensor:
+            return task_loss + self.mu / 2 * sum(
+                (one - shared[name]).square().sum() for name, one in parameters.items()
+            )
+
+        self.personalise(client)
+        client.fit(loss=loss, optimizer="personal")
+        client.state["personal"] = client.weights()
+        client.load(shared)
+        client.fit()
+
+    def personalise(self, client: ClientRound) -> None:
+        client.load(client.state.get("personal", {}))

@@ -1,0 +1,21 @@
+"""Li et al., FedBN: Federated Learning on Non-IID Features via Local Batch Normalization (2021)."""
+
+from torch import nn
+
+from fedgraph.errors import InputError
+from fedgraph.federation.method import Method, register_method
+
+
+@register_method("fedbn")
+class FedBn(Method):
+    """FedAvg, but each client keeps its batch normalisation: the scales, the shifts and the statistics."""
+
+    def local(self, model: nn.Module) -> list[str]:
+        norms = {name for name, module in model.named_modules() if hasattr(module, "running_mean")}
+        names = [name for name in model.state_dict() if name.rpartition(".")[0] in norms]
+        if not names:
+            raise InputError(
+                "strategy=fedbn needs a model with batch normalisation, and this one has none. "
+                "Choose such a model, or strategy=local_head."
+            )
+        return names

@@ -1,0 +1,73 @@
+"""Baek, Jeong, Jin, Yoon and Hwang, Personalized Subgraph Federated Learning (2023)."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedgraph.errors import InputError
+from fedgraph.federation.method import ClientRound, Method, ServerRound, Update, register_method
+from fedgraph.settings import NonNegative, Positive
+
+_COMMUNITIES, _SIZE, _DENSITY = 5, 100, 0.1
+
+
+@lru_cache(maxsize=1)
+def probe(seed: int, width: int) -> tuple[Tensor, Tensor]:
+    """Features and edges of the random graph of communities that all clients make alike."""
+    generator = torch.Generator().manual_seed(seed)
+    linked = (torch.rand(_COMMUNITIES, _SIZE, _SIZE, generator=generator) < _DENSITY).triu(1)
+    edge_index = torch.block_diag(*(linked | linked.mT)).nonzero().T
+    return torch.randn(_COMMUNITIES * _SIZE, width, generator=generator), edge_index
+
+
+@register_method("fedpub")
+class FedPub(Method):
+    """A client gets an average that favours clients whose models act alike, and learns a mask over it."""
+
+    sharpness: Positive
+    l1: NonNegative
+    mu: NonNegative
+
+    def check_with(self, run: Any) -> None:
+        super().check_with(run)
+        if run.task.name != "node":
+            raise InputError(f"strategy=fedpub serves task=node, not task={run.task.name}. Try strategy=ditto.")
+
+    def train(self, client: ClientRound) -> None:
+        schema = client.schema
+        if len(schema.edges) != 1 or len(schema.nodes) != 1 or {"x", "time"} & schema.edges[0].columns.keys():
+            raise InputError(
+                "strategy=fedpub takes a graph with one type of node and of bare edge. Try strategy=ditto."
+            )
+        sent, parameters = client.weights(), dict(client.model.named_parameters())
+        ones = {name: torch.ones_like(one) for name, one in parameters.items() if one.dim() > 1}
+        masks = client.state.setdefault("masks", ones)
+
+        def loss(task_loss: Tensor, outputs: Tensor, labels: Tensor) -> Tensor:
+            drift = sum((one - sent[name]).square().sum() for name, one in parameters.items())
+            return task_loss + self.l1 * sum(mask.abs().sum() for mask in masks.values()) + self.mu * drift
+
+        client.fit(loss=loss, extra=masks, substitute=lambda: {name: parameters[name] * masks[name] for name in masks})
+        trained = client.weights()
+        self.personalise(client)
+        (columns,) = schema.nodes.values()
+        with torch.no_grad():
+            client.reply["embedding"] = client.standalone().cpu()(*probe(client.seed, columns["x"].shape[0])).mean(0)
+        client.load(trained)
+
+    def personalise(self, client: ClientRound) -> None:
+        weights = client.weights()
+        client.load({name: weights[name] * mask for name, mask in client.state.get("masks", {}).items()})
+
+    def aggregate(self, server: ServerRound, updates: Mapping[str, Update]) -> None:
+        super().aggregate(server, updates)
+        directions = torch.nn.functional.normalize(torch.stack([one.payload["embedding"] for one in updates.values()]))
+        shares = torch.softmax(self.sharpness * directions @ directions.T, dim=1)
+        for name, row in zip(updates, shares.tolist(), strict=True):
+            server.state[name] = server.average(updates.values(), row)
+
+    def model_for(self, server: ServerRound, client: str) -> Mapping[str, Tensor]:
+        return server.state.get(client, server.weights)

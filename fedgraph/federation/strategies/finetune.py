@@ -1,0 +1,15 @@
+"""Local fine-tuning, as in Wang et al., Federated Evaluation of On-device Personalization (2019)."""
+
+from fedgraph.federation.method import ClientRound, Method, register_method
+from fedgraph.settings import Count, Positive
+
+
+@register_method("finetune")
+class FineTune(Method):
+    """FedAvg. A client evaluates and predicts with a copy of the shared model that it has trained further."""
+
+    epochs: Count
+    lr: Positive | None
+
+    def personalise(self, client: ClientRound) -> None:
+        client.fit(epochs=self.epochs, lr=self.lr, optimizer=None)
