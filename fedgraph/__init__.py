@@ -22,6 +22,9 @@ _PUBLIC = {
     "Hook": "fedgraph.training.hooks",
     "register_method": "fedgraph.federation.method",
     "Method": "fedgraph.federation.method",
+    "ClientRound": "fedgraph.federation.method",
+    "ServerRound": "fedgraph.federation.method",
+    "Update": "fedgraph.federation.method",
     "InputError": "fedgraph.errors",
     "RunError": "fedgraph.errors",
 }
