@@ -1,5 +1,10 @@
 defaults:
   - _self_
+  - trainer: null
+  - model: null
+  - exchange: null
+  - partition: null
+  - task: null
   - data: tables
 
 name: ???           # this owner's name, as the other owners' edges spell it

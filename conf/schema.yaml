@@ -1,4 +1,9 @@
 defaults:
+  - trainer: null
+  - model: null
+  - exchange: null
+  - partition: null
+  - task: null
   - data: tables
   - _self_
 

@@ -2,12 +2,15 @@
 
 import inspect
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from fedgraph.data import sources
 from fedgraph.data.components import largest_component
 from fedgraph.data.conversion import from_pyg as from_pyg
+from fedgraph.data.graphs import from_list
 from fedgraph.data.planetoid import read_planetoid
 from fedgraph.data.preparation import DataSet
 from fedgraph.errors import InputError
@@ -28,19 +31,32 @@ class _FromPyg(DataSet):
 
 @sources.register("pyg")
 class PygDataSet(_FromPyg):
-    """A class in `torch_geometric.datasets` that holds one graph."""
+    """A class in `torch_geometric.datasets` that holds one graph, or for task=graph many."""
 
     kind: str
     name: str | None
     root: str
     largest_component: bool = False
 
+    def load(self, seed: int) -> Graph:
+        if self.task != "graph":
+            return super().load(seed)
+        if self.largest_component or self.reverse is not None or self.normalize != "none":
+            raise InputError("data.normalize, data.reverse and data.largest_component are not for task=graph.")
+        with self._opened() as dataset:
+            return from_list(dataset, self.split, seed)
+
     def read(self) -> Graph:
         graph = read_planetoid(Path(self.root).expanduser(), self.name or "") if self.kind == "Planetoid" else None
-        graph = graph or self._through_pyg()
+        if graph is None:
+            with self._opened() as dataset:
+                if len(dataset) != 1:
+                    raise InputError(f"data.kind={self.kind} holds {len(dataset)} graphs. Set task=graph.")
+                graph = from_pyg(dataset[0], self.task)
         return largest_component(graph) if self.largest_component else graph
 
-    def _through_pyg(self) -> Graph:
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
         import torch_geometric.datasets as datasets
 
         kind = getattr(datasets, self.kind, None)
@@ -69,9 +85,7 @@ class PygDataSet(_FromPyg):
                     f"Cannot load {self.kind} {self.name or ''} from {self.root}: {type(error).__name__}: {error}. "
                     "Set data.root to the folder that PyG's class takes as its root, or allow the download."
                 ) from error
-            if len(dataset) != 1:
-                raise InputError(f"data.kind={self.kind} holds {len(dataset)} graphs, and task=node needs one.")
-            return from_pyg(dataset[0], self.task)
+            yield dataset
 
 
 @sources.register("object")

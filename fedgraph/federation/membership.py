@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fedgraph.data.graphs import importing
 from fedgraph.data.tables.joining import join
 from fedgraph.data.tables.offers import nodes_listed_with
 from fedgraph.errors import InputError
@@ -18,6 +19,7 @@ from fedgraph.files import make_folder
 from fedgraph.graph.columns import spec_of
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import UNRESOLVED
+from fedgraph.graph.small import holds_small_graphs
 from fedgraph.settings import Natural, Settings, parse
 
 log = logging.getLogger(__name__)
@@ -55,6 +57,8 @@ def _digest(imported: Partition) -> str:
 
 
 def _build(imported: Partition, terms: _Terms, replies: dict[str, Arrays]) -> Membership:
+    if holds_small_graphs(imported.schema):
+        return Membership(terms.run, importing.joined(imported, terms.joint.clients), {})
     parts = {peer: offer_and_answer(reply) for peer, reply in replies.items()}
     offers, answers = ({peer: pair[i] for peer, pair in parts.items()} for i in (0, 1))
     joined = join(imported, terms.joint.clients, offers, answers, terms.joint.encoding, terms.seed, terms.confirm_ids)

@@ -57,6 +57,7 @@ def test_columns_that_differ_from_the_schema(tmp_path, caplog):
         ("id,label\n1,1\n2,0\n3,?\n", "column label mixes numbers with '?'"),
         ("id,x\n1,1.5\n2,2.5\n3,unknown\n", "column x mixes numbers with 'unknown'"),
         ("id,label\n1,fraud\n2,\n3,\n", "only one class"),
+        ("id,owner\n2,North\n3,north\n", "owners differ only in case or punctuation, and stay apart: North, north"),
     ],
 )
 def test_doubtful_readings_are_pointed_out(tmp_path, caplog, nodes, warning):

@@ -6,16 +6,26 @@ from pydantic import PlainValidator
 
 from fedgraph.cli.jobs import Job
 from fedgraph.data import Source, sources
+from fedgraph.data.graphs import GraphSet
+from fedgraph.data.graphs.importing import import_graphs
 from fedgraph.data.tables import Tables
 from fedgraph.data.tables.importing import import_tables
 from fedgraph.data.tables.schema import TableSchema, schema_of
 from fedgraph.data.tables.schema_file import load_schema
 from fedgraph.errors import InputError
 from fedgraph.files import folder_name
+from fedgraph.graph.partition import Partition
+from fedgraph.graph.schema import Schema
 from fedgraph.graph.storage import MANIFEST, save_partition
 from fedgraph.settings import Settings, pick
 
 log = logging.getLogger(__name__)
+
+
+def refuse_training_settings(job: Job) -> None:
+    """These groups are in the configuration only so that a data set may override them."""
+    if given := [group for group in ("trainer", "model", "exchange") if job.mentions(group)]:
+        raise InputError(f"{given[0]} is the server's to choose, so leave it out here.")
 
 
 class TableCommand(Settings):
@@ -24,14 +34,19 @@ class TableCommand(Settings):
     overwrite: bool
 
     def tables(self) -> Tables:
+        if isinstance(self.data, GraphSet):
+            raise InputError("Molecules need no schema. Owners agree by giving the same data.label and data.classes.")
         if not isinstance(self.data, Tables):
             raise InputError("This command reads data=tables. `fedgraph partition` splits the other data sets.")
         return self.data
 
-    def frozen_schema(self) -> TableSchema:
+    def trained_schema(self) -> Schema:
         from fedgraph.federation.model_file import ModelFile
 
-        return schema_of(ModelFile.load(Path(str(self.run)).expanduser()).schema.encoding)
+        return ModelFile.load(Path(str(self.run)).expanduser()).schema
+
+    def frozen_schema(self) -> TableSchema:
+        return schema_of(self.trained_schema().encoding)
 
 
 class _Import(TableCommand):
@@ -40,7 +55,22 @@ class _Import(TableCommand):
     out: str | None
 
 
+def _imported(settings: _Import) -> Partition:
+    if isinstance(settings.data, GraphSet) and settings.schema is None:
+        return import_graphs(settings.name, settings.data, settings.trained_schema() if settings.run else None)
+    tables = settings.tables()
+    if settings.run and settings.schema:
+        raise InputError("Give schema= to train, or run= to score with a trained model's schema, not both.")
+    schema = (
+        settings.frozen_schema() if settings.run else load_schema(Path(settings.schema)) if settings.schema else None
+    )
+    if schema is None and tables.schema is None:
+        log.warning("There is no schema=, so one is guessed from these tables. Other owners must use the very same.")
+    return import_tables(settings.name, tables, schema, scoring=bool(settings.run))
+
+
 def run(job: Job) -> None:
+    refuse_training_settings(job)
     settings = pick(_Import, job.config)
     out = Path(settings.out or Path("parts", folder_name(settings.name))).expanduser()
     if (out / MANIFEST).exists():
@@ -48,12 +78,5 @@ def run(job: Job) -> None:
             raise InputError(f"{out} already holds a partition. Choose another out=, or give overwrite=true.")
     elif out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not a partition. Choose another out=.")
-    if settings.run and settings.schema:
-        raise InputError("Give schema= to train, or run= to score with a trained model's schema, not both.")
-    schema = (
-        settings.frozen_schema() if settings.run else load_schema(Path(settings.schema)) if settings.schema else None
-    )
-    if schema is None and settings.tables().schema is None:
-        log.warning("There is no schema=, so one is guessed from these tables. Other owners must use the very same.")
-    save_partition(import_tables(settings.name, settings.tables(), schema, scoring=bool(settings.run)), out)
+    save_partition(_imported(settings), out)
     log.info("Wrote the partition of %s to %s.", settings.name, out)

@@ -2,7 +2,7 @@ import logging
 from functools import reduce
 from pathlib import Path
 
-from fedgraph.cli.commands.importing import TableCommand
+from fedgraph.cli.commands.importing import TableCommand, refuse_training_settings
 from fedgraph.cli.jobs import Job
 from fedgraph.data.tables.drafting import draft_schema
 from fedgraph.data.tables.merging import merge_schemas
@@ -20,6 +20,7 @@ class _Schema(TableCommand):
 
 
 def run(job: Job) -> None:
+    refuse_training_settings(job)
     settings, drafting = pick(_Schema, job.config), job.mentions("data")
     if drafting + bool(settings.merge) + bool(settings.run) != 1 or (drafting and not settings.tables().edges):
         raise InputError("Give one of: tables to draft from (data.nodes= data.edges=), merge=[FILE,...], or run=.")

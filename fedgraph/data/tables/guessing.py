@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
-from unicodedata import normalize
 
 import numpy as np
 import polars as pl
@@ -12,7 +11,7 @@ from fedgraph.data.tables import values
 from fedgraph.data.tables.dates import dates, look_like_dates
 from fedgraph.data.tables.features import READERS, read_values
 from fedgraph.data.tables.schema import Feature, Label, LabelKind
-from fedgraph.data.tables.table import Table, some
+from fedgraph.data.tables.table import Table, note_look_alikes, some
 from fedgraph.errors import InputError
 from fedgraph.graph.partition import in_name_order
 
@@ -144,13 +143,8 @@ def guess_label(names: tuple[str, ...], columns: list[Cells], kind: LabelKind | 
         )
     if kind is None:
         _note_mixed(columns[0], "classes")
-    note_look_alikes(classes, where)
+    note_look_alikes(classes, where, "classes")
     return Label(kind="class", names=classes)
-
-
-def note_look_alikes(classes: tuple[str, ...], where: str) -> None:
-    if len({normalize("NFKC", name).casefold().rstrip(".") for name in classes}) < len(classes):
-        log.warning("%s: some classes differ only in case or punctuation, and stay apart: %s.", where, some(classes))
 
 
 def _note_mixed(column: Cells, what: str) -> None:

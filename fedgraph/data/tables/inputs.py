@@ -9,7 +9,7 @@ from fedgraph.data.tables.layout import fold
 from fedgraph.data.tables.node_sheets import IDS, read_nodes
 from fedgraph.data.tables.schema import Kind, TableSchema
 from fedgraph.data.tables.sheets import LABELS, Choices, Sheet, spelled
-from fedgraph.data.tables.table import some
+from fedgraph.data.tables.table import note_look_alikes, some
 from fedgraph.errors import InputError
 from fedgraph.graph.schema import EDGE, NODE, EdgeType
 
@@ -53,12 +53,24 @@ def read_inputs(options: Tables, schema: TableSchema | None = None) -> Inputs:
             f"data.label={{{first if isinstance(first, str) else first.relation}:{column}}}, or leave out "
             "data.node_type or data.edge_type, so that the type is a feature."
         )
+    _note_owners(inputs)
     for kind, sheet in list(inputs.sheets.items())[:20]:
         roles = (f"{name}={some(listed(column))}" for name, column in vars(sheet.columns).items() if column)
         log.info(
             "Columns of %s: %s.", {NODE: "the nodes", EDGE: "the edges"}.get(kind, spelled(kind)), ", ".join(roles)
         )
     return inputs
+
+
+def _note_owners(inputs: Inputs) -> None:
+    owners = {
+        owner
+        for sheet in inputs.sheets.values()
+        for column in (sheet.columns.owner, sheet.columns.source_owner, sheet.columns.target_owner)
+        if column
+        for owner in sheet.table[column].unique().drop_nulls()
+    }
+    note_look_alikes(owners, "The tables", "owners")
 
 
 def _labelled_if_filled(name: EdgeType, sheet: Sheet, schema: TableSchema | None, several: bool) -> Sheet:

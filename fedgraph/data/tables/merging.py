@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from fedgraph.data.tables.guessing import note_look_alikes
 from fedgraph.data.tables.layout import fold
 from fedgraph.data.tables.schema import Feature, Label, Part, TableSchema
 from fedgraph.data.tables.sheets import spelled
+from fedgraph.data.tables.table import note_look_alikes
 from fedgraph.errors import InputError
 from fedgraph.graph.partition import in_name_order
 
@@ -49,7 +49,7 @@ def _label(ours: Label | None, theirs: Label | None) -> Label | None:
     if all(one.kind == "class" or one.separator for one in (ours, theirs)):
         separator = _separator(ours.separator, theirs.separator, "the label")
         names = in_name_order({*ours.names, *theirs.names})
-        note_look_alikes(names, "The drafts")
+        note_look_alikes(names, "The drafts", "classes")
         return Label(kind="multilabel" if separator else "class", names=names, separator=separator)
     if ours.kind != theirs.kind:
         raise _disagreement("the label", ours.kind, theirs.kind, "data.label_kind")

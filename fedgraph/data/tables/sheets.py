@@ -13,7 +13,7 @@ from fedgraph.data.tables import Tables, listed, values
 from fedgraph.data.tables.dates import times
 from fedgraph.data.tables.layout import fold
 from fedgraph.data.tables.schema import Columns, Kind, TableSchema
-from fedgraph.data.tables.table import Table, mask, some
+from fedgraph.data.tables.table import Table, mask, note_look_alikes, some
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import Text
 from fedgraph.settings import suggest
@@ -114,6 +114,7 @@ def type_cells(table: Table, column: str) -> pl.Series:
         raise table.error(column, cells.is_null(), "names no type", "Give each row one.")
     if cells.n_unique() > _MAX_TYPES:
         raise InputError(f"{table.path}, column {column} names {cells.n_unique()} types. Name a column with fewer.")
+    note_look_alikes(cells.unique(), f"{table.path}, column {column}", "types")
     return cells
 
 

@@ -1,11 +1,13 @@
 """A table whose cells are all text, and that can say where in its file a cell is."""
 
+import logging
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
+from unicodedata import normalize
 
 import numpy as np
 import polars as pl
@@ -15,6 +17,8 @@ from fedgraph.errors import InputError
 from fedgraph.graph.columns import Text
 from fedgraph.kernels.segments import offsets
 from fedgraph.settings import suggest
+
+log = logging.getLogger(__name__)
 
 _DECIMALS = {
     "point": r"^[-+]?(\d+\.(\d{1,2}|\d{4,})|(0|\d{4,})\.\d+|[\d,]+,\d{3}\.\d+)$",
@@ -122,3 +126,11 @@ def to_text(cells: pl.Series) -> Text:
 def some(values: Iterable[object], limit: int = 8) -> str:
     names = [f"{value!s:.60}" for value in values]
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+def note_look_alikes(names: Iterable[str], where: object, what: str) -> None:
+    groups: dict[str, list[str]] = {}
+    for name in sorted(names):
+        groups.setdefault(normalize("NFKC", name).casefold().rstrip("."), []).append(name)
+    if alike := [name for group in groups.values() if len(group) > 1 for name in group]:
+        log.warning("%s: some %s differ only in case or punctuation, and stay apart: %s.", where, what, some(alike))
