@@ -6,9 +6,12 @@ defaults:
 
 folder: ???         # this client's partition
 allow: none         # the exchanges that it consents to: none, features, activations, aggregates, or a list
+precision: float32  # or bfloat16, for the matrix products of training
 out: null           # its state folder; null is runs/<its name>
 predictions: predictions.csv  # or .parquet: the file in out that gets the scores of its own nodes
 embeddings: false   # add the rows that the last layer reads
+pairs: null         # task=link: a table of pairs to score
+top: null           # task=link: links to list for each own node; null is 10
 wait: 600           # seconds to keep trying while the server is out of reach
 proxy: null         # http://USER:PASSWORD@HOST:PORT; null follows https_proxy and no_proxy
 listen: null        # HOST:PORT on which to take peers' calls directly

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from fedgraph.data.tables.pending import Pending
 from fedgraph.data.tables.schema import ENCODING_KEY, schema_of
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import Column, SparseRows
 from fedgraph.graph.partition import Partition
-from fedgraph.graph.schema import FEATURES, NODE, TIME, EdgeType, Schema
+from fedgraph.graph.schema import FEATURES, TIME, WEIGHT, EdgeType, Schema
+from fedgraph.graph.small import holds_small_graphs
 from fedgraph.kernels.segments import filter_offsets
 from fedgraph.settings import suggest
 
 Holder = str | EdgeType  # a type of node or edge
-
-_WEIGHT = "weight"
 
 
 def input_names(schema: Schema) -> dict[Holder, list[str]]:
@@ -29,19 +29,19 @@ def input_names(schema: Schema) -> dict[Holder, list[str]]:
         if FEATURES in specs and holder not in schema.structural
     }
     if ENCODING_KEY in schema.encoding:
-        table = schema_of(schema.encoding)
-        flags = [f.column for f in table.features for _ in range((len(f.values) or not f.numeric) + f.missing)]
-        names[NODE] = [f.column for f in table.numeric] + flags
+        for holder, part in schema_of(schema.encoding).parts.items():
+            copies = [holder, holder.reverse()] if isinstance(holder, EdgeType) else [holder]
+            names |= {one: part.inputs for one in copies if one in names}
     return {holder: found for holder, found in names.items() if found}
 
 
 def _whole_columns(schema: Schema) -> dict[str, str]:
     """The columns beside the features that peers may ask for, by each name that a user may know them by."""
     present = {name for specs in (schema.nodes | schema.edge_columns).values() for name in specs}
-    names = {name: name for name in (TIME, _WEIGHT) if name in present}
+    names = {name: name for name in (TIME, WEIGHT) if name in present}
     if ENCODING_KEY in schema.encoding:
-        roles = schema_of(schema.encoding).columns
-        names |= dict.fromkeys(filter(None, [roles.node_time, roles.edge_time]), TIME)
+        for part in schema_of(schema.encoding).parts.values():
+            names |= {column: name for name in (TIME, WEIGHT) if (column := getattr(part.columns, name))}
     return names
 
 
@@ -55,6 +55,8 @@ def withheld_inputs(schema: Schema, listed: Sequence[str] | None) -> dict[Holder
     """Marks for the inputs of each type that loses any."""
     if listed is None:
         return {}
+    if holds_small_graphs(schema):
+        raise InputError("policy.columns does not apply to small graphs, of which peers get nothing. Leave it out.")
     names = input_names(schema)
     known, kept = {name for found in names.values() for name in found}, set()
     for entry in listed:
@@ -93,10 +95,7 @@ def blanked(partition: Partition, listed: Sequence[str] | None) -> Partition:
             return part
         return replace(part, columns=part.columns | {FEATURES: _blank(part.columns[FEATURES], withheld[holder])})
 
-    pending = dict(partition.pending)
-    if pending and NODE in withheld:
-        numbers = pending["numbers"]
-        pending["numbers"] = np.where(withheld[NODE][: numbers.shape[1]], np.nan, numbers)
+    pending = Pending.of(partition).blanked(withheld).arrays() if partition.pending else {}
     return replace(
         partition,
         nodes={name: part_of(name, part) for name, part in partition.nodes.items()},

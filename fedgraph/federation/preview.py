@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedgraph.data.tables.offers import listed_with
 from fedgraph.data.tables.pending import Pending
 from fedgraph.exchange import ACTIVATIONS, AGGREGATES, FEATURES, NONE
 from fedgraph.exchange.ledger_file import distinct
@@ -16,6 +17,7 @@ from fedgraph.federation.terms import Terms, check_names
 from fedgraph.graph import schema as names
 from fedgraph.graph.columns import SparseRows
 from fedgraph.graph.partition import Partition, in_name_order
+from fedgraph.graph.small import holds_small_graphs
 from fedgraph.kernels.segments import segment_ids
 from fedgraph.training.weights import Weights
 from fedgraph.transport.channel import SERVER
@@ -54,11 +56,13 @@ class Preview:
 
 def _cuts(partition: Partition) -> dict[str, list[Cut]]:
     cuts: dict[str, list[Cut]] = {}
+    if holds_small_graphs(partition.schema):
+        return cuts
     if partition.pending:
         pending = Pending.of(partition)
-        for place, peer in enumerate(pending.peers.tolist()):
-            listed = pending.far_peers[pending.far] == place
-            cuts[peer] = [Cut(names.NODE, pending.near[listed], pending.far[listed])]
+        for peer in pending.peers.tolist():
+            listed = listed_with(partition, peer, pending)
+            cuts[peer] = [Cut(one.way.near_type, one.near, one.far) for one in listed if len(one.near)]
     for edge_type, edges in partition.edges.items():
         sources = edges.sources[: partition.own_edges(edge_type)]
         places = np.flatnonzero(sources >= partition.nodes[edge_type.source].own)
@@ -186,13 +190,13 @@ class _Forecast:
 def _for_server(partition: Partition, terms: Terms, plan: Plan) -> Iterator[Item]:
     policy, weights = terms.policy, Weights.of(plan.network(partition.schema).module)
     yield Item(SERVER, "the schema, and counts of nodes, edges and examples", "once")
-    if partition.pending:
+    if partition.pending and not holds_small_graphs(partition.schema):
         yield Item(SERVER, "sums of the numeric columns that the schema does not scale", "once")
     if policy.show_labels:
         yield Item(SERVER, "counts or sums of the training labels", "once")
-    privacy = getattr(plan, "privacy", None)
-    how = "masked" if privacy and privacy.secure_aggregation else "in the clear"
-    how = f"clipped and {how}" if privacy and privacy.dp.on else how
+    privacy = plan.privacy
+    how = "masked" if privacy.secure_aggregation else "in the clear"
+    how += ", for a sum that the server adds noise to" if privacy.dp.on else ""
     values = sum(array.size for part in (weights.parameters, weights.buffers) for array in part.values())
     yield Item(SERVER, f"an update of {values:,} numbers, {how}", "each round")
     if policy.shows_metrics:

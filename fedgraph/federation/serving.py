@@ -15,6 +15,7 @@ from fedgraph.federation.model_file import ModelFile
 from fedgraph.federation.plan import Plan, RoundRules, RunSettings
 from fedgraph.federation.roster import Roster
 from fedgraph.federation.server import Journal, Server, is_over
+from fedgraph.kernels.memory import keep_freed_memory
 from fedgraph.settings import Count, Seconds, Settings
 from fedgraph.transport.credentials import SERVER_NAME, Credentials, credentials_for
 from fedgraph.transport.frames import End, Hello
@@ -103,6 +104,7 @@ def _hosting(hosting: Hosting, roster: Roster) -> Iterator[Relay]:
     def admit(hello: Hello, connected: set[str]) -> None:
         roster.admit(hello.name, hello.introduction, connected, hello.trial)
 
+    keep_freed_memory()
     with ExitStack() as stack:
         relay = Relay(hosting.address, hosting.credentials(), admit)
         stack.callback(relay.stop)

@@ -41,10 +41,9 @@ class Terms(Settings):
                 "under exchange=features each row that it serves would confirm an id (policy.confirm_ids). "
                 "Choose another exchange"
             )
-        privacy = getattr(plan, "privacy", None)
-        if "secure_aggregation" in policy.demands and not (privacy and privacy.secure_aggregation):
+        if "secure_aggregation" in policy.demands and not plan.privacy.secure_aggregation:
             yield "it takes part only under secure aggregation (policy.require). Set privacy.secure_aggregation=true"
-        if "dp" in policy.demands and not (privacy and privacy.dp.on):
+        if "dp" in policy.demands and not plan.privacy.dp.on:
             yield "it takes part only under differential privacy (policy.require). Set privacy.dp.noise"
         if "encoder" in policy.demands and exchange.name == ACTIVATIONS and exchange.plain()["encoder"] != "nonlinear":
             yield "it sends activations only from a non-linear encoder (policy.require). Set exchange.encoder=nonlinear"

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 from fedgraph.cli.jobs import Job
+from fedgraph.data.pairs import read_pairs
 from fedgraph.errors import InputError
 from fedgraph.federation.client import Client
 from fedgraph.federation.joining import Joining, join
@@ -12,13 +13,16 @@ from fedgraph.graph.storage import open_partition
 from fedgraph.report.predictions import ClientResults
 from fedgraph.report.prometheus import serve_client_metrics
 from fedgraph.report.run_folder import CONFIG, METRICS
-from fedgraph.settings import Settings, pick
+from fedgraph.settings import Count, Settings, pick
 from fedgraph.training.hardware import Hardware
+from fedgraph.training.prediction import Query
 
 
 class _Keeping(Settings):
     predictions: str
     embeddings: bool
+    pairs: str | None
+    top: Count | None
 
 
 def open_folders(job: Job) -> tuple[Partition, Path]:
@@ -38,7 +42,8 @@ def run(job: Job) -> None:
     joining, hardware = pick(Joining, job.config), pick(Hardware, job.config)
     choice, keeping = pick(ClientRuntime, job.config), pick(_Keeping, job.config)
     terms = pick(Terms, job.config)
-    results = ClientResults(keeping.predictions, keeping.embeddings)
+    query = Query(read_pairs(keeping.pairs, {}) if keeping.pairs else None, keeping.top)
+    results = ClientResults(keeping.predictions, keeping.embeddings, query)
     partition, state = open_folders(job)
     client = Client(partition, terms, hardware, state, durable=True, results=results)
     if job.config["metrics"]:
