@@ -53,11 +53,11 @@ class Steward:
             gate.closed = (Fault.BUSY, "it has not been told the run's settings yet")
         self._recall()
 
-    def consent(self, plan: Plan) -> None:
+    def consent(self, plan: Plan, strategy: object = None) -> None:
         """Open the gate for this run, or close it and raise the reason."""
         try:
             self.gate.require(plan.exchange.name)
-            if why := next(self._terms.objections(plan), None):
+            if why := next(self._terms.objections(plan, strategy), None):
                 raise CallError(Fault.FORBIDDEN, f"{self.name} refuses this run: {why}.")
         except CallError as error:
             self.gate.closed = (error.fault, str(error))
@@ -70,7 +70,7 @@ class Steward:
         self.gate.round = order.round
         if self._path is not None:
             self._run = order.run
-        self.consent(plan)
+        self.consent(plan, order.method and order.method.get("name"))
         if self._path is not None and self._accepted != (accepted := {"run": order.run, "plan": order.plan}):
             make_folder(self._folder)
             write_json(self._path, {"format": FORMAT, **accepted})

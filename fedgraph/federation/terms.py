@@ -13,6 +13,8 @@ from fedgraph.settings import Settings, suggest
 if TYPE_CHECKING:
     from fedgraph.federation.plan import Plan
 
+_ALONE = "alone"  # the strategy under which no update leaves, so that there is none to protect
+
 
 class Terms(Settings):
     allow: str | tuple[str, ...]
@@ -29,9 +31,11 @@ class Terms(Settings):
     def allowed(self) -> tuple[str, ...]:
         return (self.allow,) if isinstance(self.allow, str) else self.allow
 
-    def objections(self, plan: "Plan") -> Iterator[str]:
-        """Why the policy refuses a run, from its settings alone."""
+    def objections(self, plan: "Plan", strategy: object = None) -> Iterator[str]:
+        """Why the policy refuses a run, from its settings alone. `strategy` is its name, if `plan` lacks that."""
         policy, exchange = self.policy, plan.exchange
+        if exchange.name == NONE and _ALONE in (strategy, getattr(getattr(plan, "strategy", None), "name", None)):
+            return
         if exchange.name == AGGREGATES:
             sums = exchange.plain()
             if why := policy.objection_to_sums(sums["min_group"], sums["clip"], sums["noise"]):
@@ -77,6 +81,12 @@ class SimulatedTerms(Settings):
         given = Terms(allow=plan.exchange.name if self.allow is None else self.allow, policy=policy)
         consenting = Terms(allow=plan.exchange.name, policy=OPEN)
         return [given if chosen is None or name in chosen else consenting for name in names]
+
+    def blanking_only(self) -> "SimulatedTerms":
+        """A model scores nodes on the columns that it was trained with."""
+        if self.policy.columns is None:
+            return CONSENTING
+        return SimulatedTerms(policy=replace(OPEN, columns=self.policy.columns), policy_of=self.policy_of)
 
 
 CONSENTING = SimulatedTerms()

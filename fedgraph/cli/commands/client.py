@@ -24,6 +24,10 @@ class _Keeping(Settings):
     pairs: str | None
     top: Count | None
 
+    def __post_init__(self) -> None:
+        if self.pairs and self.top:
+            raise InputError("Give pairs= to score those, or top= to list the likeliest links, not both.")
+
 
 def open_folders(job: Job) -> tuple[Partition, Path]:
     """The partition, and the state folder."""
