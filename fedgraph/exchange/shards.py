@@ -51,23 +51,23 @@ class TensorSpec(Settings):
                 return np.broadcast_to(cast, shape)
         raise InputError(f"{self.name} holds {self.dtype}, and these {array.dtype} values do not fit in that.")
 
-    def random(self, law: str, keys: np.ndarray, seed: int) -> np.ndarray:
-        """Uniform in [0, 1) or standard normal. A row follows the name, its key and the seed, not its owner."""
+    def random(self, law: str, ids: np.ndarray, seed: int) -> np.ndarray:
+        """Uniform in [0, 1) or standard normal. A row follows the name, its id and the seed, not its owner."""
         if law not in ("uniform", "normal") or not self.dtype.startswith("float"):
             raise InputError(f"init={law!r} does not fit {self.dtype}. Floats may be 'uniform' or 'normal'.")
         width, bits = math.prod(self.shape), np.finfo(self.dtype).nmant + 1
 
         def uniform(column: int, draw: int, bits: int = 53) -> np.ndarray:
-            hashes = combine(keys, stream("tensor", self.name, seed, column, draw)).view(np.uint64)
+            hashes = combine(ids, stream("tensor", self.name, seed, column, draw)).view(np.uint64)
             return (hashes >> np.uint64(64 - bits)) * 2.0**-bits
 
-        rows = np.empty((len(keys), width), self.dtype)
+        rows = np.empty((len(ids), width), self.dtype)
         for i in range(width):
             if law == "uniform":
                 rows[:, i] = uniform(i, 0, bits)
             else:
                 rows[:, i] = np.sqrt(-2 * np.log1p(-uniform(i, 0))) * np.cos(2 * np.pi * uniform(i, 1))
-        return rows.reshape(len(keys), *self.shape)
+        return rows.reshape(len(ids), *self.shape)
 
 
 def dtype_name(dtype: Any) -> str:
@@ -77,6 +77,13 @@ def dtype_name(dtype: Any) -> str:
         return np.dtype(dtype if isinstance(dtype, type) else name).name
     except TypeError:
         return name
+
+
+def id_vector(ids: Any) -> np.ndarray:
+    array = np.asarray(ids.cpu() if hasattr(ids, "cpu") else ids)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise InputError("Ids are a vector of integers: positions in the input, as in a batch's n_id and e_id.")
+    return array.astype(np.int64, copy=False)
 
 
 def assign(rows: np.ndarray, places: np.ndarray, values: np.ndarray) -> None:
@@ -89,40 +96,40 @@ BUILT_IN: dict[str, Handler] = {"assign": assign, "add": np.add.at}
 
 
 class Shard:
-    """`rows` and `keys` are mapped from files in `folder`. A copy sent to another process maps the same memory."""
+    """`rows` and their `ids` are mapped from `folder`. A copy that is sent to another process maps the same memory."""
 
     def __init__(self, folder: Path, spec: TensorSpec) -> None:
         self.folder, self.spec = folder, spec
         try:
             self.rows = np.asarray(np.load(folder / "rows.npy", mmap_mode="r+"))
-            self.keys = np.asarray(np.load(folder / "keys.npy", mmap_mode="r"))
+            self.ids = np.asarray(np.load(folder / "ids.npy", mmap_mode="r"))
         except FileNotFoundError:
             raise self._gone() from None
         self._table: KeyTable | None = None
 
     @classmethod
-    def create(cls, folder: Path, spec: TensorSpec, keys: np.ndarray, rows: np.ndarray) -> Self:
+    def create(cls, folder: Path, spec: TensorSpec, ids: np.ndarray, rows: np.ndarray) -> Self:
         with writing(folder):
-            np.save(folder / "keys.npy", keys)
+            np.save(folder / "ids.npy", ids)
             np.save(folder / "rows.npy", np.ascontiguousarray(rows))
         return cls(folder, spec)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Shard, (self.folder, self.spec)
 
-    def find(self, keys: np.ndarray) -> np.ndarray:
-        """Each key's place in `rows`, or -1."""
+    def find(self, ids: np.ndarray) -> np.ndarray:
+        """Each id's place in `rows`, or -1."""
         if self._table is None:
-            self._table = KeyTable(self.keys)
-        return self._table.find(keys)
+            self._table = KeyTable(self.ids)
+        return self._table.find(ids)
 
-    def pull(self, keys: Any) -> np.ndarray:
-        return self.read(self._places(keys))
+    def pull(self, ids: Any) -> np.ndarray:
+        return self.read(self.places(ids))
 
-    def push(self, keys: Any, values: Any, how: str | Handler = "assign") -> None:
+    def push(self, ids: Any, values: Any, how: str | Handler = "assign") -> None:
         if isinstance(how, str) and how not in BUILT_IN:
             raise InputError(f"A shard takes {' or '.join(BUILT_IN)}, or a handler itself, not {how!r}.")
-        places = self._places(keys)
+        places = self.places(ids)
         self.write(places, self.spec.fit(values, len(places)), BUILT_IN[how] if isinstance(how, str) else how)
 
     def read(self, places: np.ndarray) -> np.ndarray:
@@ -133,10 +140,10 @@ class Shard:
         with self._locked(fcntl.LOCK_EX):
             handler(self.rows, places, values)
 
-    def _places(self, keys: Any) -> np.ndarray:
-        places = self.find(np.asarray(keys, np.int64).reshape(-1))
+    def places(self, ids: Any) -> np.ndarray:
+        places = self.find(id_vector(ids))
         if strays := np.count_nonzero(places < 0):
-            raise InputError(f"{strays} of the keys are not among this client's rows of {self.spec.name}.")
+            raise InputError(f"{strays} of the ids are not among this client's rows of {self.spec.name}.")
         return places
 
     def _gone(self) -> InputError:
@@ -147,7 +154,7 @@ class Shard:
         """The file is opened anew each time, so that threads and forked processes exclude each other too."""
         deadline = time.monotonic() + _LOCK_SECONDS
         try:
-            file = (self.folder / "keys.npy").open("rb", buffering=0)
+            file = (self.folder / "ids.npy").open("rb", buffering=0)
         except FileNotFoundError:
             raise self._gone() from None
         with file:

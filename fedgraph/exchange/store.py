@@ -14,6 +14,7 @@ from fedgraph.errors import InputError, RunError
 from fedgraph.exchange import FEATURES as SHARING
 from fedgraph.exchange.calls import Caller, NodeRefs
 from fedgraph.exchange.embedding_tables import EMBEDDING
+from fedgraph.exchange.locating import locate, own_ids, own_places
 from fedgraph.exchange.mail import Late, Post, Tag, take_letter
 from fedgraph.exchange.owner import Owner
 from fedgraph.exchange.peers import Peers
@@ -22,13 +23,11 @@ from fedgraph.exchange.rows import SERVED, RowFetcher, pull_tensor, served_specs
 from fedgraph.exchange.services import Visit, service
 from fedgraph.exchange.shards import BUILT_IN, Handler, Shard, TensorSpec, Type, dtype_name
 from fedgraph.exchange.shelf import Entry, Shelf
-from fedgraph.graph.columns import SparseRows, Text
+from fedgraph.graph.columns import SparseRows
 from fedgraph.graph.partition import Partition
-from fedgraph.graph.schema import EdgeType
 from fedgraph.graph.views import WHOLE
-from fedgraph.kernels.hashing import combine, stream
+from fedgraph.kernels.hashing import combine
 from fedgraph.kernels.relabel import KeyTable
-from fedgraph.kernels.segments import segment_ids
 from fedgraph.settings import Seconds, parse, suggest
 from fedgraph.transport.wire import Packet, WireError
 
@@ -61,58 +60,20 @@ def _listed(reply: Packet) -> list[TensorSpec]:
 class TensorStore:
     """One client's handle. It creates, opens and deletes its own shards only, and reaches all clients' rows.
 
-    `of` is a node type or an edge type, and may be left out where only one fits. `rows` are keys and owners,
-    as `own`, `nodes` and `edges` return them.
+    `of` is a node type or an edge type, and may be left out where only one fits. `ids` are positions in the input.
     """
 
-    def __init__(self, owner: Owner, peers: Peers | None) -> None:
+    def __init__(self, owner: Owner, peers: Peers) -> None:
         self._partition = partition = owner.viewed(WHOLE)
-        self._caller, self._shelf = Caller(partition, peers), Shelf.of(owner.attached)
-        self._pusher, self._barriers = Pusher(self._caller), 0
-        self._post = Post(peers, owner.attached, keep=False) if peers else None
+        self._peers, self._caller, self._shelf = peers, Caller(partition, peers), Shelf.of(owner.attached)
+        self._pusher, self._post, self._barriers = Pusher(self._caller), Post(peers, owner.attached, keep=False), 0
         self._folder = Path(tempfile.mkdtemp(prefix="fedgraph-store-"))
         self._remove = weakref.finalize(self._shelf, _remove, self._folder, os.getpid())
 
     def close(self) -> None:
+        """Delete this client's shards now, and not when the process ends."""
         self._shelf.entries.clear()
         self._remove()
-
-    def own(self, of: Any = None) -> NodeRefs:
-        """This client's rows, in the order of its shards."""
-        partition, of = self._partition, self._type(of)
-        if isinstance(of, EdgeType):
-            keys = partition.edge_book(of).keys[: partition.own_edges(of)]
-        else:
-            keys = partition.nodes[of].book.keys[: partition.nodes[of].own]
-        return NodeRefs(np.array(keys), np.full(len(keys), partition.index, np.int32))
-
-    def nodes(self, ids: Any, of: str | None = None, owners: str | Sequence[str] | None = None) -> NodeRefs:
-        """The rows of own nodes and their neighbours, by original id. `owners` tells equal ids apart."""
-        node_type = self._type(of)
-        if isinstance(node_type, EdgeType):
-            raise InputError(f"{of} is a type of edge. Find its rows with edges().")
-        book, given = self._partition.nodes[node_type].book, np.asarray(ids).reshape(-1)
-        names = [owners] * len(given) if isinstance(owners, str) else owners
-        numbers = None if names is None else np.array([self._number(name) for name in names], np.int64)
-        found = book.find_ids(given if given.dtype.kind in "iu" else Text.of(map(str, given)), numbers)
-        if (found < 0).any():
-            raise InputError(
-                f"The id {given[found < 0][0]} is neither a node of {self._partition.name} nor next to one. "
-                "Take the rows of farther nodes from a batch."
-            )
-        return NodeRefs(book.keys[found], book.owners[found])
-
-    def edges(self, sources: Any, targets: Any, of: Any = None, repeat: Any = 0) -> NodeRefs:
-        """The rows of the edges between these rows of nodes. `repeat` counts earlier edges with the same ends."""
-        if of is None and len(self._partition.edges) == 1:
-            (of,) = self._partition.edges
-        if of is None or not isinstance(edge_type := self._type(of), EdgeType):
-            raise InputError(f"Give of= one of the edge types {', '.join(map(_shown, self._partition.edges))}.")
-        sources, targets = self._refs(sources), self._refs(targets)
-        if len(sources.keys) != len(targets.keys):
-            raise InputError(f"There are {len(sources.keys)} sources and {len(targets.keys)} targets.")
-        pairs = combine(combine(sources.keys, stream("edge", *edge_type)), targets.keys)
-        return NodeRefs(combine(pairs, np.asarray(repeat)), targets.owners)
 
     def create(
         self,
@@ -125,19 +86,20 @@ class TensorStore:
         seed: int = 0,
         private: bool = False,
     ) -> Shard:
-        """`init` is a number, an array, "uniform", "normal" or a function of the keys. `shape` is that of one row."""
+        """`init` is a number, "uniform", "normal" or a function of the own ids. `shape` is that of one row."""
         of, entries = self._type(of), self._shelf.entries
         if name in (*SERVED, EMBEDDING) or (name, of) in entries:
             raise InputError(f"The name {name} is taken. Choose another, or delete that tensor first.")
         sizes = [shape] if isinstance(shape, int) else list(shape)
         spec = parse(TensorSpec, {"name": name, "of": of, "dtype": dtype_name(dtype), "shape": sizes})
-        keys = self.own(of).keys
-        values = spec.random(init, keys, seed) if isinstance(init, str) else init(keys) if callable(init) else init
-        rows = spec.fit(values, len(keys))
+        ids, nodes = own_ids(self._partition, of)
+        values = spec.random(init, ids, seed) if isinstance(init, str) else init(ids) if callable(init) else init
+        if np.ndim(values) and not callable(init):
+            raise InputError("init is a number, a law's name or a function of the ids, such as lambda ids: rows[ids].")
+        rows = spec.fit(values, len(ids))
         if not self._remove.alive:
             raise InputError("The store is closed.")
-        shard = Shard.create(Path(tempfile.mkdtemp(dir=self._folder)), spec, keys, rows)
-        nodes = segment_ids(self._partition.edges[of].indptr) if isinstance(of, EdgeType) else np.empty(0, np.int64)
+        shard = Shard.create(Path(tempfile.mkdtemp(dir=self._folder)), spec, ids, rows)
         entries[name, of] = Entry(shard, nodes, private)
         return shard
 
@@ -169,8 +131,7 @@ class TensorStore:
         """What this client holds, or what `owner` shows. The columns that a partition serves are among them."""
         if owner is None or self._number(owner) == self._partition.index:
             return [*_columns(self._partition), *(entry.spec for entry in list(self._shelf.entries.values()))]
-        peers = self._peers()
-        return peers.finish(peers.start(owner, Packet({"kind": LIST})), _listed) or []
+        return self._peers.finish(self._peers.start(owner, Packet({"kind": LIST})), _listed) or []
 
     def describe(self, name: str, of: Any = None, owner: str | None = None) -> TensorSpec:
         specs, wanted = self.tensors(owner), None if of is None else self._type(of)
@@ -182,37 +143,32 @@ class TensorStore:
             raise InputError(f"Several types have a tensor {name}. Give of=, such as {_shown(found[0].of)}.")
         return found[0]
 
-    def pull(self, name: str, rows: Any, of: Any = None) -> np.ndarray:
-        """[rows, *shape]. A row that is named twice travels once."""
-        refs = self._refs(rows)
-        spec = self._spec(name, of, refs)
+    def pull(self, name: str, ids: Any, of: Any = None) -> np.ndarray:
+        """[ids, *shape]. A row that is named twice travels once."""
+        spec = self._spec(name, of)
+        refs = locate(self._caller, spec.of, ids)
         numbers, firsts = KeyTable().add(combine(refs.keys, refs.owners))
         distinct = NodeRefs(refs.keys[firsts], refs.owners[firsts])
+        places = own_places(self._partition, spec.of, distinct)
         if name not in SERVED:
-            return pull_tensor(self._caller, spec, distinct, lambda keys: self.shard(name, spec.of).pull(keys))[numbers]
-        nodes = self._partition.nodes[node_type := str(spec.of)]
-        places = nodes.book.find(distinct.keys[distinct.owners == self._partition.index])
-        if strays := np.count_nonzero((places < 0) | (places >= nodes.own)):
-            raise InputError(f"{strays} of the keys are not among this client's rows of {name}.")
-        column = RowFetcher(self._caller, [name], 0).rows({node_type: distinct})[0][node_type][name]
+            return pull_tensor(self._caller, spec, distinct, lambda _: self.shard(name, spec.of).read(places))[numbers]
+        column = RowFetcher(self._caller, [name], 0).rows({str(spec.of): distinct})[0][str(spec.of)][name]
         return (column.dense() if isinstance(column, SparseRows) else np.asarray(column))[numbers]
 
-    def push(self, name: str, rows: Any, values: Any, how: str = "assign", of: Any = None) -> None:
+    def push(self, name: str, ids: Any, values: Any, how: str = "assign", of: Any = None) -> None:
         """Returns once every owner has applied its rows, in their order."""
         if name in SERVED:
             raise InputError(f"{name} is a column of the partitions, which are read-only.")
-        refs = self._refs(rows)
-        spec = self._spec(name, of, refs)
-        values, own = spec.fit(values, len(refs.keys)), refs.owners == self._partition.index
-        if own.any():
+        spec = self._spec(name, of)
+        refs = locate(self._caller, spec.of, ids)
+        values = spec.fit(values, len(refs.keys))
+        if len(places := own_places(self._partition, spec.of, refs)):
             entry = self._entry(name, spec.of)
-            entry.shard.push(refs.keys[own], values[own], self._handler(entry, how))
+            entry.shard.write(places, values[refs.owners == self._partition.index], self._handler(entry, how))
         self._pusher.push(spec, refs, values, how=how)
 
     def barrier(self, timeout: float = 60) -> None:
         """Wait until every client has called this as often."""
-        if self._post is None:
-            return
         others = [name for name in self._partition.clients if name != self._partition.name]
         tag, timeout = Tag("", self._barriers, BARRIER), parse(Seconds, timeout, "timeout")  # type: ignore[arg-type]
         self._post.mailbox.tidy(tag.run, tag.number)
@@ -221,11 +177,6 @@ class TensorStore:
         except Late as late:
             raise RunError(f"{late} did not reach barrier {tag.number + 1} within {timeout:g} s.") from None
         self._barriers += 1
-
-    def _peers(self) -> Peers:
-        if self._caller.peers is None:
-            raise InputError("This client calls no peers, so it reaches only its own rows. Allow exchange=features.")
-        return self._caller.peers
 
     def _number(self, name: str) -> int:
         if name not in (clients := self._partition.clients):
@@ -242,27 +193,10 @@ class TensorStore:
             raise InputError(f"Give of= one of the types {', '.join(map(_shown, types))}, not {of!r}.")
         return types[types.index(wanted)]
 
-    def _refs(self, rows: Any) -> NodeRefs:
-        try:
-            keys, owners = (np.asarray(part) for part in rows)
-        except (TypeError, ValueError):
-            keys = owners = np.zeros(())
-        if (
-            keys.ndim != 1
-            or keys.shape != owners.shape
-            or (keys.size and (keys.dtype, owners.dtype.kind) != ("i8", "i"))
-        ):
-            raise InputError("Rows are named by a pair of vectors, keys and owners. Get it from nodes(ids) or a batch.")
-        if not ((owners >= 0) & (owners < len(self._partition.clients))).all():
-            raise InputError(f"Owners are numbered from 0 to {len(self._partition.clients) - 1}.")
-        if (owners != self._partition.index).any():
-            self._peers()
-        return NodeRefs(keys.astype(np.int64), owners.astype(np.int32))
-
-    def _spec(self, name: str, of: Any, refs: NodeRefs) -> TensorSpec:
-        """A client that has no shard of the tensor asks one that must have."""
-        here = any(spec.name == name for spec in self.tensors())
-        return self.describe(name, of, None if here or not len(refs.keys) else self._partition.clients[refs.owners[0]])
+    def _spec(self, name: str, of: Any) -> TensorSpec:
+        """A client that has no shard of the tensor asks the first peer that has."""
+        owners = (self._partition.name, *self._partition.clients)
+        return self.describe(name, of, next((one for one in owners if name in (s.name for s in self.tensors(one))), None))
 
     def _entry(self, name: str, of: Any) -> Entry:
         if name in SERVED:

@@ -68,43 +68,42 @@ def test_pushes_with_repeated_ids_match_a_loop(stores, dtype, monkeypatch):
     rng, expected = np.random.default_rng(1), np.ones((COUNT, 2, 3), stores[0].describe("t").dtype)
     for store, how in zip(stores, ("add", "assign", "add"), strict=True):
         ids, values = rng.integers(COUNT, size=50), rng.integers(5, size=(50, 2, 3)).astype(expected.dtype)
-        store.push("t", refs(ids), torch.from_numpy(values), how)
+        store.push("t", ids, torch.from_numpy(values), how)
         for one, row in zip(ids, values, strict=True):
             expected[one] = expected[one] + row if how == "add" else row
     found = stores[1].pull("t", refs(ids))
     assert found.dtype == expected.dtype and np.array_equal(found, expected[ids])
-    assert stores[0].pull("t", refs([])).shape == (0, 2, 3)
+    assert stores[0].pull("t", []).shape == (0, 2, 3)
 
 
 def test_an_edge_has_its_row_at_the_owner_of_its_target(stores):
-    edges = GRAPH.edges[EDGE]
-    stores.create("count", (), "int64", of=EDGE)
-    rows = stores[0].edges(refs(edges.sources), refs(edges.targets))
-    stores[0].push("count", rows, 1, "add")
-    _, pairs, repeats = np.unique(edges.sources * COUNT + edges.targets, return_inverse=True, return_counts=True)
-    assert np.array_equal(stores[2].pull("count", rows), repeats[pairs]) and repeats.max() > 1
-    assert [store.shard("count").rows.sum() for store in stores] == np.bincount(OWNERS[edges.targets]).tolist()
+    owners, ids = OWNERS[GRAPH.edges[EDGE].targets], np.random.default_rng(0).integers(120, size=200)
+    stores.create("t", (), "int64", lambda own: 1000 * own, of=EDGE)
+    stores[0].push("t", ids, 1, "add")
+    assert np.array_equal(stores[2].pull("t", (ids, owners[ids])), 1000 * ids + np.bincount(ids)[ids])
+    assert sorted(stores[1].shard("t").ids) == np.flatnonzero(owners == 1).tolist()
+    with pytest.raises(InputError, match="No client has an edge of that type at position 120"):
+        stores[0].pull("t", [120])
     with pytest.raises(RunError, match="not among the edges of"):
-        stores[0].pull("count", stores[0].edges(refs([29]), refs([28])))
+        stores[0].pull("t", (np.flatnonzero(owners == 2)[:1], [1]))
 
 
 def test_features_are_tensors_too_and_labels_are_not(stores):
     ids = np.array([4, 4, 0, 29, 2])
     assert np.array_equal(stores[0].pull("x", refs(ids))[:, 0], ids)
-    assert np.array_equal(stores[0].nodes([3, "6"]).keys, refs([3, 6]).keys)
     stores[1].create("secret", private=True)
     stores[1].create("shown", 4, "int8")
     assert [spec.name for spec in stores[0].tensors("client-1")] == ["x", "degree", "shown"]
     assert stores[0].describe("shown", owner="client-1").shape == (4,)
-    assert stores[0].pull("shown", refs([1])).shape == (1, 4)
+    assert stores[0].pull("shown", [1]).shape == (1, 4)
     stores[0].create("secret")
     with pytest.raises(RunError, match="the tensors that it lists"):
-        stores[0].pull("secret", refs([1]))
+        stores[0].pull("secret", [1])
     with pytest.raises(InputError, match="has no tensor y"):
-        stores[0].pull("y", refs([1]))
+        stores[0].pull("y", [1])
     stores[1].delete("shown")
-    with pytest.raises(InputError, match="client-1 has no tensor shown"):
-        stores[0].pull("shown", refs([1]))
+    with pytest.raises(InputError, match="has no tensor shown"):
+        stores[0].pull("shown", [1])
 
 
 @pytest.mark.parametrize(("law", "mean", "deviation"), [("normal", 0, 1), ("uniform", 0.5, 12**-0.5)])
@@ -113,7 +112,7 @@ def test_random_rows_follow_keys_and_not_owners(stores, law, mean, deviation):
     (alone,) = Clients(partitions_of(GRAPH, np.zeros(COUNT, int)))
     alone.create("t", 200, init=law, seed=3)
     rows = stores[0].pull("t", refs())
-    assert np.array_equal(rows, alone.pull("t", alone.nodes(range(COUNT))))
+    assert np.array_equal(rows, alone.pull("t", range(COUNT)))
     assert abs(rows.mean() - mean) < 0.05 and abs(rows.std() - deviation) < 0.03
     alone.close()
 
@@ -123,13 +122,13 @@ def test_a_peer_makes_only_the_pushes_that_were_opened_to_it(stores):
     shard = owner.create("peak", init=5)
     owner.register("peak", "max", np.maximum.at)
     with pytest.raises(InputError, match="has not opened peak to client-0"):
-        stores[0].push("peak", refs([1]), 9, "max")
+        stores[0].push("peak", [1], 9, "max")
     owner.open("peak", "max", peers=["client-0"])
     for store, how in ((stores[0], "assign"), (stores[2], "max")):
         with pytest.raises(InputError, match="has not opened peak"):
-            store.push("peak", refs([1]), 100, how)
-    stores[0].push("peak", refs([1, 1, 4]), [9, 7, 2], "max")
-    assert shard.pull(refs([1, 4]).keys).tolist() == [9, 5]
+            store.push("peak", [1], 100, how)
+    stores[0].push("peak", [1, 1, 4], [9, 7, 2], "max")
+    assert shard.pull([1, 4]).tolist() == [9, 5]
 
     header = {"kind": "push", "tensor": "peak", "how": "max", "ticket": ["a", 1, 0]}
     arrays = {"0": refs([1]).keys, "values": np.full(1, 99, np.float32)}
@@ -152,13 +151,13 @@ def test_mistakes_are_named(stores):
         "dtype='bfloat16'": lambda: store.create("u", dtype=torch.bfloat16),
         "does not fit int8": lambda: store.create("u", dtype="int8", init="normal"),
         "one of the types": lambda: store.create("u", of="user"),
-        "needs values of the shape": lambda: store.push("t", refs([1]), [1, 2, 3]),
-        "values do not fit": lambda: store.push("t", refs([1]), [[1, 300]]),
-        "Register 'mul' first": lambda: store.push("t", refs([0]), 1, "mul"),
-        "read-only": lambda: store.push("x", refs([0]), 1),
-        "a pair of vectors": lambda: store.pull("t", [1, 2, 3]),
-        "not among this client's rows": lambda: store.pull("t", (refs([1]).keys, [0])),
-        "neither a node of client-0": lambda: store.nodes([99]),
+        "needs values of the shape": lambda: store.push("t", [1], [1, 2, 3]),
+        "values do not fit": lambda: store.push("t", [1], [[1, 300]]),
+        "Register 'mul' first": lambda: store.push("t", [0], 1, "mul"),
+        "read-only": lambda: store.push("x", [0], 1),
+        "a vector of integers": lambda: store.pull("t", [1.5]),
+        "not among its rows": lambda: store.pull("t", (refs([1]).keys, [0])),
+        "at position 99": lambda: store.pull("x", [99]),
         "is not a client": lambda: store.open("t", "add", ["client-9"]),
     }.items():
         with pytest.raises(InputError, match=cause):
@@ -180,13 +179,13 @@ def test_a_push_whose_reply_is_lost_applies_once(stores):
     for _ in range(2):
         stores[0].push("t", refs([1]), 1, "add")
     desk.submit("client-0", calls[0]).result(30)  # a copy that was held up on its way
-    assert len(calls) == 4 and stores[1].pull("t", refs([1])) == [2]
+    assert len(calls) == 4 and stores[1].pull("t", [1]) == [2]
 
 
 def test_processes_share_a_shard_and_their_pushes_add_up_with_the_peers(stores):
     stores.create("t", 50, "int64")
     shard, context = stores[1].shard("t"), multiprocessing.get_context("spawn")
-    children = [context.Process(target=shard.push, args=(np.tile(shard.keys, 2000), 1, "add")) for _ in range(2)]
+    children = [context.Process(target=shard.push, args=(np.tile(shard.ids, 2000), 1, "add")) for _ in range(2)]
     for child in children:
         child.start()
 
@@ -213,9 +212,9 @@ def test_a_barrier_waits_for_all_and_names_who_is_missing(stores):
     def work(store):
         seen = []
         for _ in range(5):
-            store.push("t", refs([0]), 1, "add")
+            store.push("t", [0], 1, "add")
             store.barrier()
-            seen.append(int(store.pull("t", refs([0]))[0]))
+            seen.append(int(store.pull("t", [0])[0]))
             store.barrier()
         return seen
 
