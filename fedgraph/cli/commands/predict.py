@@ -130,7 +130,11 @@ def _partitions(job: Job, stored: dict[str, Any], model: ModelFile, plan: Plan, 
 
         graph = encode_tables(source, model.schema.encoding, plan.held_out_seed)
     elif isinstance(source, GivenGraph):
-        graph = source.graph_of(data, plan.held_out_seed) if data is not None else source.load(plan.held_out_seed)
+        graph = (
+            source.graph_of(data, plan.held_out_seed, model.schema)
+            if data is not None
+            else source.load(plan.held_out_seed)
+        )
     else:
         graph = source.load(plan.held_out_seed)
     if (
