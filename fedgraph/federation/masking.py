@@ -17,11 +17,11 @@ from fedgraph.training.weights import Weights, flatten
 
 
 class Masker:
-    """Its keys are new each round, and stay in memory. A client that restarts in mid-round drops out of that round."""
+    """Its keys are new each round, and stay in memory. A client that restarts in mid-round has lost them."""
 
     def __init__(self) -> None:
         self._context, self._base = flower.empty_context(), 0
-        self._last: tuple[object, dict[str, Any]] = (None, {})
+        self._last: tuple[tuple[object, ...], dict[str, Any]] = ((), {})
 
     def require(self, message: Message, order: Order) -> None:
         if self._stage(message, order) != Stage.COLLECT_MASKED_VECTORS:
@@ -74,6 +74,8 @@ class Masker:
         asked = (order.run, order.round, order.masking, self._stage(message, order))
         if self._last[0] == asked:  # sent again over a new connection
             return self._last[1]
+        if asked[3] != Stage.SETUP and self._last[0][:3] != asked[:3]:
+            raise RunError(secagg.LOST_KEYS)
         content = RecordDict({RECORD_KEY_CONFIGS: message.content[RECORD_KEY_CONFIGS]})
         request = Message(content, message.metadata.dst_node_id, messages.TRAIN)
         try:

@@ -24,6 +24,7 @@ __all__ = ["RECORD_KEY_CONFIGS", "Key", "Stage", "WorkflowState"]
 FEWEST_CLIENTS = 3  # of two, each would learn the other's update from the model
 LIMIT = 2.0**20  # no entry of a weighted update may reach this
 MODULUS = 2**32
+LOST_KEYS = "It has lost this round's keys."
 
 
 def _mask(seed: bytes, modulus: int, shapes: list[tuple[int, ...]]) -> list[np.ndarray]:

@@ -1,5 +1,6 @@
 """The server's side of secure aggregation: Flower's `SecAggPlusWorkflow`, run over the fleet for one round."""
 
+import logging
 import secrets
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -16,10 +17,12 @@ from fedgraph.errors import RunError
 from fedgraph.federation import account, flower, messages, secagg
 from fedgraph.federation.aggregation import Contribution
 from fedgraph.federation.answers import Answers, why_dropped
-from fedgraph.federation.fleet import Fleet
+from fedgraph.federation.fleet import Fleet, NoQuorum
 from fedgraph.federation.messages import Masking, Order
 from fedgraph.federation.secagg import RECORD_KEY_CONFIGS, Key, Stage
 from fedgraph.training.weights import Weights, cast_like, flatten, unflatten
+
+log = logging.getLogger(__name__)
 
 _MOST_SHARES = 11  # in a larger round, a client exchanges keys with ten others
 
@@ -33,16 +36,29 @@ class SecureSum:
     def __init__(self, fleet: Fleet, order: Order, clients: list[str], scale: float, ask: Ask) -> None:
         present = [name for name in clients if name not in order.absent]
         clients = present if len(present) >= secagg.FEWEST_CLIENTS else clients
-        self._fleet, self._ask, self._scale = fleet, ask, scale
-        self._order = replace(order, masking=Masking(attempt=secrets.token_hex(8), scale=scale))
+        self._fleet, self._order, self._ask, self._scale = fleet, order, ask, scale
         self._names = {fleet.node_ids[name]: name for name in clients}
         self._shares, self._base = min(len(clients), _MOST_SHARES), secagg.base_for(len(clients))
         self._threshold = self._shares // 2 + 1
         self._missed: dict[str, str] = {}
         self._bytes, self._sum = 0, np.zeros(0)
-        self._answers = Answers({})
+        self._answers, self._unmasking = Answers({}), False
 
     def run(self) -> Answers:
+        """If the round cannot do without a client that restarted, it begins again, once. Nothing was unmasked."""
+        try:
+            return self._attempt()
+        except NoQuorum as problem:
+            if self._unmasking or secagg.LOST_KEYS not in problem.missed.values():
+                raise
+        log.warning("Round %d begins again with new keys, because a client has restarted.", self._order.round)
+        answers = self._attempt()
+        answers.cost = account.combine(answers.cost, {"faults": {"retries": 1}})
+        return answers
+
+    def _attempt(self) -> Answers:
+        self._order = replace(self._order, masking=Masking(attempt=secrets.token_hex(8), scale=self._scale))
+        self._missed = {}
         workflow = SecAggPlusWorkflow(
             self._shares,
             self._threshold,
@@ -108,7 +124,8 @@ class SecureSum:
             if name in records
         }
         # A client that is lost after it has sent its update still counts, so then the quorum does not apply.
-        needed = self._threshold if stage == Stage.UNMASK else None
+        self._unmasking = stage == Stage.UNMASK
+        needed = self._threshold if self._unmasking else None
         replies = fleet.ask(requests, list(self._order.absent), f"Round {self._order.round}", needed)
         self._missed, self._bytes = self._missed | replies.missed, self._bytes + replies.bytes
         return {name: reply.content for name, reply in replies.answers.items()}

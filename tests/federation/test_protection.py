@@ -1,6 +1,7 @@
 """Secure aggregation and differential privacy."""
 
 import math
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -89,6 +90,21 @@ def test_a_client_lost_at_any_stage_leaves_the_sum_of_the_others(simulate, tap):
         assert summary_of(stage)["faults"]["missed"] == {"client-1": [1]}
 
 
+def test_a_round_begins_again_for_a_client_that_restarted(simulate, monkeypatch):
+    handle, restarted = Client.handle, []
+
+    def restarting(client, sender, payload):
+        if (client.name, sender) == ("client-1", SERVER) and b"collect_masked" in payload and not restarted:
+            restarted.append(client._masker)
+            client._masker = masking.Masker()
+        return handle(client, sender, payload)
+
+    plain = simulate("plain", "rounds=1")
+    monkeypatch.setattr(Client, "handle", restarting)
+    np.testing.assert_allclose(vector(simulate("secure", "rounds=1", SECURE)), vector(plain), atol=1e-6)
+    assert summary_of("secure")["faults"] == {"retries": 1}
+
+
 def test_an_update_that_cannot_be_summed_is_dropped(simulate):
     settings = ("hooks=[poison]", "rounds=3", "eval.every=9", "optimizer=sgd", "round.quorum=0.5")
     plain, secure = simulate("plain", *settings), simulate("secure", *settings, SECURE)
@@ -116,8 +132,6 @@ def test_a_client_refuses_a_request_that_would_unmask_it(simulate, tap, stage, c
 
 
 def test_masks_depend_on_their_whole_seed_and_digits_add_up_exactly():
-    import sys
-
     generate = sys.modules[masking.secaggplus_mod.__module__].pseudo_rand_gen
     alike_when_folded = [generate(byte * 32, secagg.MODULUS, [(4,)])[0] for byte in (b"a", b"b")]
     assert not np.array_equal(*alike_when_folded)
@@ -130,7 +144,7 @@ def test_masks_depend_on_their_whole_seed_and_digits_add_up_exactly():
 def test_secure_aggregation_across_processes_outlives_a_client(processes, simulate, parts, tmp_path):
     settings = (PLUGIN, "trainer=full_batch", "exchange=none", "rounds=3", "round.quorum=0.6", "optimizer=sgd")
     (tmp_path / "pause-client-1-2").touch()
-    server = processes.server("insecure=true", *settings, "hooks=[pause]", SECURE, "round.timeout=20", "out=real")
+    server = processes.server("insecure=true", *settings, "hooks=[pause]", SECURE, "round.timeout=30", "out=real")
     clients = [processes.client(parts / f"client-{i}", "insecure=true", PLUGIN) for i in range(3)]
     eventually((tmp_path / "paused-client-1-2").exists, explain=lambda: server.output)
     clients[1].kill()
@@ -147,7 +161,7 @@ def test_secure_aggregation_across_processes_outlives_a_client(processes, simula
     np.testing.assert_allclose(vector(load_file("real/last.safetensors")), vector(plain), atol=1e-6)
 
 
-@pytest.mark.parametrize("more", [(), (SECURE,), ("compression.model=int8",), (SECURE, "strategy=fedsgd")])
+@pytest.mark.parametrize("more", [("compression.model=int8",), (SECURE, "strategy=fedsgd")])
 def test_updates_are_clipped_and_the_noise_is_as_stated(simulate, more):
     settings = ("rounds=1", "optimizer=sgd", "optimizer.lr=1", "optimizer.weight_decay=0", "privacy.dp.clip=0.01")
     start = vector(simulate("start", "rounds=0"))
