@@ -17,6 +17,7 @@ from fedgraph.exchange.owner import Owner
 from fedgraph.exchange.peers import Peers
 from fedgraph.exchange.tally import Tally
 from fedgraph.federation import flower, messages
+from fedgraph.federation.arms import keep_own_scores
 from fedgraph.federation.client_state import own_model, run_folder
 from fedgraph.federation.masking import Masker
 from fedgraph.federation.membership import recall, resolve
@@ -205,6 +206,11 @@ class Client:
             weights = session.blank.updated(own)
         state = state_of(session.module, session.check(weights, session.blank))
         session.begin(order)
+        if order.arm is not None:
+            objective, sums = session.objective, session.learner.evaluate()
+            scores = {split: objective.scores(found, delivery.val) for split, found in sums.items()}
+            keep_own_scores(self._folder, self.name, order.arm, plan.task.deciding_metric(objective), scores)
+            return messages.note(Work(counts=self.tally.take()))
         terms = (order.plan, partition.clients, partition.schema, order.label_sums)
         self._results.keep_model(folder, ModelFile(*terms, delivery.round, delivery.val, state))
         flag = isinstance(plan.exchange, CallingExchange) and plan.exchange.skips

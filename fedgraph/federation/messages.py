@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar
 from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 
 from fedgraph.errors import InputError, RunError
+from fedgraph.federation.arms import Arm
 from fedgraph.federation.flower import from_record, to_record
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import Schema
@@ -103,6 +104,7 @@ class Order(Settings):
     method: dict[str, Any] | None = None
     source: Source | None = None
     masking: Masking | None = None
+    arm: Arm | None = None  # in a comparison, a delivered model is scored and not kept
 
     def plain(self) -> dict[str, Any]:
         """The plan is plain already, and copying it for each client would be slow."""

@@ -11,6 +11,7 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedgraph.errors import InputError
 from fedgraph.federation import account, flower
+from fedgraph.federation.arms import Arm
 from fedgraph.federation.checkpoint import Checkpoint, Progress
 from fedgraph.federation.delivery import deliver, source_of
 from fedgraph.federation.fleet import Fleet, NoQuorum
@@ -52,7 +53,8 @@ def is_over(progress: Progress, settings: RunSettings, delivering: bool) -> bool
 class Server:
     """`start` is the checkpoint to resume, an earlier model to begin from, or None.
 
-    With `delivering`, the clients end by scoring their own nodes with the best model.
+    With `delivering`, the clients end by scoring their own nodes with the best model. In an `arm` of a
+    comparison they evaluate it instead.
     """
 
     def __init__(
@@ -62,9 +64,10 @@ class Server:
         journal: Journal,
         start: Checkpoint | ModelFile | None,
         delivering: bool = False,
+        arm: Arm | None = None,
     ) -> None:
         self._settings, self._introduction, self._journal, self._start = settings, introduction, journal, start
-        self._plan, self._delivering = settings.plan(), delivering
+        self._plan, self._delivering, self._arm = settings.plan(), delivering, arm
 
     def run(self, fleet: Fleet) -> None:
         """Run the rounds as a `ServerApp` on the fleet's grid."""
@@ -102,7 +105,7 @@ class Server:
                 self._journal.record(following, lines)
                 checkpoint = following
             if self._delivering and checkpoint.progress.delivery is None:
-                away = replace(order, round=checkpoint.progress.round, absent=tuple(fleet.absent([])))
+                away = replace(order, round=checkpoint.progress.round, absent=tuple(fleet.absent([])), arm=self._arm)
                 delivery = deliver(fleet, away, self._models(checkpoint)[0], checkpoint.best_weights, needed=0)
                 checkpoint = replace(checkpoint, progress=replace(checkpoint.progress, delivery=delivery))
                 self._journal.record(checkpoint, [])
