@@ -126,6 +126,8 @@ class Client:
                 typed = len(self.partition.schema.nodes) > 1 or len(self.partition.schema.edges) > 1
                 if self._results is not None and self._results.embeddings and plan.task.name == "node" and not typed:
                     check_embeddings(plan.model)
+                if self._results and plan.task.name != "link" and self._results.query != Query():
+                    raise InputError(f"{self.name} has pairs= or top=, which are for task=link. Leave that out.")
                 left = self.tally.take()  # of the set-up, or of a message that failed
                 if late := left.get("late_pushes"):
                     self.tally.add("late_pushes", late)

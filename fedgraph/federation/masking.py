@@ -76,6 +76,7 @@ class Masker:
             return self._last[1]
         if asked[3] != Stage.SETUP and self._last[0][:3] != asked[:3]:
             raise RunError(secagg.LOST_KEYS)
+        flower.begin_run()  # a client otherwise makes only replies
         content = RecordDict({RECORD_KEY_CONFIGS: message.content[RECORD_KEY_CONFIGS]})
         request = Message(content, message.metadata.dst_node_id, messages.TRAIN)
         try:

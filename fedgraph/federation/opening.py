@@ -11,6 +11,7 @@ from fedgraph.errors import InputError, RunError
 from fedgraph.federation import messages
 from fedgraph.federation.fleet import Fleet, Replies
 from fedgraph.federation.messages import Description, Order
+from fedgraph.graph import small
 from fedgraph.transport.wire import WireError
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,8 @@ def tell_all(fleet: Fleet, kind: str, order: Order, when: str, needed: int) -> R
 
 def pool_scaling(fleet: Fleet, order: Order, encoding: dict[str, Any]) -> dict[str, Any]:
     """The encoding of imported tables, with the scaling that their schema leaves to the pooled sums."""
+    if small.ENCODING_KEY in encoding:  # molecules have no table schema
+        return encoding
     replies = tell_all(fleet, messages.SCALING, order, "The start", len(fleet.node_ids))
     try:
         sums = [messages.read_arrays(reply.content, messages.SUMS)[messages.SUMS] for reply in replies.answers.values()]

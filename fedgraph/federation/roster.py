@@ -10,10 +10,13 @@ from fedgraph.federation.messages import Introduction
 from fedgraph.federation.model_file import ModelFile
 from fedgraph.graph.partition import in_name_order
 from fedgraph.graph.schema import Schema
+from fedgraph.graph.small import holds_small_graphs
 from fedgraph.settings import parse
 
 
 def _without_scaling(schema: Schema) -> Schema:
+    if holds_small_graphs(schema):
+        return schema
     return replace(schema, encoding=schema_of(schema.encoding).unscaled().encoding())
 
 

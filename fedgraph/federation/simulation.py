@@ -102,7 +102,8 @@ def simulate_predictions(
     model: ModelFile,
     results: Results,
     state: Path,
+    terms: SimulatedTerms = CONSENTING,
 ) -> None:
     introduction = _introduce(partitions, model)
-    with _fleet(partitions, plan, rules, hardware, state, results, model) as (fleet, _):
+    with _fleet(partitions, plan, rules, hardware, state, results, model, terms=terms) as (fleet, _):
         predict_only(fleet, introduction, plan, model, set())

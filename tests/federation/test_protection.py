@@ -146,7 +146,7 @@ def test_secure_aggregation_across_processes_outlives_a_client(processes, simula
     (tmp_path / "pause-client-1-2").touch()
     server = processes.server("insecure=true", *settings, "hooks=[pause]", SECURE, "round.timeout=30", "out=real")
     clients = [processes.client(parts / f"client-{i}", "insecure=true", PLUGIN) for i in range(3)]
-    eventually((tmp_path / "paused-client-1-2").exists, explain=lambda: server.output)
+    eventually(lambda: (tmp_path / "paused-client-1-2").exists() or server.popen.poll() is not None)
     clients[1].kill()
 
     @fedgraph.register_hook("gone")

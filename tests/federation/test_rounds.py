@@ -21,6 +21,7 @@ from fedgraph.graph.storage import open_partition, save_partition
 from fedgraph.settings import pick
 from fedgraph.training.hardware import Hardware
 from fedgraph.transport.channel import SERVER, CallError
+from fedgraph.transport.local import LocalChannel
 from tests.graphs import partitions_of, random_data
 from tests.processes import PLUGIN, lines_of, summary_of
 
@@ -198,6 +199,7 @@ def test_a_client_takes_only_plain_settings_and_goes_on(parts, tmp_path):
     )
     plan = pick(RunSettings, next(expand("simulate", [])).config).plan()
     flower.begin_run()
+    client.channel = LocalChannel(client.name, {})
 
     def reply(**changes):
         content = RecordDict(messages.note(messages.Order(run="1", plan=plan | changes)))
