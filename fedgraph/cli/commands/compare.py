@@ -1,3 +1,4 @@
+import hashlib
 import logging
 import shutil
 from collections.abc import Callable, Iterator
@@ -18,21 +19,26 @@ from fedgraph.cli.series import INCIDENTAL, Seeds, Summary, claimed, listed_seed
 from fedgraph.cli.splitting import Splitting
 from fedgraph.data.partitions import Partitions
 from fedgraph.errors import FedgraphError, InputError, error_for
+from fedgraph.federation.arms import CENTRALISED, FEDERATED, NONE, TITLES, Arm
 from fedgraph.federation.plan import RunSettings
 from fedgraph.federation.server import Server
 from fedgraph.federation.serving import Hosting, gathered
 from fedgraph.files import write_file, writing
 from fedgraph.graph.splitting import Assignment, split
-from fedgraph.report.comparison import CENTRALISED, FEDERATED, FILES, NONE, TITLES, Comparison
+from fedgraph.report.comparison import FILES, Comparison
 from fedgraph.report.run_folder import CHECKPOINT
 from fedgraph.report.spread import over_seeds, with_spread
 from fedgraph.settings import Natural, Settings, pick
 
 log = logging.getLogger(__name__)
 
+FORMAT = 1
 SETTINGS = "compare.yaml"
 _SERVING = ("address", "certs", "insecure", "wait")
-_SIMULATING = ("data", "partition", "partition_seed", "split_seed", "split_file", "device", "threads", "cache_mb")
+_SIMULATING = (
+    *("data", "partition", "partition_seed", "split_seed", "split_file"),
+    *("allow", "policy", "policy_of", "device", "threads", "cache_mb", "precision"),
+)
 
 
 class _Comparing(Settings):
@@ -59,7 +65,8 @@ class _Series:
         settings, self._output = pick(_Comparing, job.config), pick(Output, job.config)
         self.seeds = listed_seeds(settings.seeds, settings.seed, job)
         self.summaries: dict[str, dict[int, Summary]] = {name: {} for name in TITLES}
-        self._settings = {key: value for key, value in config.items() if key not in (*INCIDENTAL, "seed")}
+        self._settings = {"format": FORMAT} | {key: config[key] for key in config if key not in (*INCIDENTAL, "seed")}
+        self.fingerprint = hashlib.sha256(repr(self._settings).encode()).hexdigest()[:16]
         self._claimed = False
         if any(out.glob(f"*/seed-*/{CHECKPOINT}")):
             self._check_earlier()
@@ -152,12 +159,13 @@ def _serve(series: _Series) -> None:
     by_seed = [series.arms(seed, pooled=False) for seed in series.seeds]
     with gathered(hosting, pick(RunSettings, by_seed[0][FEDERATED]).round) as (introduction, fleet):
 
-        def at_clients(opened: Run) -> None:
-            Server(opened.settings, introduction, opened.folder, opened.start).run(fleet)
+        def at_clients(arm: Arm, opened: Run) -> None:
+            Server(opened.settings, introduction, opened.folder, opened.start, delivering=True, arm=arm).run(fleet)
 
-        for found in by_seed:
+        for seed, found in zip(series.seeds, by_seed, strict=True):
             for name, config in found.items():
-                series.run(name, config, at_clients)
+                arm = Arm(comparison=series.fingerprint, name=name, seed=seed, seeds=tuple(series.seeds))
+                series.run(name, config, partial(at_clients, arm))
 
 
 def run(job: Job, data: Any = None) -> dict[str, Any]:
