@@ -29,7 +29,7 @@ from fedgraph.graph.storage import save_partition
 REPOSITORY = Path(__file__).parents[2]
 PAGE = REPOSITORY / "docs/performance.md"
 NODES, EDGES = 500_000, 12_000_000
-COMPRESSION = ("compression=int8",)
+COMPRESSION = ("compression.model=int8", "compression.features=half")
 SEEDS_OF_ROW_8 = 3
 
 Answers = list[dict[str, Any]]

@@ -97,7 +97,7 @@ def deployed_epoch(parts: Path, server: Sequence[str] = (), client: Sequence[str
         fedgraph("certs", f"names=[{','.join(names)}]", "hosts=[127.0.0.1]", f"out={folder}/certs")
         common = (address, f"certs={folder}/certs", f"plugins=[{hooks.__file__}]")
         run = (*hooks.TRAINING, "rounds=1", "hooks=[marks]", f"round.timeout={hooks.DEADLINE}", f"out={folder}/run")
-        commands = [("server", *run, *server)] + [
+        commands = [("server", *run, f"exchange.timeout={hooks.DEADLINE}", *server)] + [
             ("client", f"folder={parts / name}", "allow=features", f"out={folder}/state/{name}", *client)
             for name in names
         ]

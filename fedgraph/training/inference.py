@@ -1,6 +1,7 @@
 """A model's outputs for own nodes, from their L-hop neighbourhood, in chunks of bounded memory."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,10 +16,11 @@ from fedgraph.kernels.relabel import KeyTable
 from fedgraph.models import Model
 from fedgraph.models.block import Block
 from fedgraph.models.layered import LayeredModel, LayeredNetwork
-from fedgraph.models.sparse import as_input, tensor
+from fedgraph.models.sparse import as_input
 from fedgraph.sampling.batch import MiniBatch, SampledEdges
 from fedgraph.sampling.neighbor import Fanout, Remembered, fetch_columns, per_hop, sample
 from fedgraph.settings import Count, Positive, Settings
+from fedgraph.training.layer_rows import LayerRows
 
 if TYPE_CHECKING:
     from fedgraph.training.tasks.node import NodeBench
@@ -117,30 +119,29 @@ class Inference:
         nodes, (edges,) = structure.nodes[structure.seed_type], structure.edges.values()
         lost = nodes.lost.copy()
         degrees = np.zeros(len(lost), np.int64) if DEGREE in network.columns else None
-        earlier = hidden = torch.empty(0)
-        for layer, hop in enumerate(reversed(range(bench.hops))):
-            outputs = None
-            for targets, rows, chunk in self._chunks(edges, nodes.within[hop], nodes.within[hop + 1]):
-                if layer == 0:
-                    fetched, missing = bench.asker.rows({structure.seed_type: nodes.refs(rows)})
-                    lost[rows[missing.get(structure.seed_type, [])]] = True
-                    x = as_input(fetched[structure.seed_type][FEATURES], bench.device)
-                    if degrees is not None:
-                        degrees[rows] = np.asarray(fetched[structure.seed_type][DEGREE])
-                else:
-                    x = hidden.index_select(0, tensor(rows, hidden.device)).to(bench.device)
-                chunk = chunk.without(lost[rows]) if lost[rows].any() else chunk
-                block = Block(chunk, nodes.keys[rows], None if degrees is None else degrees[rows], bench.device)
-                out = network.layer(layer, x, block)
-                outputs = torch.empty(nodes.within[hop], out.shape[1]) if outputs is None else outputs
-                outputs[targets] = out.cpu()
-            assert outputs is not None
-            earlier, hidden = hidden, outputs
-        return Inferred(hidden, earlier[: len(hidden)] if embed else None, structure, lost)
+        seeds, embeddings, layers = np.arange(nodes.within[0]), None, []
+        with ExitStack() as stack:
+            for layer, hop in enumerate(reversed(range(bench.hops))):
+                rows_of_layer = LayerRows(nodes.within[hop], self._budget if hop else np.inf, bench.site.folder)
+                layers.append(stack.enter_context(closing(rows_of_layer)))
+                for rows, chunk in self._chunks(edges, nodes.within[hop], nodes.within[hop + 1]):
+                    if layer == 0:
+                        fetched, missing = bench.asker.rows({structure.seed_type: nodes.refs(rows)})
+                        lost[rows[missing.get(structure.seed_type, [])]] = True
+                        x = as_input(fetched[structure.seed_type][FEATURES], bench.device)
+                        if degrees is not None:
+                            degrees[rows] = np.asarray(fetched[structure.seed_type][DEGREE])
+                    else:
+                        x = layers[-2].take(rows).to(bench.device)
+                    chunk = chunk.without(lost[rows]) if lost[rows].any() else chunk
+                    block = Block(chunk, nodes.keys[rows], None if degrees is None else degrees[rows], bench.device)
+                    layers[-1].append(network.layer(layer, x, block))
+                if layer:
+                    embeddings = layers[-2].take(seeds) if embed and not hop else None
+                    layers[-2].close()
+            return Inferred(layers[-1].take(seeds), embeddings, structure, lost)
 
-    def _chunks(
-        self, edges: SampledEdges, targets: int, sources: int
-    ) -> Iterator[tuple[slice, np.ndarray, SampledEdges]]:
+    def _chunks(self, edges: SampledEdges, targets: int, sources: int) -> Iterator[tuple[np.ndarray, SampledEdges]]:
         """Runs of targets, each with the rows that it reads (targets first) and its edges among those."""
         indptr = edges.indptr[: targets + 1]
         if sources * self._row_bytes <= self._budget / 2:
@@ -152,9 +153,5 @@ class Inference:
             end = max(start + 1, int(np.searchsorted(costs, costs[start] + self._budget, side="right")) - 1)
             table = KeyTable(np.arange(start, end))
             relabelled, _ = table.add(edges.sources[indptr[start] : indptr[end]])
-            yield (
-                slice(start, end),
-                table.keys,
-                replace(edges, indptr=indptr[start : end + 1] - indptr[start], sources=relabelled),
-            )
+            yield table.keys, replace(edges.into(start, end), sources=relabelled)
             start = end
