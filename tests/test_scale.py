@@ -1,6 +1,7 @@
 """What large graphs rely on, at a small size."""
 
 import tempfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -47,8 +48,13 @@ def test_splitting_in_small_pieces_gives_the_same_partitions(monkeypatch, halo_h
 
 
 def test_layers_that_go_to_disk_give_the_same_scores(tmp_path, monkeypatch):
-    opened, original = [], tempfile.TemporaryFile
-    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **how: opened.append(original(**how)) or opened[-1])
+    opened = []
+
+    def spy(**how):
+        opened.append(tempfile.TemporaryFile(**how))  # noqa: SIM115
+        return opened[-1]
+
+    monkeypatch.setattr("fedgraph.training.layer_rows.tempfile", SimpleNamespace(TemporaryFile=spy))
     graph = ("data.nodes=200", "data.edges=1000", "data.features=4", "data.classes=3", "data.split=[0.2,0.1,0.1]")
     run = (*graph, "partition=random", "clients=2", "rounds=1", "model.layers=3", "eval.fanout=[4,3,2]")
     whole = fedgraph.simulate("generated", *run, out=tmp_path / "whole", quiet=True)
