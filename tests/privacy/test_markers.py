@@ -5,6 +5,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 
 import fedgraph
 from fedgraph.data.pyg import from_pyg
@@ -12,13 +13,25 @@ from fedgraph.graph.storage import save_partition
 from fedgraph.transport.frames import Kind
 from fedgraph.transport.relay import Relay
 from tests.graphs import partitions_of
-from tests.privacy.support import FEATURE_MARKERS, LABEL_MARKERS, NODES, SMALL, marked_data, shown, tapped, to_peers
+from tests.privacy.support import (
+    EDGE_MARKERS,
+    FEATURE_MARKERS,
+    LABEL_MARKERS,
+    NODES,
+    SMALL,
+    marked_data,
+    shown,
+    tapped,
+    to_peers,
+)
 from tests.processes import summary_of
 
 MODES = {
     "exchange=features": True,
     "exchange=features policy.columns=[0,2]": False,
     "exchange=none": False,
+    "exchange=activations": False,
+    "exchange=activations model=gat privacy.secure_aggregation=true": False,
     "exchange=aggregates": False,
     "exchange=aggregates exchange.min_group=1": True,
 }
@@ -49,6 +62,20 @@ def test_markers_leave_only_where_rows_do_and_the_ledger_has_every_byte(mode, co
             for entry in (entry for entry in one["entries"] if entry["kind"] == "pull"):
                 rows = [to.payload for to in sent if to[:3] == (one["client"], entry["recipient"], "pull")]
                 assert entry["nodes"] == shown(FEATURE_MARKERS, rows) and entry["columns"] == ["x"]
+
+
+@pytest.mark.parametrize("exchange", ["features", "activations"])
+def test_labels_of_edges_never_leave_and_their_features_only_as_rows(exchange, tmp_path):
+    data = marked_data()
+    data.y, data.edge_label, data.edge_index = None, data.y, data.edge_index[:, :NODES]
+    data.edge_attr = torch.from_numpy(EDGE_MARKERS[:, None])
+    with tapped() as sent:
+        settings = ("task=edge", "model.layers=2", f"exchange={exchange}")
+        fedgraph.simulate(data, *SMALL, *settings, out=tmp_path, quiet=True)
+    everything = [one.payload for one in sent]
+    for markers in (FEATURE_MARKERS, EDGE_MARKERS):
+        assert shown(markers, to_peers(sent)) > 10 if exchange == "features" else not shown(markers, everything)
+    assert not shown(LABEL_MARKERS, everything)
 
 
 def test_the_relay_carries_the_rows_and_sees_none(command, processes, certs, monkeypatch, tmp_path):
