@@ -1,4 +1,4 @@
-# For task=graph (docs/graphs.md).
+# For task=graph (docs/graphs.md). On one large graph it is PyG's GIN, with the first four settings.
 name: gin
 layers: 3
 hidden: 64

@@ -3,17 +3,38 @@
 GINE: Hu et al., Strategies for Pre-training Graph Neural Networks (2020).
 """
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from fedgraph.errors import InputError
-from fedgraph.models import models
+from fedgraph.models import Network, models
 from fedgraph.models.graphs import GraphModel
+from fedgraph.models.pyg import PygNetwork
 from fedgraph.settings import Count
 
 
 @models.register("gin")
 class Gin(GraphModel):
-    """A node adds up its neighbours' rows and its own, and passes the sum through two linear layers."""
+    """A node adds up its neighbours' rows and its own, and passes the sum through two linear layers.
+
+    On one large graph it is PyG's `GIN`.
+    """
+
+    def check_with(self, run: Any) -> None:
+        unused = {
+            "inputs": self.inputs,
+            "noisy_nodes": self.noisy_nodes,
+            "mask_groups": self.mask_groups,
+            "readout": self.readout != "sum",
+        }
+        if run.task.name != "graph" and (name := next(filter(unused.get, unused), None)):
+            raise InputError(f"model.{name} is for task=graph, not task={run.task.name}. Leave it out.")
+
+    def network(self, inputs: int, outputs: int) -> Network:
+        from torch_geometric.nn import GIN
+
+        norm = {"batch": "batch_norm", "layer": "layer_norm", "none": None}[self.norm]
+        options = {"mode": "node"} if self.norm == "layer" else None
+        return PygNetwork(GIN(inputs, self.hidden, self.layers, outputs, self.dropout, norm=norm, norm_kwargs=options))
 
 
 @models.register("gine")

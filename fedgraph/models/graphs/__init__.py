@@ -56,14 +56,11 @@ class GraphModel(Model):
                 f"model.mask_weights needs a weight for each of the {len(self.mask_groups)} entries of "
                 "model.mask_groups, and not all of them 0."
             )
-        if masked and self.mask_groups.count(self.mask_groups[0]) == len(self.mask_groups):
-            raise InputError("model.mask_groups has one choice, so it would always be masked. Add [], for no masking.")
 
     def check_with(self, run: Any) -> None:
         if run.task.name != "graph":
             raise InputError(
-                f"model={self.name} gives one output a graph, so it is for task=graph, not task={run.task.name}. "
-                "Choose sage, gcn or gat."
+                f"model={self.name} is for task=graph, not task={run.task.name}. Choose sage, gcn, gat or gin."
             )
 
     def check_data(self, forms: Forms) -> None:
