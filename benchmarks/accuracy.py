@@ -1,94 +1,121 @@
-"""Test accuracy on public graphs with 10 clients, beside the same model in plain PyG on the pooled graph.
+"""The tables of docs/results.md: our test scores beside the published ones.
 
-    FEDGRAPH_DATA=DIR python benchmarks/accuracy.py [WORD ...]
+    FEDGRAPH_DATA=DIR python benchmarks/accuracy.py [--seeds 3] [--out runs/results] [compare fedgcn fedpub recipes]
 
-Prints the table in docs/results.md, or its rows that hold every WORD. Exits with 1 if a row misses its target.
+A rerun with the same --out skips the runs that have finished. It exits with 1 if one fails.
 """
 
+import argparse
+import json
 import os
-import shutil
-import statistics
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
-import torch
-import yaml
-from torch_geometric import datasets, nn
+from fedgraph.cli import jobs, main
+from fedgraph.report.spread import with_spread
+from fedgraph.report.text_tables import as_markdown
 
-import fedgraph
-from fedgraph.cli import jobs
-from fedgraph.data import sources
-from fedgraph.graph.schema import NODE, SPLIT, SPLITS
+ROOTS = {
+    **dict.fromkeys(("cora", "citeseer"), "planetoid"),
+    **{"photo": "amazon", "cs": "coauthor", "imdb": "hetero/IMDB"},
+    **{name: f"temporal/{name}" for name in ("movielens", "collegemsg")},
+    **dict.fromkeys(("mutag", "proteins"), "tu"),
+    **dict.fromkeys(("esol", "bbbp", "tox21"), "moleculenet"),
+}
+TABLES = {
+    "cora-linqs": ("cora.content", "cora.cites", "data.id=0 data.label=-1"),
+    "openflights": ("airports.dat", "routes.dat", "data.label=10 data.unknown_nodes=drop"),
+}
+# Without cut edges and with two hops, for each beta.
+FEDGCN = {
+    "cora": {1: ("0.65", "0.81"), 100: ("0.60", "0.81"), 10000: ("0.60", "0.81")},
+    "citeseer": {1: ("0.62", "0.69 to 0.70"), 100: ("0.58", "0.69 to 0.70"), 10000: ("0.58", "0.69 to 0.70")},
+}
+FEDPUB = {"fedavg": "0.688", "fedpub": "0.812"}
+RECIPES = {
+    **dict.fromkeys(("cora", "citeseer"), "experiment=fedgcn rounds=300"),
+    **dict.fromkeys(("mutag", "bbbp", "cora-linqs", "openflights"), "experiment=benchmark patience=10"),
+    **dict.fromkeys(("photo", "cs"), "experiment=benchmark trainer=full_batch patience=10"),
+    **dict.fromkeys(("imdb", "movielens", "collegemsg", "proteins", "esol", "tox21"), "experiment=benchmark"),
+}
 
-SEEDS = (0, 1, 2)
-ROOTS = {"cora": "planetoid", "citeseer": "planetoid", "photo": "amazon"}
-RANDOM = "clients=10 partition=random"
-ROWS = [
-    ("cora", "experiment=fedgcn", 0.80),
-    ("cora", "experiment=fedgcn exchange=none", None),
-    ("citeseer", "experiment=fedgcn", 0.68),
-    ("citeseer", "experiment=fedgcn exchange=none", None),
-    ("cora", f"{RANDOM} trainer=full_batch", 0.79),
-    ("cora", f"{RANDOM} trainer=neighbor", 0.79),
-    ("photo", f"{RANDOM} trainer=full_batch", 0.91),
-    ("photo", f"{RANDOM} trainer=neighbor", 0.91),
-]
-
-
-def pooled(config: dict[str, Any], scratch: Path) -> float:
-    """As many full-batch steps as a client takes, on the same split, scored at the best validation round."""
-    data, model, settings = config["data"], config["model"], config["optimizer"]
-    shutil.copytree(
-        Path(data["root"], data["name"]), scratch / data["name"], dirs_exist_ok=True, copy_function=shutil.copyfile
-    )
-    graph = getattr(datasets, data["kind"])(str(scratch), data["name"])[0]
-    flags = torch.from_numpy(sources.parse(data).load(config["seed"]).nodes[NODE].columns[SPLIT])
-    train, val, test = (flags & flag > 0 for flag in SPLITS.values())
-    torch.manual_seed(config["seed"])
-    kind = {"gcn": nn.GCN, "sage": nn.GraphSAGE}[model["name"]]
-    module = kind(graph.num_features, model["hidden"], model["layers"], int(graph.y.max()) + 1, model["dropout"])
-    edges = graph.edge_index
-    if model["name"] == "sage":  # with a sparse matrix, PyG holds no feature row per edge
-        edges = torch.sparse_coo_tensor(edges.flip(0), torch.ones(edges.shape[1])).to_sparse_csr()
-    method = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}[settings["name"]]
-    optimizer, best = method(module.parameters(), settings["lr"], weight_decay=settings["weight_decay"]), (-1.0, 0.0)
-    for _ in range(config["rounds"]):
-        for _ in range(config["trainer"]["epochs"]):
-            optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(module.train()(graph.x, edges)[train], graph.y[train]).backward()
-            optimizer.step()
-        with torch.no_grad():
-            right = (module.eval()(graph.x, edges).argmax(1) == graph.y).float()
-        if right[val].mean() > best[0]:
-            best = (right[val].mean().item(), right[test].mean().item())
-    return best[1]
+Rows = list[list[str]]
 
 
-def spread(scores: list[float]) -> str:
-    return f"{statistics.mean(scores):.3f} ± {statistics.stdev(scores):.3f}"
+class Results:
+    def __init__(self, out: Path, seeds: int, only: list[str]) -> None:
+        self.out, self.seeds, self.only, self.failed = out, seeds, only, False
+        self._root = Path(os.environ["FEDGRAPH_DATA"]).resolve()
+
+    def _data(self, name: str) -> str:
+        if name in ROOTS:
+            return f'data={name} "data.root={self._root / ROOTS[name]}"'
+        nodes, edges, columns = TABLES[name]
+        folder = self._root / "tables" / name
+        return f'data=tables "data.nodes={folder / nodes}" "data.edges={folder / edges}" {columns}'
+
+    def _cell(self, data: str, settings: str) -> dict[str, Any]:
+        method, dataset = jobs.quoted(f"row: {settings}"), jobs.quoted(f"{data}: {self._data(data)}")
+        given = [f"methods=[{method}]", f"datasets=[{dataset}]", f"seeds={self.seeds}", "trials=1", f"out={self.out}"]
+        (self.out / "table.json").unlink(missing_ok=True)
+        self.failed |= main.run(["table", *given]) != 0
+        return json.loads((self.out / "table.json").read_text())["cells"][0]
+
+    def _score(self, data: str, settings: str, view: str = "pooled") -> str:
+        cell = self._cell(data, settings)
+        return "failed" if cell["error"] else with_spread(cell[view]["mean"], cell[view]["deviation"])
+
+    def _among(self, names: Any) -> list[str]:
+        return [name for name in names if name in (self.only or names)]
+
+    def compare(self) -> str:
+        given = ["data=cora", f"data.root={self._root / 'planetoid'}", "clients=10", "partition=random"]
+        if main.run(["compare", *given, f"seeds={self.seeds}", f"out={self.out / 'compare'}", "resume=true"]):
+            sys.exit(1)
+        return (self.out / "compare/compare.md").read_text()
+
+    def fedgcn(self) -> str:
+        rows = [["data", "beta", "no cut edges", "reported", "with cut edges", "reported"]]
+        for data in self._among(FEDGCN):
+            for beta, (without, two_hops) in FEDGCN[data].items():
+                recipe = f"experiment=fedgcn rounds=300 partition.beta={beta}"
+                ours = self._score(data, f"{recipe} exchange=none"), self._score(data, recipe)
+                rows.append([data, str(beta), ours[0], without, ours[1], two_hops])
+        return as_markdown(rows)
+
+    def fedpub(self) -> str:
+        rows = [["strategy", "mean over clients", "reported", "pooled"]]
+        for name, reported in FEDPUB.items():
+            recipe = f"experiment=fedpub strategy={name}"
+            rows.append([name, self._score("cora", recipe, "client_mean"), reported, self._score("cora", recipe)])
+        return as_markdown(rows)
+
+    def recipes(self) -> str:
+        rows = [["data", "settings", "metric", "federated", "pooled"]]
+        for data in self._among(RECIPES):
+            recipe = RECIPES[data]
+            scores = self._score(data, recipe), self._score(data, f"{recipe} clients=1")
+            rows.append([data, recipe, self._cell(data, recipe)["metric"] or "", *scores])
+        return as_markdown(rows)
 
 
-def main() -> int:
-    root, missed, references = Path(os.environ["FEDGRAPH_DATA"]).resolve(), 0, {}
-    print("| data | settings | federated | pooled PyG | exchanged MB |\n| --- | --- | --- | --- | --- |")
-    for name, settings, target in ROWS:
-        if not all(word in f"{name} {settings}" for word in sys.argv[1:]):
-            continue
-        overrides = [f"data.root={jobs.quoted(str(root / ROOTS[name]))}", *settings.split()]
-        summaries, plain = [], references.setdefault((name, settings.split()[0]), [])
-        for seed in SEEDS:
-            with tempfile.TemporaryDirectory() as scratch:
-                summaries.append(fedgraph.simulate(name, *overrides, seed=seed, out=Path(scratch, "run"), quiet=True))
-                if len(plain) < len(SEEDS):
-                    plain.append(pooled(yaml.safe_load(Path(scratch, "run/config.yaml").read_text()), Path(scratch)))
-        scores = [summary["test"]["accuracy"] for summary in summaries]
-        megabytes = max(summary["bytes"]["exchange"] for summary in summaries) / 1e6
-        print(f"| {name} | `{settings}` | {spread(scores)} | {spread(plain)} | {megabytes:.1f} |", flush=True)
-        missed += target is not None and statistics.mean(scores) < target
-    return int(missed > 0)
+def run() -> int:
+    parts = ("compare", "fedgcn", "fedpub", "recipes")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", help=f"some of {', '.join(parts)}")
+    parser.add_argument("--data", nargs="+", default=[], choices=list(RECIPES), help="only these data sets")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--out", type=Path, default=Path("runs/results"))
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(parts):
+        parser.error(f"there is no part {unknown.pop()}")
+    results = Results(arguments.out, arguments.seeds, arguments.data)
+    text = "\n".join(f"## {part}\n\n{getattr(results, part)()}" for part in arguments.parts or parts)
+    (arguments.out / "results.md").write_text(text)
+    print(text)
+    return int(results.failed)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run())

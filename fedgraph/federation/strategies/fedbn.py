@@ -1,5 +1,7 @@
 """Li et al., FedBN: Federated Learning on Non-IID Features via Local Batch Normalization (2021)."""
 
+from typing import Any
+
 from torch import nn
 
 from fedgraph.errors import InputError
@@ -9,6 +11,15 @@ from fedgraph.federation.method import Method, register_method
 @register_method("fedbn")
 class FedBn(Method):
     """FedAvg, but each client keeps its batch normalisation: the scales, the shifts and the statistics."""
+
+    def check_with(self, run: Any) -> None:
+        super().check_with(run)
+        for group, names in (("exchange", ("aggregates",)), ("trainer", ("saint", "layer"))):
+            if (name := getattr(run, group).name) in names:
+                raise InputError(
+                    f"strategy=fedbn needs batch normalisation, and {group}={name} takes no model that has it. "
+                    f"Choose another {group}, or strategy=local_head."
+                )
 
     def local(self, model: nn.Module) -> list[str]:
         norms = {name for name, module in model.named_modules() if hasattr(module, "running_mean")}
