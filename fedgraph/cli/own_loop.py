@@ -58,7 +58,7 @@ def join(*overrides: str, seed: int = 0, timeout: float = _DAY, **settings: Any)
     known = *Joining.__dataclass_fields__, *Terms.__dataclass_fields__, "folder", "out", "cache_mb"
     job = _job("client", [text for text in given if text not in calling], *known)
     joining, hardware, terms = pick(Joining, job.config), pick(Hardware, job.config), pick(Terms, job.config)
-    seed, timeout = parse(Natural, seed, "seed"), parse(Seconds, timeout, "timeout")  # type: ignore[arg-type]
+    seed, timeout = parse(Natural, seed, "seed"), parse(Seconds, timeout, "timeout")
     partition, state = open_folders(job)
     client = Client(partition, terms, hardware, state, durable=True)
     with joined_sampler(client, joining, _exchange(*calling), hardware.cache_mb, seed, timeout) as sampler:
@@ -68,4 +68,4 @@ def join(*overrides: str, seed: int = 0, timeout: float = _DAY, **settings: Any)
 def relay(*overrides: str, timeout: float = _DAY, **settings: Any) -> None:
     """Stand where `fedgraph server` does, for clients that `join`. Returns when all their blocks have ended."""
     job = _job("server", [*overrides, *as_overrides(settings)], *Hosting.__dataclass_fields__)
-    serve_relay(pick(Hosting, job.config), parse(Seconds, timeout, "timeout"))  # type: ignore[arg-type]
+    serve_relay(pick(Hosting, job.config), parse(Seconds, timeout, "timeout"))

@@ -203,7 +203,7 @@ def in_order(count: int, pieces: list[tuple[np.ndarray, Neighbours]]) -> Neighbo
         return first
     counts, degrees = np.zeros((2, count), np.int64)
     for places, part in pieces:
-        counts[places], degrees[places] = part.counts, part.degrees
+        counts[places], degrees[places] = part.counts, np.asarray(part.degrees)
     indptr = offsets(counts)
     moves = [(offsets(part.counts)[:-1], part.counts, indptr[places]) for places, part in pieces]
 

@@ -13,6 +13,7 @@ from fedgraph.exchange.asker import Asker
 from fedgraph.exchange.gate import Gate
 from fedgraph.exchange.owner import Owner
 from fedgraph.exchange.peers import Peers
+from fedgraph.exchange.store import TensorStore
 from fedgraph.exchange.tally import Tally
 from fedgraph.federation.client import Client
 from fedgraph.federation.joining import Joining, join
@@ -20,7 +21,7 @@ from fedgraph.federation.roster import Roster
 from fedgraph.federation.serving import Hosting, _gather, _hosting
 from fedgraph.graph import schema
 from fedgraph.graph.partition import Partition
-from fedgraph.graph.views import View
+from fedgraph.graph.views import WHOLE, View
 from fedgraph.sampling.loader import Sampler
 from fedgraph.transport.channel import SERVER, CallError, Channel, Desk, Fault
 from fedgraph.transport.frames import End
@@ -32,15 +33,15 @@ from fedgraph.workers import Workers
 _BEGIN = b"own loop 1"
 
 
-def _sampler(
-    partition: Partition, gate: Gate, channel: Channel, exchange: CallingExchange, cache_mb: float, seed: int
-) -> Sampler:
+def _sampler(owner: Owner, channel: Channel, exchange: CallingExchange, cache_mb: float, seed: int) -> Sampler:
+    def peers(view: View) -> Peers:
+        return Peers(channel, owner.gate, exchange, Tally(), threading.Event(), view)
+
     @cache
     def asker(view: View) -> Asker:
-        peers = Peers(channel, gate, exchange, Tally(), threading.Event(), view)
-        return Asker(view.of(partition), peers, (schema.FEATURES, schema.TIME), int(cache_mb * 2**20))
+        return Asker(owner.viewed(view), peers(view), (schema.FEATURES, schema.TIME), int(cache_mb * 2**20))
 
-    return Sampler(asker, seed)
+    return Sampler(asker, cache(lambda: TensorStore(owner, peers(WHOLE))), seed)
 
 
 def _require_whole(partition: Partition) -> None:
@@ -59,9 +60,9 @@ def local_samplers(
     samplers = []
     for partition in partitions:
         _require_whole(partition)
-        gate, channel = Gate(partition.name, [FEATURES]), LocalChannel(partition.name, desks)
-        desks[partition.name] = LocalDesk(partition.name, Owner(partition, gate).answer, threading.Semaphore())
-        samplers.append(_sampler(partition, gate, channel, exchange, cache_mb, seed))
+        owner = Owner(partition, Gate(partition.name, [FEATURES]))
+        desks[partition.name] = LocalDesk(partition.name, owner.answer, threading.Semaphore())
+        samplers.append(_sampler(owner, LocalChannel(partition.name, desks), exchange, cache_mb, seed))
     return samplers
 
 
@@ -76,7 +77,7 @@ def joined_sampler(
         raise InputError("A loop of your own asks for neighbours and rows, and serves them. Give allow=features.")
     if gate.policy.demands or not gate.policy.confirm_ids:
         raise InputError("A loop of your own cannot keep to policy.require or policy.confirm_ids=false. Drop them.")
-    gate.running, gate.confirmed, gate.closed = exchange, True, None
+    gate.running, gate.closed = exchange, None
     client.steward.ledger.begin(secrets.token_hex(8))
     begun: Future[None] = Future()
     over: Future[bool] = Future()
@@ -100,7 +101,7 @@ def joined_sampler(
                 connection.result()
             raise RunError(f"The other clients did not join within wait={joining.wait:g} s.")
         assert client.channel is not None
-        yield _sampler(client.partition, gate, client.channel, exchange, cache_mb, seed)
+        yield _sampler(client._owner, client.channel, exchange, cache_mb, seed)
         well = True
     finally:
         over.set_result(well)

@@ -12,6 +12,7 @@ from fedgraph.errors import InputError
 from fedgraph.exchange.asker import Asker
 from fedgraph.exchange.calls import NodeRefs
 from fedgraph.exchange.drawing import SERVED, dense
+from fedgraph.exchange.store import TensorStore
 from fedgraph.graph.schema import SPLIT, SPLITS, TIME, EdgeType
 from fedgraph.graph.views import WHOLE, EdgeSplit, View
 from fedgraph.kernels.hashing import combine, shuffled, stream
@@ -83,15 +84,23 @@ def _array(values: Any, name: str, count: int) -> np.ndarray:
 class Sampler:
     """One client's access to the whole graph. Nodes and edges go by their positions in the input, as in PyG.
 
-    `askers` gives the asker for a view. `seed` decides every draw.
+    `askers` gives the asker for a view, and `store` the client's one store. `seed` decides every draw.
     """
 
-    def __init__(self, askers: Callable[[View], Asker], seed: int, view: View = WHOLE) -> None:
+    def __init__(
+        self, askers: Callable[[View], Asker], store: Callable[[], TensorStore], seed: int, view: View = WHOLE
+    ) -> None:
+        self._store = store
         self._askers, self._seed, self._view, self._fetching = askers, seed, view, threading.Lock()
         self._asker = askers(view)
         self._whole = self._asker.partition if view == WHOLE else askers(WHOLE).partition
         self.name, self.clients = self._whole.name, self._whole.clients
         self.node_types, self.edge_types = list(self._whole.nodes), [tuple(name) for name in self._whole.edges]
+
+    @property
+    def store(self) -> TensorStore:
+        """Named tensors whose rows stay with their owners. `(batch.n_key, batch.owner)` names a batch's rows."""
+        return self._store()
 
     def holding_out(self, edge_type: Any = None, shares: tuple[float, float, float] = (0.85, 0.05, 0.1)) -> "Sampler":
         """A sampler that never passes over the validation and test edges of a type, or over their reverses.
@@ -101,7 +110,7 @@ class Sampler:
         given = {"edge_type": self._edge_type(edge_type), "shares": shares, "seed": self._seed}
         if abs(sum((held := parse(EdgeSplit, given)).shares) - 1) > 1e-6:
             raise InputError(f"shares={list(shares)} must add up to 1.")
-        return Sampler(self._askers, self._seed, View(hidden=held))
+        return Sampler(self._askers, self._store, self._seed, View(hidden=held))
 
     def own_nodes(self, node_type: str | None = None, split: str | None = None) -> torch.Tensor:
         """The positions of this client's nodes, rising."""

@@ -26,6 +26,7 @@ def _nodes(asker: Asker, node_type: str, nodes: SampledNodes) -> dict[str, Any]:
     found: dict[str, Any] = {name: dense(column) for name, column in nodes.columns.items()}
     found |= {
         "n_id": asker.census.positions(node_type, nodes.refs(firsts))[copies],
+        "n_key": nodes.keys,
         "owner": nodes.owners.astype(np.int64),
         "batch": nodes.batch,
         "num_sampled_nodes": list(nodes.counts),
@@ -64,6 +65,8 @@ def as_pyg(asker: Asker, batch: MiniBatch, more: dict[Any, dict[str, Any]]) -> "
         for key, value in (attributes | more.get(name, {})).items():
             if value is not None:
                 store[key] = (
-                    torch.from_numpy(np.require(value, requirements="CW")) if isinstance(value, np.ndarray) else value
+                    torch.from_numpy(np.require(value, requirements=["C", "W"]))
+                    if isinstance(value, np.ndarray)
+                    else value
                 )
     return data

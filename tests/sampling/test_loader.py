@@ -58,6 +58,17 @@ def test_a_model_sees_in_node_batches_what_it_sees_in_the_whole_graph(plain):
     assert sorted(seen) == data.train_mask.nonzero()[:, 0].tolist()
 
 
+def test_a_batch_names_its_rows_in_the_store(plain):
+    for number, sampler in enumerate(plain[1]):
+        sampler.store.create("mark", init=number, shape=(), dtype="int64")
+        sampler.store.open("mark", "add")
+    (batch,) = plain[1][0].holding_out().nodes([3, 3])
+    plain[1][1].store.push("mark", (batch.n_key, batch.owner), 10 * batch.n_id, "add")
+    assert (
+        plain[1][2].store.pull("mark", (batch.n_key, batch.owner)).tolist() == (batch.owner + 10 * batch.n_id).tolist()
+    )
+
+
 def test_seeds_may_be_anyones_and_each_epoch_draws_anew(plain):
     loaders = [sampler.nodes([2, 2], [0, 1, 2, 0], disjoint=True) for sampler in plain[1][:2]]
     (first,), (other,), (second,) = *loaders, loaders[0]

@@ -11,7 +11,7 @@ from scipy.stats import chisquare
 
 import fedgraph
 from fedgraph.errors import InputError
-from fedgraph.graph.schema import EDGE, NODE
+from fedgraph.graph.schema import EDGE, NODE, Target
 from fedgraph.kernels.segments import segment_ids
 from fedgraph.sampling.layerwise import sample_layers
 from fedgraph.sampling.neighbor import Seeds, sample
@@ -197,3 +197,16 @@ def test_with_room_for_every_neighbour_the_trainers_take_the_full_batchs_steps(t
     torch.testing.assert_close(trained("layer", "trainer.nodes=60"), expected)
     with pytest.raises(InputError, match="trainer=saint serves task=node"):
         trained("saint", "task=link", "overwrite=true")
+
+
+@pytest.mark.parametrize("settings", [("trainer=saint", "trainer.metapath=[rev_buys,buys]"), ("trainer=layer",)])
+def test_the_trainers_serve_typed_graphs(settings):
+    graph = rich_graph(np.random.default_rng(0), typed=True)
+    graph.nodes["user"].columns |= {"y": np.arange(14) % 2, "split": np.ones(14, np.uint8)}
+    graph.target = Target(node_type="user", kind="class", names=("a", "b"))
+    (partition,) = partitions_of(graph, {name: np.zeros(len(of), int) for name, of in graph.nodes.items()})
+    bench = bench_for(partition, *settings, "trainer.batch_size=3")
+    (prepared,) = bench.loader().batches(1, 1)
+    bench.backward(prepared, torch.nn.functional.cross_entropy, 0)
+    assert all(len(edges.scales) == len(edges.sources) for edges in prepared.batch.edges.values())
+    assert len(prepared.batch.nodes["item"].keys) and any(one.grad.any() for one in bench.network.module.parameters())
