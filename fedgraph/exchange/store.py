@@ -94,7 +94,7 @@ class TensorStore:
         spec = parse(TensorSpec, {"name": name, "of": of, "dtype": dtype_name(dtype), "shape": sizes})
         ids, nodes = own_ids(self._partition, of)
         values = spec.random(init, ids, seed) if isinstance(init, str) else init(ids) if callable(init) else init
-        if np.ndim(values) and not callable(init):
+        if not callable(init) and np.ndim(init):
             raise InputError("init is a number, a law's name or a function of the ids, such as lambda ids: rows[ids].")
         rows = spec.fit(values, len(ids))
         if not self._remove.alive:
@@ -196,7 +196,9 @@ class TensorStore:
     def _spec(self, name: str, of: Any) -> TensorSpec:
         """A client that has no shard of the tensor asks the first peer that has."""
         owners = (self._partition.name, *self._partition.clients)
-        return self.describe(name, of, next((one for one in owners if name in (s.name for s in self.tensors(one))), None))
+        return self.describe(
+            name, of, next((one for one in owners if name in (s.name for s in self.tensors(one))), None)
+        )
 
     def _entry(self, name: str, of: Any) -> Entry:
         if name in SERVED:

@@ -194,7 +194,7 @@ def test_processes_share_a_shard_and_their_pushes_add_up_with_the_peers(stores):
         while not pushes or any(child.exitcode is None for child in children):
             store.push("t", refs(), 1, "add")
             pushes += 1
-            children[0].join(0.05)
+            children[0].join(0.25)
         return pushes
 
     with ThreadPoolExecutor(3) as pool:

@@ -11,6 +11,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 from torch_geometric import nn as pyg
 
 import fedgraph
+from fedgraph.transport.local import LocalChannel
+from fedgraph.transport.wire import decode
 from tests.graphs import random_data
 from tests.processes import PLUGIN, eventually, summary_of
 
@@ -62,10 +64,10 @@ def test_the_gradient_is_that_of_plain_pyg(tmp_path, model, encoder, clients, la
     torch.testing.assert_close(fedgraph.load_model(tmp_path / "a")(data.x, data.edge_index), outputs)
 
 
-def test_several_labels_with_gaps_weigh_as_they_do_pooled(tmp_path):
+def test_several_labels_with_gaps_under_secure_aggregation(tmp_path):
     data = random_data()
     data.y = torch.where(data.x[:, :3] > 1, torch.nan, (data.x[:, 2:] > 0.5).float())
-    _, found = one_step(tmp_path, data, "task.class_weight=[1,2,3]")
+    _, found = one_step(tmp_path, data, "task.class_weight=[1,2,3]", "privacy.secure_aggregation=true")
     model, labels = fedgraph.load_model(tmp_path / "a"), data.y[data.train_mask]
     shares = (labels == 1) * torch.tensor([1, 2, 3]) + (labels == 0)
     outputs = model(data.x, data.edge_index)[data.train_mask]
@@ -111,11 +113,43 @@ def test_dropout_scores_and_predictions_do_not_depend_on_the_owners(tmp_path, co
 
 
 @pytest.mark.parametrize(
-    "setting", ["trainer=neighbor", "strategy=fedavg", "task=link", "eval.fanout=5", "exchange.on_failure=skip"]
+    "setting", ["trainer=neighbor", "strategy=fedavg", "model=gin", "eval.fanout=5", "exchange.on_failure=skip"]
 )
 def test_what_cannot_keep_step_is_refused(command, setting):
-    printed = command("simulate", "exchange=activations", "task.embedding.width=0", setting, status=2)
+    printed = command("simulate", "exchange=activations", setting, status=2)
     assert "does not combine with exchange=activations" in printed
+
+
+def test_least_squares_finds_the_features_behind_a_linear_encoder_only(tmp_path, monkeypatch):
+    """Each node of client-0 hears one of client-1. It solves a few rounds' first messages for that node's row."""
+    data, call, letters, models = random_data(count=40, width=10), LocalChannel.call, {}, {}
+    data.edge_index, data.site = torch.stack([torch.arange(40), torch.arange(40).roll(20)]), torch.arange(40) // 20
+
+    def tapped(channel, to, payload):
+        if (channel.sender, to) == ("1", "0") and (letter := decode(payload)).fields.get("tag", "---")[2] == "evaluate/1":
+            letters[letter.fields["tag"][1]] = letter.arrays["0"]
+        return call(channel, to, payload)
+
+    @fedgraph.register_hook("watch")
+    class Watch(fedgraph.Hook):
+        def on_round_start(self, state):
+            models[state.round] = {name: weight.double().numpy().copy() for name, weight in state.model.state_dict().items()}
+
+    def error(encoder):
+        settings = ("exchange=activations", f"exchange.encoder={encoder}", "model.hidden=4", "optimizer.lr=0.1")
+        split = ("partition=column", "partition.column=site", "hooks=[watch]")
+        fedgraph.simulate(data, *settings, *split, rounds=12, out=tmp_path / encoder, quiet=True)
+        rounds = sorted(letters.keys() & models.keys())
+        design = [
+            one["model.convs.0.lin_l.weight"] @ np.column_stack([one["encoders.0.weight"], one["encoders.0.bias"]])
+            for one in map(models.get, rounds)
+        ]
+        guesses = np.linalg.lstsq(np.vstack(design), np.vstack([letters[r].T for r in rounds]), rcond=None)[0][:-1].T
+        truth = data.x[20:].numpy()
+        return np.median(np.linalg.norm(guesses[:, None] - truth, axis=2).min(0) / np.linalg.norm(truth, axis=1))
+
+    monkeypatch.setattr(LocalChannel, "call", tapped)
+    assert error("linear") < 1e-3 and error("nonlinear") > 0.3
 
 
 def test_a_peer_that_stalls_in_mid_step_is_named(tmp_path):
