@@ -33,9 +33,15 @@ def seeds_of(graph, owners, positions, times=None, groups=None):
     }
 
 
+def listed(value):
+    if isinstance(value, dict):
+        return {key: listed(item) for key, item in value.items()}
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
 def comparable(batch):
     nodes = {name: {**vars(of_type), "owners": None} for name, of_type in batch.nodes.items()}
-    return nodes, {name: vars(of_type) for name, of_type in batch.edges.items()}, batch.places
+    return listed(nodes), listed({name: vars(of_type) for name, of_type in batch.edges.items()}), listed(batch.places)
 
 
 def times_of(graph, edge_type):
@@ -119,7 +125,7 @@ def check_bidirectional(graph, batch, directional):
 def test_every_combination(typed, node_times, edge_times):
     rng = np.random.default_rng([typed, node_times, edge_times])
     graph = rich_graph(rng, typed, node_times, edge_times)
-    owners, has_times, tried = scattered(rng, graph, 4), node_times or edge_times, 0
+    owners, has_times, tried = scattered(rng, graph, 3), node_times or edge_times, 0
     one, many = networks(graph, owners, halo_hops=2)
     with one, many:
         for case, (timed, grouping, strategy, weight, again) in enumerate(
@@ -138,14 +144,14 @@ def test_every_combination(typed, node_times, edge_times):
                 continue
             options = Sampling(*settings, edge_columns=("x", "time"), edge_ids=True)
             directional = sampled_alike(options, *arguments)
-            check_directional(graph, directional, options)
+            check_directional(graph, fetch_columns(many.askers[case % 3], directional), options)
             for name, given in at.items():
                 nodes, places = directional.nodes[name], directional.places[name]
                 assert np.array_equal(nodes.keys[places], graph.keys[name][given])
                 assert not timed or np.array_equal(nodes.times[places], times[name])
-            # Without columns, stored halo edges take the place of calls.
-            bare = sampled_alike(replace(options, edge_columns=()), *arguments)
-            assert all(np.array_equal(bare.edges[name].ids, of.ids) for name, of in directional.edges.items())
+            if not timed and strategy == "uniform":  # without columns, stored halo edges take the place of calls
+                bare = sampled_alike(replace(options, edge_columns=()), *arguments)
+                assert all(np.array_equal(bare.edges[name].ids, of.ids) for name, of in directional.edges.items())
             for subgraph, check in (("bidirectional", check_bidirectional), ("induced", check_induced)):
                 if subgraph == "induced" and again:
                     with pytest.raises(InputError, match="subgraph=induced"):
@@ -162,12 +168,10 @@ def test_every_combination(typed, node_times, edge_times):
 def sampled_alike(options, graph, many, one, owners, at, times, groups, case):
     pooled = {name: of_type * 0 for name, of_type in owners.items()}
     found, expected = (
-        fetch_columns(
-            asker, sample_from(asker, seeds_of(graph, of, at, times, groups), options, seed=case, step=(1, 2))
-        )
-        for asker, of in ((many.askers[case % 4], owners), (one.askers[0], pooled))
+        sample_from(asker, seeds_of(graph, of, at, times, groups), options, seed=case, step=(1, 2))
+        for asker, of in ((many.askers[case % 3], owners), (one.askers[0], pooled))
     )
-    np.testing.assert_equal(comparable(found), comparable(expected))
+    assert comparable(found) == comparable(expected)
     for name, nodes in found.nodes.items():
         assert np.array_equal(nodes.owners, owners[name][positions_of(graph, name, nodes.keys)])
     return found

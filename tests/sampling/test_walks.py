@@ -11,6 +11,7 @@ from scipy.stats import chisquare
 
 import fedgraph
 from fedgraph.errors import InputError
+from fedgraph.exchange.asker import Asker
 from fedgraph.graph.schema import EDGE, NODE, Target
 from fedgraph.kernels.segments import segment_ids
 from fedgraph.sampling.layerwise import sample_layers
@@ -164,25 +165,21 @@ def test_a_layers_scales_undo_the_preference_for_shared_neighbours():
 @pytest.mark.parametrize("model", ["sage", "gcn", "gat"])
 def test_a_layer_counts_a_message_by_its_scale(model):
     """An edge with the scale 2, beside others with 1, weighs as two edges do."""
+    (twice,), (once,) = (partitions_of(graph_of(3, of, [0] * len(of)), [0, 0, 0]) for of in ([1, 2, 2], [1, 2]))
+    bench = bench_for(twice, f"model={model}", "model.layers=1", "model.dropout=0")
+    seeds, keys = twice.nodes[NODE].book.find_ids(np.array([0])), graph_of(3, [], []).keys[NODE]
 
-    def output(sources, scales=None):
-        (partition,) = partitions_of(graph_of(3, sources, [0] * len(sources)), [0, 0, 0])
-        bench = bench_for(partition, f"model={model}", "model.layers=1", "model.dropout=0")
-        batch = sample(bench.asker, NODE, partition.nodes[NODE].book.find_ids(np.array([0])), [2 if scales else -1])
+    def output(partition, scales=None):
+        batch = sample(Asker(partition, None, [], 0), NODE, seeds, [-1])
         if scales:
-            (whole,) = partitions_of(graph_of(3, [1, 2, 2], [0] * 3), [0, 0, 0])
-            ids = (
-                batch.nodes[NODE].keys[batch.edges[EDGE].sources]
-                == whole.nodes[NODE].book.keys[whole.nodes[NODE].rows == 2]
-            )
-            batch = replace(batch, edges={EDGE: replace(batch.edges[EDGE], scales=np.float32(scales)[ids * 1])})
-            bench = bench_for(whole, f"model={model}", "model.layers=1", "model.dropout=0")
+            doubled = batch.nodes[NODE].keys[batch.edges[EDGE].sources] == keys[2]
+            batch = replace(batch, edges={EDGE: replace(batch.edges[EDGE], scales=np.float32(scales)[doubled * 1])})
         return bench.network.forward(bench.prepare(batch).inputs, 0)
 
     # A mean over two edges gives each 1/2, and GCN scales two up to three. Attention normalises for itself.
     scales = [1, 2] if model == "gat" else [2 / 3, 4 / 3]
-    assert torch.allclose(output([1, 2], scales), output([1, 2, 2]), atol=1e-6)
-    assert not torch.allclose(output([1, 2], [1, 1]), output([1, 2, 2]), atol=1e-4)
+    assert torch.allclose(output(once, scales), output(twice), atol=1e-6)
+    assert not torch.allclose(output(once, [1, 1]), output(twice), atol=1e-4)
 
 
 def test_with_room_for_every_neighbour_the_trainers_take_the_full_batchs_steps(tmp_path):
