@@ -30,6 +30,15 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, size)
 
 
+def release_spare_memory() -> None:
+    """Before work of another kind, which could not use the blocks that the last one left."""
+    with _lock:
+        _settle()
+        _spare.clear()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _settle() -> None:
     while _returned:
         _spare.append(_returned.popleft())

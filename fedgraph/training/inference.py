@@ -12,6 +12,7 @@ from torch import Tensor
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import size_of, spec_of
 from fedgraph.graph.schema import DEGREE, FEATURES
+from fedgraph.kernels.memory import release_spare_memory
 from fedgraph.kernels.relabel import KeyTable
 from fedgraph.models import Model
 from fedgraph.models.block import Block
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from fedgraph.training.tasks.node import NodeBench
 
 _BYTES_AN_EDGE = 128  # indices, weights and attention scores
+_MANY_SEEDS = 10_000
 
 
 class Evaluation(Settings):
@@ -75,6 +77,8 @@ class Inference:
         bench, network = self._bench, self._bench.network
         network.module.eval()
         if self._structure is None or not self._structure.complete:
+            if len(self._seeds) >= _MANY_SEEDS:
+                release_spare_memory()
             self._structure = sample(
                 bench.asker, bench.node_type, self._seeds, self._fanout, seed=bench.seed, step="eval"
             )
