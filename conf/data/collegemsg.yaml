@@ -13,3 +13,9 @@ trainer:
   temporal: last
   fanout: 20
   steps: 2
+task:
+  embedding:
+    lr: 0.005
+rounds: 40
+eval:
+  every: 2

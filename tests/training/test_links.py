@@ -62,7 +62,7 @@ def test_many_clients_give_the_pooled_model_and_its_predictions(tmp_path):
     (tmp_path / "pairs.csv").write_text("source,target\n3,7\n3,nobody\n150,9\n")
     fedgraph.predict(data, run=tmp_path / "3", pairs=tmp_path / "pairs.csv", out=tmp_path / "p.csv", quiet=True)
     given = pl.read_csv(tmp_path / "p.csv")["score"].to_list()
-    assert given == [pytest.approx(scores[3, 7], abs=1e-5), None, pytest.approx(scores[150, 9], abs=1e-5)]
+    assert given == [pytest.approx(scores[3, 7].item(), abs=1e-5), None, pytest.approx(scores[150, 9].item(), abs=1e-5)]
 
     fedgraph.predict(data, run=tmp_path / "3", top=3, out=tmp_path / "top.csv", quiet=True)
     scores[tuple(data.edge_index)] = -torch.inf
