@@ -118,7 +118,7 @@ def _edges(store: Store, where: str) -> Edges:
     index = _array(store.get("edge_index", np.empty((2, 0), np.int64)), f"{where}.edge_index")
     if index.ndim != 2 or len(index) != 2:
         raise InputError(f"{where}.edge_index must have the shape [2, edges], not {list(index.shape)}.")
-    count, columns = index.shape[1], {}
+    count, columns = index.shape[1], dict[str, Column]()
     if "edge_attr" in store:
         features = _features(store["edge_attr"], f"{where}.edge_attr", count)
         columns[FEATURES] = features.dense() if isinstance(features, SparseRows) else features

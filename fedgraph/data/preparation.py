@@ -14,13 +14,17 @@ from fedgraph.data.relations import (
     share_columns,
     structural_inputs,
 )
-from fedgraph.data.splits import DEFAULT_SHARES as DEFAULT_SHARES
-from fedgraph.data.splits import EVENT_SHARES, no_labels, time_cuts
+from fedgraph.data.splits import (
+    DEFAULT_SHARES,
+    EVENT_SHARES,
+    exact_split,
+    no_labels,
+    random_split,
+    time_cuts,
+    time_split,
+)
 from fedgraph.data.splits import Shares as Shares
-from fedgraph.data.splits import exact_split as exact_split
 from fedgraph.data.splits import labelled as labelled
-from fedgraph.data.splits import random_split as random_split
-from fedgraph.data.splits import time_split as time_split
 from fedgraph.graph.columns import SparseRows
 from fedgraph.graph.graph import Graph
 from fedgraph.graph.schema import FEATURES, LABEL, SPLIT, TIME, EdgeType, Schema, Target

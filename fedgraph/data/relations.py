@@ -13,7 +13,7 @@ from fedgraph.data.splits import labelled, no_labels
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import Text, take
 from fedgraph.graph.graph import Edges, Graph
-from fedgraph.graph.schema import EDGE_ID, LABEL, REVERSED, SPLIT, TIME, EdgeType, Schema
+from fedgraph.graph.schema import EDGE_ID, FEATURES, LABEL, REVERSED, SPLIT, TIME, EdgeType, Schema
 from fedgraph.kernels.hashing import combine
 
 log = logging.getLogger(__name__)
@@ -40,11 +40,11 @@ def _signatures(edges: Edges, first: np.ndarray, second: np.ndarray, columns: li
     return found
 
 
-def mirror_rows(edges: Edges, other: Edges) -> np.ndarray | None:
-    """Where `other` holds each edge from its other end, if it holds just those, with equal times and labels."""
+def mirror_rows(edges: Edges, other: Edges, alike: tuple[str, ...]) -> np.ndarray | None:
+    """Where `other` holds each edge from its other end, if it holds just those, with equal columns `alike`."""
     if len(edges) != len(other):
         return None
-    columns = [name for name in (TIME, LABEL) if name in edges.columns and name in other.columns and len(edges)]
+    columns = [name for name in alike if name in edges.columns and name in other.columns and len(edges)]
     ours = _signatures(edges, edges.sources, edges.targets, columns)
     theirs = _signatures(other, other.targets, other.sources, columns)
     if ours.sum() != theirs.sum():
@@ -72,7 +72,10 @@ def pair_up(graph: Graph, *, add: bool, apart: Collection[EdgeType] = ()) -> dic
             if reverse in left
             else [name] * (name.source == name.target and name not in apart) + swapped * bool(edges)
         )
-        found = (Mirror(one, rows) for one in candidates if (rows := mirror_rows(edges, graph.edges[one])) is not None)
+        alike = (TIME, LABEL) if reverse in left else (TIME, LABEL, FEATURES)
+        found = (
+            Mirror(one, rows) for one in candidates if (rows := mirror_rows(edges, graph.edges[one], alike)) is not None
+        )
         mirror = next(found, None)
         if reverse in left:
             left.remove(reverse)

@@ -97,6 +97,12 @@ def test_the_task_chooses_between_labels(task, level):
     assert prepared(data, task=task).target.level == level
 
 
+@pytest.mark.parametrize(("amounts", "types"), [([5, 5], 1), ([5, 7], 2)])
+def test_edges_that_differ_by_direction_are_directed(amounts, types):
+    data = Data(edge_index=torch.tensor([[0, 1], [1, 0]]), edge_attr=torch.tensor(amounts))
+    assert len(prepared(data).edges) == types
+
+
 def test_typed_graphs_get_their_reverse_types():
     data = HeteroData()
     data["user"].num_nodes = 2

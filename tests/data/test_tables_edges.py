@@ -159,6 +159,11 @@ def test_the_ends_of_one_table_may_be_two_types(tmp_path):
     }
 
 
+def test_users_and_items_that_share_ids_are_pointed_out(tmp_path, caplog):
+    tables(tmp_path, None, BUYS).load(0)
+    assert "set data.source_type=user data.target_type=item" in caplog.text
+
+
 def test_drafts_unite_their_types(tmp_path):
     shop = draft_schema([tables(tmp_path, {"item": ITEMS}, {"buys": BUYS}, source_type="user", target_type="item")])
     club = draft_schema([tables(tmp_path, {"user": USERS}, {"knows": KNOWS})])

@@ -96,10 +96,10 @@ def _whole(options: Tables, schema: TableSchema | None, seed: int, *, scoring: b
     if not any(map(len, nodes.values())):
         raise InputError(f"{listed(options.edges)[0]} holds no edges, and there is no node table. Set data.nodes.")
     links = {name: no_links(part, schema) for name, part in schema.edges.items()}
-    for name, sheet in inputs.edges.items():
-        places = [locate(end, *found[of]) for of, end in zip(name[::2], ends[name], strict=True)]
-        known = known_rows(sheet, ends[name], places, options, "")
-        links[name] = read_links(name, sheet, schema, places, known, scoring=scoring)
+    for relation, sheet in inputs.edges.items():
+        places = [locate(end, *found[of]) for of, end in zip(relation[::2], ends[relation], strict=True)]
+        known = known_rows(sheet, ends[relation], places, options, "")
+        links[relation] = read_links(relation, sheet, schema, places, known, scoring=scoring)
     if owners_wanted(inputs):
         give_owners(nodes, ends, links)
     if all(OWNER in one.columns or not len(one) for one in nodes.values()):

@@ -47,7 +47,7 @@ def draft_schema(owners: Sequence[Tables], *, scaling: bool = False) -> TableSch
         for kind, part in schema.parts.items()
         if part.numeric
     ]
-    return with_scaling(schema, np.hstack(sums)) if sums else schema  # type: ignore[arg-type]
+    return with_scaling(schema, np.hstack(sums)) if sums else schema
 
 
 def _gathered(inputs: Sequence[Inputs]) -> Sheets:
@@ -161,8 +161,8 @@ def _features(kind: Kind, sheets: Sheets, columns: Columns, options: Tables) -> 
         named = spare - (set(own[0].withheld) - types.keys())
         left_out = {name: "a label or split" for name in spare - named if first[name].is_not_null().any()}
     elif of_edges and options.features is options.edge_features is None and (unread := spare - {columns.weight}):
-        log.info("%s: %s are not read; data.edge_features makes them features.", first.path, some(sorted(unread)))
-    for name in _ordered(named - excluded):  # type: ignore[arg-type]
+        log.info("%s: not read, unless data.edge_features lists them: %s.", first.path, some(sorted(unread)))
+    for name in _ordered(named - excluded):
         parts = [(table, found) for table in tables if (found := table.find(name))]
         asked = chosen is not None or name in types
         if len(parts) < len(tables):

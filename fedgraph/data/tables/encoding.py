@@ -62,10 +62,13 @@ def encode(
             columns[TIME] = np.full(len(nodes[name]), np.nan) if sheet is None else sheet.times
         if part.columns.label:
             drawn = _label_nodes(graph, name, sheet, schema, seed, scoring)
-    for name, listed in links.items():
-        graph.edges |= stored_edges(listed, name, schema, graph.keys, seed)
-        if SPLIT in graph.edges[name].columns and not scoring:
-            flags, roles = np.asarray(graph.edges[name].columns[SPLIT])[: len(listed)], schema.edges[name].columns
+    for relation, listed in links.items():
+        graph.edges |= stored_edges(listed, relation, schema, graph.keys, seed)
+        if SPLIT in graph.edges[relation].columns and not scoring:
+            flags, roles = (
+                np.asarray(graph.edges[relation].columns[SPLIT])[: len(listed)],
+                schema.edges[relation].columns,
+            )
             column = roles.split or (schema.edge_time_cuts and roles.time)
             how = f"of the edges by the column {column}" if column else "of the edges at random"
             if roles.label:

@@ -1,5 +1,7 @@
 """Which types of node the edges of a relation run between."""
 
+import logging
+
 import numpy as np
 
 from fedgraph.data.tables import values
@@ -9,6 +11,10 @@ from fedgraph.data.tables.table import some, to_text
 from fedgraph.errors import InputError
 from fedgraph.graph.keys import node_keys
 from fedgraph.graph.schema import NODE, EdgeType
+
+log = logging.getLogger(__name__)
+
+_THINGS = ("item", "movie", "product", "merchant", "shop", "book", "song", "track", "page", "post", "article")
 
 
 def names_for(node_type: str, nodes: dict[str, Sheet]) -> list[str]:
@@ -35,12 +41,26 @@ def by_end_types(relation: str, sheet: Sheet, choices: Choices, nodes: dict[str,
             EdgeType(sources[code // len(targets)], relation, targets[code % len(targets)]): sheet.keep(codes == code)
             for code in np.unique(codes).tolist()
         }
+    if not (nodes or choices.schema) and sources == targets == [NODE]:
+        _note_two_types(sheet)
     if choices.schema and (stray := [name for name in sheets if name not in choices.schema.edges]):
         raise InputError(
             f"{sheet.table.path} holds edges {spelled(stray[0])}, and the schema does not. "
             "Check data.source_type and data.target_type, or add them to the schema."
         )
     return sheets
+
+
+def _note_two_types(sheet: Sheet) -> None:
+    """Users and items are often numbered alike, and would become one another."""
+    source, target = columns = str(sheet.columns.source), str(sheet.columns.target)
+    stems = [fold(column).removesuffix("id") for column in columns]
+    if sum(stem in _THINGS for stem in stems) == 1 and sheet.table[source].is_in(sheet.table[target].implode()).any():
+        log.warning(
+            "%s: an id in %s and the same id in %s are one node. If they are two, set data.source_type=%s "
+            "data.target_type=%s.",
+            *(sheet.table.path, source, target, *stems),
+        )
 
 
 def _types_of(

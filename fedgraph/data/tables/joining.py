@@ -107,8 +107,10 @@ def join(
 
     books = {name: cuts.book(name) for name in imported.nodes}
     keys, inward = {name: book.keys for name, book in books.items()}, {}
-    for name, local in pending.local.items():
-        for edge_type, edges in stored_edges(Links.chain([local, *cuts.links[name]]), name, schema, keys, seed).items():
+    for relation, local in pending.local.items():
+        for edge_type, edges in stored_edges(
+            Links.chain([local, *cuts.links[relation]]), relation, schema, keys, seed
+        ).items():
             kept = Links(edges.sources, edges.targets, edges.columns)
             kept = kept.where(edges.targets < imported.nodes[edge_type.target].own)
             inward[edge_type] = Edges(kept.sources, kept.targets, kept.columns)

@@ -37,7 +37,7 @@ def read_nodes(choices: Choices, names: frozenset[str]) -> dict[str, Sheet]:
             column = column or next(filter(None, (part.columns.type for part in schema.nodes.values())), None)
     elif column:
         raise InputError("data.nodes names each file's type, so leave data.node_type out.")
-    sheets = {}
+    sheets: dict[str, Sheet] = {}
     for name, file in files.items():
         table = read_table(
             file, "data.nodes", options, Hints("data.", options.header, options.separator, names, _never)

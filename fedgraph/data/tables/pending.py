@@ -17,7 +17,7 @@ OFFSETS = "_indptr"
 
 
 def flattened(prefix: str, columns: Mapping[str, Column]) -> dict[str, np.ndarray]:
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for name, column in columns.items():
         if isinstance(column, Text):
             arrays |= {prefix + name: column.values, prefix + name + OFFSETS: column.indptr}
