@@ -27,7 +27,7 @@ from fedgraph.transport.wire import Packet, WireError, narrow
 
 CENSUS = "census"
 
-_MOST_BITS = 26
+_MOST_BITS = 22  # bounds what one call makes an owner compute; past 32 million nodes the buckets grow
 _BUCKET_BITS = 3  # a bucket has 4 to 8 nodes on average
 
 _timelines: WeakKeyDictionary[NodePart, tuple[np.ndarray, np.ndarray]] = WeakKeyDictionary()

@@ -111,6 +111,17 @@ def test_typed_triplets_see_only_what_is_earlier(typed):
     assert sorted(seen) == list(range(150)) and len(drawn & real) < 0.02 * len(drawn)
 
 
+def test_node_times_and_weights_come_from_the_pyg_graph():
+    data = random_data()
+    data.time, data.edge_weight = torch.arange(60) * 7 % 61, torch.arange(240.0) % 2
+    (batch,) = fedgraph.samplers(data, clients=2, partition="random")[0].nodes([3, 3], times=True, weight="weight")
+    assert torch.equal(batch.seed_time, data.time[batch.n_id[: batch.batch_size]].double())
+    assert (batch.time <= batch.seed_time[batch.batch]).all() and torch.equal(
+        batch.time, data.time[batch.n_id].double()
+    )
+    assert batch.num_edges > 20 and (data.edge_weight[batch.e_id] == 1).all() and (batch.edge_weight == 1).all()
+
+
 def test_edge_labels_come_from_their_holder_or_the_caller(typed):
     data, samplers = typed
     (batch,) = samplers[0].links([1])

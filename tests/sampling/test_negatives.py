@@ -4,8 +4,11 @@ from scipy.stats import chisquare
 
 from fedgraph.errors import InputError
 from fedgraph.exchange.asker import Asker
+from fedgraph.exchange.gate import Gate
+from fedgraph.exchange.owner import Owner
 from fedgraph.graph.schema import NODE
 from fedgraph.sampling.negatives import all_nodes, negatives
+from fedgraph.transport.wire import Packet, WireError, encode
 from tests.graphs import Network, graph_of, partitions_of, positions_of
 
 COUNT = 150
@@ -61,3 +64,22 @@ def test_negatives_come_from_the_owners_that_can_be_reached(timed):
         negatives(many.askers[0], NODE, ANCHORS[:1], 1, times[:1])
         many.peers[0].begin_round(1, ["client-1"])
         assert_uniform(graph, negatives(many.askers[0], NODE, ANCHORS, 1, times), exists & (OWNERS != 1))
+
+
+@pytest.mark.parametrize(
+    ("fields", "given"),
+    [
+        ({"question": "sizes", "bits": 40}, [0]),
+        ({"question": "buckets", "bits": 2}, [4]),
+        ({"question": "ranks"}, [COUNT]),
+        ({"question": "until"}, [1]),
+        ({"question": "positions"}, [12345]),
+        ({"question": "labels"}, [0]),
+        ({"question": "sizes", "type": ["node"]}, [0]),
+    ],
+)
+def test_a_malformed_question_is_refused(fields, given):
+    partition = partitions_of(graph_with(times=True), OWNERS)[1]
+    request = Packet({"kind": "census", "type": NODE, "bits": 0} | fields, {"given": np.array(given)})
+    with pytest.raises(WireError):
+        Owner(partition, Gate(partition.name, ["features"])).answer("client-0", encode(request))
