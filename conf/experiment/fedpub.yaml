@@ -3,7 +3,7 @@
 defaults:
   - override /trainer: full_batch
   - override /optimizer: adam
-  - override /model: gcn
+  - override /model: gcn_head
   - override /exchange: none
   - override /strategy: fedpub
   - override /partition: metis
@@ -22,5 +22,8 @@ model:
 optimizer:
   lr: 0.01
   weight_decay: 1.0e-6
+strategy:
+  l1: 0             # the published figure is from code that takes no gradient of these two penalties
+  mu: 0
 trainer:
   epochs: 1

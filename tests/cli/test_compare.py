@@ -1,6 +1,7 @@
 """`fedgraph compare`, against the runs that a user would make by hand."""
 
 import json
+import shutil
 import statistics
 from pathlib import Path
 from xml.etree import ElementTree
@@ -10,16 +11,17 @@ import torch
 from torch_geometric.data import Data
 
 import fedgraph
-from tests.processes import summary_of
+from fedgraph.federation.arms import Arm, keep_own_scores
+from tests.processes import REPOSITORY, summary_of
 
-QUICK = ["trainer=full_batch", "rounds=4", "model.hidden=8"]
+QUICK = ["trainer=full_batch", "rounds=3", "model.hidden=8"]
 
 
 def test_the_arms_are_the_runs_that_they_stand_for(command):
     given = ["data.nodes=150", "partition=random", "partition_seed=7", *QUICK]
     command("compare", *given, "seeds=[1]", "out=c")
     assert "already holds runs" in command("compare", *given, "out=c", status=2)
-    assert "has rounds=4, not 5" in command("compare", *given, "rounds=5", "out=c", "resume=true", status=2)
+    assert "has rounds=3, not 5" in command("compare", *given, "rounds=5", "out=c", "resume=true", status=2)
     written = Path("c/federated/seed-1/summary.json").stat().st_mtime_ns
     printed = command("compare", *given, "seeds=[1,2]", "out=c", "resume=true")
     assert Path("c/federated/seed-1/summary.json").stat().st_mtime_ns == written
@@ -82,6 +84,14 @@ def test_real_clients_stay_for_every_arm_and_see_their_own_gain(command, process
     assert shown["gain"]["local"]["mean"] == pytest.approx(scores["federated"] - scores["local"])
     assert hidden["gain"].keys() == {"local", "no_graph", "none"} and not arms["none"]["clients"]["client-1"]["test"]
     assert not Path("state-0/predictions.csv").exists()
+
+
+def test_a_client_adds_to_its_stored_comparison_and_to_no_other(tmp_path):
+    shutil.copytree(REPOSITORY / "tests/samples/compare-1", tmp_path, dirs_exist_ok=True)
+    for comparison, gain in (("0123456789abcdef", {"local": {"mean": 0.25, "deviation": None}}), ("another", {})):
+        arm = Arm(comparison=comparison, name="local", seed=0, seeds=(0,))
+        keep_own_scores(tmp_path, "bank", arm, "rmse", {"val": {}, "test": {"rmse": 1.0}})
+        assert json.loads((tmp_path / "compare.json").read_text())["gain"] == gain
 
 
 @pytest.mark.parametrize(

@@ -50,8 +50,11 @@ class FedPub(Method):
             drift = sum((one - sent[name]).square().sum() for name, one in parameters.items())
             return task_loss + self.l1 * sum(mask.abs().sum() for mask in masks.values()) + self.mu * drift
 
-        client.fit(loss=loss, extra=masks, substitute=lambda: {name: parameters[name] * masks[name] for name in masks})
-        trained = client.weights()
+        def masked() -> dict[str, Tensor]:
+            return {name: parameters[name] * mask for name, mask in masks.items()}
+
+        client.fit(loss=loss if self.l1 or self.mu else None, extra=masks, substitute=masked)
+        client.state["trained"] = trained = client.weights()
         self.personalise(client)
         (columns,) = schema.nodes.values()
         with torch.no_grad():
@@ -59,8 +62,9 @@ class FedPub(Method):
         client.load(trained)
 
     def personalise(self, client: ClientRound) -> None:
-        weights = client.weights()
-        client.load({name: weights[name] * mask for name, mask in client.state.get("masks", {}).items()})
+        """A client's model is the one that it last trained, under its masks."""
+        trained, masks = client.state.get("trained", {}), client.state.get("masks", {})
+        client.load(trained | {name: trained[name] * mask for name, mask in masks.items()})
 
     def aggregate(self, server: ServerRound, updates: Mapping[str, Update]) -> None:
         super().aggregate(server, updates)
