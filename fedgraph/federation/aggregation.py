@@ -86,7 +86,7 @@ class FlowerAggregator(Aggregator):
 
     def configure(self, round_number: int, node_ids: Iterable[int]) -> ConfigRecord:
         record = to_record(self.weights.parameters)
-        first, *_ = self._strategy.configure_train(round_number, record, ConfigRecord(), selection(node_ids))
+        first, *_ = self._strategy.configure_train(round_number, record, ConfigRecord(), selection(list(node_ids)[:1]))
         return first.content.config_records[CONFIG]
 
     def aggregate(self, round_number: int, updates: Mapping[str, Contribution]) -> None:

@@ -6,9 +6,12 @@ from functools import lru_cache
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, Context, Message, RecordDict
-from flwr.common.serde import message_from_proto, message_to_proto, recorddict_to_proto
+from flwr.app.message import make_message
+from flwr.common.serde import message_from_proto, message_to_proto, recorddict_from_proto, recorddict_to_proto
+from flwr.common.serde_utils import metadata_from_proto, metadata_to_proto
 from flwr.proto.message_pb2 import Message as MessageProto
 from flwr.proto.recorddict_pb2 import Array as ArrayProto
+from flwr.proto.recorddict_pb2 import RecordDict as RecordsProto
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
@@ -39,7 +42,22 @@ def set_message_id(message: Message, message_id: str) -> None:
 
 
 def serialise(message: Message) -> bytes:
-    return message_to_proto(message).SerializeToString()
+    """As `message_to_proto` would, which copies each array once for every level that it is nested in."""
+    if message.has_error():
+        return message_to_proto(message).SerializeToString()
+    proto = MessageProto(metadata=metadata_to_proto(message.metadata))
+    proto.content.SetInParent()
+    for name, record in message.content.items():
+        if not isinstance(record, ArrayRecord):
+            proto.content.items.extend(recorddict_to_proto(RecordDict({name: record})).items)
+            continue
+        arrays = proto.content.items.add(key=name).array_record
+        arrays.SetInParent()
+        for key, array in record.items():
+            value = arrays.items.add(key=key).value
+            value.dtype, value.stype, value.data = array.dtype, array.stype, array.data
+            value.shape.extend(array.shape)
+    return proto.SerializeToString()
 
 
 def content_size(message: Message) -> int:
@@ -47,7 +65,9 @@ def content_size(message: Message) -> int:
     content = message.content
     others = RecordDict({name: record for name, record in content.items() if not isinstance(record, ArrayRecord)})
     size = recorddict_to_proto(others).ByteSize()
-    for name, record in content.array_records.items():  # measured without copying them
+    for name, record in content.items():  # arrays are measured without copying them
+        if not isinstance(record, ArrayRecord):
+            continue
         arrays = sum(_item_size(key, array.dtype, tuple(array.shape), len(array.data)) for key, array in record.items())
         size += _field(_field(len(name.encode())) + _field(arrays))
     return size
@@ -66,7 +86,18 @@ def _item_size(key: str, dtype: str, shape: tuple[int, ...], length: int) -> int
 
 def deserialise(payload: bytes) -> Message:
     try:
-        return message_from_proto(MessageProto.FromString(payload))
+        proto, records = MessageProto.FromString(payload), {}
+        for item in proto.content.items:
+            if item.HasField("array_record"):
+                records[item.key] = record = ArrayRecord()
+                for entry in item.array_record.items:
+                    value = entry.value
+                    record[entry.key] = _Array(value.dtype, tuple(value.shape), value.stype, value.data)
+        others = [item for item in proto.content.items if item.key not in records]
+        content = RecordDict({**records, **recorddict_from_proto(RecordsProto(items=others))})
+        if proto.HasField("error") or not proto.HasField("content"):
+            return message_from_proto(proto)
+        return make_message(metadata_from_proto(proto.metadata), content)
     except Exception as error:
         raise WireError(f"the payload is not a Flower message ({type(error).__name__})") from None
 
@@ -78,18 +109,32 @@ def _npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
     return buffer.getvalue()
 
 
+class _Array(Array):
+    """Made without the base's slow choice among constructors, and read without parsing its header."""
+
+    def __init__(self, dtype: str, shape: tuple[int, ...], stype: str, data: bytes) -> None:
+        vars(self).update(dtype=dtype, shape=shape, stype=stype, data=data)
+
+    def numpy(self) -> np.ndarray:
+        return _view(self).copy()
+
+
+def _view(array: Array) -> np.ndarray:
+    header = _npy_header(array.dtype, tuple(array.shape))
+    if np.dtype(array.dtype).kind not in "biuf" or not array.data.startswith(header):
+        raise ValueError(array.dtype)
+    return np.frombuffer(array.data, array.dtype, offset=len(header)).reshape(array.shape)
+
+
+_dtype_name = lru_cache(lambda dtype: dtype.name)  # NumPy works it out anew each time
+
+
 def to_record(arrays: Arrays) -> ArrayRecord:
-    return ArrayRecord(
-        {
-            name: Array(
-                array.dtype.name,
-                array.shape,
-                _NUMPY,
-                _npy_header(array.dtype.name, array.shape) + array.tobytes(),
-            )
-            for name, array in arrays.items()
-        }
-    )
+    record = ArrayRecord()
+    for name, array in arrays.items():
+        dtype = _dtype_name(array.dtype)
+        record[name] = _Array(dtype, array.shape, _NUMPY, _npy_header(dtype, array.shape) + array.tobytes())
+    return record
 
 
 def from_record(record: ArrayRecord) -> Arrays:
@@ -97,10 +142,7 @@ def from_record(record: ArrayRecord) -> Arrays:
     arrays = {}
     for name, array in record.items():
         try:
-            header = _npy_header(array.dtype, tuple(array.shape))
-            if np.dtype(array.dtype).kind not in "biuf" or not array.data.startswith(header):
-                raise ValueError(array.dtype)
-            arrays[name] = np.frombuffer(array.data, array.dtype, offset=len(header)).reshape(array.shape)
+            arrays[name] = _view(array)
         except (ValueError, TypeError, SyntaxError):
             raise WireError(f"the tensor {name!r:.100} is malformed") from None
     return arrays

@@ -4,10 +4,10 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-from flwr.app import Message, RecordDict
+from flwr.app import ConfigRecord, Message, RecordDict
 
 from fedgraph.errors import InputError
 from fedgraph.federation import compression, flower, messages, trees
@@ -84,7 +84,7 @@ class Session:
         self.begin(order)
         earlier, state = self._states.at(order.last_trained) if training or self._method else (0, {})
         local = group(state, "local") or messages.read_optional(content, messages.LOCAL)
-        weights = self.check(self.blank.updated(local | sent.arrays), self.blank)
+        weights = self.check(self.blank.updated(local | sent.arrays), self.blank) if self._local else sent
         records: Records = {}
         account: dict[str, Any] = {}
         if order.evaluate:
@@ -151,13 +151,14 @@ class Session:
                 "local": {name: array for name, array in trained.arrays.items() if name in self._local},
             }
         else:
-            config, payload = content.config_records[messages.CONFIG], {}
+            config, payload = cast(ConfigRecord, content[messages.CONFIG]), {}
             hooks = [Proximal(float(config[messages.PROXIMAL_MU]))] if messages.PROXIMAL_MU in config else []  # type: ignore[arg-type]
             stepping = not config.get(messages.WANTS_GRADIENT)
             slots = to_tensors(group(state, "optimizer"), self.bench.device)
             fitted = [self.learner.fit(order.round, slots if stepping else None, Lesson(hooks=hooks))]
-            trained, kept = Weights.of(self.module), {"optimizer": to_arrays(slots)}
-            trained = trained if stepping else Weights(to_arrays(fitted[0].gradient), trained.buffers)
+            parameters = trained_parameters(self.module) if stepping else fitted[0].gradient
+            trained = Weights(to_arrays(parameters), Weights.of(self.module).buffers if weights.buffers else {})
+            kept = {"optimizer": to_arrays(slots)}
         self.bench.end_training()
         return trained.without(self._local), payload, fitted, grouped(kept)
 

@@ -82,7 +82,7 @@ class Weights:
 
     def load_into(self, module: nn.Module) -> None:
         arrays = self.arrays
-        for name, tensor in named_tensors(module).items():
+        for name, tensor in named_tensors(module).items() if self.buffers else module.named_parameters():
             if tensor.is_cpu:
                 tensor.detach().numpy()[...] = arrays[name]
             else:

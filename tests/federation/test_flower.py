@@ -4,8 +4,8 @@ import os
 
 import numpy as np
 import pytest
-from flwr.app import Array, ArrayRecord, Message, RecordDict
-from flwr.common.serde import recorddict_to_proto
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.common.serde import message_to_proto, recorddict_to_proto
 
 from fedgraph.federation import flower
 from fedgraph.transport.wire import WireError
@@ -15,9 +15,15 @@ ARRAYS = {"matrix": np.float32([[1, 2], [3, 4]]).T, "scalar": np.array(7), "empt
 
 def test_a_message_survives_the_wire_and_its_reply_names_it():
     flower.begin_run()
-    message = Message(RecordDict({"arrays": flower.to_record(ARRAYS)}), 5, "train")
+    message = Message(
+        RecordDict({"arrays": flower.to_record(ARRAYS), "none": ArrayRecord(), "note": ConfigRecord({"a": 1})}),
+        5,
+        "train",
+    )
     flower.set_message_id(message, "42")
     received = flower.deserialise(payload := flower.serialise(message))
+    assert payload == message_to_proto(message).SerializeToString()
+    assert received.content["note"]["a"] == 1 and not received.content["none"]
     assert 0 < len(payload) - flower.content_size(message) < 100
     assert flower.content_size(message) == recorddict_to_proto(message.content).ByteSize()
     np.testing.assert_equal(flower.from_record(received.content["arrays"]), ARRAYS)
