@@ -93,7 +93,7 @@ def main(root: str, *arguments: str) -> None:
 
     def packed(run: Callable[[Inputs], Any], wiring: type[Wiring]) -> Steps:
         def steps(epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
-            for batch in packing.reshuffled(sizes, stock.keys, stream(epoch)).batches(packs):
+            for batch in packing.epoch(sizes, stock.keys, packs, stream(epoch)):
                 inputs = stock.inputs(Packs.of(graphs, batch, budget, packs), CPU)
                 inputs = inputs if wiring is FusedWiring else replace(inputs, wiring=wiring(inputs.packs, CPU))
                 yield run(inputs).outputs[: len(batch.members)], torch.from_numpy(labels[batch.members])

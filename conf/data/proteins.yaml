@@ -1,2 +1,6 @@
+# @package _global_
 defaults: [tu, _self_]
-name: PROTEINS
+
+rounds: 50
+data:
+  name: PROTEINS

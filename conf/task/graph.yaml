@@ -12,5 +12,5 @@ task:
   positive: null      # which of two classes to look for; null is the second, unless the first is much the rarer
   alert_budget: null  # a share of the examples, or a number of them; null is 0.01 for two classes
 optimizer:
-  lr: 0.003
+  lr: 0.005
   weight_decay: 0.0

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedgraph.graph.small import SmallGraphs
 from fedgraph.kernels import frozen, packing
-from fedgraph.kernels.hashing import combine, shuffled
+from fedgraph.kernels.hashing import combine
 from fedgraph.kernels.segments import offsets, segment_ids, segment_positions
 
 Strategy = Literal["best_fit", "streaming", "pad_to_max"]
@@ -52,11 +52,19 @@ class Packing:
         starts, positions = segment_positions(self.starts, packs)
         return type(self)(starts, self.members[positions])
 
-    def reshuffled(self, sizes: np.ndarray, keys: np.ndarray, seed: np.uint64) -> Self:
-        """The packs in a new order. Graphs with equal counts of nodes and edges also trade places."""
+    def epoch(self, sizes: np.ndarray, keys: np.ndarray, packs: int, seed: np.uint64) -> list[Self]:
+        """As many batches as `batches` gives, drawn at random. Graphs of equal size also trade places.
+
+        Best fit puts graphs of like size together, and size often goes with the label. So the packs are ranked by
+        their number of graphs, and every batch draws one from each part of that ranking.
+        """
         counts, members = sizes[self.members].T, np.empty_like(self.members)
         members[np.lexsort(counts)] = self.members[np.lexsort((combine(keys[self.members], seed), *counts))]
-        return type(self)(self.starts, members).take(shuffled(np.arange(len(self)), seed))
+        generator, batches = np.random.default_rng(seed), -(-len(self) // packs)
+        ranked = np.lexsort((generator.random(len(self)), np.diff(self.starts)))
+        dealt = ranked[np.lexsort((generator.random(len(self)), np.arange(len(self)) // batches))]
+        traded = type(self)(self.starts, members)
+        return [traded.take(dealt[batch::batches]) for batch in generator.permutation(batches)]
 
     def batches(self, packs: int) -> list[Self]:
         """As few as hold all packs with at most `packs` in each. The empty packs are spread over the last ones."""

@@ -95,7 +95,7 @@ class GraphBench(Workbench):
         self.packings = dict(zip(self.examples, packings, strict=True))
         self.packs = self.trainer.packs_a_batch(self.packings["train"] or max(packings, key=len))
         self._kept: dict[str, list[Inputs]] = {split: [] for split in HELD_OUT}
-        self._room = run.eval.chunk_mb * 2**20
+        self._share, self._room = 0.0, run.eval.chunk_mb * 2**20
 
     def _inputs(self, batch: Packing, budget: Budget, packs: int) -> Inputs:
         return self.stock.inputs(Packs.of(self.stock.graphs, batch, budget, packs), self.device)
@@ -104,6 +104,11 @@ class GraphBench(Workbench):
         labels = self.labels[np.concatenate([batch.members for batch in batches])]
         inputs = [self._inputs(batch, self.budget, self.packs) for batch in batches]
         return Prepared(None, inputs, tensor(labels, self.device))
+
+    def share(self, objective: Objective, prepared: Prepared) -> float:
+        """That of a mean step, or a large graph would count for more, since its batch holds fewer others."""
+        self._share = self._share or self.weight(objective) / len(self.loader())
+        return self._share
 
     def backward(self, prepared: Prepared, loss: Loss, noise: int) -> Tensor:
         """One batch at a time, so that only one's activations are held. Auxiliary losses are means over the step."""

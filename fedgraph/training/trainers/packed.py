@@ -83,7 +83,7 @@ class _Epochs:
             epoch, index = divmod(step, count)
             if index == 0:
                 draw = stream("epoch", bench.seed, round_number, epoch)
-                batches = bench.packings["train"].reshuffled(bench.sizes, bench.stock.keys, draw).batches(bench.packs)
+                batches = bench.packings["train"].epoch(bench.sizes, bench.stock.keys, bench.packs, draw)
             chosen = batches[index * self.accumulate : (index + 1) * self.accumulate]
             for batch in chosen:
                 self._count(batch)
