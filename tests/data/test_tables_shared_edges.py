@@ -8,12 +8,13 @@ import pytest
 from fedgraph.data.tables.drafting import draft_schema
 from fedgraph.data.tables.importing import import_tables
 from fedgraph.data.tables.joining import join, join_all
+from fedgraph.data.tables.merging import merge_schemas
 from fedgraph.data.tables.offers import answer_offer, make_offer
 from fedgraph.data.tables.pending import Pending
 from fedgraph.errors import InputError, RunError
 from fedgraph.graph.columns import to_arrays
 from fedgraph.graph.partitioners import partitioners
-from fedgraph.graph.schema import EDGE, LABEL, NODE
+from fedgraph.graph.schema import EDGE, LABEL, NODE, EdgeType
 from fedgraph.graph.splitting import assemble
 from fedgraph.graph.storage import open_partition, save_partition
 from tests.data.tables_support import edge_rows, tables
@@ -167,3 +168,15 @@ def test_withheld_edge_features_are_blank_and_need_ids(tmp_path):
     assert np.isnan(pending.cut[EDGE]["numbers"]).tolist() == [[True], [True]]
     with pytest.raises(InputError, match=r"Import with data\.edge_id"):
         Pending.of(two_banks(tmp_path, **LABELLED | {"edge_id": None})[0]).blanked(withheld)
+
+
+def test_an_owner_may_lack_a_relation_and_the_labelled_type(tmp_path):
+    buys = {"buys": "user,item,user_owner,price\n1,1,club,4\n2,1,club,8\n"}
+    shop = tables(tmp_path / "shop", {"item": "id,x\n1,3\n"}, buys, source_type="user", edge_features="all")
+    club = tables(tmp_path / "club", {"user": "id,label\n1,a\n2,b\n"}, {"knows": "from,to\n1,2\n"}, directed=True)
+    schema = merge_schemas(draft_schema([shop]), draft_schema([club]))
+    joined = join_all([import_tables("shop", shop, schema), import_tables("club", club, schema)], 0)
+    graph = assemble([one.partition for one in joined])
+    assert [[nodes.own for nodes in one.partition.nodes.values()] for one in joined] == [[0, 2], [1, 0]]
+    assert edge_rows(graph, EdgeType("item", "rev_buys", "user"), "x") == [("1", "1", [-1]), ("1", "2", [1])]
+    assert edge_rows(graph, EdgeType("user", "knows", "user")) == [("1", "2")]

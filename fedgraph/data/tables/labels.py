@@ -14,8 +14,6 @@ from fedgraph.graph.schema import SPLITS
 
 log = logging.getLogger(__name__)
 
-_PARTS = PARTS
-
 
 def blank_labels(schema: TableSchema, count: int) -> np.ndarray:
     assert schema.label is not None
