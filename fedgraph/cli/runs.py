@@ -14,8 +14,9 @@ from fedgraph.federation.model_file import ModelFile
 from fedgraph.federation.plan import RunSettings
 from fedgraph.report.run_folder import CHECKPOINT, RunFolder, stored_config
 from fedgraph.settings import Settings, pick
+from fedgraph.training.hardware import Hardware
 
-_HARDWARE = ("device", "threads", "cache_mb")
+_HARDWARE = tuple(Hardware.__dataclass_fields__)
 # A resumed run keeps these from its config.yaml, ...
 _TERMS = ("allow", "policy", "policy_of")
 _SPLITTING = ("data", "partition", "clients", "partition_seed", "split_seed", "split_file")
@@ -58,6 +59,12 @@ class Run:
     start: Checkpoint | ModelFile | None
 
 
+def _absolute(path: Any) -> Any:
+    if isinstance(path, dict):  # a table for each type
+        return {name: _absolute(one) for name, one in path.items()}
+    return str(Path(path).expanduser().absolute()) if isinstance(path, str) else path
+
+
 def _resumed(job: Job, stored: dict[str, Any], path: Path) -> dict[str, Any]:
     """The stored settings, with those that the user may change and did."""
     config = job.config | {key: stored[key] for key in _KEPT if key in stored and key in job.config}
@@ -87,14 +94,12 @@ def open_run(job: Job) -> Iterator[Run]:
     # So that the run can be resumed, and can predict, from any folder.
     for group, keys in _PATHS.items():
         section = (job.config.get(group) or {}) if group else job.config
-        section |= {
-            key: str(Path(section[key]).expanduser().absolute()) for key in keys if isinstance(section.get(key), str)
-        }
+        section |= {key: _absolute(section[key]) for key in keys if key in section}
+    if job.config["strategy"]["name"] == "alone" and not job.mentions("exchange"):
+        job.config["exchange"] = {"name": NONE}  # Hydra cannot say it: an exchange's config may choose the strategy
     path = Path(output.out).expanduser() if output.out else new_run_folder()
     stored = stored_config(path) if output.resume and (path / CHECKPOINT).exists() else None
     config = (_resumed(job, stored, path) if stored else job.config) | {"out": str(path)}
-    if config["strategy"]["name"] == "alone" and not job.mentions("exchange"):
-        config["exchange"] = {"name": NONE}  # Hydra cannot say it: an exchange's config may choose the strategy
     settings = pick(RunSettings, config)
     if not settings.privacy.dp.on and (idle := sorted(job.given & {"privacy.dp.clip", "privacy.dp.delta"})):
         raise InputError(f"{idle[0]} does nothing without noise. Set privacy.dp.noise too.")

@@ -8,7 +8,7 @@ import numpy as np
 import yaml
 
 from fedgraph.cli.conf import CONF
-from fedgraph.cli.jobs import Job
+from fedgraph.cli.jobs import Job, flatten
 from fedgraph.cli.scored_graphs import graph_partitions, graph_settings
 from fedgraph.cli.splitting import Splitting
 from fedgraph.data import sources
@@ -181,9 +181,8 @@ def run(job: Job, data: Any = None) -> None:
     if out.is_dir():
         raise InputError(f"{out} is a folder. Give a file's name in out=.")
     stored = (stored_config(path) if path.is_dir() else None) or {}
-    if out.resolve() in {
-        Path(str(value)).resolve() for value in (*_data_settings(job, stored, model).values(), config["pairs"])
-    }:
+    inputs = (*flatten(_data_settings(job, stored, model)).values(), config["pairs"])
+    if out.resolve() in {Path(str(value)).resolve() for value in inputs}:
         raise InputError(f"out={out} is one of the input tables. Choose another out=.")
     results = _Collected(parse(bool, config["embeddings"], "embeddings"), _query(job, plan, stored))
     partitions = _partitions(job, stored, model, plan, data)
