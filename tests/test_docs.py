@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 from sklearn.metrics import average_precision_score
 
+from tests import reference
 from tests.processes import REPOSITORY, summary_of
 
 FRAUD = REPOSITORY / "examples/fraud/README.md"
@@ -65,6 +66,10 @@ def test_a_page(page, command, processes):
             assert command(*[word for word in arguments if word != "&"], "--cfg", "job")
     if page != FRAUD:
         follow(page, command, processes)
+
+
+def test_the_settings_page_is_current():
+    assert reference.PAGE.read_text() == reference.page(), "run python -m tests.reference"
 
 
 def test_the_banks_do_better_together(command, processes):
