@@ -1,11 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+CONDA ?= micromamba
+PEER ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/fedgraph/peer
 
 # The install compiles no module ahead, so each must be allowed to keep its bytecode when it is first imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install run test lint
+.PHONY: install run test lint bench
 
 install: $(INSTALLED)
 
@@ -28,3 +30,12 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: install $(PEER)/bin/python
+	$(BIN)/python -m benchmarks.speed --peer $(PEER)/bin/python $(ARGS)
+
+# pyg-lib is not on PyPI, so the benchmark's peer gets an environment of its own.
+$(PEER)/bin/python:
+	@command -v $(CONDA) >/dev/null || { echo 'make bench needs micromamba, or CONDA=conda or CONDA=mamba.' >&2; exit 2; }
+	$(CONDA) create --yes --prefix $(PEER) --override-channels --channel conda-forge \
+		python=3.12 'pyg-lib=0.4.0=cpu*' 'pytorch=2.7.1=cpu*' pytorch_geometric=2.7.0
