@@ -13,12 +13,19 @@ from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import NODE
 from fedgraph.graph.small import GRAPH, graph_of_each_node, holds_small_graphs
 from fedgraph.graph.splitting import Assignment, split
+from fedgraph.kernels.hashing import combine
 from fedgraph.registry import Component, Registry
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 DEFAULT_CLIENTS = 3
+_EDGES_AT_ONCE = 2**20
+
+
+def _drawn(sources: np.ndarray, targets: np.ndarray, share: float) -> np.ndarray:
+    ends = np.stack([sources, targets])
+    return ends if share >= 1 else ends[:, combine(ends.min(0), ends.max(0)).view(np.uint64) < share * 2.0**64]
 
 
 @dataclass(frozen=True)
@@ -44,17 +51,25 @@ class Untyped:
             start += len(order)
         return numbers
 
-    def adjacency(self) -> "csr_array":
-        """Symmetric, without self-loops or repeats."""
+    def adjacency(self, share: float = 1) -> "csr_array":
+        """Symmetric, without self-loops or repeats. A `share` of the pairs is drawn by their ends' numbers."""
         from scipy.sparse import csr_array
 
         numbers = self.numbers()
         matrix = csr_array((len(self), len(self)), dtype=bool)
         for edge_type, edges in self.graph.edges.items():
-            sources, targets = (
-                numbers[edge_type.source][edges.sources],
-                numbers[edge_type.target][edges.targets],
+            ends = (
+                np.empty((2, 0), np.int64),
+                *(
+                    _drawn(
+                        numbers[edge_type.source][edges.sources[run]],
+                        numbers[edge_type.target][edges.targets[run]],
+                        share,
+                    )
+                    for run in (slice(start, start + _EDGES_AT_ONCE) for start in range(0, len(edges), _EDGES_AT_ONCE))
+                ),
             )
+            sources, targets = np.concatenate(ends, axis=1)
             matrix += csr_array((sources != targets, (sources, targets)), shape=matrix.shape)
         matrix += matrix.T
         matrix.eliminate_zeros()
