@@ -13,7 +13,7 @@ from fedgraph.exchange.calls import Caller, Keys, NodeRefs, Places, request_for
 from fedgraph.exchange.services import Visit, check_size, service
 from fedgraph.exchange.shards import TensorSpec
 from fedgraph.exchange.shelf import Shelf, labels
-from fedgraph.graph.columns import Column, ColumnSpec, Piece, SparseRows, concatenate, merge, take
+from fedgraph.graph.columns import Column, ColumnSpec, Piece, SparseRows, merge, take
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import DEGREE, FEATURES, TIME, UNRESOLVED, Schema
 from fedgraph.kernels.segments import offsets
@@ -203,23 +203,23 @@ class RowFetcher:
                 for name in served_specs(self._schema, node_type, self._columns)
             }
             cached = self._cache.find(node_type, refs.keys[others])
+            hits = np.flatnonzero(cached >= 0)
             for name, column in self._cache.columns(node_type).items():
-                pieces[node_type][name].append(Piece(column, cached[cached >= 0], others[cached >= 0]))
-            remote[node_type] = others[cached < 0]
+                pieces[node_type][name].append(Piece(column, cached[hits], others[hits]))
+            remote[node_type] = others[np.flatnonzero(cached < 0)]  # several times as fast as by the mask
         half = self._caller.peers is not None and self._caller.peers.half
         fields = {"kind": PULL, "columns": list(self._columns)} | ({"half": True} if half else {})
         request = partial(request_for, self._schema, **fields)
         unpack = partial(_unpack, self._schema, columns=self._columns, half=half)
         lost: Places = {}
-        answered = list(self._caller.ask(nodes, remote, self._rows_a_call, request, unpack, lost))
-        for node_type, refs in nodes.items():
-            if fetched := [(asked[node_type], reply[node_type]) for asked, reply in answered if node_type in reply]:
-                places = np.concatenate([at for at, _ in fetched])
-                columns = {name: concatenate([reply[name] for _, reply in fetched]) for name in pieces[node_type]}
-                self._cache.add(node_type, refs.keys[places], columns)
+        fetched = {node_type: np.zeros(len(refs.keys), bool) for node_type, refs in nodes.items()}
+        for asked, reply in self._caller.ask(nodes, remote, self._rows_a_call, request, unpack, lost):
+            for node_type, columns in reply.items():
+                fetched[node_type][places := asked[node_type]] = True
                 for name, column in columns.items():
                     pieces[node_type][name].append(Piece(column, np.arange(len(places)), places))
-        return {
-            node_type: {name: merge(len(nodes[node_type].keys), parts) for name, parts in columns.items()}
-            for node_type, columns in pieces.items()
-        }, lost
+        found: Rows = {}
+        for node_type, refs in nodes.items():
+            found[node_type] = {name: merge(len(refs.keys), parts) for name, parts in pieces[node_type].items()}
+            self._cache.add(node_type, refs.keys, found[node_type], np.flatnonzero(fetched[node_type]))
+        return found, lost

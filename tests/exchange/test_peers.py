@@ -114,7 +114,7 @@ def test_calls_in_flight_are_limited_for_each_caller():
 def test_the_cache_stops_at_its_limit():
     cache, rows = RowCache(1000), np.arange(400, dtype=np.float32).reshape(100, 4)
     for start in range(0, 100, 10):
-        cache.add(NODE, np.arange(start, start + 10), {"x": rows[start : start + 10]})
+        cache.add(NODE, np.arange(100), {"x": rows}, np.arange(start, start + 10))
     kept = cache.columns(NODE)["x"]
     assert 0 < kept.nbytes <= cache.bytes <= 1000 and np.array_equal(kept, rows[: len(kept)])
     assert cache.find(NODE, np.array([len(kept) - 1, len(kept)])).tolist() == [len(kept) - 1, -1]
