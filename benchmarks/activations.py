@@ -2,7 +2,7 @@
 
     python -m benchmarks.activations [--edges N] [MODEL ...]
 
-Prints the rows of the table in docs/activations.md. It needs 6 GB of memory.
+Prints the rows of the table in docs/activations.md. It needs 10 GB of memory.
 """
 
 import argparse
@@ -44,7 +44,7 @@ def measure(folder: Path, model: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.activations", description=__doc__)
     parser.add_argument("--edges", type=int, default=10_000_000)
-    parser.add_argument("models", nargs="*", default=["sage", "gat"])
+    parser.add_argument("models", nargs="*", default=["sage"])
     options = parser.parse_args()
     graph = ("data=generated", f"data.nodes={options.edges // DEGREE}", f"data.edges={options.edges}")
     with tempfile.TemporaryDirectory(prefix="fedgraph-activations-") as scratch:

@@ -1,6 +1,7 @@
 """Learnable rows, against torch's SparseAdam on one pooled table."""
 
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -121,3 +122,13 @@ def test_a_late_push_is_counted_and_a_peer_opens_no_table(tmp_path):
     before = clients.table(first, 1)
     train(clients, second, 1, 1)
     assert torch.equal(clients.table(first, 1), before) and clients.sites[0].tally.take()["late_pushes"] == 1
+
+
+def test_stored_rows_and_waiting_pushes_still_open(tmp_path):
+    clients = Clients(tmp_path, np.arange(COUNT) % 2)
+    opened = clients.open()
+    for number, client in ((1, 0), (1, 1), (2, 0), (2, 1)):
+        train(clients, opened[client], number, client)
+    found = Embeddings.export([Path(__file__).parent.parent / "samples/embeddings-1"], 2)[NODE]
+    keys, rows = Embeddings.export([clients.sites[0].folder], 2)[NODE]
+    assert np.array_equal(found[0], keys) and np.allclose(found[1], rows, atol=1e-6)
