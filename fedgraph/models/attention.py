@@ -38,7 +38,7 @@ class _Softmax(torch.autograd.Function):
         scores, heads = torch.from_numpy(out), out.shape[1:]
         if ctx.needs_input_grad[1]:
             return None, scores, None, None, None
-        sums = (contract(pattern, Role(place, heads), scores, "edge") for place in ("source", "target"))  # type: ignore[arg-type]
+        sums = (contract(pattern, Role(place, heads), scores, "edge") for place in ("source", "target"))
         return None, None, *sums, None
 
 
