@@ -22,6 +22,7 @@ from fedgraph.federation.model_file import ModelFile
 from fedgraph.federation.plan import Plan, RoundRules
 from fedgraph.federation.serving import Hosting, serve_predictions
 from fedgraph.federation.simulation import simulate_predictions
+from fedgraph.federation.terms import SimulatedTerms
 from fedgraph.graph.graph import Graph
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.partitioners.column import ByColumn
@@ -187,6 +188,7 @@ def run(job: Job, data: Any = None) -> None:
     results = _Collected(parse(bool, config["embeddings"], "embeddings"), _query(job, plan, stored))
     partitions = _partitions(job, stored, model, plan, data)
     with tempfile.TemporaryDirectory() as state:
-        simulate_predictions(partitions, plan, rules, hardware, model, results, Path(state))
+        terms = pick(SimulatedTerms, stored).blanking_only()
+        simulate_predictions(partitions, plan, rules, hardware, model, results, Path(state), terms)
     count = write_predictions(out, [results.parts[folder] for folder in sorted(results.parts)])
     log.info("Wrote %d predictions to %s.", count, out)

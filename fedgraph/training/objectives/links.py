@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import expit
 from torch import Tensor
 from torch.nn.functional import softplus
 
@@ -56,4 +55,4 @@ class Links(Objective):
     def predictions(self, outputs: Tensor, val_scores: Mapping[str, Any]) -> Columns:
         """A triplet loss fixes only the order of scores, so it gives no probability."""
         scores = outputs[:, 0].double().numpy()
-        return {"score": scores} if self._triplet else {"score": scores, "probability": expit(scores)}
+        return {"score": scores} | ({} if self._triplet else {"probability": np.exp(-np.logaddexp(0, -scores))})

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from scipy.special import expit
 
 from fedgraph.training.objectives.base import Scores
 from fedgraph.training.objectives.histograms import Ranking
@@ -70,7 +69,7 @@ def threshold_scores(ranking: Ranking, val_scores: Mapping[str, Any] | None) -> 
         "precision": hits / alerts if alerts else None,
         "recall": hits / positives if positives else None,
         "f1": 2 * hits / (alerts + positives) if alerts + positives else None,
-        "threshold": float(expit(threshold)),
+        "threshold": float(np.exp(-np.logaddexp(0, -threshold))),
         LOG_ODDS: float(threshold),
     }
 
