@@ -89,7 +89,7 @@ def test_bad_requests_are_refused_and_the_owner_goes_on(partitions):
         "a draw is malformed": Packet(draw | {"draws": [[2, False, -1]]}, {"0": own}),
         "the reply has": Packet(draw | {"draws": [[limits.FANOUT, True, 0]]}, {"0": np.resize(own, 200_000)}),
         "no call of the kind": Packet({"kind": ["eval"]}),
-        "malformed message on joining": Packet({"kind": "meet"}),
+        "cannot join imported ones": Packet({"kind": "meet"}),
     }
     with Network(partitions) as network:
         desk = network.desks["client-1"]
