@@ -66,7 +66,8 @@ class Mailbox:
     def tidy(self, run: str, number: int) -> None:
         """Drop what belongs to earlier rounds."""
         with self.changed:
-            for held in (*self.letters.values(), *self.sent.values()):
+            boxes: list[dict[Tag, Any]] = [*self.letters.values(), *self.sent.values()]
+            for held in boxes:
                 for tag in [tag for tag in held if tag.is_over(run, number)]:
                     del held[tag]
 

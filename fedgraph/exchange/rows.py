@@ -208,7 +208,7 @@ class RowFetcher:
                 pieces[node_type][name].append(Piece(column, cached[hits], others[hits]))
             remote[node_type] = others[np.flatnonzero(cached < 0)]  # several times as fast as by the mask
         half = self._caller.peers is not None and self._caller.peers.half
-        fields = {"kind": PULL, "columns": list(self._columns)} | ({"half": True} if half else {})
+        fields: dict[str, Any] = {"kind": PULL, "columns": list(self._columns)} | ({"half": True} if half else {})
         request = partial(request_for, self._schema, **fields)
         unpack = partial(_unpack, self._schema, columns=self._columns, half=half)
         lost: Places = {}

@@ -170,7 +170,7 @@ class TensorStore:
     def barrier(self, timeout: float = 60) -> None:
         """Wait until every client has called this as often."""
         others = [name for name in self._partition.clients if name != self._partition.name]
-        tag, timeout = Tag("", self._barriers, BARRIER), parse(Seconds, timeout, "timeout")  # type: ignore[arg-type]
+        tag, timeout = Tag("", self._barriers, BARRIER), parse(Seconds, timeout, "timeout")
         self._post.mailbox.tidy(tag.run, tag.number)
         try:
             self._post.swap(BARRIER, tag, {name: {} for name in others}, others, timeout)
