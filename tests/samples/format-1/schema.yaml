@@ -10,6 +10,7 @@ columns:
   source_owner: source_owner
   target_owner: target_owner
 directed: false
+reverse: false
 ids: per_owner
 nulls: [\N, 'NULL', 'null', NA, N/A, n/a, '#N/A', NaN, nan]
 label:

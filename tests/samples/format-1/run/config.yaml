@@ -1,5 +1,12 @@
 format: 1
+id: 90298e906f4c6082
+allow: null
+policy_of: null
+precision: float32
 clients: 2
+partition_seed: null
+split_seed: null
+split_file: null
 rounds: 2
 seed: 0
 patience: null
@@ -10,6 +17,15 @@ eval:
 round:
   timeout: 600
   quorum: 1.0
+privacy:
+  secure_aggregation: false
+  dp:
+    noise: null
+    clip: 1.0
+    delta: 1.0e-05
+compression:
+  model: none
+  features: none
 hooks: []
 plugins: []
 out: run
@@ -20,6 +36,17 @@ tensorboard: false
 device: cpu
 threads: null
 cache_mb: 1024
+policy:
+  peers: null
+  columns: null
+  node_types: null
+  max_rows: null
+  confirm_ids: true
+  show_labels: true
+  show_metrics: null
+  min_group: null
+  min_noise: 0
+  require: []
 data:
   reader: partitions
   root: imported
@@ -54,6 +81,11 @@ task:
   metric: null
   positive: null
   alert_budget: null
+  window: null
+  embedding:
+    width: 0
+    types: null
+    lr: 0.05
 trainer:
   name: neighbor
   epochs: 1
@@ -63,6 +95,10 @@ trainer:
   replace: false
   prefetch: 2
   balance: false
+  temporal: auto
+  disjoint: false
+  weight: null
+  subgraph: directional
 versions:
   python: 3.11.7
   fedgraph-platform: 0.1.0
