@@ -183,8 +183,14 @@ class _Forecast:
 
     def _activations(self, peer: str) -> tuple[list[Item], Marks]:
         marks = _ends(self.partition, self.cuts[peer], everything=self.blind)
-        what = f"hidden messages of {self.plan.model.layers} layers, and gradients for its own"
-        return [Item(peer, what, "each round", _count(marks))], marks
+        plan, size = self.plan, None
+        if not self.blind and plan.task.name == "node" and plan.model.name in ("sage", "gcn"):
+            # A sum for each far end in training and in evaluation, and a gradient for each own end.
+            rows = sum(2 * len(np.unique(cut.far)) + len(np.unique(cut.near)) for cut in self.cuts[peer])
+            width = max(plan.model.plain()["hidden"], len(plan.task.target(self.partition.schema).names))
+            size = 4 * rows * width * plan.model.layers
+        what = "hidden messages, and gradients that betray training labels"
+        return [Item(peer, what, "each round", _count(marks), size)], marks
 
 
 def _for_server(partition: Partition, terms: Terms, plan: Plan) -> Iterator[Item]:

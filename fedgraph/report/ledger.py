@@ -24,6 +24,7 @@ MEANINGS = {
     "activations": "hidden messages across cut edges",
     "gradients": "gradients of the recipient's hidden messages",
     "resend": "messages again, for a peer that restarted",
+    "locate": "which edges it stores, for the tensor store",
     "list": "the names and shapes of tensors",
     "barrier": "word that it has come to a barrier",
     "push": "gradients of the recipient's embeddings, or other writes to its tensors",

@@ -63,7 +63,7 @@ def test_the_sample_ledger_opens(command):
     assert account["entries"] == [{"kind": "pull", "recipient": "client-1", **counts}]
 
 
-@pytest.mark.parametrize("settings", ["exchange=features", "exchange=aggregates"])
+@pytest.mark.parametrize("settings", ["exchange=features", "exchange=aggregates", "exchange=activations"])
 def test_the_preview_bounds_what_the_run_sends(settings, command, tmp_path):
     data = marked_data()
     data.edge_index = data.edge_index[:, data.edge_index.sum(dim=0) % 2 == 0]  # so sparse that not all is in reach
@@ -79,7 +79,7 @@ def test_the_preview_bounds_what_the_run_sends(settings, command, tmp_path):
     sent = {one["recipient"]: one["nodes"] for one in ledger["entries"] if one["columns"] and one["nodes"]}
     assert sent and sent.keys() == foreseen.keys()
     for peer, nodes in sent.items():
-        assert nodes == foreseen[peer] if "aggregates" in settings else nodes <= foreseen[peer] < ledger["nodes"]
+        assert nodes == foreseen[peer] if "features" not in settings else nodes <= foreseen[peer] < ledger["nodes"]
 
     allowed = ("audit", "folder=parts/client-0", "run=run", settings.replace("exchange", "allow"))
     assert "would accept" in command(*allowed)

@@ -21,7 +21,7 @@ from fedgraph.settings import parse, pick
 from fedgraph.transport.channel import CallError, Fault
 from fedgraph.transport.wire import Packet, WireError, decode, encode
 from tests.graphs import graph_of, partitions_of
-from tests.privacy.support import SMALL, marked_data, tapped
+from tests.privacy.support import SMALL, marked_data, tapped, to_peers
 
 # A ring of 12, in which client-0 has the nodes 0 to 3.
 RING = np.arange(12), (np.arange(12) + 1) % 12
@@ -137,6 +137,50 @@ def test_an_id_that_exists_gets_the_answer_of_one_that_does_not(tmp_path):
     assert PART.nodes[NODE].book.owners[PART.edges[EDGE].sources].tolist().count(1) == 1
     with pytest.raises(InputError, match="would confirm an id"):
         site.told("exchange=features")
+
+
+@pytest.mark.parametrize(
+    ("demand", "weak", "strong"),
+    [
+        ("secure_aggregation", "privacy.dp.noise=1", "privacy.secure_aggregation=true"),
+        ("dp", "privacy.secure_aggregation=true", "privacy.dp.noise=1"),
+        ("encoder", "exchange=activations exchange.encoder=linear", "exchange=activations"),
+    ],
+)
+def test_a_demand_keeps_the_gate_closed_until_a_run_meets_it(tmp_path, demand, weak, strong):
+    terms = ("allow=[features,activations]", f"policy.require={demand}")
+    Site(tmp_path, terms[0]).told(*weak.split())  # an earlier run, under laxer terms
+    site = Site(tmp_path, *terms)
+    assert refusal(site.pull, KEYS)[0] == Fault.BUSY
+    with pytest.raises(InputError, match=r"policy\.require"):
+        site.told(*weak.split())
+    assert refusal(site.pull, KEYS)[0] == Fault.FORBIDDEN and site.told(*strong.split()).steward.gate.closed is None
+
+
+def test_columns_go_by_the_owners_names_from_joining_to_predicting(command, tmp_path):
+    """Whatever the withheld columns hold, the same bytes leave."""
+
+    def run(name, secret):
+        for bank, other in ("ab", "ba"):
+            rows = [f"{i},{i % 5 / 4},{secret * (i + 0.5)},{'uv'[i * secret % 3 == 1]},{i % 2}" for i in range(20)]
+            (tmp_path / "n.csv").write_text("\n".join(["id,age,income,region,label", *rows]))
+            edges = [f"{i},,{(3 * i + 1) % 20},{other if i % 2 else ''}" for i in range(20)]
+            (tmp_path / "e.csv").write_text("\n".join(["source,source_owner,target,target_owner", *edges]))
+            files = ("data.nodes=n.csv", "data.edges=e.csv")
+            if not (tmp_path / "schema.yaml").exists():
+                command("schema", *files)
+            command("import", f"name={bank}", *files, "schema=schema.yaml", f"out={name}/{bank}")
+        with tapped() as sent:
+            command(
+                "simulate", "data=partitions", f"data.root={name}", "rounds=1", "policy.columns=age", f"out=run-{name}"
+            )
+        command("predict", f"run=run-{name}", f"out={name}.csv")
+        return sorted(to_peers(sent)), load_file(f"run-{name}/last.safetensors"), (tmp_path / f"{name}.csv").read_text()
+
+    np.testing.assert_equal(run("first", 1), run("second", 8))
+    preview = ("audit", "folder=first/a", "allow=features")
+    assert "the cut edges that you list" in command(*preview, "policy.columns=[age,region]")
+    assert "Did you mean income?" in command(*preview, "policy.columns=incomes", status=2)
 
 
 def classified():
