@@ -23,14 +23,16 @@ CONSENT: dict[str, tuple[str, ...]] = {ROUND: (NONE,)}
 class Gate:
     """Checks the owner's consent and policy, and keeps the ledger.
 
-    `running` is the exchange of the run that the owner has accepted, if that is known. While `closed` holds a
-    refusal, peers get that and nothing else. `members` are the federation's clients, if the partition names them.
+    `running` is the exchange of the run that the owner has accepted, and `model` its model's name, if they are known.
+    While `closed` holds a refusal, peers get that and nothing else. `members` are the federation's clients, if the
+    partition names them.
     """
 
     def __init__(self, name: str, allow: Iterable[str], policy: Policy = OPEN, ledger: Ledger | None = None) -> None:
         self.name, self.policy = name, policy
         self.allowed = {NONE, *allow}
         self.running: Exchange | None = None
+        self.model: str | None = None
         self.closed: tuple[Fault, str] | None = None
         self.members: Collection[str] | None = None
         self.withheld_columns: set[str] = set()

@@ -224,7 +224,7 @@ def preview(partition: Partition, terms: Terms, plan: Plan, told: dict[str, np.n
         if policy.admits("peers", peer):
             found.items.extend(items if _count(marks) else [])
             total = {name: marked | marks[name] for name, marked in total.items()}
-        elif cuts or _count(marks):
+        elif cuts or _count(marks) or partition.pending or plan.exchange.in_step:  # the last two call every peer
             found.obstacles.append(f"the run calls for {peer}, which policy.peers does not list")
     for name, marked in total.items():
         if marked.any() and not policy.admits("node_types", name):

@@ -62,7 +62,7 @@ class Steward:
         except CallError as error:
             self.gate.closed = (error.fault, str(error))
             raise InputError(str(error)) from None
-        self.gate.running, self.gate.closed = plan.exchange, None
+        self.gate.running, self.gate.model, self.gate.closed = plan.exchange, plan.model.name, None
 
     def accept(self, order: Order, plan: Plan) -> None:
         """Called for each message of the server, before anything is done for it."""
