@@ -25,6 +25,7 @@ from fedgraph.transport.diagnosis import diagnose
 from fedgraph.transport.frames import End, Frame, Kind, read_frames
 from fedgraph.transport.health import is_healthy
 from fedgraph.transport.relay import CONNECT, Relay
+from fedgraph.transport.sealing import Keyring, SealedChannel, SealedDesk
 from fedgraph.transport.sockets import Proxy, dial
 from fedgraph.transport.uplink import Route, Uplink
 from fedgraph.workers import Workers
@@ -243,3 +244,25 @@ def test_an_authenticated_proxy_with_keep_alives(federation, tmp_path, caplog):
     assert a.uplink.members["a"].connection == connection and "s3" not in caplog.text
     proxy.kill()
     eventually(lambda: not a.uplink.connected)
+
+
+def test_sealed_calls_outlast_a_reconnection_and_a_restart(federation):
+    def start(name):
+        credentials = federation.credentials(name)
+        keyring = Keyring(name, credentials, "127.0.0.1")
+        uplink = Uplink(Route(federation.address, credentials, None), name, {}, keyring.card)
+        desk = SealedDesk(Desk(name, lambda _, payload: payload[::-1]), keyring, uplink.card_of)
+        Workers(1, name).submit(uplink.serve, desk, None, 20)
+        return SealedChannel(uplink, keyring, uplink.card_of)
+
+    def answers(channel, to):
+        return eventually(lambda: not (call := channel.call(to, b"abc")).exception(30) and call.result(), 60)
+
+    a, b = start("a"), start("b")
+    assert answers(a, "b") == answers(b, "a") == b"cba"
+    first = federation.relay._members["b"]
+    first.context.cancel()
+    eventually(lambda: federation.relay._members.get("b") not in (None, first))
+    assert answers(a, "b") == answers(b, "a") == b"cba"
+    federation.relay._refuse(federation.relay._members["b"], "it is replaced")
+    assert answers(start("b"), "a") == answers(a, "b") == b"cba"
