@@ -66,8 +66,10 @@ def _protection(summary: dict[str, Any]) -> str:
             f"Updates are private with epsilon {privacy['epsilon']:.2f} at delta {privacy['delta']:g}. "
             "That does not cover the exchange, the scores or the label counts.\n"
         )
-    if withheld := summary.get("aggregates", {}).get("withheld_edges"):
-        text += f"{withheld:,} cut edges carried nothing, because their sums were under the smallest group size.\n"
+    if "epsilon" in (sums := summary.get("aggregates", {})):
+        text += f"The sums of features are private with epsilon {sums['epsilon']:.2f} at delta {sums['delta']:g}.\n"
+    if withheld := sums.get("withheld_edges"):
+        text += f"{withheld:,} cut edges carried nothing, because their group was too small or had one-way edges.\n"
     return text
 
 

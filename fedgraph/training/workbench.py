@@ -39,7 +39,10 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True)
 class Site:
-    """What a client offers a run. `folder` is for the run's state, which is synced to disk if `durable`."""
+    """What a client offers a run. `folder` is for the run's state, which is synced to disk if `durable`.
+
+    `unshown` counts the training examples that `label_sums` leave out, by their owners' policy.
+    """
 
     partition: Partition
     owner: Owner
@@ -52,6 +55,7 @@ class Site:
     label_sums: tuple[float, ...] = ()
     query: Query = field(default_factory=Query)
     origin: Origin | None = None
+    unshown: int = 0
 
 
 class Prepared(NamedTuple):
