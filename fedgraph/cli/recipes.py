@@ -39,7 +39,8 @@ class Recipes:
             fitting = [name for name in setting if meant[name].get(group) == option]
             if option and fitting != setting:
                 layers = [self._read(group, option).values, *(recipes[name] for name in fitting)]
-                yield group, OmegaConf.merge(*(OmegaConf.masked_copy(layer, group) for layer in layers))[group]
+                merged: Any = OmegaConf.merge(*(OmegaConf.masked_copy(layer, group) for layer in layers))
+                yield group, merged[group]
 
     def _picks(self, picks: dict[str, Any]) -> dict[str, Any]:
         for name in reversed(_RECIPES):

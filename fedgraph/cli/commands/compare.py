@@ -28,7 +28,7 @@ from fedgraph.graph.splitting import Assignment, split
 from fedgraph.report.comparison import FILES, Comparison
 from fedgraph.report.run_folder import CHECKPOINT
 from fedgraph.report.spread import over_seeds, with_spread
-from fedgraph.settings import Natural, Settings, pick
+from fedgraph.settings import Natural, Settings, parse, pick
 
 log = logging.getLogger(__name__)
 
@@ -164,7 +164,7 @@ def _serve(series: _Series) -> None:
 
         for seed, found in zip(series.seeds, by_seed, strict=True):
             for name, config in found.items():
-                arm = Arm(comparison=series.fingerprint, name=name, seed=seed, seeds=tuple(series.seeds))
+                arm = parse(Arm, {"comparison": series.fingerprint, "name": name, "seed": seed, "seeds": series.seeds})
                 series.run(name, config, partial(at_clients, arm))
 
 

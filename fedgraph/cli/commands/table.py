@@ -66,7 +66,7 @@ class _Runs:
         self._latest: tuple[object, list[Partition]] | None = None
 
     def summary(self, job: Job, seed: int) -> Summary:
-        config = deepcopy(job.config) | {"seed": seed}
+        config: dict[str, Any] = deepcopy(job.config) | {"seed": seed}
         deciding = json.dumps({key: value for key, value in config.items() if key not in INCIDENTAL}, sort_keys=True)
         data, digest = config["data"].get("name") or config["data"]["reader"], hashlib.sha256(deciding.encode())
         folder = self._folder / folder_name(f"{data:.40}-{config['strategy']['name']}-{seed}-{digest.hexdigest()[:10]}")
@@ -115,7 +115,8 @@ def _tune(cell: Cell, trials: list[tuple[dict[str, str], Job]], seed: int, runs:
     """A trial that fails is spent. The cell fails only if all do."""
     best: tuple[float, Job] | None = None
     for settings, job in trials:
-        cell.trials.append(trial := {"settings": settings, "val": None, "error": None})
+        trial: dict[str, Any] = {"settings": settings, "val": None, "error": None}
+        cell.trials.append(trial)
         try:
             summary = runs.summary(job, seed)
         except RunError as error:
