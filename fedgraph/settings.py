@@ -74,7 +74,7 @@ def pick(kind: type[T], config: dict[str, Any]) -> T:
 
 
 def suggest(word: str, options: list[str]) -> str:
-    close = difflib.get_close_matches(word, options, n=1)
+    close = [one for one in options if sorted(one) == sorted(word)] or difflib.get_close_matches(word, options, n=1)
     return f" Did you mean {close[0]}?" if close else ""
 
 

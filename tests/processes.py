@@ -7,8 +7,12 @@ import sys
 import time
 from pathlib import Path
 
+from tests.forked import Forked
+
 REPOSITORY = Path(__file__).resolve().parent.parent
 PLUGIN = f"plugins=[{REPOSITORY}/tests/plugin.py]"
+
+_ENTRY_POINTS = [[str(REPOSITORY / name)] for name in ("server.py", "client.py")]
 
 
 def free_port():
@@ -37,10 +41,13 @@ def summary_of(run):
 
 class Process:
     def __init__(self, command, log, **options):
-        self.log = log
+        self.log, command = log, list(map(str, command))
+        if sys.platform == "linux" and options.keys() == {"cwd"} and command[1:2] in _ENTRY_POINTS:
+            self.popen = Forked(command[1], command[2:], log, options["cwd"])
+            return
         with log.open("wb") as file:
             self.popen = subprocess.Popen(
-                list(map(str, command)), stdin=subprocess.DEVNULL, stdout=file, stderr=subprocess.STDOUT, **options
+                command, stdin=subprocess.DEVNULL, stdout=file, stderr=subprocess.STDOUT, **options
             )
 
     @property
@@ -72,9 +79,6 @@ class Processes:
         log = self.folder / f"process-{len(self.started)}.log"
         self.started.append(Process(command, log, **{"cwd": self.folder, **options}))
         return self.started[-1]
-
-    def fedgraph(self, *arguments, **options):
-        return self.start(sys.executable, "-m", "fedgraph", *arguments, **options)
 
     def server(self, *overrides, **options):
         return self.start(sys.executable, REPOSITORY / "server.py", f"address={self.address}", *overrides, **options)

@@ -14,6 +14,7 @@ from tests.processes import REPOSITORY, summary_of
 FRAUD = REPOSITORY / "examples/fraud/README.md"
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md")), FRAUD]
 ENTRY_POINTS = {("python", "server.py"): "server", ("python", "client.py"): "client"}
+_LOCATED = {"python": sys.executable, "server.py": REPOSITORY / "server.py", "client.py": REPOSITORY / "client.py"}
 
 
 def blocks(page, language):
@@ -38,12 +39,11 @@ def as_fedgraph(words):
 
 def follow(page, command, processes):
     """Commands in the foreground run in this process, which saves importing torch for each."""
-    for name in ("examples", "server.py", "client.py"):
-        (processes.folder / name).symlink_to(REPOSITORY / name)
+    (processes.folder / "examples").symlink_to(REPOSITORY / "examples")
     background = []
     for block in blocks(page, "sh"):
         for words in commands(block.replace("127.0.0.1:9090", processes.address)):
-            program = [sys.executable if word == "python" else word for word in words]
+            program = [_LOCATED.get(word, word) for word in words]
             if words == ["wait"]:
                 while background:
                     background.pop().exits(0)

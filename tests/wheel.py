@@ -20,6 +20,16 @@ def run(*command, **options):
     return done.stdout
 
 
+def _lend_kernels(folder):
+    """Save an installation from compiling what the checkout has. Numba knows a source by its time and size."""
+    ours = REPOSITORY / "fedgraph" / "kernels"
+    for source in folder.glob("*.py"):
+        shutil.copystat(ours / source.name, source)
+    (folder / "__pycache__").mkdir(exist_ok=True)
+    for compiled in ours.glob("__pycache__/*.nb[ic]"):
+        shutil.copy(compiled, folder / "__pycache__")
+
+
 @dataclass(frozen=True)
 class Installation:
     """An environment that borrows the dependencies of this one, but not its fedgraph."""
@@ -40,6 +50,7 @@ class Installation:
             Path(run(python, "-c", probe, cwd=root, env=installed.environment).strip())
             == site.resolve() / "fedgraph/conf"
         )
+        _lend_kernels(site / "fedgraph" / "kernels")
         return installed
 
     @property
