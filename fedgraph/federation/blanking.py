@@ -22,7 +22,7 @@ Holder = str | EdgeType  # a type of node or edge
 
 def input_names(schema: Schema) -> dict[Holder, list[str]]:
     """For each input, the user's column that it came from, or else its position."""
-    columns: dict[Holder, Any] = {**schema.nodes, **schema.edge_columns}
+    columns: dict[Any, Any] = {**schema.nodes, **schema.edge_columns}
     names = {
         holder: [str(i) for i in range(specs[FEATURES].shape[0])]
         for holder, specs in columns.items()
