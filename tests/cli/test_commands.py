@@ -120,7 +120,7 @@ def test_the_python_call_takes_keywords_and_raises(tmp_path):
     )
     config = yaml.safe_load((tmp_path / "it's, here/config.yaml").read_text())
     assert (config["model"]["name"], config["model"]["heads"], config["clients"], summary["rounds"]) == ("gat", 2, 3, 1)
-    with pytest.raises(fedgraph.InputError, match=r"Expected one torch_geometric.data.Data"):
+    with pytest.raises(fedgraph.InputError, match=r"Graph 0 is a int, not a torch_geometric.data.Data"):
         fedgraph.simulate([1], out=tmp_path / "b")
 
 
