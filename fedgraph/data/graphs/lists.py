@@ -112,12 +112,13 @@ def _positions(graphs: Sequence[Data], counts: Sequence[int]) -> np.ndarray:
 
 def as_list(graphs: Any) -> list[Data]:
     graphs = graphs.to_data_list() if isinstance(graphs, Batch) else [graphs] if isinstance(graphs, Data) else graphs
-    if not isinstance(graphs, Sequence | Dataset) or not len(graphs := list(graphs)):
+    if not isinstance(graphs, Sequence | Dataset) or not len(graphs):
         raise InputError("Expected a list of torch_geometric.data.Data, with at least one graph.")
-    for index, data in enumerate(graphs):
+    listed = list(graphs)
+    for index, data in enumerate(listed):
         if not isinstance(data, Data):
             raise InputError(f"Graph {index} is a {type(data).__name__}, not a torch_geometric.data.Data.")
-    return graphs
+    return listed
 
 
 def unbatched(x: Any, edge_index: Any, batch: Any, edge_attr: Any, pos: Any) -> list[Data]:
@@ -177,7 +178,7 @@ def _split(graphs: Sequence[Data], name: str) -> np.ndarray:
 def collect(given: Any, options: Labelling, request: Request, owner: str | None) -> Collection:
     """A graph's id is its position in the list. `owner` is the attribute that names its owner."""
     graphs, target = as_list(given), None
-    small, forms = convert(graphs, request.trained and Forms.of(request.trained))
+    small, forms = convert(graphs, Forms.of(request.trained) if request.trained else None)
     heads = Nodes(np.arange(len(graphs)))
     if all(SMILES in data for data in graphs):
         heads.columns[SMILES] = Text.of(_texts(graphs, SMILES))

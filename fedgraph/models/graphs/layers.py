@@ -66,14 +66,15 @@ class _FusedLayer(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         sums, inner, outer = ctx.saved_tensors
-        for_rows, for_edges = grad @ outer, np.zeros_like(ctx.links[-1])
-        for_norm = map(torch.from_numpy, gin.normalise_gradients(*ctx.rows, for_rows.numpy()))
+        (indptr, sources, x, edges), (rows, mask, scale, moments, active) = ctx.links, ctx.rows
+        for_rows, for_edges = grad @ outer, np.zeros_like(edges)
+        for_norm = map(torch.from_numpy, gin.normalise_gradients(rows, mask, scale, moments, active, for_rows.numpy()))
         for_sums = for_rows @ inner
         for_x = for_sums + grad
-        gin.aggregate_gradients(*ctx.links, for_sums.numpy(), for_x.numpy(), for_edges)
+        gin.aggregate_gradients(indptr, sources, x, edges, for_sums.numpy(), for_x.numpy(), for_edges)
         return (
             *(None, None, for_x, torch.from_numpy(for_edges) if ctx.needs_input_grad[3] else None),
-            *(for_rows.T @ sums, *for_norm, grad.T @ torch.from_numpy(ctx.rows[-1])),
+            *(for_rows.T @ sums, *for_norm, grad.T @ torch.from_numpy(active)),
         )
 
 

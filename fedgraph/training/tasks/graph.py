@@ -120,7 +120,7 @@ class GraphBench(Workbench):
             for group, summed in result.reconstruction.items():
                 assert isinstance(model, GraphModel)
                 masks = [one.packs.node_mask if group == "atoms" else one.packs.edge_mask for one in batches]
-                value = value + summed * (model.noise_weight / max(1, np.count_nonzero(masks)))
+                value = value + summed * (model.noise_weight / max(1, int(np.count_nonzero(masks))))
             value.backward()
             total = total + value.detach()
         return total
@@ -159,9 +159,9 @@ class GraphBench(Workbench):
         budget, (packing,) = self.trainer.pack(self.sizes, [np.flatnonzero(whole)])
         if len(packing):
             packs = self.trainer.packs_a_batch(packing)
-            rows, outputs[whole], found = self._run(self._inputs(one, budget, packs) for one in packing.batches(packs))
+            rows, scored, found = self._run(self._inputs(one, budget, packs) for one in packing.batches(packs))
             pooled = np.full((heads.own, found.shape[1]), np.nan, np.float32)
-            pooled[rows] = found.numpy()
+            outputs[torch.from_numpy(rows)], pooled[rows] = scored, found.numpy()
         columns: dict[str, Any] = {
             name: pl.Series(values).scatter(np.flatnonzero(~whole), None)
             for name, values in objective.predictions(outputs, val).items()
