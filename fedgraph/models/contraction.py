@@ -6,12 +6,14 @@ Its gradients are the same operation with the three in other roles.
 import math
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fedgraph.kernels import edgewise, spmm
 from fedgraph.kernels.edgewise import Shape
+from fedgraph.kernels.memory import room
 from fedgraph.models.flops import add_flops
 from fedgraph.models.pattern import Pattern, array, fresh, on_kernels, run
 
@@ -111,13 +113,18 @@ def contract(
     return _Contraction.apply(pattern, (result, Role(a_at, tuple(a.shape[1:])), Role(b_at, b_shape)), a, b, onto)
 
 
-def _multiply(pattern: Pattern, values: Tensor | None, mean: bool, x: Tensor, transposed: bool) -> Tensor:
+def multiply_array(pattern: Pattern, values: Tensor | None, mean: bool, x: np.ndarray, transposed: bool) -> np.ndarray:
+    """`product` or its transpose, without autograd or any check of shapes."""
     width = x.shape[1]
-    out = fresh(x, pattern.width if transposed else len(pattern), width, zeroed=transposed)
-    weights, work = fresh(x, 0) if values is None else array(values), len(pattern.indices) * width
-    run(spmm.scatter_rows if transposed else spmm.gather_rows, work, *pattern.arrays, weights, mean, array(x), out)
+    out = room((pattern.width if transposed else len(pattern), width), x.dtype, zeroed=transposed)
+    weights, work = np.empty(0, x.dtype) if values is None else array(values), len(pattern.indices) * width
+    run(spmm.scatter_rows if transposed else spmm.gather_rows, work, *pattern.arrays, weights, mean, x, out)
     add_flops(2 * work)
-    return torch.from_numpy(out)
+    return out
+
+
+def _multiply(pattern: Pattern, values: Tensor | None, mean: bool, x: Tensor, transposed: bool) -> Tensor:
+    return torch.from_numpy(multiply_array(pattern, values, mean, array(x), transposed))
 
 
 class _Product(torch.autograd.Function):

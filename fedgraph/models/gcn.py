@@ -19,7 +19,7 @@ class GcnConv(nn.Module):
         self.bias = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, x: Input, block: Block, dropout: Dropout) -> Tensor:
-        return aggregate_projected(block.looped, block.gcn_weights, x, self.lin.weight).add_(self.bias)
+        return aggregate_projected(block.looped, block.gcn_weights, x, self.lin.weight, bias=self.bias)
 
 
 @models.register("gcn")

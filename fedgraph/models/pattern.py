@@ -25,7 +25,9 @@ def tensor(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 def array(x: Tensor) -> np.ndarray:
-    return x.detach().contiguous().numpy()
+    # Each operation of torch lets go of the GIL, and a simulated client then waits to get it back.
+    x = x.detach() if x.requires_grad and torch.is_grad_enabled() else x
+    return (x if x.is_contiguous() else x.contiguous()).numpy()
 
 
 def on_kernels(x: Tensor) -> bool:

@@ -20,8 +20,8 @@ class SageConv(nn.Module):
         if weights is None and isinstance(x, Tensor) and aggregates_first(block.pattern, x, self.lin_l.weight):
             means, own = mean_and_head(block.pattern, x)
             return project(own, self.lin_r.weight, onto=project(means, self.lin_l.weight)).add_(self.lin_l.bias)
-        neighbours = aggregate_projected(block.pattern, weights, x, self.lin_l.weight, mean=weights is None)
-        return project(head(x, block.targets), self.lin_r.weight, onto=neighbours).add_(self.lin_l.bias)
+        neighbours = aggregate_projected(block.pattern, weights, x, self.lin_l.weight, weights is None, self.lin_l.bias)
+        return project(head(x, block.targets), self.lin_r.weight, onto=neighbours)
 
 
 @models.register("sage")

@@ -1,20 +1,17 @@
 """A layer's input, which may be dense or sparse rows, and its products with weights and with edges."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from fedgraph.graph.columns import Column, SparseRows
-from fedgraph.models.contraction import product
-from fedgraph.models.pattern import LARGE, Pattern, fresh, on_kernels, tensor
-
-__all__ = [
-    *("Input", "Pattern", "SparseInput", "aggregate_projected", "as_input"),
-    *("head", "product", "project", "softmax", "tensor"),
-]
+from fedgraph.kernels.spmm import transposed
+from fedgraph.models.contraction import check_rows, multiply_array, product
+from fedgraph.models.pattern import LARGE, Pattern, array, fresh, on_kernels, tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,15 +55,60 @@ class _Linear(torch.autograd.Function):
         return _Linear.apply(grad, weight.T) if for_x else None, grad.T @ x if for_weight else None
 
 
+class _Factor(NamedTuple):
+    pattern: Pattern
+    values: Tensor | None
+    mean: bool
+
+
+class _SparseLinear(torch.autograd.Function):
+    """Sparse matrices, the last first, times `weight.T`. On a small graph a call costs more than its arithmetic."""
+
+    @staticmethod
+    def forward(ctx: Any, factors: tuple[_Factor, ...], weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.factors, rows = factors, transposed(array(weight))
+        for factor in reversed(factors):
+            rows = multiply_array(*factor, rows, False)
+        if bias is not None:
+            rows += array(bias)
+        return torch.from_numpy(rows)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor | None]:
+        for_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
+        rows = array(grad)
+        for factor in ctx.factors:
+            rows = multiply_array(*factor, rows, True)
+        return None, torch.from_numpy(transposed(rows)), for_bias
+
+
+def _sparse_linear(factors: tuple[_Factor, ...], weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    given = [factor.values for factor in factors if factor.values is not None]
+    fitting = [factor.pattern.width for factor in factors] == [
+        *(len(of.pattern) for of in factors[1:]),
+        weight.shape[1],
+    ]
+    if fitting and on_kernels(weight) and all(of.dtype == weight.dtype and not of.requires_grad for of in given):
+        for factor in factors:
+            if factor.values is not None:
+                check_rows(factor.pattern, factor.values, "edge")
+        return _SparseLinear.apply(factors, weight, bias)
+    rows = weight.T
+    for pattern, values, mean in reversed(factors):
+        rows = product(pattern, values, rows, mean)
+    return rows if bias is None else rows + bias
+
+
 def project(x: Input, weight: Tensor, onto: Tensor | None = None) -> Tensor:
     """x @ weight.T. It is added in place to `onto`, which must be a result that no gradient needs."""
     if isinstance(x, SparseInput):
-        projected = product(x.pattern, x.values, weight.T)
+        projected = _sparse_linear((_Factor(x.pattern, x.values, False),), weight)
         return projected if onto is None else onto.add_(projected)
     if onto is not None:
         return onto.addmm_(x, weight.T)
     large = x.shape[0] * max(weight.shape) >= LARGE and x.dim() == 2 and on_kernels(x)
-    return _Linear.apply(x, weight) if large else x @ weight.T
+    return _Linear.apply(x, weight) if large else torch.nn.functional.linear(x, weight)
 
 
 def aggregates_first(pattern: Pattern, x: Input, weight: Tensor) -> bool:
@@ -77,9 +119,13 @@ def aggregates_first(pattern: Pattern, x: Input, weight: Tensor) -> bool:
 
 
 def aggregate_projected(
-    pattern: Pattern, values: Tensor | None, x: Input, weight: Tensor, mean: bool = False
+    pattern: Pattern, values: Tensor | None, x: Input, weight: Tensor, mean: bool = False, bias: Tensor | None = None
 ) -> Tensor:
-    """`product(pattern, values, x, mean) @ weight.T`, in whichever order takes fewer operations."""
-    if isinstance(x, Tensor) and aggregates_first(pattern, x, weight):
-        return project(product(pattern, values, x, mean), weight)
-    return product(pattern, values, project(x, weight), mean)
+    """`product(pattern, values, x, mean) @ weight.T + bias`, in whichever order takes fewer operations."""
+    if isinstance(x, SparseInput):
+        return _sparse_linear((_Factor(pattern, values, mean), _Factor(x.pattern, x.values, False)), weight, bias)
+    if aggregates_first(pattern, x, weight):
+        out = project(product(pattern, values, x, mean), weight)
+    else:
+        out = product(pattern, values, project(x, weight), mean)
+    return out if bias is None else out.add_(bias)

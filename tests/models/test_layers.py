@@ -3,13 +3,16 @@ import pytest
 import torch
 from torch_geometric.nn import SAGEConv
 
+from fedgraph.graph.columns import SparseRows
 from fedgraph.kernels import memory
 from fedgraph.kernels.segments import segment_ids
 from fedgraph.models.block import Block
 from fedgraph.models.dropout import Dropout
 from fedgraph.models.flops import count_flops
+from fedgraph.models.gcn import GcnConv
 from fedgraph.models.precision import Bfloat16Products
 from fedgraph.models.sage import SageConv
+from fedgraph.models.sparse import as_input
 from fedgraph.sampling.batch import SampledEdges
 
 INDPTR, SOURCES = np.array([0, 4, 4, 9]), np.array([5, 1, 7, 7, 0, 2, 3, 6, 4])
@@ -63,3 +66,14 @@ def test_a_block_of_memory_is_used_again_only_when_no_view_is_left(monkeypatch):
     del view
     third = memory.room((39, 10), np.float32, zeroed=True)
     assert third.ctypes.data == address and not third.any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_sparse_features_give_what_dense_ones_do(dtype):
+    features = np.random.default_rng(0).standard_normal((8, 37), np.float32).clip(min=0)
+    block = Block(SampledEdges(INDPTR, SOURCES), np.arange(8), np.arange(4, 12), torch.device("cpu"))
+    inputs = as_input(SparseRows.from_dense(features), block.device), torch.from_numpy(features).to(dtype)
+    for conv in (SageConv(37, 19).to(dtype), GcnConv(37, 19).to(dtype)):
+        outputs = [conv(x, block, Dropout(0, 0)) for x in inputs]
+        torch.testing.assert_close(*outputs)
+        torch.testing.assert_close(*(torch.autograd.grad(out.sin().sum(), [*conv.parameters()]) for out in outputs))
