@@ -2,7 +2,7 @@
 
     python -m benchmarks.scale [--size 0.1] [--partition metis] [CLIENT SETTING ...]
 
-Prints a column of the table in docs/performance.md. The whole size needs 16 GB of memory and 15 GB of disk.
+Prints the figures for the table in docs/performance.md. The whole size needs 16 GB of memory and 15 GB of disk.
 """
 
 import argparse

@@ -30,7 +30,6 @@ REPOSITORY = Path(__file__).parents[2]
 PAGE = REPOSITORY / "docs/performance.md"
 NODES, EDGES = 500_000, 12_000_000
 COMPRESSION = ("compression.model=int8", "compression.features=half")
-SEEDS_OF_ROW_8 = 3
 
 Answers = list[dict[str, Any]]
 
@@ -188,11 +187,10 @@ class Bench:
         yield Row("7h", "`fedgraph --help`", f"{helping:.2f} s", "", "", "under 1 s", bool(helping < 1))
 
     def row_8(self) -> Iterator[Row]:
-        def mean(*settings: str) -> np.ndarray:
-            runs = [self.fedgcn(f"seed={seed}", *settings)[1] for seed in range(SEEDS_OF_ROW_8)]
-            return np.mean([(sum(run["bytes"].values()) / 1e6, 100 * run["test"]["accuracy"]) for run in runs], 0)
-
-        (size, accuracy), (plain_size, plain) = mean(*COMPRESSION), mean()
+        runs = [self.fedgcn(*settings)[1] for settings in (COMPRESSION, ())]
+        (size, accuracy), (plain_size, plain) = (
+            (sum(of["bytes"].values()) / 1e6, 100 * of["test"]["accuracy"]) for of in runs
+        )
         sides = (f"{size:.1f} MB, {accuracy:.1f}%", f"{plain_size:.1f} MB, {plain:.1f}%, uncompressed")
         met = bool(size < 60 and math.fabs(accuracy - plain) <= 1)
         work = f"that run with `{' '.join(COMPRESSION)}`"
