@@ -69,17 +69,20 @@ class Comparison:
         ]
         return mean(gains), deviation(gains)
 
+    def gain_text(self, client: str | None = None, over: str = LOCAL) -> str:
+        return with_spread(*self.gain(client, over), "+", like=self.score(FEDERATED)[0])
+
     def overall(self) -> list[list[str]]:
         rows = [["arm", self.metric, "federated gains", "seconds", "models sent", "exchanged"]]
         for name, arm in self.arms.items():
-            gain = "" if name == FEDERATED else with_spread(*self.gain(over=name), "+")
+            gain = "" if name == FEDERATED else self.gain_text(over=name)
             sent = [megabytes(arm["bytes"][kind]) for kind in ("model", "exchange")]
             rows.append([TITLES[name], with_spread(*self.score(name)), gain, f"{arm['seconds']:.1f}", *sent])
         return rows
 
     def by_client(self) -> list[list[str]]:
         return [["client", *map(TITLES.__getitem__, self.arms), "gain over alone"]] + [
-            [name, *(with_spread(*self.score(arm, name)) for arm in self.arms), with_spread(*self.gain(name), "+")]
+            [name, *(with_spread(*self.score(arm, name)) for arm in self.arms), self.gain_text(name)]
             for name in self.clients
         ]
 
@@ -131,7 +134,7 @@ class Comparison:
             "ticks": [(across(value), f"{value:.6g}") for value in axis],
             "arms": list(zip(map(_COLOURS.get, self.arms), self.overall()[1:], sent, marks(None), strict=True)),
             "heading": "By client" if len(clients) == len(sizes) else f"The {len(clients)} largest clients",
-            "clients": [(name, marks(name), with_spread(*self.gain(name), "+")) for name in clients],
+            "clients": [(name, marks(name), self.gain_text(name)) for name in clients],
         }
 
     def write(self, folder: Path) -> None:

@@ -46,8 +46,9 @@ def over_seeds(summaries: dict[int, dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def with_spread(value: float | None, spread: float | None, sign: str = "") -> str:
+def with_spread(value: float | None, spread: float | None, sign: str = "", like: float | None = None) -> str:
+    """Errors are in the user's units, and may be tiny. A difference is written as the score that it is `like`."""
     if value is None:
         return "\N{EN DASH}"
-    digits = 3 if abs(value) < 100 else 0
-    return f"{value:{sign}.{digits}f}" + ("" if spread is None else f" \N{PLUS-MINUS SIGN} {spread:.{digits}f}")
+    form = ".2e" if 0 < abs(value if like is None else like) < 0.01 else ".3f" if abs(value) < 100 else ".0f"
+    return f"{value:{sign}{form}}" + ("" if spread is None else f" \N{PLUS-MINUS SIGN} {spread:{form}}")

@@ -15,7 +15,8 @@ _LATEX = {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
-    "[": "{[}",
+    "[": "{[}",  # at the start of a row, these two would be read as a part of the line break before it
+    "*": "{*}",
     "\N{PLUS-MINUS SIGN}": r"$\pm$",
     "\N{EN DASH}": "--",
     **{character: "\\" + character for character in "&%$#_{}"},
@@ -23,7 +24,7 @@ _LATEX = {
 
 
 def markdown_text(text: str) -> str:
-    return re.sub(r"[\\|<>\[\]*`&]|\b_|_\b", r"\\\g<0>", " ".join(text.split()))
+    return re.sub(r"[\\|<>\[\]*`&~$]|\b_|_\b", r"\\\g<0>", " ".join(text.split()))
 
 
 def as_markdown(rows: Rows) -> str:
