@@ -24,7 +24,8 @@ def trials(
 ) -> list[dict[str, str]]:
     """Up to `budget` distinct settings, from Halton's sequence. The first has the values as they stand.
 
-    `around` are numbers to vary on a logarithmic scale, and `among` lists of values, the first of which stands.
+    `around` are numbers to vary on a logarithmic scale, and whole ones stay whole. `among` are lists of values, the
+    first of which stands.
     """
     bases = _primes(len(around) + len(among))
     budget = budget if around else min(budget, prod(len(set(values)) for values in among.values()))
@@ -33,7 +34,8 @@ def trials(
         trial = {}
         for (key, value), base in zip(around.items(), bases, strict=False):
             place = (_halton(index + 1, base) - 1 / base + 0.5) % 1
-            trial[key] = repr(float(f"{value * reach ** (2 * place - 1):.2g}") if index else value)
+            drawn = float(f"{value * reach ** (2 * place - 1):.2g}") if index else value
+            trial[key] = repr(max(1, round(drawn)) if isinstance(value, int) else drawn)
         for (key, values), base in zip(among.items(), bases[len(around) :], strict=True):
             trial[key] = values[int(_halton(index, base) * len(values) + 1e-9)]
         found += [trial] * (trial not in found)

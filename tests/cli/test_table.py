@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from fedgraph.cli.tuning import trials
+from fedgraph.report.spread import with_spread
 from fedgraph.report.text_tables import as_csv, as_latex, as_markdown
 from tests.processes import summary_of
 
@@ -51,11 +52,30 @@ def test_a_table_is_tuned_on_validation_data_and_a_rerun_only_adds_to_it(command
 
 @pytest.mark.parametrize(
     ("override", "message"),
-    [("methods=[fedavgg]", "Did you mean fedavg"), ("model.hiden=3", "model.hiden"), ("seed=1", "It has seeds=")],
+    [
+        ("methods=[fedavgg]", "Did you mean fedavg"),
+        ("model.hiden=3", "model.hiden"),
+        ("seed=1", "It has seeds="),
+        ("tuned=[optimizer.lrr]", "Did you mean optimizer.lr"),
+    ],
 )
 def test_a_mistake_stops_the_table_before_any_run(command, override, message):
     assert message in command("table", "methods=[fedavg]", "datasets=[demo]", "out=t", override, status=2)
     assert not Path("t").exists()
+
+
+def test_a_trial_out_of_range_is_spent_and_whole_numbers_stay_whole(command):
+    tuning = ("methods=[fedavg]", "tuned=[model.dropout,model.hidden]", "trials=3", "seeds=1", "rounds=1")
+    command(*TABLE, *tuning)
+    (cell,) = json.loads(Path("t/table.json").read_text())["cells"]
+    assert [trial["error"] is None for trial in cell["trials"]] == [True, True, False]
+    assert all(trial["settings"]["model.hidden"].isdigit() for trial in cell["trials"])
+
+
+def test_a_tiny_error_keeps_its_digits():
+    assert with_spread(2.5e-6, 1e-7) == "2.50e-06 ± 1.00e-07"
+    assert with_spread(1e-7, None, "+", like=2.5e-6) == "+1.00e-07"
+    assert with_spread(1e-17, None, "+", like=0.8) == "+0.000"
 
 
 def test_every_space_gets_the_same_number_of_distinct_trials():
@@ -71,3 +91,4 @@ def test_names_stay_text():
     assert as_csv(rows).startswith("'=1+1,")
     assert r"a\|b" in as_markdown(rows) and r"\<b\>" in as_markdown(rows)
     assert r"50\% \textbackslash{}input" in as_latex(rows)
+    assert "\n{*}ours" in as_latex([["a"], ["*ours"]]) and r"\$x\$ \~" in as_markdown([["$x$ ~"]])

@@ -20,7 +20,7 @@ from fedgraph.files import folder_name
 from fedgraph.graph.partition import Partition
 from fedgraph.report.paper import Cell, write_table
 from fedgraph.report.spread import with_spread
-from fedgraph.settings import Count, Settings, pick
+from fedgraph.settings import Count, Settings, pick, suggest
 from fedgraph.training.objectives import is_better
 
 log = logging.getLogger(__name__)
@@ -111,16 +111,28 @@ def _is_positive(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and value > 0
 
 
+def _check_tuned(tuned: tuple[str, ...], configs: list[dict[str, Any]]) -> None:
+    known = {key for config in configs for key, value in flatten(config).items() if _is_positive(value)}
+    if stray := next((key for key in tuned if key not in known), None):
+        raise InputError(
+            f"tuned lists {stray}, which no cell has as a number above 0.{suggest(stray, sorted(known))} "
+            "Leave it out, and give any other values to tune among as key=a,b."
+        )
+
+
 def _tune(cell: Cell, trials: list[tuple[dict[str, str], Job]], seed: int, runs: _Runs) -> Job:
-    """A trial that fails is spent. The cell fails only if all do."""
+    """A trial that fails is spent. The cell fails if all do, or if its settings are refused as they stand."""
     best: tuple[float, Job] | None = None
     for settings, job in trials:
         trial: dict[str, Any] = {"settings": settings, "val": None, "error": None}
         cell.trials.append(trial)
         try:
             summary = runs.summary(job, seed)
-        except RunError as error:
+        except FedgraphError as error:
+            if isinstance(error, InputError) and len(cell.trials) == 1:
+                raise
             trial["error"] = str(error)
+            log.info("  The trial %s failed: %s", " ".join(map("=".join, settings.items())), error)
             continue
         trial["val"] = score = summary["val"].get(summary["metric"])
         if score is None and len(trials) > 1:
@@ -142,6 +154,8 @@ def run(job: Job) -> None:
         for method, of_method in _entries(table.methods, "strategy").items()
         for dataset, of_data in _entries(table.datasets, "data").items()
     ]
+    if job.mentions("tuned"):
+        _check_tuned(table.tuned, [trials[0][1].config for _, trials in cells])
     runs = _Runs(out / "runs")
     with claimed(out):
         for cell, trials in cells:
