@@ -44,9 +44,9 @@ def per_hop(fanout: Any, hops: int, setting: str) -> Any:
 
 
 def edge_types_named(schema: Schema, name: Any) -> list[EdgeType]:
-    """`name` is a triple, a relation, or `source__relation__target`."""
+    """`name` is a triple, a relation, or `source/relation/target`. PyG's `__` also joins the three."""
     types = list(schema.edge_columns)
-    if found := [one for one in types if name in (one, one.relation, "__".join(one))]:
+    if found := [one for one in types if name in (one, one.relation, "/".join(one), "__".join(one))]:
         return found
     relations = sorted({one.relation for one in types})
     raise InputError(
