@@ -4,7 +4,7 @@ defaults:
   - model: null
   - exchange: null
   - partition: null
-  - task: null
+  - task: node
   - data: tables
 
 name: ???           # this owner's name, as the other owners' edges spell it

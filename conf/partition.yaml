@@ -7,7 +7,7 @@ defaults:
   - strategy: null
   - exchange: null
   - partition: metis
-  - task: null
+  - task: node
   - data: demo
   - experiment: null
 

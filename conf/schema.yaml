@@ -3,7 +3,7 @@ defaults:
   - model: null
   - exchange: null
   - partition: null
-  - task: null
+  - task: node
   - data: tables
   - _self_
 

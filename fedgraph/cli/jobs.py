@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 _MISSING = "???"
 _PASSES_ON = {"table": "simulate"}  # a command, and the one whose settings it takes beside its own
+_READERS = ("partition", "import", "schema")  # task= tells them how to read the data, and they train nothing
 _hydra = threading.Lock()  # Hydra's state is global
 
 
@@ -126,6 +127,8 @@ def expand(
             raise InputError(
                 f"Unknown setting {override.key_or_group} for `fedgraph {command}`.{hint} --help lists them."
             )
+        if command in _READERS and override.key_or_group.startswith("task."):
+            raise InputError(f"{override.key_or_group} is for a run. Give it to `fedgraph simulate` or the server.")
     sources = next((one.value() for one in reversed(parsed) if one.key_or_group == "plugins"), None) or []
     if "plugins" in known:
         load_plugins(map(str, sources if isinstance(sources, list) else [sources]))
