@@ -5,6 +5,6 @@ positive: null      # which of two classes to look for; null is the second, unle
 alert_budget: null  # a share of the examples, or a number of them; null is 0.01 for two classes
 window: null        # [first, last], as dates or the data's own numbers: only these edges count
 embedding:          # learnable rows, which stay with their nodes' owners
-  width: 0         # 0 is none
+  width: 0          # 0 is none
   types: null       # node types; null is those without features
   lr: 0.05

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 _MASKS = ("train_mask", "val_mask", "valid_mask", "test_mask")
 _EDGE_NAMES = ("edge_index", "edge_attr", "edge_weight", "edge_time", "edge_label", "edge_label_index")
 _RESERVED = {FEATURES, LABEL, SPLIT, TIME, *_MASKS, *_EDGE_NAMES}
+_LARGE = 1000
 
 Store = dict[str, Any]
 
@@ -122,6 +123,10 @@ def _edges(store: Store, where: str) -> Edges:
     if "edge_attr" in store:
         features = _features(store["edge_attr"], f"{where}.edge_attr", count)
         columns[FEATURES] = features.dense() if isinstance(features, SparseRows) else features
+        if (largest := np.abs(np.asarray(columns[FEATURES])).max(initial=0)) > _LARGE:
+            log.warning(
+                "%s.edge_attr reaches %g, and is used as it is. Standardised, it trains better.", where, largest
+            )
     if name := next((name for name in ("edge_time", "time") if name in store), None):
         columns[TIME] = _vector(store[name], f"{where}.{name}", count)
     if "edge_weight" in store:

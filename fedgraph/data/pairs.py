@@ -44,10 +44,11 @@ def read_pairs(file: str, known: dict[str, Any]) -> PairList:
     how: Any = SimpleNamespace(**{key: known.get(key) for key in ("encoding", "decimal", "dates")})
     table = read_table(file, "pairs", how, Hints("pairs: ", None, None, likely, lambda _: False))
     found = {role: table.guess(of_role) for role, of_role in names.items()}
-    if not (found["source"] and found["target"]):
-        if len(table.names) not in ((2, 3) if table.headerless else (2,)):
+    if ends := [role for role in ("source", "target") if not found[role]]:
+        left = [name for name in table.names if name not in found.values()]
+        if len(left) not in ((2, 3) if table.headerless else (len(ends),)):
             raise InputError(f"{table.path} needs the columns source and target, and it has {some(table.names)}.")
-        found |= zip(_NAMES, table.names, strict=False)
+        found |= zip([*ends, "time"], left, strict=False)
     if not len(table):
         raise InputError(f"{table.path} holds no pairs.")
     text: dict[str, Any] = {

@@ -41,7 +41,7 @@ class Reading:
             name: columns[FEATURES].shape[0] if FEATURES in columns else 0
             for name, columns in schema.edge_columns.items()
         }
-        return Widths(nodes, edges, self.embedded, self.timed)
+        return Widths(nodes, edges, self.embedded, self.timed, schema.structural)
 
     def network(self, model: Model, schema: Schema, seed: int) -> Network:
         if self._is_plain(model, schema):

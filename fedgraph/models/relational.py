@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedgraph.data.relations import structural_inputs
+from fedgraph.errors import InputError
 from fedgraph.exchange.calls import NodeRefs
 from fedgraph.graph.schema import FEATURES, TIME, EdgeType
 from fedgraph.kernels.segments import offsets
@@ -153,6 +155,11 @@ class RelationalModule(nn.Module):
         widths, lone = self.widths, isinstance(x, Tensor)
         x, embeddings = (_by_type(one, widths.nodes) for one in (x, embeddings))
         edge_index, edge_attr, ages = (_by_type(one, widths.edges) for one in (edge_index, edge_attr, ages))
+        if lacking := [name for name in widths.embedded if name not in embeddings]:
+            raise InputError(
+                f"This model reads learnable rows for the type {lacking[0]}, which stay with the nodes' owners. "
+                "Score with fedgraph predict, or pass rows as embeddings=."
+            )
         relations = {}
         for name in widths.edges:
             stored, (sources, targets) = name, edge_index[name if name in edge_index else name.reverse()].cpu().numpy()
@@ -160,6 +167,10 @@ class RelationalModule(nn.Module):
                 stored, sources, targets = name.reverse(), targets, sources
             order, degrees = targets.argsort(kind="stable"), np.bincount(targets, minlength=len(x[name.target]))
             device = x[name.target].device
+            if widths.edges[name] and stored not in edge_attr:
+                raise InputError(
+                    f"This model reads the features of the edges {tuple(stored)}. Pass them as edge_attr=."
+                )
             parts = [edge_attr[stored].reshape(len(order), -1)] if widths.edges[name] else []
             if widths.timed:
                 known = age_features(ages[stored].cpu().numpy() if stored in ages else np.full(len(order), np.nan))
@@ -168,6 +179,11 @@ class RelationalModule(nn.Module):
             relations[name] = Relation(pattern, degrees, torch.cat(parts, 1)[order].float() if parts else None)
         block = TypedBlock(relations, {name: np.arange(len(rows)) for name, rows in x.items()})
         features: Rows = {name: x[name].float() for name, width in widths.nodes.items() if width}
+        for name in features.keys() & {name for name in widths.structural if not x[name].shape[1]}:
+            degrees = sum(
+                (one.degrees for into, one in relations.items() if into.target == name), np.zeros(len(x[name]))
+            )
+            features[name] = tensor(structural_inputs(degrees, timed=widths.nodes[name] == 1), x[name].device)
         rows = self.first_rows(features, embeddings, {name: len(of_type) for name, of_type in x.items()})
         for index in range(len(self.layers)):
             rows = self.layer(index, rows, block, int(torch.randint(2**62, ())) if self.training else 0)

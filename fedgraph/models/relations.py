@@ -20,12 +20,13 @@ _AGE_STEPS = np.arange(-4, 21, 1.5, dtype=np.float32)
 
 
 class Widths(NamedTuple):
-    """Of each type's features and learnable rows. 0 stands for none."""
+    """Of each type's features and learnable rows. 0 stands for none. `structural` is the schema's."""
 
     nodes: dict[str, int]
     edges: dict[EdgeType, int]
     embedded: dict[str, int]
     timed: bool
+    structural: tuple[str, ...] = ()
 
     def of_edges(self, edge_type: EdgeType) -> int:
         return self.edges[edge_type] + self.timed * len(_AGE_STEPS)

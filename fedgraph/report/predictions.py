@@ -39,16 +39,30 @@ def _frame(part: Predictions, order: int) -> "pl.DataFrame":
         columns["incomplete"] = part.incomplete
     if part.embeddings is not None:
         columns |= {f"embedding_{i}": values for i, values in enumerate(part.embeddings.T)}
+    if part.spare is not None:
+        columns |= {"_key": part.keys, "_spare": part.spare}
     return pl.DataFrame(columns, nan_to_null=True).with_columns(_part=pl.lit(order), _row=part.rows.astype(np.int64))
+
+
+def _each_edge_once(table: "pl.DataFrame") -> "pl.DataFrame":
+    """An edge that an owner only heard of may have no id there. If the ids are numbers, they give the order."""
+    import polars as pl
+
+    if table["_part"].n_unique() > 1:
+        first = pl.col("_part") == pl.col("_part").first().over("_key")
+        table = table.filter(pl.col("id").cast(pl.String) != "").sort("_spare", "_part").filter(first)
+    numbers = table["id"].cast(pl.Int64, strict=False)
+    return (table if numbers.has_nulls() else table.with_columns(_row=numbers)).drop("_key", "_spare")
 
 
 def write_predictions(path: Path, parts: Sequence[Predictions]) -> int:
     """Rows keep the order of the input. There is an `owner` column if ids repeat. Returns the rows written."""
     import polars as pl
 
-    table = pl.concat(
-        _frame(part, order) for order, part in enumerate([one for one in parts if len(one.rows)] or parts[:1])
-    )
+    filled = [one for one in parts if len(one.rows)] or parts[:1]
+    table = pl.concat([_frame(part, order) for order, part in enumerate(filled)], how="vertical_relaxed")
+    if "_spare" in table.columns:
+        table = _each_edge_once(table)
     table = table.sort(["_row"] if table["_row"].is_unique().all() else ["_part", "_row"]).drop("_part", "_row")
     if "id" in table.columns and table["id"].is_unique().all():
         table = table.drop("owner")

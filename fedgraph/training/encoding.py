@@ -40,17 +40,21 @@ class _Chunk(NamedTuple):
 
 
 class Encoding:
-    """Seeds that are later than every event all get the time of the last one, and so share one subgraph.
+    """Seeds of infinite time get that of the last event. With `capped` so do all later ones, and share a subgraph.
 
     The chunks that fit into `eval.chunk_mb` together are kept for the next run.
     """
 
-    def __init__(self, bench: "SampledBench", node_type: str, seeds: Seeds, asker: "Asker | None" = None) -> None:
+    def __init__(
+        self, bench: "SampledBench", node_type: str, seeds: Seeds, asker: "Asker | None" = None, capped: bool = False
+    ) -> None:
         self._bench, self._type, self._asker = bench, node_type, asker or bench.asker
         self._budget = bench.run.eval.chunk_mb * 2**20
         self._kept: list[_Chunk] = []
         self._kept_bytes = 0.0
-        times = seeds.times if seeds.times is None else np.fmin(seeds.times, horizon(self._asker.caller))
+        times = seeds.times
+        if times is not None and (late := ~np.isfinite(times) | capped).any():
+            times = np.where(late, np.fmin(times, horizon(self._asker.caller)), times)
         numbers, firsts = KeyTable().add(seeds.keys if times is None else combine(seeds.keys, times.view(np.int64)))
         order = np.arange(len(firsts)) if times is None else np.argsort(times[firsts], kind="stable")
         self.places, rows = np.argsort(order)[numbers], firsts[order]

@@ -1,6 +1,8 @@
 import numpy as np
 import polars as pl
 import pytest
+import torch
+from torch_geometric.data import Data
 
 import fedgraph
 
@@ -31,3 +33,27 @@ def test_the_amounts_and_directions_of_cut_edges_are_learned(tmp_path, transfers
     both = pl.read_csv(tmp_path / "transfers.csv").join(pl.read_csv(tmp_path / "p.csv"), left_on="tx", right_on="id")
     assert len(both) == 3000 and (both["from"] == both["source"]).all()
     assert (both["odd"] == both["prediction"]).mean() > 0.85
+
+
+def test_each_edge_of_the_window_is_predicted_once_and_in_order(tmp_path):
+    torch.manual_seed(0)
+    data = Data(
+        edge_index=torch.randint(20, (2, 90)), edge_label=torch.arange(90) % 2, time=torch.arange(90), num_nodes=20
+    )
+    settings = ("task=edge", "partition=random", "exchange=none", "task.window=[10,null]", "rounds=1")
+    fedgraph.simulate(data, *settings, out=tmp_path / "run", quiet=True)
+    for window, first in ((None, 10), ([None, None], 0)):
+        fedgraph.predict(data, run=tmp_path / "run", window=window, out=tmp_path / "p.csv", quiet=True)
+        assert pl.read_csv(tmp_path / "p.csv")["id"].to_list() == list(range(first, 90))
+
+
+def test_the_loaded_model_scores_edges_between_nodes_without_features(tmp_path):
+    torch.manual_seed(0)
+    index, amounts = torch.randint(20, (2, 90)), torch.randn(90, 2)
+    data = Data(edge_index=index, edge_attr=amounts, edge_label=torch.arange(90) % 2, num_nodes=20)
+    fedgraph.simulate(data, "task=edge", "partition=random", "rounds=1", out=tmp_path / "run", quiet=True)
+    fedgraph.predict(data, run=tmp_path / "run", out=tmp_path / "p.csv", quiet=True)
+    outputs = fedgraph.load_model(tmp_path / "run")(torch.empty(20, 0), index, index, amounts, edge_attr=amounts)
+    assert pl.read_csv(tmp_path / "p.csv")["probability_1"].to_list() == pytest.approx(
+        outputs.softmax(1)[:, 1].tolist(), abs=1e-5
+    )

@@ -2,11 +2,13 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
+from polars.testing import assert_frame_equal
 from sklearn.metrics import average_precision_score, roc_auc_score
 from torch_geometric.data import Data
 from torch_geometric.utils import to_undirected
 
 import fedgraph
+from fedgraph.errors import InputError
 from fedgraph.graph.schema import EDGE, NODE
 from fedgraph.graph.views import EdgeSplit, View
 from fedgraph.kernels.segments import segment_ids
@@ -97,7 +99,7 @@ def test_later_events_change_no_prediction(tmp_path, temporal):
         tmp_path / "pairs.csv"
     )
     scores = []
-    for number, table in enumerate((events, altered)):
+    for number, table in enumerate((events, altered, events.head(140))):
         table.write_csv(edges := tmp_path / f"{number}.csv")
         if not number:
             settings = ("data.time=time", "data.directed=true", "rounds=2", f"trainer.temporal={temporal}")
@@ -108,4 +110,51 @@ def test_later_events_change_no_prediction(tmp_path, temporal):
         )
         scores.append(pl.read_csv(out)["score"].to_list())
     assert scores[0][:3] == pytest.approx(scores[1][:3], abs=1e-6)
+    without = events.filter(~pl.col("time").is_between(140, 149))  # the last event before a seed is not the last of all
+    without.write_csv(edges)
+    fedgraph.predict(
+        None, f"data.edges={edges}", run=tmp_path / "run", pairs=tmp_path / "pairs.csv", out=out, quiet=True
+    )
+    assert pl.read_csv(out)["score"][1] == pytest.approx(scores[2][1], abs=1e-6)
     assert scores[0][3] != pytest.approx(scores[1][3], abs=1e-6)
+
+
+def test_partition_folders_score_each_pair_once_and_rank_all_nodes(tmp_path, command):
+    pl.DataFrame(communities(60, 70).edge_index.numpy(), ["source", "target"]).write_csv(tmp_path / "e.csv")
+    ends = pl.read_csv(tmp_path / "e.csv")["source"].unique().sort()
+    pl.DataFrame({"source": [999, *ends], "target": [1, *ends.reverse()]}).write_csv(tmp_path / "pairs.csv")
+    command("partition", "data=tables", "data.edges=e.csv", "task=link", "partition=random", "out=parts")
+    command("simulate", "data=partitions", "data.root=parts", "task=link", "rounds=1", "out=run")
+    for query in ("pairs=pairs.csv", "top=2"):
+        command("predict", "run=run", query, "out=split.csv")
+        command("predict", "run=run", query, "data.edges=e.csv", "out=whole.csv")
+        assert_frame_equal(pl.read_csv("split.csv"), pl.read_csv("whole.csv"), abs_tol=1e-5)
+
+
+def test_without_exchange_a_cut_link_ties_with_its_negatives(tmp_path):
+    data = Data(x=communities().x, edge_index=to_undirected(torch.stack([torch.arange(199), torch.arange(1, 200)])))
+    data.side = torch.arange(200) % 2
+    settings = ("task=link", "exchange=none", "partition=column", "partition.column=side", "rounds=0")
+    found = fedgraph.simulate(data, *settings, out=tmp_path, quiet=True)["test"]
+    assert (found["auc"], found["hits_at_1"]) == pytest.approx((0.5, 1 / 21))
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("task.amount=2", "about negatives"),
+        ("task.split=[0.5,0.2,0.3]", "data does not split"),
+        ("task.embedding.width=8", "task.embedding.types"),
+    ],
+)
+def test_a_setting_that_would_do_nothing_is_refused(tmp_path, setting, message):
+    data = communities(20, 40, 2)
+    data.edge_label = data.edge_index.sum(0) % 3
+    with pytest.raises(InputError, match=message):
+        fedgraph.simulate(data, *SMALL, setting, out=tmp_path, quiet=True)
+
+
+def test_a_relation_that_mirrors_the_links_is_refused(tmp_path, command):
+    (tmp_path / "e.csv").write_text("source,target,kind\n1,2,pays\n2,3,pays\n2,1,paid_by\n3,2,paid_by\n")
+    settings = ("data=tables", "data.edges=e.csv", "data.edge_type=kind", "data.directed=true", "task.edge_type=pays")
+    assert "from its other end" in command("simulate", "task=link", *settings, status=2)

@@ -1,9 +1,12 @@
 """From one set of tables to a whole graph."""
 
+import logging
 from collections.abc import Mapping
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
+from fedgraph.data.relations import mirror_rows
 from fedgraph.data.tables import Tables, listed
 from fedgraph.data.tables.drafting import ALL, draft
 from fedgraph.data.tables.encoding import encode
@@ -17,12 +20,25 @@ from fedgraph.data.tables.schema_file import load_schema
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import Text
 from fedgraph.graph.graph import Graph, Nodes
-from fedgraph.graph.schema import OWNER
+from fedgraph.graph.schema import OWNER, TIME
+
+log = logging.getLogger(__name__)
 
 
 def read_graph(options: Tables, seed: int) -> Graph:
     """The graph of `data=tables`. Its `encoding` holds the schema, scaling included."""
-    return _whole(options, given_schema(options), seed, scoring=False)
+    graph = _whole(options, given_schema(options), seed, scoring=False)
+    for one, other in combinations([name for name in graph.edges if not name.is_reverse], 2):
+        swapped = one[::2] == other[::-2] and len(graph.edges[one])
+        if swapped and mirror_rows(graph.edges[one], graph.edges[other], (TIME,)) is not None:
+            problem = (
+                f"The relation {other.relation} is {one.relation} from its other end, so it would give held-out links "
+                "away. Leave it out: messages pass both ways without it."
+            )
+            if options.task == "link":
+                raise InputError(problem)
+            log.warning("%s", problem)
+    return graph
 
 
 def encode_tables(options: Tables, encoding: Mapping[str, Any], seed: int = 0) -> Graph:

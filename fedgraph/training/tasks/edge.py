@@ -1,5 +1,6 @@
 """Labels of edges that exist, such as transfers."""
 
+import logging
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -7,10 +8,13 @@ import numpy as np
 import torch
 
 from fedgraph.data.preparation import labelled
+from fedgraph.data.relations import unordered_keys
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import Text, take
+from fedgraph.graph.keys import node_keys
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import EDGE_ID, FEATURES, LABEL, SPLIT, SPLITS, EdgeType, Schema, Target
+from fedgraph.kernels.hashing import combine
 from fedgraph.models import Network
 from fedgraph.models.pairs import LabelHead
 from fedgraph.models.relations import dense
@@ -22,6 +26,8 @@ from fedgraph.training.workbench import Site, Workbench
 
 if TYPE_CHECKING:
     from fedgraph.training.learning import Learning
+
+log = logging.getLogger(__name__)
 
 
 def edge_labels(stored: StoredEdges) -> np.ndarray:
@@ -77,6 +83,11 @@ class EdgeBench(PairBench):
         """One copy of each edge in the window that has an own end."""
         stored, view = self.stored, self.run.task.view(self.run, self.partition.schema)
         inside = stored.joined(lambda name: view.in_window(self.partition, name))
+        if outside := np.count_nonzero(~inside & stored.is_primary()):
+            log.warning(
+                "%s scores none of its %d edges outside task.window. To score them, give fedgraph predict a window=.",
+                *(self.partition.name, outside),
+            )
         return np.flatnonzero(inside & (stored.is_primary() | stored.is_cut()))
 
     def predict(self, objective: Objective, val: dict[str, Any], embed: bool, flag: bool) -> Predictions:
@@ -88,19 +99,19 @@ class EdgeBench(PairBench):
     def described(self, chosen: np.ndarray, scored: Scored, objective: Objective, val: dict[str, Any]) -> Predictions:
         partition, stored = self.partition, self.stored
         rows = stored.joined(lambda name: partition.edges[name].rows[: partition.own_edges(name)])[chosen]
-        ids = stored.column(EDGE_ID)
-        ends = {
-            name: take(partition.nodes[node_type].book.ids, local[chosen])
-            for name, node_type, local in (
-                ("source", self.relation.source, self.sources),
-                ("target", self.relation.target, self.targets),
-            )
-        }
+        ids = take(given, chosen) if isinstance(given := stored.column(EDGE_ID), Text) else rows
+        sources, targets = self.sources[chosen], self.targets[chosen]
+        near, far = (partition.nodes[name].book for name in (self.relation.source, self.relation.target))
+        ends = {"source": take(near.ids, sources), "target": take(far.ids, targets)}
+        spare = ~stored.is_primary()[chosen]
+        owners = np.array(owner_names(partition, self.relation.source, sources), object)
         return Predictions(
-            take(ids, chosen) if isinstance(ids, Text) else rows,
-            owner_names(partition, self.relation.source, self.sources[chosen]),
+            ids,
+            np.where(spare, partition.name, owners).tolist(),
             rows,
             {**objective.predictions(scored.outputs, val), **ends},
             scored.embeddings,
             scored.incomplete,
+            combine(unordered_keys(near.keys[sources], far.keys[targets]), node_keys("", ids)),
+            spare,
         )

@@ -10,7 +10,7 @@ from fedgraph.errors import InputError
 from fedgraph.exchange import FEATURES, NONE
 from fedgraph.exchange.calls import NodeRefs
 from fedgraph.graph.partition import Partition
-from fedgraph.graph.schema import SPLITS, EdgeType, Schema, Target
+from fedgraph.graph.schema import SPLIT, SPLITS, EdgeType, Schema, Target
 from fedgraph.graph.views import EdgeSplit, View
 from fedgraph.kernels.hashing import combine
 from fedgraph.kernels.relabel import KeyTable
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from fedgraph.training.learning import Learning
 
 _SHARES = (0.85, 0.05, 0.10)
+_RANKED, _HITS = 20, (1, 3, 10)
 _REDRAWS = 2
 
 
@@ -38,12 +39,13 @@ _REDRAWS = 2
 class LinkTask(PairTask):
     """Without labels, an example lies with its source's owner if it can, and a negative replaces the far end."""
 
-    edge_type: str | None
+    edge_type: str | tuple[str, str, str] | None
     negatives: Literal["auto", "binary", "triplet", "none"]
-    amount: Count
-    ranked: Count
-    hits: tuple[Count, ...]
-    split: Shares | str | None
+    amount: Count | None
+    ranked: Count | None
+    hits: tuple[Count, ...] | None
+    split: Shares | None
+    data_split: Shares | str | None = None
 
     def check_with(self, run: Any) -> None:
         super().check_with(run)
@@ -52,24 +54,26 @@ class LinkTask(PairTask):
                 f"task=link needs exchange=features or none, not {run.exchange.name}: "
                 "a negative is a node that no cut edge leads to."
             )
-        if self.hits and max(self.hits) > self.ranked:
-            raise InputError(f"task.hits={list(self.hits)} goes past task.ranked={self.ranked}. Raise task.ranked.")
+        if self.hits and max(self.hits) > (ranked := self.ranked or _RANKED):
+            raise InputError(f"task.hits={list(self.hits)} goes past task.ranked={ranked}. Raise task.ranked.")
+        if self.split and self.data_split and self.split != self.data_split:
+            raise InputError("task.split and data.split would both split the links. Give one of them.")
 
     def relation(self, schema: Schema) -> EdgeType:
-        named = {name.relation: name for name in schema.edge_columns if not name.is_reverse}
-        named |= {"/".join(name): name for name in schema.edge_columns if not name.is_reverse}
+        if schema.target is not None and schema.target.level == "graph":
+            raise InputError("task=link needs one large graph, and this data holds many small ones. Set task=graph.")
+        types = [name for name in schema.edge_columns if not name.is_reverse]
+        options = ", ".join(map("/".join, types)) or "none: the graph has no edges"
         if self.edge_type is not None:
-            if self.edge_type not in named:
-                hint = suggest(self.edge_type, list(named))
-                raise InputError(f"task.edge_type={self.edge_type} is unknown.{hint} Choose from {', '.join(named)}.")
-            if sum(name.relation == self.edge_type for name in schema.edge_columns) < 2:
-                return named[self.edge_type]
+            given = self.edge_type if isinstance(self.edge_type, str) else "/".join(self.edge_type)
+            if not (types := [name for name in types if given in (name.relation, "/".join(name), "__".join(name))]):
+                hint = suggest(given, [name.relation for name in schema.edge_columns if not name.is_reverse])
+                raise InputError(f"task.edge_type={given} is unknown.{hint} The types are {options}.")
         elif schema.target is not None and schema.target.edge_type is not None:
             return schema.target.edge_type
-        elif len(set(named.values())) == 1:
-            return next(iter(named.values()))
-        options = ", ".join(name for name in named if "/" in name) or "none: the graph has no edges"
-        raise InputError(f"Set task.edge_type to the type of link to predict. The types are {options}.")
+        if len(types) != 1:
+            raise InputError(f"Set task.edge_type to the type of link to predict. The types are {options}.")
+        return types[0]
 
     def is_labelled(self, schema: Schema) -> bool:
         """Whether the links' labels are learned, in place of their existence."""
@@ -79,8 +83,6 @@ class LinkTask(PairTask):
         return has_labels and self.negatives in ("auto", "none")
 
     def target(self, schema: Schema) -> Target:
-        if schema.target is not None and schema.target.level == "graph":
-            raise InputError("task=link needs one large graph, and this data holds many small ones. Set task=graph.")
         relation = self.relation(schema)
         if schema.target is not None and self.is_labelled(schema):
             return schema.target
@@ -93,7 +95,12 @@ class LinkTask(PairTask):
         return LinkHead(width, relation.reverse() in schema.edge_columns or relation.source != relation.target)
 
     def edge_split(self, run: "Learning", schema: Schema) -> EdgeSplit:
-        train, val, test = self.split if isinstance(self.split, tuple) else _SHARES
+        if self.split and not self.data_split and SPLIT in schema.edge_columns[self.relation(schema)]:
+            raise InputError(
+                "task.split is for links that the data does not split, and these have times, labels or a split of "
+                "their own. Give data.split where the data is read."
+            )
+        train, val, test = self.split or (self.data_split if isinstance(self.data_split, tuple) else _SHARES)
         return EdgeSplit(edge_type=self.relation(schema), shares=(train, val, test), seed=run.held_out_seed)
 
     def view(self, run: "Learning", schema: Schema) -> View:
@@ -121,17 +128,26 @@ class LinkTask(PairTask):
 
     def objective(self, schema: Schema, label_sums: tuple[float, ...]) -> Objective:
         if self.is_labelled(schema):
+            for setting in ("amount", "ranked", "hits"):
+                if getattr(self, setting) is not None:
+                    raise InputError(
+                        f"task.{setting} is about negatives, and this run learns the links' labels. Leave it out, "
+                        "or set task.negatives=binary."
+                    )
             return super().objective(schema, label_sums)
         for setting in ("class_weight", "positive", "alert_budget"):
             if getattr(self, setting) is not None:
                 raise InputError(f"task.{setting} needs labels, and these links have none. Leave it out.")
-        return Links(self.negatives == "triplet", self.hits)
+        usual = tuple(k for k in _HITS if k <= (self.ranked or _RANKED))
+        return Links(self.negatives == "triplet", usual if self.hits is None else tuple(dict.fromkeys(self.hits)))
 
     def workbench(self, run: "Learning", site: Site, network: Network) -> Workbench:
         return LinkBench(run, site, network)
 
 
 class LinkBench(PairBench):
+    hides = True
+
     def __init__(self, run: "Learning", site: Site, network: Network) -> None:
         super().__init__(run, site, network)
         assert isinstance(run.task, LinkTask)
@@ -149,19 +165,22 @@ class LinkBench(PairBench):
         return combine(pairs.sources.keys[:, 0], pairs.targets.keys[:, 0])
 
     def candidates(self, examples: np.ndarray, step: object) -> Candidates:
+        """A far end that is out of reach gets negatives that are too, or that alone would tell it from them."""
         pairs = super().candidates(examples, step)
         if self.repeatable:
             return pairs
-        far, drawn = getattr(pairs, self._far), self._negatives(pairs, self.keys(examples), step)
-        both = NodeRefs(*(np.concatenate(parts, axis=1) for parts in zip(far, drawn, strict=True)))
-        return replace(pairs, **{self._far: both})  # type: ignore[arg-type]
+        amount = (self._task.ranked or _RANKED) if step is None else (self._task.amount or 1)
+        far = NodeRefs(*(np.repeat(part, 1 + amount, axis=1) for part in getattr(pairs, self._far)))
+        if (reached := self.reaches(far.owners[:, 0])).any():
+            far.keys[reached, 1:], far.owners[reached, 1:] = self._negatives(examples[reached], amount, step)
+        return replace(pairs, **{self._far: far})  # type: ignore[arg-type]
 
-    def _negatives(self, pairs: Candidates, keys: np.ndarray, step: object) -> NodeRefs:
+    def _negatives(self, examples: np.ndarray, amount: int, step: object) -> NodeRefs:
         """A draw that is the near end itself is replaced. Without times, so is one that is linked to it.
 
         Training knows only the training links, and with times an earlier partner is a fair negative.
         """
-        amount, forward = self._task.ranked if step is None else self._task.amount, self._far == "targets"
+        pairs, keys, forward = super().candidates(examples, step), self.keys(examples), self._far == "targets"
         node_type = self.relation.target if forward else self.relation.source
         spare = 1 + (_REDRAWS if step is not None else 0)
         seed = self.run.held_out_seed if step is None else self.seed

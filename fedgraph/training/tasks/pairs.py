@@ -1,5 +1,6 @@
 """What `task=link` and `task=edge` share: examples that are edges, scored from the rows of their two ends."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -30,7 +31,10 @@ from fedgraph.training.workbench import HELD_OUT, Outcome, Prepared, Site
 if TYPE_CHECKING:
     from fedgraph.training.learning import Learning
 
+log = logging.getLogger(__name__)
+
 _SCORED_AT_ONCE = 1 << 15
+_MANY_SUBGRAPHS = 2000
 
 
 @dataclass(frozen=True)
@@ -112,6 +116,20 @@ class PairTask(SampledTask):
     def has_times(self, schema: Schema) -> bool:
         return TIME in schema.edge_columns[self.relation(schema)]
 
+    def open(self, run: "Learning", site: Site) -> None:
+        super().open(run, site)
+        deep = self.timing(run, site.partition.schema) and run.model.layers > 1 and run.trainer.steps is None
+        if (
+            deep
+            and not site.query.together
+            and (count := len(self.examples(run, site.partition, "train"))) > _MANY_SUBGRAPHS
+        ):
+            log.warning(
+                "%s samples %d timed subgraphs of %d hops a round, which is slow. For a quick run, set "
+                "model.layers=1 trainer.temporal=last trainer.fanout=20 trainer.steps=2.",
+                *(site.partition.name, count, run.model.layers),
+            )
+
     def _parts(self, run: "Learning", schema: Schema) -> tuple[Reading, LinkHead | LabelHead, tuple[str, str]]:
         relation, width = self.relation(schema), getattr(run.model, "hidden", 64)
         ends = (relation.source, relation.target)
@@ -129,9 +147,13 @@ class PairTask(SampledTask):
 
 
 class PairBench(SampledBench):
-    """`sources` and `targets` hold each stored edge's ends as local ids."""
+    """`sources` and `targets` hold each stored edge's ends as local ids.
+
+    `hides` says that held-out examples carry no message, so that they are scored as of the last edge that does.
+    """
 
     network: PairNetwork
+    hides = False
 
     def __init__(self, run: "Learning", site: Site, network: Network) -> None:
         assert isinstance(network, PairNetwork) and isinstance(run.task, PairTask)
@@ -146,6 +168,9 @@ class PairBench(SampledBench):
     def refs(self, node_type: str, rows: np.ndarray) -> NodeRefs:
         book = self.partition.nodes[node_type].book
         return NodeRefs(book.keys[rows][:, None], book.owners[rows][:, None])
+
+    def reaches(self, owners: np.ndarray) -> np.ndarray:
+        return (owners == self.partition.index) | (self.site.peers is not None)
 
     def candidates(self, examples: np.ndarray, step: object) -> Candidates:
         """`step` is None in an evaluation."""
@@ -166,7 +191,7 @@ class PairBench(SampledBench):
         parts: dict[str, list[Seeds]] = {}
         places, count = [], 0
         for node_type, refs in ((self.relation.source, pairs.sources), (self.relation.target, pairs.targets)):
-            known = refs.owners == self.partition.index if self.site.peers is None else np.ones(refs.keys.shape, bool)
+            known = self.reaches(refs.owners)
             rows = np.nonzero(known)[0]
             times = None if pairs.times is None else pairs.times[rows]
             parts.setdefault(node_type, []).append(Seeds(refs.keys[known], refs.owners[known], times, rows))
@@ -197,7 +222,7 @@ class PairBench(SampledBench):
     def evaluate(self) -> dict[str, Outcome]:
         if not len(self._evaluated):
             return {}
-        self._scoring = self._scoring or Scoring(self, self.candidates(self._evaluated, None))
+        self._scoring = self._scoring or Scoring(self, self.candidates(self._evaluated, None), capped=self.hides)
         outputs = self._scoring.run().outputs
         return {
             split: Outcome(outputs[np.searchsorted(self._evaluated, rows)], torch.from_numpy(self.labels[rows]))
@@ -217,10 +242,10 @@ class Scored(NamedTuple):
 class Scoring:
     """The network's outputs for fixed pairs, from the whole neighbourhood of their ends."""
 
-    def __init__(self, bench: PairBench, pairs: Candidates, asker: Asker | None = None) -> None:
+    def __init__(self, bench: PairBench, pairs: Candidates, asker: Asker | None = None, capped: bool = False) -> None:
         self._bench, self._features = bench, pairs.features
         seeds, places = bench.seeds(pairs)
-        self._encodings = [Encoding(bench, name, one, asker) for name, one in seeds.items() if len(one.keys)]
+        self._encodings = [Encoding(bench, name, one, asker, capped) for name, one in seeds.items() if len(one.keys)]
         starts = np.cumsum([0, *map(len, self._encodings)])
         rows = np.concatenate([*(at + one.places for at, one in zip(starts, self._encodings, strict=False)), [-1]])
         self._sources, self._targets = (rows[at] for at in places)

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_WIDTH = 32
+
 
 def _seconds(value: Any) -> Any:
     if not isinstance(value, str):
@@ -43,9 +45,13 @@ Moment = Annotated[float | None, BeforeValidator(_seconds)]
 class Learnable(Settings):
     """Rows of `width` numbers for the nodes of `types`, or by default for those without features."""
 
-    width: Natural = 0
+    width: Natural | None = 0
     types: tuple[str, ...] | None = None
     lr: Positive = 0.05
+
+    @property
+    def size(self) -> int:
+        return _WIDTH if self.width is None else self.width
 
 
 class SampledTask(Task):
@@ -55,9 +61,9 @@ class SampledTask(Task):
     def check_with(self, run: Any) -> None:
         if self.window and None not in self.window and self.window[0] > self.window[1]:  # type: ignore[operator]
             raise InputError("task.window ends before it begins. Give [first,last].")
-        if self.embedding.types and not self.embedding.width:
+        if self.embedding.types and not self.embedding.size:
             raise InputError("task.embedding.types needs a task.embedding.width above 0.")
-        if self.embedding.width and run.exchange.name not in (SHARING, NONE):
+        if self.embedding.size and run.exchange.name not in (SHARING, NONE):
             raise InputError(f"exchange={run.exchange.name} has no learnable embeddings. Set task.embedding.width=0.")
 
     def view(self, run: "Learning", schema: Schema) -> View:
@@ -78,16 +84,18 @@ class SampledTask(Task):
         if asked == "auto":
             return self.usual_timing(schema) if run.exchange.name in (SHARING, NONE) else None
         if asked != "none" and not self.has_times(schema):
+            of = "node" if self.name == "node" else "edge"
             raise InputError(
-                f"trainer.temporal={asked} needs a time for each example of task={self.name}. Set data.time."
+                f"trainer.temporal={asked} needs a time for each {of} that task={self.name} predicts. Name a column "
+                f"of the {of} table in data.time, or leave trainer.temporal out."
             )
         return None if asked == "none" else asked
 
     def reading(self, run: "Learning", schema: Schema, types: tuple[str, ...], outputs: int) -> Reading:
         timed = self.timing(run, schema) is not None
         view = self.view(run, schema)
-        sees_all = not timed and view.hidden is None and view.window == (None, None)
-        return Reading(types, outputs, timed, dict.fromkeys(self._embedded(schema), self.embedding.width), sees_all)
+        sees_all = not timed and view.hidden is None and self.window is None
+        return Reading(types, outputs, timed, dict.fromkeys(self._embedded(schema), self.embedding.size), sees_all)
 
     def _embedded(self, schema: Schema) -> list[str]:
         featureless = [name for name, of in schema.nodes.items() if FEATURES not in of or name in schema.structural]
@@ -95,12 +103,17 @@ class SampledTask(Task):
             if name not in schema.nodes:
                 hint = suggest(name, list(schema.nodes))
                 raise InputError(f"task.embedding.types names {name}.{hint} The types are {', '.join(schema.nodes)}.")
-        return list(self.embedding.types or featureless) if self.embedding.width else []
+        if self.embedding.width and not (self.embedding.types or featureless):
+            raise InputError(
+                "task.embedding.width is for nodes without features, and all of these have some. To give them "
+                f"embeddings too, set task.embedding.types=[{','.join(schema.nodes)}]."
+            )
+        return list(self.embedding.types or featureless) if self.embedding.size else []
 
     def embeddings(self, run: "Learning", site: Site) -> Embeddings | None:
         if not (types := self._embedded(site.partition.schema)):
             return None
-        return Embeddings(site, run.seed, types, self.embedding.width, self.embedding.lr)
+        return Embeddings(site, run.seed, types, self.embedding.size, self.embedding.lr)
 
     def open(self, run: "Learning", site: Site) -> None:
         """A run that starts from an earlier model takes that model's embeddings too."""
