@@ -16,6 +16,7 @@ out: predictions.csv  # or .parquet
 embeddings: false   # add the rows that the last layer reads
 pairs: null         # task=link: a table of source, target and maybe time, to score
 top: null           # task=link: instead, the links to list for each node; null is 10
+window: null        # [first, last] in place of the run's task.window; [null, null] is all edges
 eval:
   fanout: -1        # neighbours a hop; anything but -1 gives an estimate
   chunk_mb: 256

@@ -147,7 +147,10 @@ class Server:
         check_needs(descriptions.values())
         report_withheld(descriptions, settings.task)
         if settings.rounds and not any(one.examples.get("train") for one in descriptions.values()):
-            raise InputError("No client has a labelled node in the training split. Check the labels and the split.")
+            raise InputError(
+                "No client has a labelled node, edge or graph in the training split. Check the labels, the split and "
+                "task.window. Under exchange=none, cut links do not count."
+            )
         if not any(one.examples.get("val") for one in descriptions.values()):
             if settings.patience:
                 raise InputError("patience needs validation data, and no client shows any. Set patience=null.")

@@ -179,11 +179,10 @@ class RelationalModule(nn.Module):
             relations[name] = Relation(pattern, degrees, torch.cat(parts, 1)[order].float() if parts else None)
         block = TypedBlock(relations, {name: np.arange(len(rows)) for name, rows in x.items()})
         features: Rows = {name: x[name].float() for name, width in widths.nodes.items() if width}
-        for name in features.keys() & {name for name in widths.structural if not x[name].shape[1]}:
-            degrees = sum(
-                (one.degrees for into, one in relations.items() if into.target == name), np.zeros(len(x[name]))
-            )
-            features[name] = tensor(structural_inputs(degrees, timed=widths.nodes[name] == 1), x[name].device)
+        for kind in features.keys() & {name for name in widths.structural if not x[name].shape[1]}:
+            incoming = [one.degrees for into, one in relations.items() if into.target == kind]
+            degrees = np.sum([np.zeros(len(x[kind]), np.int64), *incoming], axis=0)
+            features[kind] = tensor(structural_inputs(degrees, timed=widths.nodes[kind] == 1), x[kind].device)
         rows = self.first_rows(features, embeddings, {name: len(of_type) for name, of_type in x.items()})
         for index in range(len(self.layers)):
             rows = self.layer(index, rows, block, int(torch.randint(2**62, ())) if self.training else 0)

@@ -67,8 +67,8 @@ class _SparseLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, factors: tuple[_Factor, ...], weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.factors, rows = factors, transposed(array(weight))
-        for factor in reversed(factors):
-            rows = multiply_array(*factor, rows, False)
+        for pattern, values, mean in reversed(factors):
+            rows = multiply_array(pattern, values, mean, rows, False)
         if bias is not None:
             rows += array(bias)
         return torch.from_numpy(rows)

@@ -25,7 +25,7 @@ def incomplete(bench: "Workbench", asker: Asker, batch: MiniBatch) -> dict[str, 
     marked = {name: nodes.lost | short[name] & (DEGREE in bench.network.columns) for name, nodes in batch.nodes.items()}
     for _ in range(bench.hops):
         earlier, marked = marked, {name: marks | short[name] for name, marks in marked.items()}
-        for name, edges in batch.edges.items():
-            reads_marked = np.diff(filter_offsets(edges.indptr, earlier[name.source][edges.sources])) > 0
-            marked[name.target][: len(reads_marked)] |= reads_marked
+        for edge_type, edges in batch.edges.items():
+            reads_marked = np.diff(filter_offsets(edges.indptr, earlier[edge_type.source][edges.sources])) > 0
+            marked[edge_type.target][: len(reads_marked)] |= reads_marked
     return {name: marks[: batch.nodes[name].within[0]] for name, marks in marked.items()}

@@ -142,8 +142,8 @@ def _list_top(bench: "PairBench", asker: Asker, top: int, objective: Objective, 
     values, chosen = (torch.cat(part).numpy() for part in zip(*best, strict=True))
     rows, ranks = np.nonzero(values > -np.inf)
     chosen = chosen[rows, ranks]
-    columns = {"source": take(near.book.ids, anchors[rows]), "target": take(far.ids, chosen), "rank": ranks + 1}
-    columns |= objective.predictions(torch.from_numpy(values[rows, ranks, None]), {})
+    columns: dict[str, Any] = {"source": take(near.book.ids, anchors[rows]), "target": take(far.ids, chosen)}
+    columns |= {"rank": ranks + 1, **objective.predictions(torch.from_numpy(values[rows, ranks, None]), {})}
     if any(len(KeyTable(node_keys("", book.ids))) < len(book) for book in (ours_named, far)):
         columns["source_owner"] = owner_names(partition, relation.source, anchors[rows])
         columns["target_owner"] = owner_names(partition, relation.target, chosen, far)

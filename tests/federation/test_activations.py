@@ -126,14 +126,18 @@ def test_least_squares_finds_the_features_behind_a_linear_encoder_only(tmp_path,
     data.edge_index, data.site = torch.stack([torch.arange(40), torch.arange(40).roll(20)]), torch.arange(40) // 20
 
     def tapped(channel, to, payload):
-        if (channel.sender, to) == ("1", "0") and (letter := decode(payload)).fields.get("tag", "---")[2] == "evaluate/1":
+        if (channel.sender, to) == ("1", "0") and (letter := decode(payload)).fields.get("tag", "---")[
+            2
+        ] == "evaluate/1":
             letters[letter.fields["tag"][1]] = letter.arrays["0"]
         return call(channel, to, payload)
 
     @fedgraph.register_hook("watch")
     class Watch(fedgraph.Hook):
         def on_round_start(self, state):
-            models[state.round] = {name: weight.double().numpy().copy() for name, weight in state.model.state_dict().items()}
+            models[state.round] = {
+                name: weight.double().numpy().copy() for name, weight in state.model.state_dict().items()
+            }
 
     def error(encoder):
         settings = ("exchange=activations", f"exchange.encoder={encoder}", "model.hidden=4", "optimizer.lr=0.1")

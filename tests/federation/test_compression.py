@@ -33,6 +33,7 @@ def test_compressed_runs_stay_close_and_send_less(simulate, strategy):
 
 def test_what_rounding_loses_is_sent_later(simulate):
     """Each round moves one weight by 1000, beside which a step of 1 rounds to nothing, at the client and the server."""
+
     @fedgraph.register_method("lopsided")
     class Lopsided(fedgraph.Method):
         def train(self, client):

@@ -1,6 +1,6 @@
 import logging
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +72,10 @@ class _Collected:
 def _plan(job: Job, model: ModelFile) -> Plan:
     """The model's own, but exact, and with this command's patience for peers."""
     plan: dict[str, Any] = model.plan | {"eval": {"every": 1, **job.config["eval"]}, "hooks": []}
+    if job.config["window"] is not None:
+        if plan["task"].get("window") is None:
+            raise InputError("window= replaces a run's task.window, and this run had none. Leave it out.")
+        plan["task"] = plan["task"] | {"window": job.config["window"]}
     if plan["exchange"]["name"] != NONE:
         plan["exchange"] = plan["exchange"] | job.config["exchange"]
     elif job.mentions("exchange"):
@@ -185,8 +189,9 @@ def run(job: Job, data: Any = None) -> None:
     inputs = (*flatten(_data_settings(job, stored, model)).values(), config["pairs"])
     if out.resolve() in {Path(str(value)).resolve() for value in inputs}:
         raise InputError(f"out={out} is one of the input tables. Choose another out=.")
-    results = _Collected(parse(bool, config["embeddings"], "embeddings"), _query(job, plan, stored))
+    embed, query = parse(bool, config["embeddings"], "embeddings"), _query(job, plan, stored)
     partitions = _partitions(job, stored, model, plan, data)
+    results = _Collected(embed, replace(query, together=tuple(partitions)))
     with tempfile.TemporaryDirectory() as state:
         terms = pick(SimulatedTerms, stored).blanking_only()
         simulate_predictions(partitions, plan, rules, hardware, model, results, Path(state), terms)

@@ -106,6 +106,11 @@ class Drawn(NamedTuple):
     examples: np.ndarray
 
 
+def _joined(parts: list[Seeds]) -> Seeds:
+    columns: Any = (None if column[0] is None else np.concatenate(column) for column in zip(*parts, strict=True))
+    return Seeds(*columns)
+
+
 class PairTask(SampledTask):
     def relation(self, schema: Schema) -> EdgeType:
         raise NotImplementedError
@@ -197,10 +202,7 @@ class PairBench(SampledBench):
             parts.setdefault(node_type, []).append(Seeds(refs.keys[known], refs.owners[known], times, rows))
             places.append(np.where(known, count + known.cumsum().reshape(known.shape) - 1, -1))
             count += len(rows)
-        return {
-            node_type: Seeds(*(None if one[0] is None else np.concatenate(one) for one in zip(*seeds, strict=True)))
-            for node_type, seeds in parts.items()
-        }, places
+        return {node_type: _joined(seeds) for node_type, seeds in parts.items()}, places
 
     def draw(self, examples: np.ndarray, options: Sampling, step: object) -> Drawn:
         pairs = self.candidates(examples, step)

@@ -161,7 +161,12 @@ class SampledBench(Workbench):
         raise NotImplementedError
 
     def sampling(self, fanout: tuple[int, ...] | Mapping[Any, tuple[int, ...]], **options: Any) -> Sampling:
-        return Sampling(fanout, strategy=self.timing or "uniform", edge_columns=self.network.edge_columns, **options)
+        return Sampling(
+            fanout,
+            strategy="last" if self.timing == "last" else "uniform",
+            edge_columns=self.network.edge_columns,
+            **options,
+        )
 
     def begin(self, round_number: int, best_round: int) -> None:
         self._steps = 0

@@ -47,9 +47,8 @@ class Neighbor(Trainer):
 
     def check_labels(self, target: Target) -> None:
         if self.balance and (target.kind != "class" or len(target.names) < 2):
-            raise InputError(
-                f"trainer.balance needs one of several classes an example, not {target.kind} labels. Leave it out."
-            )
+            these = "links without labels" if target.kind == "class" else f"{target.kind} labels"
+            raise InputError(f"trainer.balance needs one of several classes an example, not {these}. Leave it out.")
 
     def loader(self, bench: SampledBench, examples: np.ndarray) -> Loader:
         return _Sampled(self, bench, examples)
