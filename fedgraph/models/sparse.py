@@ -78,8 +78,8 @@ class _SparseLinear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor | None]:
         for_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
         rows = array(grad)
-        for factor in ctx.factors:
-            rows = multiply_array(*factor, rows, True)
+        for pattern, values, mean in ctx.factors:
+            rows = multiply_array(pattern, values, mean, rows, True)
         return None, torch.from_numpy(transposed(rows)), for_bias
 
 
