@@ -4,6 +4,7 @@ Yao et al., FedGCN: Convergence-Communication Tradeoffs in Federated Training of
 """
 
 import json
+import logging
 from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -22,10 +23,13 @@ from fedgraph.kernels.hashing import combine, hash_text, stream
 from fedgraph.kernels.segments import offsets, segment_ids
 from fedgraph.settings import Count, NonNegative, Positive, Settings, Share, parse
 from fedgraph.transport import limits
+from fedgraph.transport.channel import CallError, Fault
 from fedgraph.transport.wire import Packet, WireError, narrow
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
+
+log = logging.getLogger(__name__)
 
 SUMS = "sums"
 
@@ -39,6 +43,10 @@ class Terms(Settings):
     clip: Positive | None
     noise: NonNegative
     normalised: bool
+
+
+def _normalises(model: str) -> bool:
+    return model == "gcn"
 
 
 @exchanges.register(AGGREGATES)
@@ -70,7 +78,7 @@ class AggregateExchange(CallingExchange):
             raise InputError("exchange=aggregates takes no task.window: two windows' sums could be subtracted.")
 
     def terms(self, model: str) -> Terms:
-        return Terms(min_group=self.min_group, clip=self.clip, noise=self.noise, normalised=model == "gcn")
+        return Terms(min_group=self.min_group, clip=self.clip, noise=self.noise, normalised=_normalises(model))
 
     def guarantee(self) -> dict[str, float] | None:
         """For replacing one node's features by any others, over all sums of a run."""
@@ -117,7 +125,9 @@ def _serve(visit: Visit, request: Packet) -> Packet:
     except InputError:
         raise WireError("the terms are malformed") from None
     visit.gate.require_sums(terms.min_group, terms.clip, terms.noise)
-    partition = visit.partition
+    partition, model = visit.partition, visit.gate.model
+    if model is not None and terms.normalised != _normalises(model):  # two weightings of a pair give both rows
+        raise CallError(Fault.BUSY, f"{partition.name} is in a run with model={model}, whose sums are other ones")
     if (
         len(partition.nodes) != 1
         or len(partition.edges) != 1
@@ -131,32 +141,39 @@ def _serve(visit: Visit, request: Packet) -> Packet:
     indptr = offsets(request.integers("counts", len(targets), below=2**31))
     members = visit.find(node_type, request.integers("sources", int(indptr[-1])))
     groups = csr_array((np.ones(len(members)), (segment_ids(indptr), members)), shape=(len(targets), nodes.own))
-    kept = np.diff(groups.indptr) >= terms.min_group
-    if terms.min_group > 1 or terms.noise:
+    kept, unconfirmed = np.diff(groups.indptr) >= terms.min_group, np.zeros(len(targets), bool)
+    if terms.min_group > 1 or terms.clip is not None:
         halo = nodes.book.find(targets)
-        kept &= (halo >= 0) & (nodes.book.owners[halo] == partition.clients.index(visit.peer))
-        kept &= abs(groups - edges.T.tocsr()[halo.clip(0)]).sum(axis=1) == 0
+        seen = (halo >= 0) & (nodes.book.owners[halo] == partition.clients.index(visit.peer))
+        seen &= abs(groups - edges.T.tocsr()[halo.clip(0)]).sum(axis=1) == 0
+        kept, unconfirmed = kept & seen, kept & ~seen
+    # A row of zeros hides no other. With noise it counts, since the choice of groups must not depend on features.
+    if terms.min_group > 1 and not terms.noise:
+        kept &= groups.sign() @ ((x * x).sum(axis=1) > 0) >= terms.min_group
+    fields = {"unconfirmed": int(unconfirmed.sum())} if unconfirmed.any() else {}
     groups = groups[np.flatnonzero(kept)]
     visit.disclose(node_type, np.unique(groups.indices), [FEATURES])
     sums = (groups * _factors(partition, terms, edges)).tocsr().astype(np.float32) @ x
     if terms.noise and terms.clip is not None:
         secret = visit.gate.secret(json.dumps([SUMS, terms.plain()]))
-        if visit.attached.setdefault(f"{SUMS} {visit.gate.secret(SUMS).hex()}", terms) != terms:
-            raise WireError("it has given this run's sums on other terms already")
         sums = np.ascontiguousarray(sums.toarray() if issparse(sums) else sums)
         # The same noise on two different sums would cancel, so it follows the sum as well as its target.
         contents = hash_text(sums.reshape(-1).view(np.uint8), np.arange(len(sums) + 1) * sums[:1].nbytes, stream(SUMS))
         sums = sums + terms.noise * terms.clip * keyed_normal(secret, combine(targets[kept], contents), x.shape[1])
     if not issparse(sums):
-        return Packet({}, {"kept": kept, "sums": np.asarray(sums, np.float32)})
+        return Packet(fields, {"kept": kept, "sums": np.asarray(sums, np.float32)})
+    sums.sort_indices()  # the product lists the columns row by row, which would take the sum apart
     arrays = {"counts": narrow(np.diff(sums.indptr)), "columns": narrow(sums.indices), "sums": sums.data}
-    return Packet({}, {"kept": kept, **arrays})
+    return Packet(fields, {"kept": kept, **arrays})
 
 
-def _unpack(count: int, width: int, reply: Packet) -> tuple[np.ndarray, Any]:
+def _unpack(count: int, width: int, reply: Packet) -> tuple[np.ndarray, Any, int]:
+    """The targets that have a sum, those sums, and how many groups the owner could not confirm."""
     from scipy.sparse import csr_array
 
-    kept, sums = reply.arrays.get("kept"), reply.arrays.get("sums")
+    kept, sums, unconfirmed = reply.arrays.get("kept"), reply.arrays.get("sums"), reply.fields.get("unconfirmed", 0)
+    if type(unconfirmed) is not int or not 0 <= unconfirmed <= count:
+        raise WireError("the count of unconfirmed groups is malformed")
     if (
         kept is None
         or sums is None
@@ -167,17 +184,18 @@ def _unpack(count: int, width: int, reply: Packet) -> tuple[np.ndarray, Any]:
         raise WireError("the sums are missing or not finite")
     rows = np.flatnonzero(kept)
     if "counts" not in reply.arrays and sums.shape == (len(rows), width):
-        return rows, sums
+        return rows, sums, unconfirmed
     indptr = offsets(reply.integers("counts", len(rows), below=width + 1))
     columns = reply.integers("columns", int(indptr[-1]), below=width)
     if sums.shape != columns.shape:
         raise WireError("the sums have the wrong shape")
-    return rows, csr_array((sums, columns, indptr), shape=(len(rows), width))
+    return rows, csr_array((sums, columns, indptr), shape=(len(rows), width)), unconfirmed
 
 
 class Received(NamedTuple):
-    """The sums for some own nodes, and how many edges each stands for."""
+    """The sums for some own nodes, and how many edges each stands for. `sums` is None if `peer` was skipped."""
 
+    peer: str
     rows: np.ndarray
     sums: Any
     edges: np.ndarray
@@ -189,6 +207,7 @@ def ask_sums(partition: Partition, peers: Peers, terms: Terms) -> Iterator[Recei
     width, indptr = own_features(partition).shape[1], edges.indptr[: nodes.own + 1]
     sources, targets = edges.sources[: indptr[-1]], segment_ids(indptr)
     size = max(1, min(limits.IDS_A_REQUEST, _VALUES_A_CALL // width))
+    unconfirmed = 0
     for owner, name in enumerate(partition.clients):
         if name == partition.name:
             continue
@@ -203,8 +222,15 @@ def ask_sums(partition: Partition, peers: Peers, terms: Terms) -> Iterator[Recei
             )
             reply = peers.finish(peers.start(name, request), partial(_unpack, len(rows[part]), width))
             if reply is None:
-                peers.skipped(name, len(rows[part]))
+                yield Received(name, rows[part], None, counts[part])
             else:
-                kept, sums = reply
+                kept, sums, refused = reply
+                unconfirmed += refused
                 peers.tally.add("withheld_edges", len(members) - int(counts[part][kept].sum()))
-                yield Received(rows[part][kept], sums, counts[part][kept])
+                yield Received(name, rows[part][kept], sums, counts[part][kept])
+    if unconfirmed:
+        log.warning(
+            "%s gets no sum for %d groups whose edges do not all run both ways, as their owners cannot check them. "
+            "Make the graph undirected, set exchange.min_group=1 with no clip, or choose exchange=activations.",
+            *(partition.name, unconfirmed),
+        )

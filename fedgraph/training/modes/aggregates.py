@@ -1,6 +1,6 @@
 """Training on first-layer sums that were put together once. Deeper layers read only the client's own edges."""
 
-import logging
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -10,12 +10,11 @@ from scipy import sparse
 from torch import Tensor, nn
 
 from fedgraph.errors import InputError
-from fedgraph.exchange.aggregates import AggregateExchange, Terms, adjacency, ask_sums, own_features
+from fedgraph.exchange.aggregates import AggregateExchange, Received, Terms, adjacency, ask_sums, own_features
 from fedgraph.exchange.asker import Asker
-from fedgraph.exchange.peers import Peers
 from fedgraph.graph.columns import SPARSE_BELOW, Column, SparseRows, spec_of
 from fedgraph.graph.partition import Partition
-from fedgraph.graph.schema import FEATURES, Schema
+from fedgraph.graph.schema import FEATURES, UNRESOLVED, Schema
 from fedgraph.models import Network
 from fedgraph.models.block import Block
 from fedgraph.models.dropout import Dropout
@@ -27,8 +26,6 @@ from fedgraph.training.workbench import Site, Workbench
 
 if TYPE_CHECKING:
     from fedgraph.training.learning import Learning
-
-log = logging.getLogger(__name__)
 
 
 class _Summed(nn.Module):
@@ -46,7 +43,7 @@ class _Summed(nn.Module):
         return project(head(x, block.targets), torch.cat([self.lin_l.weight, self.lin_r.weight], 1)) + self.lin_l.bias
 
 
-def first_layer_inputs(partition: Partition, peers: Peers, terms: Terms) -> Column:
+def first_layer_inputs(partition: Partition, received: Iterable[Received], terms: Terms) -> Column:
     """GCN's normalised sum, or GraphSAGE's mean beside the node's own row.
 
     The neighbours that were heard stand in for those whose sums were withheld.
@@ -57,7 +54,7 @@ def first_layer_inputs(partition: Partition, peers: Peers, terms: Terms) -> Colu
     if terms.normalised:
         local = local - sparse.diags_array(local.diagonal())
     heard, total = local.sum(axis=1), (local * roots if terms.normalised else local).tocsr() @ x
-    for rows, sums, edges in ask_sums(partition, peers, terms):
+    for _, rows, sums, edges in received:
         heard[rows] += edges
         total = total + sparse.csr_array((np.ones(len(rows)), (rows, np.arange(len(rows)))), (count, len(rows))) @ sums
     if terms.normalised:
@@ -73,22 +70,44 @@ def first_layer_inputs(partition: Partition, peers: Peers, terms: Terms) -> Colu
 
 
 class _Bench(NodeBench):
-    _summed = False
+    """The sums are asked for once, so a peer that is skipped then is missing from every round, and counted in each."""
+
+    _skipped: list[Received] | None = None
 
     def begin(self, round_number: int, best_round: int) -> None:
         super().begin(round_number, best_round)
-        if self._summed:
-            return
+        assert self.site.peers is not None
+        if self._skipped is None:
+            self._skipped = self._take_sums()
+        for part in self._skipped:
+            self.site.peers.skipped(part.peer, len(part.rows))
+
+    def _take_sums(self) -> list[Received]:
+        """Put the first layer's inputs in place of the features, and return what was skipped."""
         exchange, peers, local = self.run.exchange, self.site.peers, self.asker.partition
         assert isinstance(exchange, AggregateExchange) and peers is not None
-        inputs = first_layer_inputs(self.partition, peers, exchange.terms(self.run.model.name))
-        nodes, specs = local.nodes[self.node_type], local.schema.nodes[self.node_type] | {FEATURES: spec_of(inputs)}
+        terms, nodes, skipped = exchange.terms(self.run.model.name), local.nodes[self.node_type], []
+
+        def heard() -> Iterator[Received]:
+            for part in ask_sums(self.partition, peers, terms):
+                if part.sums is None:
+                    skipped.append(part)
+                else:
+                    yield part
+
+        columns = {FEATURES: first_layer_inputs(self.partition, heard(), terms)}
+        if skipped:  # predictions that read these nodes are flagged
+            marks = np.array(nodes.columns.get(UNRESOLVED, np.zeros(nodes.own, bool)))
+            marks[np.concatenate([part.rows for part in skipped])] = True
+            columns[UNRESOLVED] = marks
+        specs = local.schema.nodes[self.node_type] | {name: spec_of(column) for name, column in columns.items()}
         local = replace(
             local,
-            nodes={self.node_type: replace(nodes, columns=nodes.columns | {FEATURES: inputs})},
+            nodes={self.node_type: replace(nodes, columns=nodes.columns | columns)},
             schema=replace(local.schema, nodes={self.node_type: specs}),
         )
-        self.asker, self._summed = Asker(local, None, self.network.columns, 0), True
+        self.asker = Asker(local, None, self.network.columns, 0)
+        return skipped
 
 
 class _Aggregates(Mode):
