@@ -256,6 +256,7 @@ class Client:
             order.label_sums,
             self._results.query if self._results else Query(),
             self._origin(order.source) if order.source else None,
+            order.unshown or 0,
         )
 
     def _origin(self, source: Source) -> Origin:

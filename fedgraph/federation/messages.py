@@ -102,6 +102,7 @@ class Order(Settings):
     joint: Joint | None = None
     delivery: Delivery | None = None
     method: dict[str, Any] | None = None
+    unshown: Natural | None = None  # training examples that `label_sums` leave out
     source: Source | None = None
     masking: Masking | None = None
     arm: Arm | None = None  # in a comparison, a delivered model is scored and not kept

@@ -94,7 +94,8 @@ class Server:
         self._check(descriptions)
         objective = settings.task.objective(schema, self._label_sums)
         checkpoint = resumed or self._first_checkpoint(order.run, joint, descriptions, objective)
-        order = replace(order, label_sums=self._label_sums)
+        unshown = sum(one.examples.get("train", 0) for one in descriptions.values() if "labels" in one.withheld)
+        order = replace(order, label_sums=self._label_sums, unshown=unshown or None)
         self._rounds = Rounds(settings, fleet, order, self._module, objective, checkpoint)
         if checkpoint.progress.round == settings.rounds != checkpoint.progress.evaluated:
             checkpoint = replace(checkpoint, progress=replace(checkpoint.progress, open=True))

@@ -33,7 +33,7 @@ Records = dict[str, Any]
 
 
 def identity_of(order: Order) -> object:
-    return order.run, order.plan, order.label_sums, order.method
+    return order.run, order.plan, order.label_sums, order.method, order.unshown
 
 
 def method_of(order: Order) -> Method | None:

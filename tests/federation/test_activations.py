@@ -64,6 +64,14 @@ def test_the_gradient_is_that_of_plain_pyg(tmp_path, model, encoder, clients, la
     torch.testing.assert_close(fedgraph.load_model(tmp_path / "a")(data.x, data.edge_index), outputs)
 
 
+def test_owners_that_show_no_labels_leave_the_gradient_a_mean(tmp_path):
+    data = random_data()
+    _, found = one_step(tmp_path, data, "policy.show_labels=false", "policy_of=[client-0,client-1]")
+    model = fedgraph.load_model(tmp_path / "a")
+    cross_entropy(model(data.x, data.edge_index)[data.train_mask], data.y[data.train_mask]).backward()
+    assert_gradients(found, dict(model.named_parameters()))
+
+
 def test_several_labels_with_gaps_under_secure_aggregation(tmp_path):
     data = random_data()
     data.y = torch.where(data.x[:, :3] > 1, torch.nan, (data.x[:, 2:] > 0.5).float())

@@ -83,6 +83,8 @@ class _InStep(SampledBench):
         elif self.target.kind == "multilabel":
             positives = torch.where(each.unsqueeze(1) == each, 1.0, torch.nan).unsqueeze(1)
             total = rows[0] @ [objective.weight(one) for one in positives] + (rows[1] - rows[0]).sum()
+        # Labels that their owner does not show count 1 each.
+        total += self.site.unshown * (1 if self.target.kind == "class" else len(self.target.names))
         return float(total or 1) / len(self.partition.clients)
 
     def begin(self, round_number: int, best_round: int) -> None:
