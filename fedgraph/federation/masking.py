@@ -39,8 +39,12 @@ class Masker:
                 raise InputError("It masks only among three or more clients, of which a majority must unmask the sum.")
             if config[Key.MOD_RANGE] != secagg.MODULUS:
                 raise InputError("The server asks for masks of another width.")
-        if stage == Stage.UNMASK and not set(config[Key.ACTIVE_NODE_ID_LIST]).isdisjoint(config[Key.DEAD_NODE_ID_LIST]):
-            raise InputError("The server asks for both of a client's secrets, which would unmask its update.")
+        if stage == Stage.UNMASK:
+            active, lost = config[Key.ACTIVE_NODE_ID_LIST], config[Key.DEAD_NODE_ID_LIST]
+            if not set(active).isdisjoint(lost):
+                raise InputError("The server asks for both of a client's secrets, which would unmask its update.")
+            if len(set(active)) < len(active) or message.metadata.dst_node_id not in active:
+                raise InputError("The server's list of the clients in the sum repeats one, or leaves this one out.")
         return self._step(message, order, None)
 
     def mask(

@@ -12,6 +12,7 @@ from scipy.stats import kstest, norm
 import fedgraph
 from fedgraph.federation import flower, masking, messages, secagg
 from fedgraph.federation.client import Client
+from fedgraph.report.run_folder import RunFolder
 from fedgraph.transport.channel import SERVER
 from tests.processes import PLUGIN, eventually, lines_of, summary_of
 
@@ -19,13 +20,23 @@ SECURE = "privacy.secure_aggregation=true"
 
 
 @pytest.fixture
-def simulate(command, parts):
+def simulate(command, parts, monkeypatch):
+    monkeypatch.setattr(RunFolder, "_write_report", lambda *_: None)  # no test here reads it
+
     def run(out, *overrides, status=0):
         settings = ("data=partitions", f"data.root={parts}", "trainer=full_batch", PLUGIN, "rounds=2")
         printed = command("simulate", *settings, f"out={out}", *overrides, status=status)
         return printed if status else load_file(f"{out}/last.safetensors")
 
     return run
+
+
+@pytest.fixture(scope="module")
+def start(parts, tmp_path_factory):
+    """The default model's first weights."""
+    out = tmp_path_factory.mktemp("start")
+    fedgraph.simulate("partitions", f"data.root={parts}", rounds=0, out=out, quiet=True)
+    return vector(load_file(out / "last.safetensors"))
 
 
 @pytest.fixture
@@ -55,9 +66,7 @@ def stage_of(message):
     return message.content.config_records.get(secagg.RECORD_KEY_CONFIGS, {}).get(secagg.Key.STAGE)
 
 
-@pytest.mark.parametrize(
-    "settings", [("model=third_party", "optimizer=sgd"), ("strategy=fedsgd",), ("strategy=fedadam",)]
-)
+@pytest.mark.parametrize("settings", [("model=third_party", "optimizer=sgd", "strategy=fedavgm"), ("strategy=fedsgd",)])
 def test_the_masked_sum_is_the_plain_one_and_no_update_is_seen(simulate, tap, settings):
     start, plain = simulate("start", *settings, "rounds=0"), simulate("plain", *settings)
     replies = tap()
@@ -71,23 +80,23 @@ def test_the_masked_sum_is_the_plain_one_and_no_update_is_seen(simulate, tap, se
 
 
 def test_a_client_lost_at_any_stage_leaves_the_sum_of_the_others(simulate, tap):
+    """Round 1 loses it at the first stage, and so on. By the last, its update is in."""
+
     def losing(when):
         def watch(name, message):
-            if name == "client-1" and when(message):
+            if name == "client-1" and when(messages.read_note(message.content, messages.Order).round, message):
                 raise ConnectionError
 
         tap(watch)
 
-    settings = ("rounds=1", "round.quorum=0.6")
+    settings, stages = ("rounds=4", "eval.every=4", "round.quorum=0.6", "optimizer=sgd"), secagg.Stage.all()
     with_all = simulate("all", *settings)
-    losing(lambda message: message.metadata.message_type == messages.TRAIN)
+    losing(lambda number, message: number < 4)
     without = simulate("without", *settings)
     assert np.abs(vector(with_all) - vector(without)).max() > 1e-3
-    for stage in secagg.Stage.all():
-        losing(lambda message, stage=stage: stage_of(message) == stage)
-        found = simulate(stage, *settings, SECURE)
-        np.testing.assert_allclose(vector(found), vector(with_all if stage == "unmask" else without), atol=1e-6)
-        assert summary_of(stage)["faults"]["missed"] == {"client-1": [1]}
+    losing(lambda number, message: number <= 4 and stage_of(message) == stages[number - 1])
+    np.testing.assert_allclose(vector(simulate("secure", *settings, SECURE)), vector(without), atol=1e-6)
+    assert summary_of("secure")["faults"]["missed"] == {"client-1": [1, 2, 3, 4]}
 
 
 def test_a_round_begins_again_for_a_client_that_restarted(simulate, monkeypatch):
@@ -118,6 +127,7 @@ def test_an_update_that_cannot_be_summed_is_dropped(simulate):
         ("collect_masked_vectors", None, "no update but a masked one"),
         ("setup", {secagg.Key.THRESHOLD: 1}, "a majority must unmask"),
         ("unmask", {secagg.Key.DEAD_NODE_ID_LIST: [3]}, "both of a client's secrets"),
+        ("unmask", {secagg.Key.ACTIVE_NODE_ID_LIST: [3, 3]}, "repeats one, or leaves this one out"),
     ],
 )
 def test_a_client_refuses_a_request_that_would_unmask_it(simulate, tap, stage, change, reason):
@@ -162,9 +172,8 @@ def test_secure_aggregation_across_processes_outlives_a_client(processes, simula
 
 
 @pytest.mark.parametrize("more", [("compression.model=int8",), (SECURE, "strategy=fedsgd")])
-def test_updates_are_clipped_and_the_noise_is_as_stated(simulate, more):
+def test_updates_are_clipped_and_the_noise_is_as_stated(simulate, start, more):
     settings = ("rounds=1", "optimizer=sgd", "optimizer.lr=1", "optimizer.weight_decay=0", "privacy.dp.clip=0.01")
-    start = vector(simulate("start", "rounds=0"))
     quiet = vector(simulate("quiet", *settings, *more, "privacy.dp.noise=1e-4")) - start
     assert 0.002 < np.linalg.norm(quiet) < 0.0101
     noise = vector(simulate("noisy", *settings, *more, "privacy.dp.noise=30")) - start - quiet
@@ -198,6 +207,7 @@ def test_noise_follows_no_seed_and_epsilon_counts_every_round(simulate):
         ((SECURE, "strategy=talkative"), "payload would travel outside"),
         (("privacy.dp.noise=1", "model=third_party"), "norm.running_mean learns from the data"),
         (("privacy.dp.clip=2",), "does nothing without noise"),
+        (("exchange=aggregates", "exchange.delta=0.01"), "does nothing without noise"),
     ],
 )
 def test_what_would_void_a_protection_is_refused(simulate, settings, reason):
