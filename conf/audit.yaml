@@ -7,8 +7,8 @@ defaults:
   - model: sage
   - strategy: fedavg
   - exchange: features
-  - task: node
   - partition: null
+  - task: node
   - data: null
   - experiment: null
 

@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
+from fedgraph.cli import jobs
 from fedgraph.data.pyg import from_pyg
 from fedgraph.errors import InputError
 from fedgraph.exchange import ledger_file
@@ -86,6 +87,11 @@ def test_the_preview_bounds_what_the_run_sends(settings, command, tmp_path):
     assert "only under differential privacy" in command(*allowed, "policy.require=dp")
     printed = command(*allowed, "policy.peers=[client-1]", "policy.max_rows=1", "policy.node_types=[]")
     assert all(f"policy.{name}" in printed for name in ("peers", "max_rows", "node_types")) and "accept" not in printed
+
+
+def test_a_preview_takes_every_task():
+    (job,) = jobs.expand("audit", ["task=graph"])
+    assert job.config["trainer"]["name"] == "packed"
 
 
 def test_a_resumed_runs_ledgers_add_up_in_the_audit_and_the_report(parts, command, tmp_path):
