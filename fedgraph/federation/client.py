@@ -85,9 +85,9 @@ class Client:
         self.undelivered: str | None = None  # why the latest predictions could not be made
         self._hardware, self._folder, self._durable, self._results = hardware, folder, durable, results
         self._membership = recall(partition, folder) if partition.pending and durable else None
-        self._owner = Owner(partition, self.gate)
-        self._owner.serve(self._membership.partition if self._membership else partition)
-        Tables.attach(self._owner.attached, folder, durable, self.tally)
+        self.owner = Owner(partition, self.gate)
+        self.owner.serve(self._membership.partition if self._membership else partition)
+        Tables.attach(self.owner.attached, folder, durable, self.tally)
         self._session: Session | None = None
         self._masker = Masker()
         self.earlier = Earlier(folder, (folder,))
@@ -108,7 +108,7 @@ class Client:
 
     def handle(self, sender: str, payload: bytes) -> bytes:
         if sender != SERVER:
-            return self._owner.answer(sender, payload)
+            return self.owner.answer(sender, payload)
         reply = self.app(flower.deserialise(payload), self._context)
         return self.steward.release(flower.serialise(reply))
 
@@ -171,7 +171,7 @@ class Client:
             self._membership = resolve(
                 self.partition, order.run, order.joint, plan.seed, peers, self._folder if self._durable else None
             )
-            self._owner.serve(self._membership.partition)
+            self.owner.serve(self._membership.partition)
         partition = self._graph(order)
         counts = zip(partition.clients, partition.edges_by_owner().tolist(), strict=True)
         plan.task.open(plan, self._site(order, plan))
@@ -246,7 +246,7 @@ class Client:
     def _site(self, order: Order, plan: Plan) -> Site:
         return Site(
             self._graph(order),
-            self._owner,
+            self.owner,
             self._peers(plan),
             self.tally,
             self._hardware,

@@ -18,7 +18,7 @@ from fedgraph.exchange.tally import Tally
 from fedgraph.federation.client import Client
 from fedgraph.federation.joining import Joining, join
 from fedgraph.federation.roster import Roster
-from fedgraph.federation.serving import Hosting, _gather, _hosting
+from fedgraph.federation.serving import Hosting, gather, hosted
 from fedgraph.graph import schema
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.views import WHOLE, View
@@ -101,7 +101,7 @@ def joined_sampler(
                 connection.result()
             raise RunError(f"The other clients did not join within wait={joining.wait:g} s.")
         assert client.channel is not None
-        yield _sampler(client._owner, client.channel, exchange, cache_mb, seed)
+        yield _sampler(client.owner, client.channel, exchange, cache_mb, seed)
         well = True
     finally:
         over.set_result(well)
@@ -115,8 +115,8 @@ def joined_sampler(
 def serve_relay(hosting: Hosting, timeout: float) -> None:
     """Relay the clients' calls until all their loops are over, or `timeout` seconds have passed."""
     roster = Roster(hosting.clients, None)
-    with _hosting(hosting, roster) as relay:
-        names = _gather(relay, roster, hosting.wait, lambda missing, present: False).clients
+    with hosted(hosting, roster) as relay:
+        names = gather(relay, roster, hosting.wait, lambda missing, present: False).clients
         loops = {relay.call(name, _BEGIN): name for name in names}
         done, running = wait(loops, timeout, return_when="FIRST_EXCEPTION")
         for loop, name in loops.items():

@@ -65,8 +65,8 @@ def serve(
     def enough(missing: int, present: int) -> bool:
         return roster.settled and present >= settings.round.needed(missing + present)
 
-    with _hosting(hosting, roster) as relay:
-        introduction = roster.settle(()) if over else _gather(relay, roster, hosting.wait, enough)
+    with hosted(hosting, roster) as relay:
+        introduction = roster.settle(()) if over else gather(relay, roster, hosting.wait, enough)
         with (over_relay if over else runtime)(relay, introduction.clients, settings.round) as fleet:
             fleet.excuse(set(introduction.clients) - relay.connected())
             Server(settings, introduction, journal, start, delivering=True).run(fleet)
@@ -78,8 +78,8 @@ def serve(
 def gathered(hosting: Hosting, rules: RoundRules) -> Iterator[tuple[Introduction, Fleet]]:
     """Clients that stay for several runs, and are dismissed at the end of the block."""
     roster = Roster(hosting.clients, None)
-    with _hosting(hosting, roster) as relay:
-        introduction = _gather(relay, roster, hosting.wait, lambda missing, present: False)
+    with hosted(hosting, roster) as relay:
+        introduction = gather(relay, roster, hosting.wait, lambda missing, present: False)
         with over_relay(relay, introduction.clients, rules) as fleet:
             yield introduction, fleet
         relay.end(End(status=0, message="The comparison has finished."), len(introduction.clients), 0)
@@ -88,8 +88,8 @@ def gathered(hosting: Hosting, rules: RoundRules) -> Iterator[tuple[Introduction
 def serve_predictions(hosting: Hosting, plan: Plan, rules: RoundRules, model: ModelFile) -> None:
     """A run in which the model's clients only score their nodes."""
     roster = Roster(None, model, model.clients)
-    with _hosting(hosting, roster) as relay:
-        introduction = _gather(relay, roster, hosting.wait, lambda _, present: plan.exchange.skips and present > 0)
+    with hosted(hosting, roster) as relay:
+        introduction = gather(relay, roster, hosting.wait, lambda _, present: plan.exchange.skips and present > 0)
         absent = set(introduction.clients) - relay.connected()
         with over_relay(relay, introduction.clients, rules) as fleet:
             missed = predict_only(fleet, introduction, plan, model, absent)["missed"]
@@ -98,7 +98,7 @@ def serve_predictions(hosting: Hosting, plan: Plan, rules: RoundRules, model: Mo
 
 
 @contextmanager
-def _hosting(hosting: Hosting, roster: Roster) -> Iterator[Relay]:
+def hosted(hosting: Hosting, roster: Roster) -> Iterator[Relay]:
     """A failure dismisses the clients. An interrupt does not: they wait for the server to resume."""
 
     def admit(hello: Hello, connected: set[str]) -> None:
@@ -120,7 +120,7 @@ def _hosting(hosting: Hosting, roster: Roster) -> Iterator[Relay]:
             raise
 
 
-def _gather(relay: Relay, roster: Roster, wait: float, enough: Callable[[int, int], bool]) -> Introduction:
+def gather(relay: Relay, roster: Roster, wait: float, enough: Callable[[int, int], bool]) -> Introduction:
     """Wait for every client. At the deadline, `enough(missing, present)` decides whether to go on."""
     deadline = time.monotonic() + wait
     while True:
