@@ -91,10 +91,10 @@ def test_a_client_lost_at_any_stage_leaves_the_sum_of_the_others(simulate, tap):
 
     settings, stages = ("rounds=4", "eval.every=4", "round.quorum=0.6", "optimizer=sgd"), secagg.Stage.all()
     with_all = simulate("all", *settings)
-    losing(lambda number, message: number < 4)
+    losing(lambda number, message: 0 < number < 4)
     without = simulate("without", *settings)
     assert np.abs(vector(with_all) - vector(without)).max() > 1e-3
-    losing(lambda number, message: number <= 4 and stage_of(message) == stages[number - 1])
+    losing(lambda number, message: 0 < number <= 4 and stage_of(message) == stages[number - 1])
     np.testing.assert_allclose(vector(simulate("secure", *settings, SECURE)), vector(without), atol=1e-6)
     assert summary_of("secure")["faults"]["missed"] == {"client-1": [1, 2, 3, 4]}
 

@@ -7,6 +7,7 @@ import torch
 from scipy import sparse, stats
 
 import fedgraph
+from fedgraph.exchange.aggregates import AggregateExchange
 from fedgraph.exchange.gate import Gate
 from fedgraph.exchange.noise import gaussian_epsilon, keyed_normal
 from fedgraph.exchange.owner import Owner
@@ -114,7 +115,8 @@ def test_a_skipped_peer_is_counted_in_every_round_and_flagged(tmp_path, monkeypa
     )
     fedgraph.predict(data, run=tmp_path / "a", out=tmp_path / "whole.csv", quiet=True)
     monkeypatch.setattr(Owner, "answer", refusing)
-    fedgraph.predict(data, "exchange.on_failure=skip", run=tmp_path / "a", out=tmp_path / "short.csv", quiet=True)
+    monkeypatch.setattr(AggregateExchange, "skips", True)  # only a deployed prediction takes that setting
+    fedgraph.predict(data, run=tmp_path / "a", out=tmp_path / "short.csv", quiet=True)
     whole, short = (pl.read_csv(tmp_path / f"{name}.csv") for name in ("whole", "short"))
     differs = (whole["probability_0"] - short["probability_0"]).abs() > 1e-7
     assert short["incomplete"].to_list() == differs.to_list() and differs.any()
