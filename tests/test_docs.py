@@ -37,9 +37,13 @@ def as_fedgraph(words):
     return words[1:] if words[0] == "fedgraph" else None
 
 
+@pytest.fixture(autouse=True)
+def examples_at_hand(tmp_path):
+    (tmp_path / "examples").symlink_to(REPOSITORY / "examples")
+
+
 def follow(page, command, processes):
     """Commands in the foreground run in this process, which saves importing torch for each."""
-    (processes.folder / "examples").symlink_to(REPOSITORY / "examples")
     background = []
     for block in blocks(page, "sh"):
         for words in commands(block.replace("127.0.0.1:9090", processes.address)):
