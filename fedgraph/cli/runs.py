@@ -103,7 +103,7 @@ def open_run(job: Job) -> Iterator[Run]:
     settings = pick(RunSettings, config)
     if not settings.privacy.dp.on and (idle := sorted(job.given & {"privacy.dp.clip", "privacy.dp.delta"})):
         raise InputError(f"{idle[0]} does nothing without noise. Set privacy.dp.noise too.")
-    if "exchange.delta" in job.given and not config["exchange"].get("noise", True):
+    if "exchange.delta" in job.given and not getattr(settings.exchange, "noise", True):
         raise InputError("exchange.delta does nothing without noise. Set exchange.noise and exchange.clip too.")
     with RunFolder(path, config, settings, output.resume, output.overwrite) as folder:
         start: Checkpoint | ModelFile | None = folder.checkpoint

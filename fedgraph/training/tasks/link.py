@@ -48,12 +48,12 @@ class LinkTask(PairTask):
     data_split: Shares | str | None = None
 
     def check_with(self, run: Any) -> None:
-        super().check_with(run)
         if run.exchange.name not in (FEATURES, NONE):
             raise InputError(
                 f"task=link needs exchange=features or none, not {run.exchange.name}: "
                 "a negative is a node that no cut edge leads to."
             )
+        super().check_with(run)
         if self.hits and max(self.hits) > (ranked := self.ranked or _RANKED):
             raise InputError(f"task.hits={list(self.hits)} goes past task.ranked={ranked}. Raise task.ranked.")
         if self.split and self.data_split and self.split != self.data_split:
