@@ -35,7 +35,8 @@ FEDGCN = {
 FEDPUB = {"fedavg": "0.688", "fedpub": "0.812"}
 RECIPES = {
     **dict.fromkeys(("cora", "citeseer"), "experiment=fedgcn rounds=300"),
-    **dict.fromkeys(("mutag", "bbbp", "cora-linqs", "openflights"), "experiment=benchmark patience=10"),
+    **dict.fromkeys(("bbbp", "cora-linqs", "openflights"), "experiment=benchmark patience=10"),
+    "mutag": "experiment=benchmark",
     "cs": "experiment=benchmark trainer=full_batch patience=10",
     **dict.fromkeys(("photo", "imdb", "movielens", "collegemsg", "proteins", "esol", "tox21"), "experiment=benchmark"),
 }
