@@ -12,7 +12,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from fedgraph.cli import jobs, main
+from fedgraph.cli import main
+from fedgraph.config import compose
 from fedgraph.report.spread import with_spread
 from fedgraph.report.text_tables import as_markdown
 
@@ -57,7 +58,7 @@ class Results:
         return f'data=tables "data.nodes={folder / nodes}" "data.edges={folder / edges}" {columns}'
 
     def _cell(self, data: str, settings: str) -> dict[str, Any]:
-        method, dataset = jobs.quoted(f"row: {settings}"), jobs.quoted(f"{data}: {self._data(data)}")
+        method, dataset = compose.quoted(f"row: {settings}"), compose.quoted(f"{data}: {self._data(data)}")
         given = [f"methods=[{method}]", f"datasets=[{dataset}]", f"seeds={self.seeds}", "trials=1", f"out={self.out}"]
         (self.out / "table.json").unlink(missing_ok=True)
         self.failed |= main.run(["table", *given]) != 0

@@ -19,15 +19,15 @@ from torch_geometric.data import Data
 from torch_geometric.loader import DataLoader
 from torch_geometric.nn import GINConv, GINEConv, global_add_pool
 
-from fedgraph.cli.jobs import expand
-from fedgraph.data import sources
+from fedgraph.config.compose import expand
+from fedgraph.data.base import sources
 from fedgraph.data.graphs.importing import alone
-from fedgraph.federation.plan import Plan
+from fedgraph.federation.config import Plan
 from fedgraph.graph.small import GRAPH, SmallGraphs, small_graphs
 from fedgraph.kernels.hashing import stream
-from fedgraph.models.graphs.inputs import Inputs, Stock
-from fedgraph.models.graphs.module import SUM_SCALE
-from fedgraph.models.graphs.wiring import FusedWiring, Wiring
+from fedgraph.models.graph_level.inputs import Inputs, Stock
+from fedgraph.models.graph_level.module import SUM_SCALE
+from fedgraph.models.graph_level.ops import FusedWiring, Wiring
 from fedgraph.sampling.packing import Budget, Packs
 from fedgraph.settings import pick
 

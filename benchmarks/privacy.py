@@ -21,12 +21,12 @@ from scipy import optimize, sparse
 
 import fedgraph
 from fedgraph.cli import main
-from fedgraph.federation import flower, messages
+from fedgraph.federation import messages
+from fedgraph.federation.flower import serde
 from fedgraph.graph.schema import EDGE, NODE, SPLITS
 from fedgraph.graph.storage import open_partitions
 from fedgraph.kernels.segments import offsets, segment_ids
-from fedgraph.transport.channel import SERVER
-from fedgraph.transport.local import LocalChannel
+from fedgraph.transport.channel import SERVER, LocalChannel
 from fedgraph.transport.wire import Packet, decode
 
 COMMON = "clients=10 partition=random model=gcn"
@@ -70,7 +70,7 @@ def listening() -> Iterator[Heard]:
                 heard.calls.append((request, decode(future.result())))
         elif to == SPY and channel.sender != SERVER:
             heard.letters.append((channel.sender, decode(payload)))
-        elif to == SPY and messages.PARAMETERS in (content := flower.deserialise(payload).content):
+        elif to == SPY and messages.PARAMETERS in (content := serde.deserialise(payload).content):
             number = messages.read_note(content, messages.Order).round
             heard.models[number] = messages.read_arrays(content, messages.PARAMETERS)
         return future

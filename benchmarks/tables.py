@@ -18,8 +18,8 @@ import numpy as np
 import polars as pl
 import yaml
 
-from fedgraph.data import sources
-from fedgraph.graph.partitioners import partitioners
+from fedgraph.data.base import sources
+from fedgraph.graph.partitioners.base import partitioners
 from fedgraph.graph.storage import save_partition
 
 CONF = Path(__file__).parent.parent / "conf"

@@ -34,15 +34,15 @@ REGISTRIES: dict[str, "Registry[Any]"] = {}
 
 
 class Registry(Generic[C]):
-    """The options of one group. Built-in ones register themselves from the modules of `package`.
+    """The options of one group. Built-in ones register themselves from the modules of `packages`.
 
     `key` is the setting that names the option.
     """
 
-    def __init__(self, group: str, package: str, key: str = "name") -> None:
+    def __init__(self, group: str, *packages: str, key: str = "name") -> None:
         self.group, self.key = group, key
         self.options: dict[str, type[C]] = {}
-        self._package = package
+        self._packages = packages
         REGISTRIES[group] = self
 
     def register(self, *names: str) -> Callable[[K], K]:
@@ -53,9 +53,9 @@ class Registry(Generic[C]):
         return add
 
     def load(self) -> dict[str, type[C]]:
-        package = importlib.import_module(self._package)
-        for module in pkgutil.iter_modules(getattr(package, "__path__", [])):
-            importlib.import_module(f"{self._package}.{module.name}")
+        for package in self._packages:
+            for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
+                importlib.import_module(f"{package}.{module.name}")
         return self.options
 
     def parse(self, data: Any) -> C:

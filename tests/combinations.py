@@ -11,9 +11,9 @@ from pathlib import Path
 import yaml
 
 from fedgraph import InputError
-from fedgraph.cli import jobs
-from fedgraph.cli.conf import CONF, options
-from fedgraph.federation.plan import RunSettings
+from fedgraph.config import compose
+from fedgraph.config.help import CONF, options
+from fedgraph.federation.config import RunSettings
 from fedgraph.settings import pick
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "combinations.md"
@@ -22,7 +22,7 @@ GROUPS = {group: options(group) for group in ("task", "trainer", "exchange", "st
 
 @cache
 def _defaults(task):
-    (job,) = jobs.expand("simulate", [f"task={task}", f"data={'graphs' if task == 'graph' else 'object'}"])
+    (job,) = compose.expand("simulate", [f"task={task}", f"data={'graphs' if task == 'graph' else 'object'}"])
     return job.config
 
 

@@ -5,23 +5,20 @@ from pathlib import Path
 
 import numpy as np
 
-from fedgraph.cli import jobs
-from fedgraph.exchange import FeatureExchange
-from fedgraph.exchange.asker import Asker
-from fedgraph.exchange.gate import Gate
-from fedgraph.exchange.owner import Owner
-from fedgraph.exchange.peers import Peers
-from fedgraph.exchange.tally import Tally
+from fedgraph.config import compose
+from fedgraph.exchange.base import FeatureExchange
+from fedgraph.exchange.dist_graph import Asker
+from fedgraph.exchange.privacy.gate import Gate
+from fedgraph.exchange.rpc.client import Peers, Tally
+from fedgraph.exchange.rpc.server import Owner
 from fedgraph.graph.columns import SparseRows
 from fedgraph.graph.graph import Edges, Graph, Nodes
 from fedgraph.graph.schema import EDGE, NODE, EdgeType, Target
 from fedgraph.graph.splitting import Assignment, split
 from fedgraph.settings import pick
 from fedgraph.training.hardware import Hardware
-from fedgraph.training.learning import Learning
-from fedgraph.training.workbench import Site
-from fedgraph.transport.channel import Desk
-from fedgraph.transport.local import LocalChannel
+from fedgraph.training.interfaces import Learning, Site
+from fedgraph.transport.channel import Desk, LocalChannel
 
 
 def graph_of(count, sources, targets, sparse=False):
@@ -132,7 +129,7 @@ class Network:
 
 def bench_for(partition, *overrides):
     """The workbench of a lone client, with the settings of `fedgraph simulate`."""
-    (job,) = jobs.expand("simulate", ["exchange=none", *overrides])
+    (job,) = compose.expand("simulate", ["exchange=none", *overrides])
     owner, hardware = Owner(partition, Gate(partition.name, [])), pick(Hardware, job.config)
     site = Site(partition, owner, None, Tally(), hardware, Path("unused"), False, threading.Event())
     return pick(Learning, job.config).workbench(site)

@@ -2,8 +2,8 @@
 
 import re
 
-from fedgraph.cli.conf import CONF, options
 from fedgraph.cli.main import COMMANDS
+from fedgraph.config.help import CONF, options
 from tests.processes import REPOSITORY
 
 PAGE = REPOSITORY / "docs" / "settings.md"

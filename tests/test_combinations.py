@@ -3,9 +3,9 @@ import math
 import pytest
 from torch_geometric.utils import to_undirected
 
-from fedgraph.cli.commands import simulate
-from fedgraph.cli.jobs import Job
+from fedgraph.config.compose import Job
 from fedgraph.registry import load_plugins
+from fedgraph.runner import simulate
 from tests import combinations
 from tests.combinations import GROUPS
 from tests.graphs import random_data
@@ -78,7 +78,7 @@ def test_every_other_pair_trains(task, tmp_path):
         if strategy == "fedbn" and task != "graph":
             config["model"] = {"name": "third_party"}
         try:
-            summary = simulate.run(Job(config, frozenset()), data)
+            summary = simulate.run_simulation(Job(config, frozenset()), data)
         except Exception as error:
             pytest.fail(f"{chosen}: {error}")
         assert summary["flops"]["total"] > 0 and math.isfinite(summary["val"]["loss"]), chosen

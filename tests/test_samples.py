@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from fedgraph.federation.membership import recall
+from fedgraph.federation.client.membership import recall
 from fedgraph.graph.schema import EDGE, NODE
 from fedgraph.graph.splitting import assemble
 from fedgraph.graph.storage import open_partition, open_partitions

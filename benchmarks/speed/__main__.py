@@ -21,8 +21,8 @@ import numpy as np
 from benchmarks.speed import hooks, ours, processes
 from benchmarks.speed.processes import CLIENTS
 from benchmarks.speed.turns import FANOUT, SEEDS
-from fedgraph.data import sources
-from fedgraph.graph.partitioners import partitioners
+from fedgraph.data.base import sources
+from fedgraph.graph.partitioners.base import partitioners
 from fedgraph.graph.schema import FEATURES, LABEL, NODE, SPLIT
 from fedgraph.graph.storage import save_partition
 

@@ -11,26 +11,27 @@ import fedgraph
 from benchmarks.speed import turns
 from benchmarks.speed.hooks import TRAINING, sizes_of
 from benchmarks.speed.turns import BATCHES, FANOUT
-from fedgraph.cli import jobs
-from fedgraph.data import sources
-from fedgraph.exchange.asker import Asker
+from fedgraph.config import compose
+from fedgraph.data.base import sources
+from fedgraph.exchange.dist_graph import Asker
 from fedgraph.graph.columns import SparseRows
 from fedgraph.graph.graph import Graph
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import EDGE, FEATURES, LABEL, NODE
 from fedgraph.graph.splitting import Assignment, split
 from fedgraph.graph.storage import open_partition
-from fedgraph.kernels.memory import keep_freed_memory
+from fedgraph.kernels.runtime import keep_freed_memory
 from fedgraph.kernels.segments import segment_ids
-from fedgraph.models import messages, models
-from fedgraph.models.pattern import Pattern
+from fedgraph.models.base import models
+from fedgraph.models.ops import messages
+from fedgraph.models.ops.spmm import Pattern
 from fedgraph.sampling.neighbor import fetch_columns, sample
 
 CPU = torch.device("cpu")
 
 
 def settings(*overrides: str) -> dict[str, Any]:
-    (job,) = jobs.expand("simulate", list(overrides))
+    (job,) = compose.expand("simulate", list(overrides))
     return job.config
 
 
@@ -105,7 +106,7 @@ def spmm(folder: Path) -> None:
 
 def gat(folder: Path) -> None:
     model = ["model=gat", f"model.hidden={turns.GAT_HIDDEN}", f"model.heads={turns.HEADS}", "model.dropout=0"]
-    config = settings("data=photo", f"data.root={jobs.quoted(os.environ['PHOTO_ROOT'])}", *model)
+    config = settings("data=photo", f"data.root={compose.quoted(os.environ['PHOTO_ROOT'])}", *model)
     graph = sources.parse(config["data"]).load(0)
     features, labels = (graph.nodes[NODE].columns[name] for name in (FEATURES, LABEL))
     dense = features.dense() if isinstance(features, SparseRows) else features

@@ -3,8 +3,8 @@
 import argparse
 import atexit
 import gc
-import importlib
 import os
+import pkgutil
 import signal
 import sys
 import traceback
@@ -13,22 +13,25 @@ from typing import NoReturn
 
 from fedgraph.errors import FedgraphError, InputError
 
-# A command is conf/<name>.yaml and a module with `run(job)`.
+# A command is conf/<name>.yaml and a function of a `Job`, which is imported when it runs.
 COMMANDS = {
-    "simulate": ("simulate", "train a federation of simulated clients in this process"),
-    "compare": ("compare", "train alone, without cut edges, federated and pooled, and show the gain"),
-    "table": ("table", "tune several methods on several data sets, and write a paper's table"),
-    "partition": ("partition", "split a graph into one folder for each client"),
-    "schema": ("schema", "draft the schema.yaml that makes owners' tables agree"),
-    "import": ("importing", "build one client's partition from its own tables"),
-    "predict": ("predict", "score nodes with a trained model"),
-    "server": ("server", "run the rounds for clients that connect to it"),
-    "client": ("client", "join a server with one partition"),
-    "certs": ("certs", "make, sign, renew and revoke a federation's certificates"),
-    "compose": ("compose", "write the Docker Compose file for a set of partitions"),
-    "audit": ("audit", "show what clients sent, or preview what a run would send from a partition"),
-    "check": ("check", "try a client's folder and connection without joining"),
-    "health": ("health", "exit with 0 if a server or client is serving"),
+    "simulate": ("runner.simulate:run_simulation", "train a federation of simulated clients in this process"),
+    "compare": (
+        "runner.compare:run_comparison",
+        "train alone, without cut edges, federated and pooled, and show the gain",
+    ),
+    "table": ("runner.sweep:run_table", "tune several methods on several data sets, and write a paper's table"),
+    "partition": ("runner.partition:write_partitions", "split a graph into one folder for each client"),
+    "schema": ("runner.tables:draft_schema_file", "draft the schema.yaml that makes owners' tables agree"),
+    "import": ("runner.tables:import_partition", "build one client's partition from its own tables"),
+    "predict": ("runner.predict:run_prediction", "score nodes with a trained model"),
+    "server": ("runner.server:run_server", "run the rounds for clients that connect to it"),
+    "client": ("runner.client:run_client", "join a server with one partition"),
+    "certs": ("cli.commands.certs:run", "make, sign, renew and revoke a federation's certificates"),
+    "compose": ("runner.docker:write_compose_file", "write the Docker Compose file for a set of partitions"),
+    "audit": ("cli.commands.audit:run", "show what clients sent, or preview what a run would send from a partition"),
+    "check": ("runner.client:check_client", "try a client's folder and connection without joining"),
+    "health": ("cli.commands.health:run", "exit with 0 if a server or client is serving"),
 }
 _SWEEPING = ("simulate", "compare", "partition")
 _LONG_LIVED = ("server", "client")
@@ -60,7 +63,7 @@ def _arguments(command: str, argv: list[str]) -> argparse.Namespace:
         parser.add_argument("-m", "--multirun", action="store_true", help="run each of key=a,b,c in out/<number>")
     arguments = parser.parse_intermixed_args(argv)
     if arguments.help:
-        from fedgraph.cli.conf import describe
+        from fedgraph.config.help import describe
 
         print(parser.format_help(), describe(command), sep="\n")
         raise SystemExit(0)
@@ -81,21 +84,21 @@ def _dispatch(argv: list[str]) -> None:
         raise InputError(f"There is no command {command!r}. Choose from {', '.join(COMMANDS)}.")
     arguments = _arguments(command, argv[1:])
 
-    from fedgraph.cli import jobs
+    from fedgraph.config import compose
     from fedgraph.report.console import showing_log
 
     with showing_log(timestamps=command in _LONG_LIVED):
         sweeping = getattr(arguments, "multirun", False)
-        for job in jobs.expand(command, arguments.overrides, arguments.config_dir, sweeping):
+        for job in compose.expand(command, arguments.overrides, arguments.config_dir, sweeping):
             if arguments.cfg:
                 print(job.as_yaml(), end="")
             else:
                 job.require_complete()
-                module = importlib.import_module(f"fedgraph.cli.commands.{COMMANDS[command][0]}")
+                run_job = pkgutil.resolve_name(f"fedgraph.{COMMANDS[command][0]}")
                 if not gc.isenabled():
                     gc.freeze()
                     gc.enable()
-                module.run(job)
+                run_job(job)
 
 
 def run(argv: list[str]) -> int:

@@ -31,11 +31,11 @@ class PairList:
 
 def read_pairs(file: str, known: dict[str, Any]) -> PairList:
     """`known` are the settings of the run's own tables, whose names for the columns are tried first."""
-    from fedgraph.data.tables import values
-    from fedgraph.data.tables.dates import times
-    from fedgraph.data.tables.layout import Hints, fold
-    from fedgraph.data.tables.reading import read_table
-    from fedgraph.data.tables.table import some, to_text
+    from fedgraph.data.tables.io import values
+    from fedgraph.data.tables.io.dialect import Hints, fold
+    from fedgraph.data.tables.io.read import read_table
+    from fedgraph.data.tables.io.table import some, to_text
+    from fedgraph.data.tables.io.values import times
 
     names = {
         role: (*([fold(known[role])] if isinstance(known.get(role), str) else []), *_NAMES[role]) for role in _NAMES

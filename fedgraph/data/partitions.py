@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from fedgraph.data import Source, sources
+from fedgraph.data.base import Source, sources
 from fedgraph.graph.graph import Graph
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.splitting import assemble

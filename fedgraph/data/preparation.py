@@ -5,26 +5,19 @@ from typing import Literal
 
 import numpy as np
 
-from fedgraph.data import Source
-from fedgraph.data.relations import (
-    has_timed_examples,
-    in_degrees,
-    pair_keys,
-    pair_up,
-    share_columns,
-    structural_inputs,
-)
+from fedgraph.data.base import Source
+from fedgraph.data.relations import has_timed_examples, in_degrees, pair_keys, pair_up, share_columns, structural_inputs
 from fedgraph.data.splits import (
     DEFAULT_SHARES,
     EVENT_SHARES,
+    Shares,
     exact_split,
+    labelled,
     no_labels,
     random_split,
     time_cuts,
     time_split,
 )
-from fedgraph.data.splits import Shares as Shares
-from fedgraph.data.splits import labelled as labelled
 from fedgraph.graph.columns import SparseRows
 from fedgraph.graph.graph import Graph
 from fedgraph.graph.schema import FEATURES, LABEL, SPLIT, TIME, EdgeType, Schema, Target

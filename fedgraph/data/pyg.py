@@ -7,16 +7,39 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fedgraph.data import sources
-from fedgraph.data.components import largest_component
-from fedgraph.data.conversion import from_pyg as from_pyg
+import numpy as np
+
+from fedgraph.data.base import sources
+from fedgraph.data.conversion import from_pyg
 from fedgraph.data.graphs import from_list
 from fedgraph.data.planetoid import read_planetoid
 from fedgraph.data.preparation import DataSet
 from fedgraph.errors import InputError
-from fedgraph.graph.graph import Graph
+from fedgraph.graph.columns import take
+from fedgraph.graph.graph import Edges, Graph, Nodes
 from fedgraph.graph.schema import Schema
 from fedgraph.settings import suggest
+
+
+def largest_component(graph: Graph) -> Graph:
+    """The largest weakly connected part of a graph. Its nodes keep their ids and their order."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    if len(graph.nodes) != 1 or (graph.target and graph.target.level == "graph"):
+        raise InputError("data.largest_component takes one graph with one type of node. Leave it out.")
+    ((node_type, nodes),) = graph.nodes.items()
+    ends = np.concatenate([[edges.sources, edges.targets] for edges in graph.edges.values()], axis=1)
+    matrix = coo_array((np.ones(ends.shape[1], bool), tuple(ends)), shape=(len(nodes), len(nodes)))
+    _, labels = connected_components(matrix, directed=False)
+    inside = labels == np.bincount(labels).argmax()
+    rows, numbers, kept = np.flatnonzero(inside), np.cumsum(inside) - 1, {}
+    for edge_type, edges in graph.edges.items():
+        within = np.flatnonzero(inside[edges.sources])
+        columns = {name: take(column, within) for name, column in edges.columns.items()}
+        kept[edge_type] = Edges(numbers[edges.sources[within]], numbers[edges.targets[within]], columns)
+    part = Nodes(take(nodes.ids, rows), {name: take(column, rows) for name, column in nodes.columns.items()})
+    return Graph({node_type: part}, kept, graph.target, graph.encoding, graph.structural)
 
 
 class _FromPyg(DataSet):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from fedgraph.data import sources
+from fedgraph.data.base import sources
 from fedgraph.data.preparation import DataSet
 from fedgraph.errors import InputError
 from fedgraph.graph.graph import Edges, Graph, Nodes

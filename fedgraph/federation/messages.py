@@ -7,8 +7,8 @@ from typing import Any, Literal, TypeVar
 from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 
 from fedgraph.errors import InputError, RunError
-from fedgraph.federation.arms import Arm
-from fedgraph.federation.flower import from_record, to_record
+from fedgraph.federation.comparison import Arm
+from fedgraph.federation.flower.serde import from_record, to_record
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import Schema
 from fedgraph.settings import Natural, NonNegative, Positive, Settings, parse

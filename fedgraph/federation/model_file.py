@@ -10,10 +10,10 @@ import yaml
 from torch import Tensor, nn
 
 from fedgraph.errors import InputError
-from fedgraph.federation.client_state import own_model
-from fedgraph.federation.plan import Plan
-from fedgraph.federation.stored import load_arrays, save_arrays
+from fedgraph.federation.config import Plan
+from fedgraph.federation.state_files import own_model
 from fedgraph.files import folder_name
+from fedgraph.graph.array_files import load_arrays, save_arrays
 from fedgraph.graph.schema import Schema
 from fedgraph.registry import load_plugins
 from fedgraph.settings import Natural, Settings, parse

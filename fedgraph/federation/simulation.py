@@ -1,31 +1,86 @@
-"""A federation in one process: the same server, clients and wire format, with threads for a transport."""
+"""Which of a simulation's clients may work at once.
+
+The ledgers of simulated clients, which the run's report reads.
+
+A federation in one process: the same server, clients and wire format, with threads for a transport.
+"""
 
 import threading
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from fedgraph.errors import InputError
-from fedgraph.federation.checkpoint import Checkpoint
-from fedgraph.federation.client import Client, Earlier, Results
-from fedgraph.federation.delivery import predict_only
-from fedgraph.federation.fleet import Fleet
-from fedgraph.federation.grid import ChannelGrid
-from fedgraph.federation.ledgers import WithLedgers
+from fedgraph.errors import InputError, RunError
+from fedgraph.federation.client.app import Client, Earlier, Results
+from fedgraph.federation.client.policy import CONSENTING, SimulatedTerms
+from fedgraph.federation.config import Plan, RoundRules, RunSettings
+from fedgraph.federation.flower.grid import ChannelGrid
 from fedgraph.federation.messages import Introduction
 from fedgraph.federation.model_file import ModelFile
-from fedgraph.federation.plan import Plan, RoundRules, RunSettings
-from fedgraph.federation.roster import Roster
-from fedgraph.federation.server import Journal, Server
-from fedgraph.federation.terms import CONSENTING, SimulatedTerms
-from fedgraph.federation.turns import Turns
+from fedgraph.federation.server.admission import Roster
+from fedgraph.federation.server.app import Journal, Server
+from fedgraph.federation.server.checkpoint import Checkpoint
+from fedgraph.federation.server.client_manager import Fleet
+from fedgraph.federation.server.delivery import predict_only
 from fedgraph.files import folder_name
 from fedgraph.graph.partition import Partition
 from fedgraph.training.hardware import Hardware, cores
-from fedgraph.transport.channel import SERVER, Desk
-from fedgraph.transport.local import LocalChannel, LocalDesk
+from fedgraph.transport.channel import SERVER, Desk, LocalChannel, LocalDesk
+
+# Work shorter than this is mostly Python, and a second thread would only fight the first for the GIL.
+_BRIEF_SECONDS = 0.05
+
+
+class Turns(threading.Semaphore):
+    """Up to `size` holders. While turns are brief, there is one."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self._lead = threading.Lock()
+        self._held = threading.local()
+        self._brief = False
+
+    def __enter__(self) -> bool:  # type: ignore[override]
+        self.acquire()
+        self._held.leads = self._lead.acquire(timeout=10 * _BRIEF_SECONDS if self._brief else 0)
+        self._held.since = time.thread_time()
+        return True
+
+    def __exit__(self, *_: object) -> None:
+        self._brief = time.thread_time() - self._held.since < _BRIEF_SECONDS
+        if self._held.leads:
+            self._lead.release()
+        self.release()
+
+
+@dataclass(frozen=True)
+class WithLedgers:
+    """A journal that has the ledgers written before it ends."""
+
+    journal: Journal
+    clients: Sequence[Client]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.journal, name)
+
+    def begin(self, checkpoint: Checkpoint) -> None:
+        self.journal.begin(checkpoint)
+        for client in self.clients:
+            client.steward.ledger.begin(checkpoint.progress.run)
+
+    def end(self, checkpoint: Checkpoint, best: ModelFile, last: ModelFile, problem: BaseException | None) -> None:
+        try:
+            with suppress(*([RunError] if problem else [])):
+                for client in self.clients:
+                    client.steward.ledger.save()
+        finally:
+            self.journal.end(checkpoint, best, last, problem)
+
 
 _SHUTDOWN_SECONDS = 2
 

@@ -1,6 +1,10 @@
-"""Safetensors files with a versioned JSON header: models, checkpoints and clients' state (docs/formats.md)."""
+"""Safetensors files with a versioned JSON header: models, checkpoints and clients' state (docs/formats.md).
+
+Groups of arrays in one stored file.
+"""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,3 +36,14 @@ def load_arrays(path: Path, version: int) -> tuple[dict[str, Any], Arrays]:
         raise InputError(f"Cannot read {path}: {error}.") from None
     except (SafetensorError, ValueError, KeyError) as error:
         raise InputError(f"{path} is truncated, damaged or not from fedgraph ({error}).") from None
+
+
+__all__ = ["group", "grouped", "load_arrays", "save_arrays"]
+
+
+def grouped(groups: Mapping[str, Arrays]) -> Arrays:
+    return {f"{group}/{name}": array for group, arrays in groups.items() for name, array in arrays.items()}
+
+
+def group(arrays: Arrays, name: str) -> Arrays:
+    return {key.removeprefix(f"{name}/"): array for key, array in arrays.items() if key.startswith(f"{name}/")}

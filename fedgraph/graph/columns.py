@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from fedgraph.kernels.memory import room
+from fedgraph.kernels.runtime import room
 from fedgraph.kernels.segments import copy_segments, offsets, segment_ids
 from fedgraph.settings import Natural, Settings
 

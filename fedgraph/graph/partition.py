@@ -1,4 +1,7 @@
-"""One client's part of a graph: its own nodes, their incoming edges, and the halo. Read-only."""
+"""The partition book.
+
+One client's part of a graph: its own nodes, their incoming edges, and the halo. Read-only.
+"""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -8,11 +11,40 @@ from typing import Self
 
 import numpy as np
 
-from fedgraph.graph.book import Book
 from fedgraph.graph.columns import Column, take, to_arrays
-from fedgraph.graph.keys import edge_keys
+from fedgraph.graph.keys import Ids, edge_keys, node_keys
 from fedgraph.graph.schema import EdgeType, Schema
+from fedgraph.kernels.hashing import KeyTable, combine
 from fedgraph.kernels.segments import filter_offsets, segment_ids
+
+
+@dataclass(frozen=True, eq=False)
+class Book:
+    """The key, owner and original id of each node or edge that a client knows, indexed by local id."""
+
+    keys: np.ndarray
+    owners: np.ndarray
+    ids: Ids
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """Local ids for keys; -1 for those that this client does not know."""
+        return self._by_key.find(keys)
+
+    def find_ids(self, ids: Ids, owners: np.ndarray | None = None) -> np.ndarray:
+        """Local ids for original ids, or -1. Give `owners` too where ids are unique only per owner."""
+        known, wanted = node_keys("", self.ids), node_keys("", ids)
+        if owners is not None:
+            known, wanted = combine(known, self.owners), combine(wanted, owners)
+        table = KeyTable()
+        _, firsts = table.add(known)
+        return np.append(firsts, -1)[table.find(wanted)]
+
+    @cached_property
+    def _by_key(self) -> KeyTable:
+        return KeyTable(self.keys)
 
 
 def in_name_order(names: Iterable[str]) -> tuple[str, ...]:

@@ -15,8 +15,7 @@ from fedgraph.graph.graph import Edges, Graph, Nodes
 from fedgraph.graph.keys import node_keys
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import EDGE, FEATURES, NODE, Schema, Target
-from fedgraph.kernels.hashing import combine
-from fedgraph.kernels.relabel import KeyTable
+from fedgraph.kernels.hashing import KeyTable, combine
 from fedgraph.kernels.segments import offsets, segment_ids, segment_positions
 from fedgraph.settings import Count, Settings, parse
 

@@ -10,11 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fedgraph.errors import InputError
-from fedgraph.graph.book import Book
 from fedgraph.graph.columns import Column, Piece, Text, merge, take, to_arrays
 from fedgraph.graph.graph import Edges, Graph, Nodes
 from fedgraph.graph.keys import node_keys
-from fedgraph.graph.partition import EdgePart, NodePart, Partition
+from fedgraph.graph.partition import Book, EdgePart, NodePart, Partition
 from fedgraph.graph.schema import OWNER, EdgeType
 from fedgraph.kernels.segments import offsets, segment_ids, segment_positions
 

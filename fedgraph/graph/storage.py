@@ -11,9 +11,8 @@ import numpy as np
 
 from fedgraph.errors import InputError
 from fedgraph.files import check_format, new_folder, write_json
-from fedgraph.graph.book import Book
 from fedgraph.graph.columns import Column, ColumnSpec, Text, from_arrays, to_arrays
-from fedgraph.graph.partition import EdgePart, NodePart, Partition, in_name_order
+from fedgraph.graph.partition import Book, EdgePart, NodePart, Partition, in_name_order
 from fedgraph.graph.schema import Schema
 from fedgraph.settings import Count, Settings, parse
 

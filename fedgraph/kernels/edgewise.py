@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedgraph.kernels import kernel
 from fedgraph.kernels.lanes import add_product, add_scaled, dot
-from fedgraph.kernels.threads import first_row, part_of
+from fedgraph.kernels.runtime import first_row, kernel, part_of
 
 Shape = tuple[int, ...]
 

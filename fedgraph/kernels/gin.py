@@ -5,7 +5,7 @@
 
 import numpy as np
 
-from fedgraph.kernels import kernel
+from fedgraph.kernels.runtime import kernel
 
 
 @kernel

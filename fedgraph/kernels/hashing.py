@@ -1,11 +1,15 @@
-"""Keys and counter-based random draws. Stored partitions depend on `hash_text` never changing."""
+"""Keys and counter-based random draws. Stored partitions depend on `hash_text` never changing.
+
+Deduplication and relabelling: keys to contiguous numbers, in order of first appearance.
+"""
 
 import hashlib
 import json
 
 import numpy as np
 
-from fedgraph.kernels import frozen, kernel
+from fedgraph.kernels.lanes import prefetch
+from fedgraph.kernels.runtime import frozen, kernel
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
@@ -74,3 +78,92 @@ def _hash_text(data: np.ndarray, indptr: np.ndarray, salt: np.uint64) -> np.ndar
 def hash_text(data: np.ndarray, indptr: np.ndarray, salt: np.uint64) -> np.ndarray:
     """One int64 for each byte string `data[indptr[i]:indptr[i + 1]]`."""
     return _hash_text(frozen(data), frozen(indptr, np.int64), salt)
+
+
+_AHEAD = 16  # keys between asking for a slot and for its key, and between that and using both
+_AT_ONCE = 2**20  # room is made for so many keys at a time, since most of a long list may be repeats
+
+
+@kernel
+def _home(slots: np.ndarray, key: int) -> np.uint64:
+    """Where the search for `key` begins in the open-addressed table."""
+    return (np.uint64(key) * GOLDEN >> np.uint64(32)) & np.uint64(len(slots) - 1)
+
+
+@kernel
+def _add(
+    slots: np.ndarray, known: np.ndarray, size: int, keys: np.ndarray, numbers: np.ndarray, firsts: np.ndarray
+) -> int:
+    """Every key is first written down as the next new one, so that no branch depends on whether it is."""
+    end = size
+    for i in range(len(keys)):
+        if i + 2 * _AHEAD < len(keys):
+            prefetch(slots, _home(slots, keys[i + 2 * _AHEAD]), 1)
+            prefetch(known, slots[_home(slots, keys[i + _AHEAD])], 1)
+        key, slot = keys[i], _home(slots, keys[i])
+        known[np.uint64(end)], firsts[np.uint64(end - size)] = key, i
+        while True:
+            found = slots[slot]
+            number = np.uint64(end if found < 0 else found)
+            if known[number] == key:
+                break
+            slot = (slot + np.uint64(1)) & np.uint64(len(slots) - 1)
+        slots[slot] = numbers[i] = number
+        end += found < 0
+    return end - size
+
+
+@kernel
+def _find(slots: np.ndarray, known: np.ndarray, keys: np.ndarray, numbers: np.ndarray) -> None:
+    for i in range(len(keys)):
+        if i + 2 * _AHEAD < len(keys):
+            prefetch(slots, _home(slots, keys[i + 2 * _AHEAD]), 1)
+            prefetch(known, slots[_home(slots, keys[i + _AHEAD])], 1)
+        slot = _home(slots, keys[i])
+        while slots[slot] >= 0 and known[np.uint64(slots[slot])] != keys[i]:
+            slot = (slot + np.uint64(1)) & np.uint64(len(slots) - 1)
+        numbers[i] = slots[slot]
+
+
+class KeyTable:
+    """Numbers keys from 0 as they arrive. Many threads may `find` while none adds."""
+
+    def __init__(self, keys: np.ndarray | None = None) -> None:
+        self._slots = np.full(2, -1, np.int32)
+        self._known = np.empty(1, np.int64)
+        self._size = 0
+        if keys is not None:
+            self.add(keys)
+
+    def __len__(self) -> int:
+        return self._size
+
+    @property
+    def keys(self) -> np.ndarray:
+        return self._known[: self._size]
+
+    def add(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each key's number, and the positions in `keys` at which new ones first appear."""
+        if len(keys) > _AT_ONCE:
+            numbers, found = np.empty(len(keys), np.int64), []
+            for start in range(0, len(keys), _AT_ONCE):
+                numbers[start : start + _AT_ONCE], firsts = self.add(keys[start : start + _AT_ONCE])
+                found.append(firsts + start)
+            return numbers, np.concatenate(found)
+        needed = self._size + len(keys)
+        if needed > len(self._known):
+            earlier, capacity = self.keys, 1 << (needed - 1).bit_length()
+            self._slots = np.full(2 * capacity, -1, np.int32)
+            self._known = np.empty(capacity, np.int64)
+            self._size = 0
+            self.add(earlier)
+        numbers, firsts = np.empty(len(keys), np.int64), np.empty(len(keys), np.int64)
+        added = _add(self._slots, self._known, self._size, frozen(keys, np.int64), numbers, firsts)
+        self._size += added
+        return numbers, firsts[:added]
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """Each key's number, or -1."""
+        numbers = np.empty(len(keys), np.int64)
+        _find(self._slots, self._known, frozen(keys, np.int64), numbers)
+        return numbers

@@ -6,8 +6,7 @@ in `receiving`, and is never stored.
 
 import numpy as np
 
-from fedgraph.kernels import kernel
-from fedgraph.kernels.threads import first_row
+from fedgraph.kernels.runtime import first_row, kernel
 
 
 @kernel

@@ -5,9 +5,8 @@ Empty `weights` stand for ones, and `mean` divides by the number of a row's entr
 
 import numpy as np
 
-from fedgraph.kernels import kernel
 from fedgraph.kernels.lanes import add_scaled, prefetch
-from fedgraph.kernels.threads import first_row, part_of
+from fedgraph.kernels.runtime import first_row, kernel, part_of
 
 _AHEAD = 12  # edges between asking for a row and using it
 _CACHED = 2**18  # a matrix of fewer numbers stays in the cache without being asked for

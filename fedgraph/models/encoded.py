@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fedgraph.models import Network
+from fedgraph.models.base import Network
 
 
 class EncodedModule(nn.Module):

@@ -13,10 +13,10 @@ from fedgraph.errors import InputError
 from fedgraph.graph.columns import SparseRows
 from fedgraph.graph.schema import DEGREE, FEATURES
 from fedgraph.kernels.segments import segment_ids
-from fedgraph.models import Model, Network, models
-from fedgraph.models.randomness import OwnRandomness
-from fedgraph.models.sparse import tensor
-from fedgraph.sampling.batch import MiniBatch
+from fedgraph.models.base import Model, Network, models
+from fedgraph.models.ops.spmm import tensor
+from fedgraph.models.ops.torch_modes import OwnRandomness
+from fedgraph.sampling.base import MiniBatch
 from fedgraph.settings import Count, Rate
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fedgraph.federation.arms import CENTRALISED, FEDERATED, LOCAL, NO_GRAPH, NONE, TITLES, gain_of
+from fedgraph.federation.comparison import CENTRALISED, FEDERATED, LOCAL, NO_GRAPH, NONE, TITLES, gain_of
 from fedgraph.files import write_file, write_json
 from fedgraph.graph.partition import in_name_order
 from fedgraph.report.charts import ticks
@@ -12,7 +12,7 @@ from fedgraph.report.page import template
 from fedgraph.report.progress import megabytes
 from fedgraph.report.spread import deviation, mean, with_spread
 from fedgraph.report.text_tables import as_markdown
-from fedgraph.training.objectives import is_better
+from fedgraph.training.objectives.base import is_better
 
 FILES = ("compare.json", "compare.md", "compare.svg", "compare.html")
 

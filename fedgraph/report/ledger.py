@@ -6,8 +6,8 @@ from pathlib import Path
 
 from jinja2.filters import do_filesizeformat
 
-from fedgraph.exchange import ledger_file
-from fedgraph.exchange.ledger_file import Account, Entry
+from fedgraph.exchange.privacy import ledger_file
+from fedgraph.exchange.privacy.ledger_file import Account, Entry
 from fedgraph.graph.partition import in_name_order
 from fedgraph.report.sections import spans
 from fedgraph.transport.channel import SERVER

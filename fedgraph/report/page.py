@@ -8,7 +8,7 @@ from pathlib import Path
 import jinja2
 import numpy as np
 
-from fedgraph.exchange.ledger_file import Account
+from fedgraph.exchange.privacy.ledger_file import Account
 from fedgraph.report import charts, ledger, sections
 from fedgraph.report.sections import Json
 

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from fedgraph.errors import InputError
-from fedgraph.federation.client import Client
+from fedgraph.federation.client.app import Client
 from fedgraph.transport.sockets import split_address
 
 

@@ -15,10 +15,10 @@ from typing import Any
 import yaml
 
 from fedgraph.errors import InputError, RunError
-from fedgraph.federation.checkpoint import Checkpoint
-from fedgraph.federation.client_state import run_folder
+from fedgraph.federation.config import RunSettings
 from fedgraph.federation.model_file import BEST, CLIENTS, CONFIG, LAST, ModelFile
-from fedgraph.federation.plan import RunSettings
+from fedgraph.federation.server.checkpoint import Checkpoint
+from fedgraph.federation.state_files import run_folder
 from fedgraph.files import check_format, make_folder, write_file, write_json, writing
 from fedgraph.report import ledger, page, tensorboard
 from fedgraph.report.progress import Display, outcome

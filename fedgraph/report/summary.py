@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from fedgraph.exchange.aggregates import AggregateExchange
-from fedgraph.federation.checkpoint import Progress
+from fedgraph.exchange.services.aggregates import AggregateExchange
+from fedgraph.federation.config import Plan
 from fedgraph.federation.messages import Description
-from fedgraph.federation.noise import spent
-from fedgraph.federation.plan import Plan
-from fedgraph.training.tasks import Task
+from fedgraph.federation.server.checkpoint import Progress
+from fedgraph.federation.updates.dp import spent
+from fedgraph.training.interfaces import Task
 
 FORMAT = 1
 

@@ -5,14 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedgraph.exchange.drawing import Neighbours
+from fedgraph.graph.neighbors import Neighbours
 from fedgraph.graph.schema import EdgeType
-from fedgraph.kernels.hashing import stream, uniform
-from fedgraph.kernels.relabel import KeyTable
+from fedgraph.kernels.hashing import KeyTable, stream, uniform
 from fedgraph.kernels.segments import segment_ids
-from fedgraph.sampling.batch import MiniBatch
-from fedgraph.sampling.growing import Growing, Structure
-from fedgraph.sampling.options import Sampling, Seeds
+from fedgraph.sampling.base import MiniBatch, Sampling, Seeds
+from fedgraph.sampling.neighbor import Growing, Structure
 
 
 def sample_layers(

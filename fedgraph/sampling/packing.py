@@ -6,8 +6,9 @@ from typing import Literal, NamedTuple, Self
 import numpy as np
 
 from fedgraph.graph.small import SmallGraphs
-from fedgraph.kernels import frozen, packing
+from fedgraph.kernels import packing
 from fedgraph.kernels.hashing import combine
+from fedgraph.kernels.runtime import frozen
 from fedgraph.kernels.segments import offsets, segment_ids, segment_positions
 
 Strategy = Literal["best_fit", "streaming", "pad_to_max"]

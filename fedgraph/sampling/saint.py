@@ -6,12 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from fedgraph.graph.schema import EdgeType
-from fedgraph.kernels.hashing import combine
-from fedgraph.kernels.relabel import KeyTable
+from fedgraph.kernels.hashing import KeyTable, combine
 from fedgraph.kernels.segments import segment_ids
-from fedgraph.sampling.batch import MiniBatch
-from fedgraph.sampling.growing import Growing, Structure
-from fedgraph.sampling.options import Sampling, Seeds
+from fedgraph.sampling.base import MiniBatch, Sampling, Seeds
+from fedgraph.sampling.neighbor import Growing, Structure
 from fedgraph.sampling.walks import Walking, walk
 
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedgraph.errors import InputError
-from fedgraph.exchange.calls import NodeRefs
-from fedgraph.exchange.drawing import Context
+from fedgraph.exchange.rpc.client import NodeRefs
+from fedgraph.graph.neighbors import Context
 from fedgraph.graph.schema import EdgeType, Schema
 from fedgraph.kernels.hashing import combine, stream, uniform
-from fedgraph.sampling.growing import Groups, Structure
-from fedgraph.sampling.options import Sampling, Seeds, edge_types_named
+from fedgraph.sampling.base import Sampling, Seeds, edge_types_named
+from fedgraph.sampling.neighbor import Groups, Structure
 
 
 @dataclass(frozen=True)

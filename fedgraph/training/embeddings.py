@@ -9,14 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedgraph.exchange.calls import Caller, NodeRefs
-from fedgraph.exchange.embedding_tables import Recipe, Table, Tables
-from fedgraph.exchange.pushes import Pusher
-from fedgraph.exchange.rows import pull_tensor, rows_a_call
-from fedgraph.exchange.tally import Tally
-from fedgraph.kernels.relabel import KeyTable
-from fedgraph.models.flops import is_counting
-from fedgraph.training.workbench import Site
+from fedgraph.exchange.kvstore.embeddings import Recipe, Table, Tables
+from fedgraph.exchange.kvstore.push import Pusher
+from fedgraph.exchange.rpc.client import Caller, NodeRefs, Tally
+from fedgraph.exchange.services.features import pull_tensor, rows_a_call
+from fedgraph.kernels.hashing import KeyTable
+from fedgraph.models.ops.spmm import is_counting
+from fedgraph.training.interfaces import Site
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from typing import Any, Literal
 import torch
 
 from fedgraph.errors import InputError
-from fedgraph.kernels.memory import keep_freed_memory
-from fedgraph.models.precision import Bfloat16Products, has_bfloat16
+from fedgraph.kernels.runtime import keep_freed_memory
+from fedgraph.models.ops.torch_modes import Bfloat16Products, has_bfloat16
 from fedgraph.settings import Count, NonNegative, Settings
 
 log = logging.getLogger(__name__)

@@ -1,27 +1,110 @@
-"""A model's outputs for own nodes, from their L-hop neighbourhood, in chunks of bounded memory."""
+"""Which predictions lack a part of their neighbourhood, because its owner was away.
 
+One layer's outputs for a whole neighbourhood, which may be far larger than the client's own partition.
+
+A model's outputs for own nodes, from their L-hop neighbourhood, in chunks of bounded memory.
+
+The encoder's rows for any owners' nodes, a bounded chunk of seeds at a time.
+"""
+
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedgraph.errors import InputError
-from fedgraph.graph.columns import size_of, spec_of
-from fedgraph.graph.schema import DEGREE, FEATURES
-from fedgraph.kernels.memory import release_spare_memory
-from fedgraph.kernels.relabel import KeyTable
-from fedgraph.models import Model
-from fedgraph.models.block import Block
-from fedgraph.models.layered import LayeredModel, LayeredNetwork
-from fedgraph.models.sparse import as_input
-from fedgraph.sampling.batch import MiniBatch, SampledEdges
-from fedgraph.sampling.neighbor import Fanout, Remembered, fetch_columns, per_hop, sample
+from fedgraph.exchange.dist_graph import Asker
+from fedgraph.exchange.services.nodes import horizon
+from fedgraph.files import make_folder, writing
+from fedgraph.graph.columns import Piece, merge, size_of, spec_of
+from fedgraph.graph.schema import DEGREE, FEATURES, UNRESOLVED
+from fedgraph.kernels.hashing import KeyTable, combine
+from fedgraph.kernels.runtime import release_spare_memory
+from fedgraph.kernels.segments import copy_segments, filter_offsets
+from fedgraph.models.base import Model
+from fedgraph.models.conv.hetero import RelationalNetwork
+from fedgraph.models.conv.stack import Block, LayeredModel, LayeredNetwork
+from fedgraph.models.ops.linear import as_input
+from fedgraph.sampling.base import Fanout, MiniBatch, SampledEdges, Seeds, per_hop
+from fedgraph.sampling.neighbor import Remembered, fetch_columns, sample, sample_from
 from fedgraph.settings import Count, Positive, Settings
-from fedgraph.training.layer_rows import LayerRows
+
+if TYPE_CHECKING:
+    from fedgraph.training.interfaces import Workbench
+
+
+def incomplete(bench: "Workbench", asker: Asker, batch: MiniBatch) -> dict[str, np.ndarray]:
+    """Marks for the seeds that read a lost node, or a node whose edges to an absent owner were never resolved."""
+    short = {name: np.zeros(len(nodes.keys), bool) for name, nodes in batch.nodes.items()}
+    for name, nodes in batch.nodes.items():
+        if UNRESOLVED in asker.partition.schema.nodes[name]:
+            _, firsts, places = np.unique(nodes.keys, return_index=True, return_inverse=True)
+            rows, _ = asker.for_columns([UNRESOLVED]).rows({name: nodes.refs(firsts)})
+            short[name] = np.asarray(rows[name][UNRESOLVED])[places]
+    # A missing edge changes a node's first layer, and also its input if the model reads degrees.
+    marked = {name: nodes.lost | short[name] & (DEGREE in bench.network.columns) for name, nodes in batch.nodes.items()}
+    for _ in range(bench.hops):
+        earlier, marked = marked, {name: marks | short[name] for name, marks in marked.items()}
+        for edge_type, edges in batch.edges.items():
+            reads_marked = np.diff(filter_offsets(edges.indptr, earlier[edge_type.source][edges.sources])) > 0
+            marked[edge_type.target][: len(reads_marked)] |= reads_marked
+    return {name: marks[: batch.nodes[name].within[0]] for name, marks in marked.items()}
+
+
+_WINDOWS_IN_BUDGET = 4
+
+
+class LayerRows:
+    """`count` rows that arrive in order. If they exceed `budget` bytes, they go to a nameless file in `folder`."""
+
+    def __init__(self, count: int, budget: float, folder: Path) -> None:
+        self._count, self._budget, self._folder = count, budget, folder
+        self._rows, self._filled = np.empty((0, 0), np.float32), 0
+        self._file: IO[bytes] | None = None
+
+    def append(self, rows: Tensor) -> None:
+        given = rows.cpu().contiguous().numpy()
+        if not self._filled:
+            spills = self._count * given[0].nbytes > self._budget
+            self._rows = np.empty((0 if spills else self._count, given.shape[1]), given.dtype)
+            if spills:
+                make_folder(self._folder)
+                with writing(self._folder):
+                    self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+        if self._file is None:
+            self._rows[self._filled : self._filled + len(given)] = given
+        else:
+            with writing(self._folder):
+                self._file.write(given.data)
+                self._file.flush()
+        self._filled += len(given)
+
+    def take(self, rows: np.ndarray) -> Tensor:
+        """The file is mapped a window at a time, so that only so much of it is ever resident."""
+        if self._file is None:
+            return torch.from_numpy(merge(len(rows), [Piece(self._rows, rows, np.arange(len(rows)))]))
+        out = np.empty((len(rows), self._rows.shape[1]), self._rows.dtype)
+        row_bytes = out.shape[1] * out.itemsize
+        size = max(1, int(self._budget / _WINDOWS_IN_BUDGET / row_bytes))
+        order = np.argsort(rows)
+        windows, firsts = np.unique(rows[order] // size, return_index=True)
+        for start, places in zip((windows * size).tolist(), np.split(order, firsts[1:]), strict=False):
+            shape = (min(size, self._count - start), out.shape[1])
+            window = np.memmap(self._file, out.dtype, "r", start * row_bytes, shape)
+            copy_segments(window, rows[places] - start, np.ones_like(places), out, places)
+        return torch.from_numpy(out)
+
+    def close(self) -> None:
+        self._rows = self._rows[:0].copy()
+        if self._file is not None:
+            self._file.close()
+
 
 if TYPE_CHECKING:
     from fedgraph.training.tasks.node import NodeBench
@@ -159,3 +242,112 @@ class Inference:
             relabelled, _ = table.add(edges.sources[indptr[start] : indptr[end]])
             yield table.keys, replace(edges.into(start, end), sources=relabelled)
             start = end
+
+
+if TYPE_CHECKING:
+    from fedgraph.exchange.dist_graph import Asker
+    from fedgraph.training.tasks.sampled import SampledBench
+
+_BYTES_AN_EDGE_WITH_FEATURES = 512
+_FIRST_SUBGRAPHS = 64
+
+
+class Encoded(NamedTuple):
+    """A row for each seed, on the CPU. `hidden` is what the last linear map read."""
+
+    rows: Tensor
+    hidden: Tensor | None
+    incomplete: np.ndarray | None
+
+
+class _Chunk(NamedTuple):
+    end: int
+    inputs: Any
+    places: np.ndarray
+
+
+class Encoding:
+    """Seeds of infinite time get that of the last event. With `capped` so do all later ones, and share a subgraph.
+
+    The chunks that fit into `eval.chunk_mb` together are kept for the next run.
+    """
+
+    def __init__(
+        self, bench: "SampledBench", node_type: str, seeds: Seeds, asker: "Asker | None" = None, capped: bool = False
+    ) -> None:
+        self._bench, self._type, self._asker = bench, node_type, asker or bench.asker
+        self._budget = bench.run.eval.chunk_mb * 2**20
+        self._kept: list[_Chunk] = []
+        self._kept_bytes = 0.0
+        times = seeds.times
+        if times is not None and (late := ~np.isfinite(times) | capped).any():
+            times = np.where(late, np.fmin(times, horizon(self._asker.caller)), times)
+        numbers, firsts = KeyTable().add(seeds.keys if times is None else combine(seeds.keys, times.view(np.int64)))
+        order = np.arange(len(firsts)) if times is None else np.argsort(times[firsts], kind="stable")
+        self.places, rows = np.argsort(order)[numbers], firsts[order]
+        self._keys, self._owners = seeds.keys[rows], seeds.owners[rows]
+        self._times = None if times is None else times[rows]
+        settings, fanout = bench.run.eval, bench.run.eval.fanout
+        if bench.timing == "last" and not settings.estimate:
+            fanout = bench.run.trainer.fanout  # type: ignore[attr-defined]  # the latest few are all that it reads
+        self._options = bench.sampling(per_hop(fanout, bench.hops, "eval.fanout"))
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def run(self, hidden: bool = False, flag: bool = False) -> Encoded:
+        parts: Any = (None if part is None else part[self.places] for part in self.distinct(hidden, flag))
+        return Encoded(*parts)
+
+    def distinct(self, hidden: bool = False, flag: bool = False) -> Encoded:
+        """The rows that `places` index."""
+        encoder, rows, inner, marks = self._bench.encoder, [], [], []
+        kept, start, size = iter([] if flag else list(self._kept)), 0, self._first_size()
+        while start < len(self._keys):
+            if (chunk := next(kept, None)) is None:
+                batch, end, size = self._sample(start, size)
+                chunk = self._prepare(batch, start, end)
+                marks += [incomplete(self._bench, self._asker, batch)[self._type][chunk.places]] if flag else []
+            if isinstance(encoder, RelationalNetwork):
+                last: Any = encoder.hidden_rows(chunk.inputs, 0)
+                out = encoder.module.outputs(last)[self._type]
+                inner += [last[self._type].cpu()[chunk.places]] if hidden else []
+            else:
+                out = encoder.forward(chunk.inputs, 0)
+            rows.append(out.cpu()[chunk.places])
+            start = chunk.end
+        return Encoded(torch.cat(rows), torch.cat(inner) if inner else None, np.concatenate(marks) if flag else None)
+
+    def _first_size(self) -> int:
+        if self._times is None:
+            return len(self._keys)
+        return int(np.searchsorted(self._times, np.unique(self._times)[:_FIRST_SUBGRAPHS][-1], side="right"))
+
+    def _sample(self, start: int, size: int) -> tuple[MiniBatch, int, int]:
+        """The batch, its end, and the size to try next."""
+        while True:
+            rows = slice(start, min(start + size, len(self._keys)))
+            times = None if self._times is None else self._times[rows]
+            groups = None if times is None else np.unique(times, return_inverse=True)[1]
+            seeds = {self._type: Seeds(self._keys[rows], self._owners[rows], times, groups)}
+            batch = sample_from(self._asker, seeds, self._options, seed=self._bench.seed, step="eval")
+            share, size = self._bytes(batch) / self._budget, rows.stop - start
+            if share <= 1 or size == 1:
+                return fetch_columns(self._asker, batch), rows.stop, max(1, int(size * min(4, 0.7 / (share or 1))))
+            size = max(1, int(size / max(2, share)))
+
+    def _prepare(self, batch: MiniBatch, start: int, end: int) -> _Chunk:
+        inputs = self._bench.encoder.inputs(batch, self._bench.device)
+        chunk, total = _Chunk(end, inputs, batch.places[self._type]), self._kept_bytes + self._bytes(batch)
+        if batch.complete and total <= self._budget and start == (self._kept[-1].end if self._kept else 0):
+            self._kept, self._kept_bytes = [*self._kept, chunk], total
+        return chunk
+
+    def _bytes(self, batch: MiniBatch) -> float:
+        encoder, total = self._bench.encoder, 0.0
+        for name, nodes in batch.nodes.items():
+            own = self._bench.partition.nodes[name]
+            stored = size_of(own.columns[FEATURES]) / max(own.own, 1) if FEATURES in own.columns else 0
+            total += len(nodes.keys) * (stored + 8 * getattr(encoder, "hidden", 256))
+        an_edge = _BYTES_AN_EDGE_WITH_FEATURES if encoder.edge_columns else _BYTES_AN_EDGE
+        return total + an_edge * sum(len(edges.sources) for edges in batch.edges.values())

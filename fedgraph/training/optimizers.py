@@ -29,7 +29,7 @@ class Optimizer(Component):
         raise NotImplementedError
 
 
-optimizers: Registry[Optimizer] = Registry("optimizer", __name__)
+optimizers: Registry[Optimizer] = Registry("optimizer")
 
 
 def _slots(state: Tensors, slot: str, parameters: Tensors, scalar: bool = False) -> list[Tensor]:

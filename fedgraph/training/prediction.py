@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from fedgraph.data.pairs import PairList
-from fedgraph.graph.book import Book
 from fedgraph.graph.columns import Text
-from fedgraph.graph.partition import Partition
+from fedgraph.graph.partition import Book, Partition
 from fedgraph.graph.schema import OWNER
 
 

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from fedgraph.errors import InputError
 from fedgraph.settings import Settings, parse
 from fedgraph.transport import limits
-from fedgraph.transport.cards import Card
 from fedgraph.transport.channel import SERVER, CallError, Fault
+from fedgraph.transport.signed_keys import Card
 from fedgraph.transport.wire import WireError, load_json
 
 _HEADER = struct.Struct("<BQQH")  # kind, call, size of the payload, length of the name

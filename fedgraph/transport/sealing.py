@@ -22,11 +22,11 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from fedgraph.errors import InputError
 from fedgraph.transport import limits
-from fedgraph.transport.cards import Card, Examiner, make_card
 from fedgraph.transport.channel import SERVER, CallError, Channel, Fault, failed, oversized
 from fedgraph.transport.credentials import Credentials
 from fedgraph.transport.frames import Frame, Kind
 from fedgraph.transport.link import Receiver
+from fedgraph.transport.signed_keys import Card, Examiner, make_card
 from fedgraph.transport.wire import WireError
 
 log = logging.getLogger(__name__)

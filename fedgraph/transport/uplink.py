@@ -12,12 +12,12 @@ import grpc
 
 from fedgraph.errors import InputError, RunError
 from fedgraph.transport import limits
-from fedgraph.transport.cards import Card
 from fedgraph.transport.credentials import Credentials
 from fedgraph.transport.diagnosis import diagnose
 from fedgraph.transport.frames import Directory, End, Frame, Hello, Kind, Member, notify, read_frames
 from fedgraph.transport.link import Calls, Outbox, Receiver
 from fedgraph.transport.relay import CONNECT
+from fedgraph.transport.signed_keys import Card
 from fedgraph.transport.sockets import Proxy, dial
 from fedgraph.transport.wire import WireError
 

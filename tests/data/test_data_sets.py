@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from torch_geometric.io import read_planetoid_data
 
-from fedgraph.data import sources
+from fedgraph.data.base import sources
+from fedgraph.data.conversion import from_pyg
 from fedgraph.data.planetoid import read_planetoid
-from fedgraph.data.pyg import from_pyg
 from fedgraph.errors import InputError
 from fedgraph.graph.schema import EDGE, NODE, EdgeType
-from tests.data.tables_support import edge_rows
+from tests.data.tables.support import edge_rows
 from tests.graphs import dense
 
 

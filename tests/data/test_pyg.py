@@ -3,12 +3,12 @@ import pytest
 import torch
 from torch_geometric.data import Data, HeteroData, TemporalData
 
-from fedgraph.data import sources
-from fedgraph.data.pyg import from_pyg
+from fedgraph.data.base import sources
+from fedgraph.data.conversion import from_pyg
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import SparseRows
 from fedgraph.graph.schema import EDGE, NODE
-from tests.data.tables_support import edge_rows
+from tests.data.tables.support import edge_rows
 from tests.graphs import dense, random_data
 
 

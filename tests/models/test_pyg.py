@@ -3,8 +3,8 @@ from torch import nn
 from torch_geometric.nn import GAT, SAGEConv
 
 import fedgraph
-from fedgraph.data.pyg import from_pyg
-from fedgraph.models import models
+from fedgraph.data.conversion import from_pyg
+from fedgraph.models.base import models
 from tests.graphs import random_data
 
 

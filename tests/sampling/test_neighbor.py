@@ -7,8 +7,8 @@ from scipy.stats import chisquare
 from fedgraph.graph.schema import EDGE, NODE
 from fedgraph.kernels.segments import segment_ids
 from fedgraph.sampling.neighbor import fetch_columns, sample
-from fedgraph.sampling.prefetch import prefetched
 from fedgraph.transport import limits
+from fedgraph.workers import prefetched
 from tests.graph.test_splitting import typed_graph
 from tests.graphs import Network, dense, graph_of, partitions_of, random_graph
 

@@ -9,12 +9,13 @@ import pytest
 from scipy.stats import chisquare
 
 from fedgraph.errors import InputError, RunError
-from fedgraph.exchange.calls import NodeRefs
-from fedgraph.exchange.drawing import Draw, EdgeOrder
+from fedgraph.exchange.rpc.client import NodeRefs
 from fedgraph.graph.graph import Edges, Graph
+from fedgraph.graph.neighbors import Draw, EdgeOrder
 from fedgraph.graph.schema import EDGE, NODE
 from fedgraph.kernels.segments import segment_ids
-from fedgraph.sampling.neighbor import Sampling, Seeds, fetch_columns, sample_from
+from fedgraph.sampling.base import Sampling, Seeds
+from fedgraph.sampling.neighbor import fetch_columns, sample_from
 from tests.graphs import Network, partitions_of, positions_of, rich_graph, scattered
 
 BOTH = (False, True)

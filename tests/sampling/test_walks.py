@@ -11,11 +11,12 @@ from scipy.stats import chisquare
 
 import fedgraph
 from fedgraph.errors import InputError
-from fedgraph.exchange.asker import Asker
+from fedgraph.exchange.dist_graph import Asker
 from fedgraph.graph.schema import EDGE, NODE, Target
 from fedgraph.kernels.segments import segment_ids
+from fedgraph.sampling.base import Seeds
 from fedgraph.sampling.layerwise import sample_layers
-from fedgraph.sampling.neighbor import Seeds, sample
+from fedgraph.sampling.neighbor import sample
 from fedgraph.sampling.saint import Frequencies, walked_subgraph
 from fedgraph.sampling.walks import Walking, walk
 from tests.graphs import (

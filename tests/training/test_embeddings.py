@@ -8,19 +8,17 @@ import pytest
 import torch
 
 from fedgraph.errors import RunError
-from fedgraph.exchange import FeatureExchange
-from fedgraph.exchange.calls import NodeRefs
-from fedgraph.exchange.embedding_tables import Tables
-from fedgraph.exchange.gate import Gate
-from fedgraph.exchange.owner import Owner
-from fedgraph.exchange.peers import Peers
-from fedgraph.exchange.tally import Tally
+from fedgraph.exchange.base import FeatureExchange
+from fedgraph.exchange.kvstore.embeddings import Tables
+from fedgraph.exchange.privacy.gate import Gate
+from fedgraph.exchange.rpc.client import NodeRefs, Peers, Tally
+from fedgraph.exchange.rpc.server import Owner
 from fedgraph.graph.schema import NODE
-from fedgraph.models.flops import count_flops
+from fedgraph.models.ops.spmm import count_flops
 from fedgraph.training.embeddings import Embeddings
 from fedgraph.training.hardware import Hardware
-from fedgraph.training.workbench import Site
-from fedgraph.transport.local import LocalChannel, LocalDesk
+from fedgraph.training.interfaces import Site
+from fedgraph.transport.channel import LocalChannel, LocalDesk
 from tests.graphs import partitions_of, random_graph
 
 COUNT, WIDTH, LR = 24, 3, 0.05

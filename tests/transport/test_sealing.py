@@ -172,7 +172,7 @@ def test_a_revoked_peer_is_refused_even_if_the_server_keeps_it(parties, monkeypa
     parties.call("a", "b", b"before")
     parties.authority.revoke("a")
     later = time.monotonic() + 2
-    monkeypatch.setattr("fedgraph.transport.cards.time", type("Clock", (), {"monotonic": lambda: later}))
+    monkeypatch.setattr("fedgraph.transport.signed_keys.time", type("Clock", (), {"monotonic": lambda: later}))
     for route in ("ab", "ba"):
         with pytest.raises(CallError, match="certificate of a was revoked"):
             parties.call(*route, b"after")

@@ -5,10 +5,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from fedgraph.cli.jobs import Job
+from fedgraph.config.compose import Job
 from fedgraph.errors import InputError
-from fedgraph.exchange import ledger_file
-from fedgraph.exchange.ledger_file import Account
+from fedgraph.exchange.privacy import ledger_file
+from fedgraph.exchange.privacy.ledger_file import Account
 from fedgraph.graph.storage import MANIFEST, open_partition
 from fedgraph.report import ledger
 from fedgraph.report.console import printable
@@ -83,10 +83,11 @@ def _ledger_text(accounts: list[Account]) -> Iterator[str]:
 
 def _preview(job: Job, audit: _Audit, folder: Path) -> Iterator[str]:
     # These take seconds to import, which showing a ledger does without.
-    from fedgraph.federation.plan import RunSettings
-    from fedgraph.federation.preview import preview
-    from fedgraph.federation.terms import Terms
-    from fedgraph.report.run_folder import CONFIG, stored_config
+    from fedgraph.federation.client.policy import Terms
+    from fedgraph.federation.config import RunSettings
+    from fedgraph.federation.model_file import CONFIG
+    from fedgraph.report.run_folder import stored_config
+    from fedgraph.runner.audit import preview
 
     config = job.config
     if audit.run is not None:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from fedgraph.cli.jobs import Job
+from fedgraph.config.compose import Job
 from fedgraph.errors import InputError
 from fedgraph.settings import Settings, pick
 from fedgraph.transport.authority import Authority, check_client_name, make_request

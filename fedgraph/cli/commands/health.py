@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from fedgraph.cli.jobs import Job
+from fedgraph.config.compose import Job
 from fedgraph.errors import RunError
 from fedgraph.settings import Seconds, Settings, pick
 from fedgraph.transport.credentials import SERVER_NAME, Credentials

@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from fedgraph.data import Source, sources
+from fedgraph.data.base import Source, sources
 from fedgraph.data.splits import Shares, exact_split, labelled
-from fedgraph.data.tables.schema import LabelKind
+from fedgraph.data.tables.schema.model import LabelKind
 from fedgraph.errors import InputError
 from fedgraph.graph.chemistry import deal_groups, scaffolds
 from fedgraph.graph.columns import take

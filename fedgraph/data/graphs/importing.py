@@ -6,9 +6,8 @@ import numpy as np
 
 from fedgraph.data.graphs import GraphSet
 from fedgraph.errors import InputError
-from fedgraph.graph.book import Book
 from fedgraph.graph.graph import Graph
-from fedgraph.graph.partition import Partition
+from fedgraph.graph.partition import Book, Partition
 from fedgraph.graph.schema import Schema
 from fedgraph.graph.splitting import Assignment, split
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedgraph.data.graphs import Labelling
-from fedgraph.data.tables.schema import LabelKind
+from fedgraph.data.tables.schema.model import LabelKind
 from fedgraph.errors import InputError
 from fedgraph.graph.partition import in_name_order
 from fedgraph.graph.schema import Target

@@ -7,10 +7,11 @@ import numpy as np
 from fedgraph.data.graphs import Collection, Request, SmilesTable, labels
 from fedgraph.data.graphs.atoms import ATOMS, BONDS, molecules
 from fedgraph.data.splits import PARTS
-from fedgraph.data.tables import listed, values
-from fedgraph.data.tables.layout import Hints, fold
-from fedgraph.data.tables.reading import read_table
-from fedgraph.data.tables.table import Table, mask, some, to_text
+from fedgraph.data.tables import listed
+from fedgraph.data.tables.io import values
+from fedgraph.data.tables.io.dialect import Hints, fold
+from fedgraph.data.tables.io.read import read_table
+from fedgraph.data.tables.io.table import Table, mask, some, to_text
 from fedgraph.errors import InputError
 from fedgraph.graph.chemistry import molecule
 from fedgraph.graph.columns import Text, take

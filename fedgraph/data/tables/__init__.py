@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Literal
 
-from fedgraph.data import Source, sources
-from fedgraph.data.preparation import Shares
-from fedgraph.data.tables.schema import FeatureType, IdScope, LabelKind
+from fedgraph.data.base import Source, sources
+from fedgraph.data.splits import Shares
+from fedgraph.data.tables.schema.model import FeatureType, IdScope, LabelKind
 from fedgraph.graph.graph import Graph
 from fedgraph.settings import Count
 
@@ -61,7 +61,7 @@ class Tables(Source):
     dates: Literal["dmy", "mdy", "ymd"] | None
 
     def load(self, seed: int) -> Graph:
-        from fedgraph.data.tables.building import read_graph
+        from fedgraph.data.tables.build.graph import read_graph
 
         return read_graph(self, seed)
 

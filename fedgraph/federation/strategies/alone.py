@@ -3,7 +3,7 @@ from typing import ClassVar
 
 from torch import nn
 
-from fedgraph.federation.method import Method, register_method
+from fedgraph.federation.strategies.base import Method, register_method
 
 
 @register_method("alone")

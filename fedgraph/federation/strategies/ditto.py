@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fedgraph.federation.method import ClientRound, Method, register_method
+from fedgraph.federation.strategies.base import ClientRound, Method, register_method
 from fedgraph.settings import NonNegative
 
 

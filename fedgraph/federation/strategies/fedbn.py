@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from fedgraph.errors import InputError
-from fedgraph.federation.method import Method, register_method
+from fedgraph.federation.strategies.base import Method, register_method
 
 
 @register_method("fedbn")

@@ -6,9 +6,9 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp import strategy as flower
 
-from fedgraph.federation.flower import to_record
+from fedgraph.federation.flower.serde import to_record
 from fedgraph.federation.messages import WANTS_GRADIENT
-from fedgraph.federation.strategies import EVERY_NODE, Averaging, strategies
+from fedgraph.federation.strategies.base import EVERY_NODE, Averaging, strategies
 from fedgraph.training.optimizers import Optimizer
 from fedgraph.training.weights import Arrays, to_arrays, to_tensors
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fedgraph.errors import InputError
-from fedgraph.federation.method import Method, ServerRound, Update, register_method
+from fedgraph.federation.strategies.base import Method, ServerRound, Update, register_method
 from fedgraph.settings import Count, Natural, NonNegative, Positive
 
 log = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 from torch import nn
 
 from fedgraph.errors import InputError
-from fedgraph.federation.method import Method, register_method
+from fedgraph.federation.strategies.base import Method, register_method
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 

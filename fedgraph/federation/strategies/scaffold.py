@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 import torch
 
-from fedgraph.federation.method import ClientRound, Method, ServerRound, Update, register_method
-from fedgraph.federation.trees import Tree
+from fedgraph.federation.strategies.base import ClientRound, Method, ServerRound, Update, register_method
+from fedgraph.federation.strategies.payloads import Tree
 from fedgraph.settings import Positive
-from fedgraph.training.hooks import Hook, TrainingState
+from fedgraph.training.loop import Hook, TrainingState
 from fedgraph.training.optimizers import Tensors
 
 

@@ -10,8 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from fedgraph.errors import FedgraphError, InputError, RunError
+from fedgraph.federation.flower.superlink import APP_ERRORS, ApiError, LinkRun
 from fedgraph.federation.superlink import protocol
-from fedgraph.federation.superlink.api import APP_ERRORS, ApiError, LinkRun
 from fedgraph.federation.superlink.protocol import Duty, Offer
 from fedgraph.transport.channel import CallError, Fault, failed
 from fedgraph.transport.relay import Relay

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 
 from fedgraph.errors import InputError
-from fedgraph.federation.fleet import Fleet
-from fedgraph.federation.grid import ChannelGrid
-from fedgraph.federation.plan import RoundRules
-from fedgraph.federation.serving import Hosting, Runtime
+from fedgraph.federation.config import RoundRules
+from fedgraph.federation.flower.grid import ChannelGrid
+from fedgraph.federation.flower.superlink import ApiError, Endpoint, await_program, link_run
+from fedgraph.federation.server.client_manager import Fleet
+from fedgraph.federation.server.host import Hosting, Runtime
 from fedgraph.federation.superlink import programs
-from fedgraph.federation.superlink.api import ApiError, Endpoint, await_program, link_run
 from fedgraph.federation.superlink.channel import Link, NodeChannel
 from fedgraph.federation.superlink.front import fleet_front
 from fedgraph.federation.superlink.settings import LinkSettings, read_authority, read_secret

@@ -13,11 +13,11 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from flwr.app import Error, Message
 
 from fedgraph.errors import InputError
-from fedgraph.federation import flower
-from fedgraph.federation.client import Client
-from fedgraph.federation.joining import Joining
+from fedgraph.federation.client.app import Client
+from fedgraph.federation.client.connection import Joining
+from fedgraph.federation.flower import serde
+from fedgraph.federation.flower.superlink import APP_FAILED, ApiError, Endpoint, Tasks, await_program
 from fedgraph.federation.superlink import programs, protocol
-from fedgraph.federation.superlink.api import APP_FAILED, ApiError, Endpoint, Tasks, await_program
 from fedgraph.federation.superlink.protocol import Duty, Offer
 from fedgraph.federation.superlink.settings import NodeSettings, read_authority, read_secret
 from fedgraph.files import write_file
@@ -85,7 +85,7 @@ class NodeDesk(Desk):
         why = (
             f"Runtime mismatch: the server has runtime=grpc and {self._name} has runtime=superlink. Give both the same."
         )
-        return flower.serialise(Message(Error(InputError.status, why), reply_to=flower.deserialise(payload)))
+        return serde.serialise(Message(Error(InputError.status, why), reply_to=serde.deserialise(payload)))
 
     def _offer(self) -> Offer:
         """Each SuperNode gets a new key, because a SuperLink refuses that of a killed one for up to a minute."""

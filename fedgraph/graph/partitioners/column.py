@@ -5,10 +5,10 @@ from fedgraph.graph.columns import Text, take
 from fedgraph.graph.graph import Graph, Nodes
 from fedgraph.graph.keys import node_keys
 from fedgraph.graph.partition import in_name_order
-from fedgraph.graph.partitioners import Partitioner, partitioners
+from fedgraph.graph.partitioners.base import Partitioner, partitioners
 from fedgraph.graph.schema import OWNER
 from fedgraph.graph.splitting import Assignment
-from fedgraph.kernels.relabel import KeyTable
+from fedgraph.kernels.hashing import KeyTable
 
 
 @partitioners.register("column")

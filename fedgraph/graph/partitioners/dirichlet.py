@@ -1,7 +1,7 @@
 import numpy as np
 
 from fedgraph.errors import InputError
-from fedgraph.graph.partitioners import Partitioner, Untyped, partitioners
+from fedgraph.graph.partitioners.base import Partitioner, Untyped, partitioners
 from fedgraph.graph.schema import LABEL
 from fedgraph.kernels.hashing import shuffled, stream
 from fedgraph.settings import Positive

@@ -4,7 +4,7 @@ from fedgraph.errors import InputError
 from fedgraph.graph.graph import Graph
 from fedgraph.graph.node_lists import read_groups
 from fedgraph.graph.partition import in_name_order
-from fedgraph.graph.partitioners import Partitioner, partitioners
+from fedgraph.graph.partitioners.base import Partitioner, partitioners
 from fedgraph.graph.splitting import Assignment
 
 

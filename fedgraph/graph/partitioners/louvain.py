@@ -2,7 +2,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedgraph.graph.partitioners import Partitioner, Untyped, partitioners
+from fedgraph.graph.partitioners.base import Partitioner, Untyped, partitioners
 from fedgraph.kernels.hashing import stream
 from fedgraph.settings import Positive
 

@@ -3,7 +3,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedgraph.graph.partitioners import Partitioner, Untyped, partitioners
+from fedgraph.graph.partitioners.base import Partitioner, Untyped, partitioners
 from fedgraph.kernels.hashing import stream
 
 log = logging.getLogger(__name__)

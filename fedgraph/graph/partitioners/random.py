@@ -1,6 +1,6 @@
 import numpy as np
 
-from fedgraph.graph.partitioners import Partitioner, Untyped, partitioners
+from fedgraph.graph.partitioners.base import Partitioner, Untyped, partitioners
 from fedgraph.kernels.hashing import shuffled, stream
 
 

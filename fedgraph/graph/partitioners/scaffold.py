@@ -2,7 +2,7 @@ import numpy as np
 
 from fedgraph.errors import InputError
 from fedgraph.graph.chemistry import deal_groups, scaffolds
-from fedgraph.graph.partitioners import Partitioner, Untyped, partitioners
+from fedgraph.graph.partitioners.base import Partitioner, Untyped, partitioners
 from fedgraph.kernels.hashing import stream
 
 

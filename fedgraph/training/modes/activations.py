@@ -9,32 +9,28 @@ import torch
 from torch import Tensor, nn
 
 from fedgraph.errors import InputError
-from fedgraph.exchange.activations import ActivationExchange
+from fedgraph.exchange.services.activations import ActivationExchange
 from fedgraph.graph.columns import ColumnSpec, take
 from fedgraph.graph.schema import FEATURES, Schema
-from fedgraph.models import Network
+from fedgraph.models.base import Network
+from fedgraph.models.conv.hetero_inputs import dense
+from fedgraph.models.conv.stack import LayeredModel
 from fedgraph.models.encoded import EncodedModule, EncodedNetwork
-from fedgraph.models.flops import is_counting
-from fedgraph.models.layered import LayeredModel
-from fedgraph.models.pairs import PairNetwork, Pairs
-from fedgraph.models.randomness import seeded
-from fedgraph.models.relations import dense
-from fedgraph.models.sparse import tensor
-from fedgraph.training.crossing import Crossing
-from fedgraph.training.modes import Mode
-from fedgraph.training.objectives import Objective
+from fedgraph.models.heads import PairNetwork, Pairs
+from fedgraph.models.ops.spmm import is_counting, tensor
+from fedgraph.models.ops.torch_modes import seeded
+from fedgraph.training.interfaces import HELD_OUT, Loss, Mode, Outcome, Prepared, Site, Workbench, label_rows
+from fedgraph.training.modes.distributed_forward import Stepping, read_types
+from fedgraph.training.modes.halo_exchange import Crossing
+from fedgraph.training.objectives.base import Objective
 from fedgraph.training.prediction import Predictions, owner_names
-from fedgraph.training.stepping import Stepping, read_types
-from fedgraph.training.tasks import label_rows
 from fedgraph.training.tasks.edge import EdgeBench
 from fedgraph.training.tasks.node import NodeBench
 from fedgraph.training.tasks.pairs import Scored
 from fedgraph.training.tasks.sampled import SampledBench
-from fedgraph.training.workbench import HELD_OUT, Loss, Outcome, Prepared, Site, Workbench
 
 if TYPE_CHECKING:
-    from fedgraph.training.learning import Learning
-    from fedgraph.training.trainers import Loader
+    from fedgraph.training.interfaces import Learning, Loader
 
 
 class _WholeGraph:

@@ -10,22 +10,19 @@ from scipy import sparse
 from torch import Tensor, nn
 
 from fedgraph.errors import InputError
-from fedgraph.exchange.aggregates import AggregateExchange, Received, Terms, adjacency, ask_sums, own_features
-from fedgraph.exchange.asker import Asker
+from fedgraph.exchange.dist_graph import Asker
+from fedgraph.exchange.services.aggregates import AggregateExchange, Received, Terms, adjacency, ask_sums, own_features
 from fedgraph.graph.columns import SPARSE_BELOW, Column, SparseRows, spec_of
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import FEATURES, UNRESOLVED, Schema
-from fedgraph.models import Network
-from fedgraph.models.block import Block
-from fedgraph.models.dropout import Dropout
-from fedgraph.models.layered import LayeredModel, LayeredNetwork
-from fedgraph.models.sparse import Input, head, project
-from fedgraph.training.modes import Mode
+from fedgraph.models.base import Network
+from fedgraph.models.conv.stack import Block, LayeredModel, LayeredNetwork
+from fedgraph.models.ops.linear import Dropout, Input, head, project
+from fedgraph.training.interfaces import Mode, Site, Workbench
 from fedgraph.training.tasks.node import NodeBench
-from fedgraph.training.workbench import Site, Workbench
 
 if TYPE_CHECKING:
-    from fedgraph.training.learning import Learning
+    from fedgraph.training.interfaces import Learning
 
 
 class _Summed(nn.Module):

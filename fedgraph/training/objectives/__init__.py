@@ -1,10 +1,9 @@
 """Losses, metrics and predictions for each kind of label (docs/metrics.md)."""
 
-from fedgraph.training.objectives.base import Columns, Objective, Scores, is_better
+from fedgraph.training.objectives.base import Columns, Objective, Scores, Sums, add_sums, flaw, is_better
 from fedgraph.training.objectives.classification import Classification
 from fedgraph.training.objectives.multilabel import Multilabel
 from fedgraph.training.objectives.regression import Regression
-from fedgraph.training.objectives.sums import Sums, add_sums, flaw
 
 __all__ = [
     "Classification",

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from fedgraph.training.objectives import histograms, ranking
-from fedgraph.training.objectives.base import Columns, Objective, Scores, probability_columns
-from fedgraph.training.objectives.sums import Sums
+from fedgraph.training.objectives.base import Columns, Objective, Scores, Sums, probability_columns
 
 _DEFAULT_BUDGET = 0.01
 

@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from fedgraph.training.objectives import histograms, ranking
-from fedgraph.training.objectives.base import Columns, Objective, Scores
-from fedgraph.training.objectives.sums import Sums
+from fedgraph.training.objectives.base import Columns, Objective, Scores, Sums
 
 
 class Links(Objective):

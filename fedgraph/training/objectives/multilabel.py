@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from fedgraph.training.objectives import histograms, ranking
-from fedgraph.training.objectives.base import Columns, Objective, Scores, probability_columns
-from fedgraph.training.objectives.sums import Sums
+from fedgraph.training.objectives.base import Columns, Objective, Scores, Sums, probability_columns
 
 
 def has_rare_label(positives: np.ndarray, known: np.ndarray) -> bool:

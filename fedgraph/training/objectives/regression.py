@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedgraph.training.objectives.base import Columns, Objective, Scores
-from fedgraph.training.objectives.sums import Sums
+from fedgraph.training.objectives.base import Columns, Objective, Scores, Sums
 
 
 def moments(labels: np.ndarray) -> np.ndarray:

@@ -7,25 +7,24 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from fedgraph.data.preparation import labelled
 from fedgraph.data.relations import unordered_keys
+from fedgraph.data.splits import labelled
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import Text, take
 from fedgraph.graph.keys import node_keys
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import EDGE_ID, FEATURES, LABEL, SPLIT, SPLITS, EdgeType, Schema, Target
 from fedgraph.kernels.hashing import combine
-from fedgraph.models import Network
-from fedgraph.models.pairs import LabelHead
-from fedgraph.models.relations import dense
-from fedgraph.training.objectives import Objective
+from fedgraph.models.base import Network
+from fedgraph.models.conv.hetero_inputs import dense
+from fedgraph.models.heads import LabelHead
+from fedgraph.training.interfaces import Site, Workbench, tasks
+from fedgraph.training.objectives.base import Objective
 from fedgraph.training.prediction import Predictions, owner_names
-from fedgraph.training.tasks import tasks
 from fedgraph.training.tasks.pairs import Candidates, PairBench, PairTask, Scored, Scoring, StoredEdges
-from fedgraph.training.workbench import Site, Workbench
 
 if TYPE_CHECKING:
-    from fedgraph.training.learning import Learning
+    from fedgraph.training.interfaces import Learning
 
 log = logging.getLogger(__name__)
 

@@ -9,26 +9,25 @@ from torch import Tensor, nn
 
 from fedgraph.data.splits import labelled
 from fedgraph.errors import InputError
-from fedgraph.exchange import NONE
+from fedgraph.exchange.base import NONE
 from fedgraph.graph.columns import Text, take
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import LABEL, SPLIT, SPLITS, Schema, Target
 from fedgraph.graph.small import GRAPH, SMILES, Forms, holds_small_graphs, small_graphs
 from fedgraph.kernels.hashing import shuffled, stream
-from fedgraph.models import Network
-from fedgraph.models.graphs import GraphModel
-from fedgraph.models.graphs.inputs import Inputs, Stock
-from fedgraph.models.graphs.module import GraphNetwork
-from fedgraph.models.pattern import tensor
+from fedgraph.models.base import Network
+from fedgraph.models.graph_level.base import GraphModel
+from fedgraph.models.graph_level.inputs import Inputs, Stock
+from fedgraph.models.graph_level.module import GraphNetwork
+from fedgraph.models.ops.spmm import tensor
 from fedgraph.sampling.packing import Budget, Packing, Packs
-from fedgraph.training.objectives import Objective
+from fedgraph.training.interfaces import HELD_OUT, Loss, Outcome, Prepared, Site, Task, Workbench, tasks
+from fedgraph.training.objectives.base import Objective
 from fedgraph.training.prediction import Predictions, owner_names
-from fedgraph.training.tasks import Task, tasks
 from fedgraph.training.trainers.packed import Packed
-from fedgraph.training.workbench import HELD_OUT, Loss, Outcome, Prepared, Site, Workbench
 
 if TYPE_CHECKING:
-    from fedgraph.training.learning import Learning
+    from fedgraph.training.interfaces import Learning
 
 
 @tasks.register("graph")

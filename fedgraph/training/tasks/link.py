@@ -5,30 +5,28 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from fedgraph.data.preparation import Shares, labelled
+from fedgraph.data.splits import Shares, labelled
 from fedgraph.errors import InputError
-from fedgraph.exchange import FEATURES, NONE
-from fedgraph.exchange.calls import NodeRefs
+from fedgraph.exchange.base import FEATURES, NONE
+from fedgraph.exchange.rpc.client import NodeRefs
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import SPLIT, SPLITS, EdgeType, Schema, Target
 from fedgraph.graph.views import EdgeSplit, View
-from fedgraph.kernels.hashing import combine
-from fedgraph.kernels.relabel import KeyTable
-from fedgraph.models import Network
-from fedgraph.models.pairs import LabelHead, LinkHead
-from fedgraph.sampling.negatives import negatives
+from fedgraph.kernels.hashing import KeyTable, combine
+from fedgraph.models.base import Network
+from fedgraph.models.heads import LabelHead, LinkHead
+from fedgraph.sampling.links import negatives
 from fedgraph.settings import Count, suggest
-from fedgraph.training.link_prediction import predict_links
-from fedgraph.training.objectives import Objective
+from fedgraph.training.interfaces import Site, Workbench, tasks
+from fedgraph.training.objectives.base import Objective
 from fedgraph.training.objectives.links import Links
 from fedgraph.training.prediction import Predictions
-from fedgraph.training.tasks import tasks
 from fedgraph.training.tasks.edge import edge_labels
+from fedgraph.training.tasks.link_prediction import predict_links
 from fedgraph.training.tasks.pairs import Candidates, PairBench, PairTask, StoredEdges
-from fedgraph.training.workbench import Site, Workbench
 
 if TYPE_CHECKING:
-    from fedgraph.training.learning import Learning
+    from fedgraph.training.interfaces import Learning
 
 _SHARES = (0.85, 0.05, 0.10)
 _RANKED, _HITS = 20, (1, 3, 10)

@@ -8,28 +8,25 @@ import numpy as np
 import torch
 from torch import nn
 
-from fedgraph.data.preparation import labelled
+from fedgraph.data.splits import labelled
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import take
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import LABEL, SPLIT, SPLITS, TIME, Schema, Target
-from fedgraph.models import Network
-from fedgraph.models.reading import Reading
-from fedgraph.models.relational import RelationalNetwork
-from fedgraph.models.sparse import tensor
-from fedgraph.sampling.batch import MiniBatch
-from fedgraph.sampling.neighbor import Sampling, Seeds, fetch_columns, sample_from
-from fedgraph.training.encoding import Encoded, Encoding
-from fedgraph.training.gaps import incomplete
-from fedgraph.training.inference import Inference
-from fedgraph.training.objectives import Objective
+from fedgraph.models.base import Network
+from fedgraph.models.conv.hetero import RelationalNetwork
+from fedgraph.models.ops.spmm import tensor
+from fedgraph.models.spec import Reading
+from fedgraph.sampling.base import MiniBatch, Sampling, Seeds
+from fedgraph.sampling.neighbor import fetch_columns, sample_from
+from fedgraph.training.inference import Encoded, Encoding, Inference, incomplete
+from fedgraph.training.interfaces import HELD_OUT, Outcome, Prepared, Site, Workbench, tasks
+from fedgraph.training.objectives.base import Objective
 from fedgraph.training.prediction import Predictions, owner_names
-from fedgraph.training.tasks import tasks
 from fedgraph.training.tasks.sampled import SampledBench, SampledTask
-from fedgraph.training.workbench import HELD_OUT, Outcome, Prepared, Site, Workbench
 
 if TYPE_CHECKING:
-    from fedgraph.training.learning import Learning
+    from fedgraph.training.interfaces import Learning
 
 
 @tasks.register("node")

@@ -9,27 +9,27 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedgraph.exchange.asker import Asker
-from fedgraph.exchange.calls import NodeRefs
+from fedgraph.exchange.dist_graph import Asker
+from fedgraph.exchange.rpc.client import NodeRefs
 from fedgraph.graph.columns import Column, concatenate
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import REVERSED, TIME, EdgeType, Schema
 from fedgraph.kernels.hashing import combine
 from fedgraph.kernels.segments import segment_ids
-from fedgraph.models import Network
-from fedgraph.models.pairs import LabelHead, LinkHead, PairInputs, PairModule, PairNetwork, Pairs
-from fedgraph.models.randomness import seeded
-from fedgraph.models.reading import Reading
-from fedgraph.models.relations import dense
-from fedgraph.models.sparse import tensor
-from fedgraph.sampling.batch import MiniBatch
-from fedgraph.sampling.neighbor import Sampling, Seeds, fetch_columns, sample_from
-from fedgraph.training.encoding import Encoding
+from fedgraph.models.base import Network
+from fedgraph.models.conv.hetero_inputs import dense
+from fedgraph.models.heads import LabelHead, LinkHead, PairInputs, PairModule, PairNetwork, Pairs
+from fedgraph.models.ops.spmm import tensor
+from fedgraph.models.ops.torch_modes import seeded
+from fedgraph.models.spec import Reading
+from fedgraph.sampling.base import MiniBatch, Sampling, Seeds
+from fedgraph.sampling.neighbor import fetch_columns, sample_from
+from fedgraph.training.inference import Encoding
+from fedgraph.training.interfaces import HELD_OUT, Outcome, Prepared, Site
 from fedgraph.training.tasks.sampled import SampledBench, SampledTask
-from fedgraph.training.workbench import HELD_OUT, Outcome, Prepared, Site
 
 if TYPE_CHECKING:
-    from fedgraph.training.learning import Learning
+    from fedgraph.training.interfaces import Learning
 
 log = logging.getLogger(__name__)
 

@@ -10,22 +10,21 @@ from pydantic import BeforeValidator
 from torch import Tensor
 
 from fedgraph.errors import InputError
-from fedgraph.exchange import FEATURES as SHARING
-from fedgraph.exchange import NONE
+from fedgraph.exchange.base import FEATURES as SHARING
+from fedgraph.exchange.base import NONE
 from fedgraph.graph.schema import FEATURES, TIME, Schema
 from fedgraph.graph.views import View
-from fedgraph.models import Network
-from fedgraph.models.flops import is_counting
-from fedgraph.models.reading import Reading
-from fedgraph.models.relational import RelationalNetwork
-from fedgraph.sampling.neighbor import Sampling
+from fedgraph.models.base import Network
+from fedgraph.models.conv.hetero import RelationalNetwork
+from fedgraph.models.ops.spmm import is_counting
+from fedgraph.models.spec import Reading
+from fedgraph.sampling.base import Sampling
 from fedgraph.settings import Natural, Positive, Settings, suggest
 from fedgraph.training.embeddings import Embeddings
-from fedgraph.training.tasks import Task
-from fedgraph.training.workbench import Loss, Prepared, Site, Workbench
+from fedgraph.training.interfaces import Loss, Prepared, Site, Task, Workbench
 
 if TYPE_CHECKING:
-    from fedgraph.training.learning import Learning
+    from fedgraph.training.interfaces import Learning
 
 log = logging.getLogger(__name__)
 

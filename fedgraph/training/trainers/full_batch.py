@@ -3,9 +3,8 @@ from typing import Any
 
 import numpy as np
 
+from fedgraph.training.interfaces import Loader, Prepared, Trainer, require_one_graph, trainers
 from fedgraph.training.tasks.sampled import SampledBench
-from fedgraph.training.trainers import Loader, Trainer, require_one_graph, trainers
-from fedgraph.training.workbench import Prepared
 
 
 class _OneBatch:

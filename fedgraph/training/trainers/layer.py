@@ -5,15 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from fedgraph.sampling.batch import MiniBatch
+from fedgraph.sampling.base import MiniBatch, Seeds, per_hop
 from fedgraph.sampling.layerwise import sample_layers
-from fedgraph.sampling.neighbor import Seeds, per_hop
-from fedgraph.sampling.prefetch import prefetched
 from fedgraph.settings import Count
+from fedgraph.training.interfaces import Loader, Prepared, trainers
 from fedgraph.training.tasks.node import NodeBench
-from fedgraph.training.trainers import Loader, trainers
 from fedgraph.training.trainers.scaled import ScaledTrainer
-from fedgraph.training.workbench import Prepared
+from fedgraph.workers import prefetched
 
 
 @trainers.register("layer")

@@ -8,13 +8,12 @@ from pydantic import Field
 from fedgraph.errors import InputError
 from fedgraph.graph.schema import Target
 from fedgraph.kernels.hashing import shuffled, stream
-from fedgraph.models.sparse import tensor
-from fedgraph.sampling.neighbor import Sampling, TypedFanout, per_hop
-from fedgraph.sampling.prefetch import prefetched
+from fedgraph.models.ops.spmm import tensor
+from fedgraph.sampling.base import Sampling, TypedFanout, per_hop
 from fedgraph.settings import Count
+from fedgraph.training.interfaces import Loader, Prepared, Trainer, require_one_graph, trainers
 from fedgraph.training.tasks.sampled import SampledBench
-from fedgraph.training.trainers import Loader, Trainer, require_one_graph, trainers
-from fedgraph.training.workbench import Prepared
+from fedgraph.workers import prefetched
 
 
 @trainers.register("neighbor")

@@ -9,8 +9,7 @@ from fedgraph.errors import InputError
 from fedgraph.kernels.hashing import stream
 from fedgraph.sampling.packing import Budget, Packing, Strategy
 from fedgraph.settings import Count
-from fedgraph.training.trainers import Loader, Trainer, trainers
-from fedgraph.training.workbench import Prepared
+from fedgraph.training.interfaces import Loader, Prepared, Trainer, trainers
 
 if TYPE_CHECKING:
     from fedgraph.training.tasks.graph import GraphBench

@@ -4,17 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from fedgraph.models.sparse import tensor
-from fedgraph.sampling.batch import MiniBatch
-from fedgraph.sampling.options import Sampling
-from fedgraph.sampling.prefetch import prefetched
+from fedgraph.models.ops.spmm import tensor
+from fedgraph.sampling.base import MiniBatch, Sampling
 from fedgraph.sampling.saint import Frequencies, walked_subgraph
 from fedgraph.sampling.walks import Walking
 from fedgraph.settings import Count, Rate
+from fedgraph.training.interfaces import Loader, Prepared, trainers
 from fedgraph.training.tasks.node import NodeBench
-from fedgraph.training.trainers import Loader, trainers
 from fedgraph.training.trainers.scaled import ScaledTrainer
-from fedgraph.training.workbench import Prepared
+from fedgraph.workers import prefetched
 
 
 @trainers.register("saint")

@@ -8,12 +8,12 @@ import numpy as np
 from pydantic import Field
 
 from fedgraph.errors import InputError
-from fedgraph.exchange import FEATURES, NONE
+from fedgraph.exchange.base import FEATURES, NONE
 from fedgraph.kernels.hashing import shuffled, stream
-from fedgraph.models.layered import LayeredModel
+from fedgraph.models.conv.stack import LayeredModel
 from fedgraph.settings import Count
+from fedgraph.training.interfaces import Trainer
 from fedgraph.training.tasks.node import NodeBench
-from fedgraph.training.trainers import Trainer
 
 
 class ScaledTrainer(Trainer):

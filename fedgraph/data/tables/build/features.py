@@ -1,0 +1,98 @@
+"""A table's feature columns, read as a schema says."""
+
+import logging
+
+import numpy as np
+from scipy import sparse
+
+from fedgraph.data.tables.io import values
+from fedgraph.data.tables.io.table import Table, mask, some
+from fedgraph.data.tables.io.values import dates
+from fedgraph.data.tables.roles.sheets import spelled
+from fedgraph.data.tables.schema.model import Feature, Part
+from fedgraph.data.tables.schema.scaling import Unscaled
+from fedgraph.graph.schema import EDGE, NODE
+
+log = logging.getLogger(__name__)
+
+READERS = {"number": values.numbers, "boolean": values.booleans, "date": dates}
+
+
+def read_values(kind: str, table: Table, column: str, nulls: tuple[str, ...]) -> np.ndarray:
+    read = READERS[kind](table, column, nulls)
+    if read.bad.any():
+        remedy = (
+            "Correct it, add it to data.nulls if it means that the value is missing, "
+            "or give the column another type in data.types or the schema."
+        )
+        raise table.error(column, read.bad, f"is not a {kind}", remedy)
+    return read.values
+
+
+def read_features(table: Table, part: Part, nulls: tuple[str, ...]) -> Unscaled:
+    """A category or token that the schema does not list sets no input, and is reported."""
+    numbers = np.empty((len(part.numeric), len(table)))
+    rows, places = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+    width, done, gaps = 0, 0, []
+    for feature in part.features:
+        column = table.require(feature.column, "a feature in the schema")
+        if feature.values:
+            absent, found, at = _members(table, column, feature, nulls)
+            rows.append(found)
+            places.append(width + at)
+            width += len(feature.values)
+        else:
+            read = read_values(feature.type, table, column, nulls)
+            absent = np.isnan(read)
+            if feature.numeric:
+                numbers[done], done = read, done + 1
+            else:
+                rows.append(np.flatnonzero(read == 1))
+                places.append(np.full(len(rows[-1]), width))
+                width += 1
+        if feature.missing:
+            rows.append(np.flatnonzero(absent))
+            places.append(np.full(len(rows[-1]), width))
+            width += 1
+        if absent.any():
+            gaps.append(f"{column} ({absent.sum()})")
+    if gaps:
+        log.info("%s: missing values in %s.", table.path, some(gaps))
+    cells = np.concatenate(rows), np.concatenate(places)
+    return Unscaled(numbers.T, sparse.csr_array((np.ones(len(cells[0]), np.float32), cells), (len(table), width)))
+
+
+def _members(
+    table: Table, column: str, feature: Feature, nulls: tuple[str, ...]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Which cells are empty, then the row and the place in `feature.values` of each known item."""
+    if feature.separator:
+        cells = values.without(table[column], nulls)
+        rows, items = values.tokens(cells, feature.separator)
+    else:
+        cells = values.categories(table, column, nulls)
+        rows, items = np.flatnonzero(mask(cells.is_not_null())), cells.drop_nulls()
+    places = values.positions(items, feature.values)
+    if (unseen := places < 0).any():
+        log.warning(
+            "%s, column %s: %d values are not in the schema and set no input: %s.",
+            *(table.path, column, unseen.sum(), some(items.filter(unseen).unique(maintain_order=True))),
+        )
+    return mask(cells.is_null()), rows[~unseen], places[~unseen]
+
+
+def no_features(part: Part) -> Unscaled:
+    """The features of a type that has no rows here."""
+    return Unscaled(np.empty((0, len(part.numeric))), sparse.csr_array((0, part.flag_count), dtype=np.float32))
+
+
+def describe_features(part: Part) -> None:
+    whose = {NODE: "Features", EDGE: "Edge features"}.get(part.type, f"{spelled(part.type)}: features")
+    by_type: dict[str, list[str]] = {}
+    for feature in part.features:
+        size = f" ({len(feature.values)})" if feature.values else ""
+        by_type.setdefault(feature.type, []).append(feature.column + size)
+    for kind, columns in by_type.items():
+        log.info("%s of type %s: %s.", whose, kind, some(columns))
+    if not by_type and isinstance(part.type, str):
+        log.info("%s: there are no columns, so they come from the edges.", whose)

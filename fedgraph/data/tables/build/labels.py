@@ -1,0 +1,119 @@
+"""A table's labels and its split, read as a schema says."""
+
+import logging
+
+import numpy as np
+
+from fedgraph.data.splits import PARTS, labelled, time_split
+from fedgraph.data.tables.io import values
+from fedgraph.data.tables.io.table import Table, mask, some
+from fedgraph.data.tables.roles.sheets import Sheet
+from fedgraph.data.tables.schema.model import TableSchema
+from fedgraph.errors import InputError
+from fedgraph.graph.schema import SPLITS
+
+log = logging.getLogger(__name__)
+
+
+def blank_labels(schema: TableSchema, count: int) -> np.ndarray:
+    assert schema.label is not None
+    shape = (count, len(schema.label.names))
+    return np.full(count, -1) if schema.label.kind == "class" else np.full(shape, np.nan, np.float32)
+
+
+def read_labels(sheet: Sheet, schema: TableSchema, *, scoring: bool = False) -> np.ndarray:
+    """Labels as `Target` describes them. With no label column, no row has a label.
+
+    A class that the schema does not list is an error, except when `scoring`: then it counts as no label.
+    """
+    table, columns, label = sheet.table, sheet.columns.label, schema.label
+    assert label is not None and schema.labelled is not None
+    wanted = schema.labelled.columns.label
+    if not columns:
+        if not scoring:
+            log.warning("%s has no column %s, so no row has a label.", table.path, some(wanted))
+        return blank_labels(schema, len(table))
+    if len(columns) != len(wanted):
+        raise InputError(f"{table.path} needs the label columns {some(wanted)}. Check data.label.")
+    if label.kind != "class" and not label.separator:
+        return np.stack([_quantity(table, name, schema) for name in columns], axis=1).astype(np.float32)
+    cells = values.categories(table, columns[0], schema.nulls)
+    if spelled := table[columns[0]].filter(cells.is_null()).drop_nulls().unique().sort().to_list():
+        log.info("%s, column %s: %s means no label (data.nulls).", table.path, columns[0], some(spelled))
+    filled = mask(cells.is_not_null())
+    rows, items = (
+        values.tokens(cells, label.separator) if label.separator else (np.flatnonzero(filled), cells.drop_nulls())
+    )
+    places = values.positions(items, label.names)
+    if (unseen := places < 0).any():
+        bad = np.isin(np.arange(len(table)), rows[unseen])
+        problem = f"is not among the schema's classes, {some(label.names)}"
+        if not scoring:
+            raise table.error(columns[0], bad, problem, "Correct it, or add it to label.names in the schema.")
+        log.warning("%s", table.error(columns[0], bad, problem, "It counts as no label."))
+    if label.kind == "class":
+        classes = np.full(len(table), -1)
+        classes[rows] = places
+        return classes
+    flags = np.zeros((len(table), len(label.names)), np.float32)
+    flags[rows[~unseen], places[~unseen]] = 1
+    flags[~filled] = np.nan
+    return flags
+
+
+def _quantity(table: Table, column: str, schema: TableSchema) -> np.ndarray:
+    regression = schema.label is not None and schema.label.kind == "regression"
+    read = (values.numbers if regression else values.booleans)(table, column, schema.nulls)
+    if read.bad.any():
+        remedy = "Correct it, add it to data.nulls if it means no label, or set data.label_kind."
+        raise table.error(column, read.bad, f"is not a {'number' if regression else 'boolean'}", remedy)
+    return read.values
+
+
+def read_split(sheet: Sheet) -> np.ndarray:
+    """The flags in the split column."""
+    table, column = sheet.table, str(sheet.columns.split)
+    cells = values.without(table[column], sheet.nulls).str.to_lowercase()
+    places = values.positions(cells, tuple(PARTS))
+    if (bad := (places < 0) & mask(cells.is_not_null())).any():
+        remedy = "Use train, val or test, or leave it empty."
+        raise table.error(column, bad, "is not a part of the split (data.split)", remedy)
+    return np.array([*PARTS.values(), 0], np.uint8)[places]
+
+
+def given_split(sheet: Sheet, schema: TableSchema, labels: np.ndarray, *, scoring: bool) -> np.ndarray | None:
+    """The nodes' split flags from the split column or from time, or None where the split is random."""
+    assert schema.labelled is not None
+    table, columns, wanted, known = sheet.table, sheet.columns, schema.labelled.columns, labelled(labels)
+    if columns.split is not None:
+        return read_split(sheet) * known
+    if schema.time_cuts and columns.time:
+        if not scoring and (bad := np.isnan(sheet.times) & known).any():
+            raise table.error(columns.time, bad, "is no time", "A split by time needs one for each label.")
+        return time_split(sheet.times, schema.time_cuts) * known
+    needed = wanted.split or (schema.time_cuts and wanted.time)
+    if needed and known.any() and not scoring:
+        table.require(needed, "by which the schema splits; set data.split or data.time")
+    return None
+
+
+def describe_labels(schema: TableSchema, labels: np.ndarray, flags: np.ndarray, how: str) -> None:
+    assert schema.label is not None
+    names, known = schema.label.names, labelled(labels)
+    if schema.label.kind == "regression":
+        found = some(names)
+    else:
+        counts = np.bincount(labels[known], minlength=len(names)) if labels.ndim == 1 else np.nansum(labels, 0)
+        found = some((f"{name} ({count:.0f})" for name, count in zip(names, counts, strict=True)), 12)
+    log.info("Labels of kind %s: %s; %d rows have none.", schema.label.kind, found, (~known).sum())
+    if schema.label.kind == "class" and len(names) == 1:
+        log.warning(
+            "There is only one class, so there is nothing to learn. An empty cell is a row without a label: "
+            "give the other rows a class of their own, or add the other owners' classes to the schema."
+        )
+    describe_split(flags[known], how)
+
+
+def describe_split(flags: np.ndarray, how: str) -> None:
+    parts = ", ".join(f"{np.count_nonzero(flags & flag)} {name}" for name, flag in SPLITS.items())
+    log.info("Split %s: %s.", how, parts)

@@ -1,0 +1,164 @@
+"""One owner's partition, from that owner's tables alone."""
+
+import logging
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from fedgraph.data.tables import Tables, listed
+from fedgraph.data.tables.build.edges import End, distinct_ends, known_rows, locate, no_links, read_ends, read_links
+from fedgraph.data.tables.build.graph import encode, from_ends, given_schema
+from fedgraph.data.tables.build.links import Links
+from fedgraph.data.tables.io import values
+from fedgraph.data.tables.io.table import mask, some, to_text
+from fedgraph.data.tables.join.pending import Far, Pending
+from fedgraph.data.tables.join.protocol import listed_with
+from fedgraph.data.tables.roles.inputs import Inputs, read_inputs
+from fedgraph.data.tables.schema.infer import draft
+from fedgraph.data.tables.schema.model import TableSchema
+from fedgraph.errors import InputError
+from fedgraph.graph.columns import Text, take
+from fedgraph.graph.graph import Nodes
+from fedgraph.graph.keys import node_keys
+from fedgraph.graph.partition import Partition
+from fedgraph.graph.schema import OWNER, EdgeType
+from fedgraph.graph.splitting import Assignment, split
+from fedgraph.kernels.hashing import KeyTable
+
+log = logging.getLogger(__name__)
+
+UNJOINED = "imported"
+_HINT = " An end that belongs to another owner needs that owner in data.source_owner or data.target_owner."
+
+
+class _Side(NamedTuple):
+    """One end of a relation's rows. `far` marks other owners' nodes, and `places` is filled in as they are found."""
+
+    node_type: str
+    end: End
+    far: np.ndarray
+    places: np.ndarray
+
+
+def import_tables(
+    name: str, options: Tables, schema: TableSchema | None = None, *, seed: int = 0, scoring: bool = False
+) -> Partition:
+    """The partition of the owner `name`, for `save_partition`. It must `join` the others before use.
+
+    It holds the owner's nodes and local edges, and in `pending` all the edges that the owner listed. An end
+    whose owner cell is empty is the owner's own. Without `schema` or `data.schema`, one is drafted from
+    these tables, which other owners are unlikely to share. For a prediction-only run, pass
+    `schema_of(encoding)` and `scoring`, which is as lenient as `encode_tables`.
+    """
+    if not name or name != name.strip():
+        raise InputError(f"name={name!r} is empty or has spaces around it. Give the name that other owners use.")
+    schema = given_schema(options, schema)
+    inputs = read_inputs(options, schema)
+    schema = schema or draft([inputs])
+    _require_own(name, inputs)
+    sides = {edge_type: _sides(name, edge_type, inputs) for edge_type in inputs.edges}
+    nodes, far_ids, far_owners = {}, {}, {}
+    for node_type in schema.nodes:
+        of_type = [
+            (one, other) for pair in sides.values() for one, other in (pair, pair[::-1]) if one.node_type == node_type
+        ]
+        ids = _own_ids(node_type, [one for one, _ in of_type], inputs, schema)
+        far_ids[node_type], far_owners[node_type] = _place(of_type, ids)
+        owners = take(Text.of([name]), np.zeros(len(ids), np.int64))
+        nodes[node_type] = Nodes(ids, {OWNER: owners}, owners if schema.ids == "per_owner" else None)
+    if not any(map(len, nodes.values())):
+        raise InputError(f"No edge in {listed(options.edges)[0]} has an end that belongs to {name}. Check name=.")
+
+    local, cut = {}, {}
+    for edge_type, part in schema.edges.items():
+        links = no_links(part, schema)
+        if (sheet := inputs.edges.get(edge_type)) is not None:
+            source, target = sides.pop(edge_type)
+            places = [source.places, target.places]
+            known = known_rows(sheet, (source.end, target.end), places, options, _HINT)
+            links = read_links(edge_type, sheet, schema, places, known, scoring=scoring)
+        is_cut = (links.sources >= len(nodes[edge_type.source])) | (links.targets >= len(nodes[edge_type.target]))
+        local[edge_type], cut[edge_type] = links.where(~is_cut), links.where(is_cut)
+
+    graph, numbers, drawn = encode(inputs, schema, nodes, local, seed, scoring=scoring)
+    graph.encoding = schema.encoding()
+    owned = {node_type: np.zeros(len(of_type), np.int32) for node_type, of_type in nodes.items()}
+    partition = next(split(graph, Assignment((name,), owned)))
+    rows = {node_type: of_type.rows for node_type, of_type in partition.nodes.items()}
+    local_ids = {one: np.append(np.argsort(rows[one]), len(rows[one]) + np.arange(len(far_ids[one]))) for one in rows}
+
+    def renumbered(edge_type: EdgeType, links: Links) -> Links:
+        sources, targets = local_ids[edge_type.source][links.sources], local_ids[edge_type.target][links.targets]
+        return Links(sources.astype(links.sources.dtype), targets.astype(links.targets.dtype), links.columns)
+
+    peers = pl.concat(far_owners.values()).unique().sort()
+    pending = Pending(
+        schema=schema,
+        peers=to_text(peers),
+        far={one: Far(far_ids[one], values.positions(far_owners[one], tuple(peers))) for one in nodes},
+        local={edge_type: renumbered(edge_type, links) for edge_type, links in local.items()},
+        cut={edge_type: renumbered(edge_type, links) for edge_type, links in cut.items()},
+        numbers={node_type: of_type[rows[node_type]] for node_type, of_type in numbers.items()},
+        edge_ids=np.array([bool(inputs.edges[one].columns.id) if one in inputs.edges else -1 for one in cut], np.int8),
+        drawn_split=np.array([drawn]),
+    )
+    imported = replace(partition, partitioning=UNJOINED, pending=pending.arrays())
+    counts = (
+        f"{sum(len(one.near) for one in listed_with(imported, peer, pending))} with {peer}" for peer in peers[:20]
+    )
+    log.info("Cut edges listed: %s%s.", ", ".join(counts) or "none", ", and with more owners" * (len(peers) > 20))
+    return imported
+
+
+def _require_own(name: str, inputs: Inputs) -> None:
+    for sheet in inputs.nodes.values():
+        table, column = sheet.table, sheet.columns.owner
+        if column is not None and (other := values.names(table, column) != name).any():
+            remedy = "Import one owner's rows, with that owner as name=."
+            raise table.error(column, other, f"is another owner than {name}", remedy)
+
+
+def _sides(name: str, edge_type: EdgeType, inputs: Inputs) -> tuple[_Side, _Side]:
+    sheet = inputs.edges[edge_type]
+    source, target = (
+        _Side(
+            of,
+            end,
+            np.zeros(len(sheet), bool) if end.owners is None else mask(end.owners != name),
+            np.full(len(sheet), -1),
+        )
+        for of, end in zip(edge_type[::2], read_ends(sheet), strict=True)
+    )
+    if (neither := source.far & target.far).any() and inputs.options.unknown_nodes == "error":
+        remedy = "Check name=, or set data.unknown_nodes=drop to drop such edges."
+        problem = f"is not {name}, and neither is the owner of the other end"
+        raise sheet.table.error(str(sheet.columns.source_owner), neither, problem, remedy)
+    named = [side.end.owners for side in (source, target) if side.end.owners is not None]
+    if len(sheet) and named and not any(owners.has_nulls() or (owners == name).any() for owners in named):
+        found = some(pl.concat([owners.alias("") for owners in named]).unique(maintain_order=True))
+        log.warning("%s names the owners %s, and never %s. Check name=.", sheet.table.path, found, name)
+    return source, target
+
+
+def _own_ids(node_type: str, sides: list[_Side], inputs: Inputs, schema: TableSchema) -> Text:
+    if (sheet := inputs.nodes.get(node_type)) is not None and sheet.ids is not None:
+        return sheet.ids
+    ends = [End(side.end.table, side.end.ids.filter(~side.far), None) for side in sides]
+    return distinct_ends(ends if from_ends(node_type, inputs, schema) else [])[0]
+
+
+def _place(sides: list[tuple[_Side, _Side]], ids: Text) -> tuple[Text, pl.Series]:
+    """Find the ends of one type, each given with its other end. Returns the ids and owners of the far ones."""
+    table, found = KeyTable(), [pl.DataFrame(schema={"id": pl.String, "owner": pl.String})]
+    for side, other in sides:
+        side.places[:] = np.where(side.far, -1, locate(side.end, ids, None))
+        rows = side.far & ~other.far & mask(side.end.ids.is_not_null())
+        if rows.any():
+            far = pl.DataFrame({"id": side.end.ids, "owner": side.end.owners}).filter(rows)
+            numbers, firsts = table.add(node_keys("", to_text(far["id"]), to_text(far["owner"])))
+            side.places[rows] = len(ids) + numbers
+            found.append(far[firsts])
+    far = pl.concat(found)
+    return to_text(far["id"]), far["owner"]

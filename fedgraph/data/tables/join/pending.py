@@ -1,0 +1,121 @@
+"""What an imported partition keeps, in `Partition.pending`, until it joins the others."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from fedgraph.data.tables.build.links import FLAGS, NUMBERS, Links
+from fedgraph.data.tables.schema.model import Kind, TableSchema, schema_of
+from fedgraph.errors import InputError
+from fedgraph.graph.columns import Column, Text
+from fedgraph.graph.partition import Partition
+from fedgraph.graph.schema import EdgeType
+
+OFFSETS = "_indptr"
+
+
+def flattened(prefix: str, columns: Mapping[str, Column]) -> dict[str, np.ndarray]:
+    arrays: dict[str, np.ndarray] = {}
+    for name, column in columns.items():
+        if isinstance(column, Text):
+            arrays |= {prefix + name: column.values, prefix + name + OFFSETS: column.indptr}
+        else:
+            arrays[prefix + name] = np.asarray(column)
+    return arrays
+
+
+def unflattened(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, Column]:
+    return {
+        name.removeprefix(prefix): Text(arrays[name + OFFSETS], array) if name + OFFSETS in arrays else array
+        for name, array in arrays.items()
+        if name.startswith(prefix) and not name.endswith(OFFSETS)
+    }
+
+
+class Far(NamedTuple):
+    """Other owners' nodes of one type. `peers` index `Pending.peers`."""
+
+    ids: Text
+    peers: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Pending:
+    """The edges that the owner listed, and what is needed to scale and split them and its nodes again.
+
+    The links' ends are local ids, and the nodes of `far` follow the own ones.
+    """
+
+    schema: TableSchema
+    peers: Text  # the other owners that its edges name
+    far: dict[str, Far]
+    local: dict[EdgeType, Links]
+    cut: dict[EdgeType, Links]
+    numbers: dict[str, np.ndarray]  # [own nodes, numeric features] unscaled, for the types with features
+    edge_ids: np.ndarray  # [relations] 1 where the rows have ids, 0 where they have none, -1 where there are no rows
+    drawn_split: np.ndarray  # [1] bool
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        arrays = flattened("", {"peers": self.peers, "edge_ids": self.edge_ids, "drawn_split": self.drawn_split})
+        for i, name in enumerate(self.schema.nodes):
+            numbers = {"numbers": self.numbers[name]} if name in self.numbers else {}
+            arrays |= flattened(f"nodes{i}.", self.far[name]._asdict() | numbers)
+        for i, edge_type in enumerate(self.schema.edges):
+            for where, links in (("local", self.local[edge_type]), ("cut", self.cut[edge_type])):
+                arrays |= flattened(
+                    f"{where}{i}.", {"sources": links.sources, "targets": links.targets} | links.columns
+                )
+        return arrays
+
+    def blanked(self, withheld: Mapping[Kind, np.ndarray]) -> Self:
+        """Without the inputs that `withheld` marks for a type. Their numbers count as missing."""
+        numbers, local, cut = dict(self.numbers), dict(self.local), dict(self.cut)
+        for name, part in self.schema.parts.items():
+            if name not in withheld:
+                continue
+            scaled, flags = np.split(withheld[name], [len(part.numeric)])
+            if isinstance(name, str):
+                numbers[name] = np.where(scaled, np.nan, numbers[name])
+                continue
+            if len(cut[name]) and self.edge_ids[list(cut).index(name)] == 0:
+                raise InputError(
+                    "policy.columns withholds a feature of edges, but with no ids owners match their cut edges by "
+                    "a hash of all features. Import with data.edge_id, or list the edges' features."
+                )
+            for links in (local, cut):
+                blank = {NUMBERS: np.where(scaled, np.nan, links[name][NUMBERS]), FLAGS: links[name][FLAGS] & ~flags}
+                links[name] = replace(links[name], columns=links[name].columns | blank)
+        return replace(self, numbers=numbers, local=local, cut=cut)
+
+    @classmethod
+    def of(cls, partition: Partition) -> Self:
+        if not (arrays := partition.pending):
+            raise InputError(
+                f"The partition of {partition.name} did not come from `fedgraph import`, so it cannot join "
+                "imported ones. Import every owner's tables, or partition one graph for all."
+            )
+        schema = schema_of(partition.schema.encoding)
+
+        def links(prefix: str) -> Links:
+            columns = unflattened(prefix, arrays)
+            return Links(np.asarray(columns.pop("sources")), np.asarray(columns.pop("targets")), columns)
+
+        def text(name: str) -> Text:
+            return Text(arrays[name + OFFSETS], arrays[name])
+
+        nodes = {name: f"nodes{i}." for i, name in enumerate(schema.nodes)}
+        try:
+            return cls(
+                schema,
+                text("peers"),
+                {name: Far(text(prefix + "ids"), arrays[prefix + "peers"]) for name, prefix in nodes.items()},
+                {name: links(f"local{i}.") for i, name in enumerate(schema.edges)},
+                {name: links(f"cut{i}.") for i, name in enumerate(schema.edges)},
+                {name: arrays[prefix + "numbers"] for name, prefix in nodes.items() if schema.nodes[name].features},
+                arrays["edge_ids"],
+                arrays["drawn_split"],
+            )
+        except KeyError as error:
+            raise InputError(f"The partition of {partition.name} lacks the array {error}. Import it again.") from None

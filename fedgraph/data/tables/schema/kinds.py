@@ -1,0 +1,168 @@
+"""What kind of feature or label a column holds."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from fedgraph.data.tables.build.features import READERS, read_values
+from fedgraph.data.tables.io import values
+from fedgraph.data.tables.io.table import Table, note_look_alikes, some
+from fedgraph.data.tables.io.values import dates, look_like_dates
+from fedgraph.data.tables.schema.model import Feature, Label, LabelKind
+from fedgraph.errors import InputError
+from fedgraph.graph.partition import in_name_order
+
+log = logging.getLogger(__name__)
+
+_MAX_CATEGORIES, _MAX_TOKENS, _MAX_NUMBERED_CLASSES = 1000, 20_000, 50
+_FEW = 10  # So few distinct values are categories, however short the table.
+_MOSTLY = 0.8  # A column with this share of numbers is one of numbers, and the rest are mistakes.
+
+
+class Cells(NamedTuple):
+    """One column over all owners' tables, each of which may spell its name another way."""
+
+    parts: list[tuple[Table, str]]
+    nulls: tuple[str, ...]
+
+    def read(self, reader: Callable[..., values.Parsed]) -> values.Parsed:
+        found = [reader(table, name, self.nulls) for table, name in self.parts]
+        return values.Parsed(*(np.concatenate(arrays) for arrays in zip(*found, strict=True)))
+
+    def raw(self) -> pl.Series:
+        return pl.concat([values.without(table[name], self.nulls).alias("") for table, name in self.parts])
+
+    def names(self) -> pl.Series:
+        return pl.concat([values.categories(table, name, self.nulls).alias("") for table, name in self.parts])
+
+
+def guess_feature(
+    name: str, column: Cells, kind: Any, asked: bool, most: int | None = None
+) -> tuple[Feature, int] | str:
+    """The feature and its count of inputs that are not zero, or the reason to leave the column out.
+
+    `most` lowers the limit on a guessed column's distinct values.
+    """
+    read = None
+    if kind is None:
+        kind, read = _scalar_type(column)
+    if kind in READERS:
+        if read is None or read.bad.any():
+            read = column.read(lambda *args: values.Parsed(read_values(kind, *args), np.zeros(0, bool)))
+        known = read.values[~np.isnan(read.values)]
+        if not len(known):
+            return "empty"
+        if not asked and name.casefold().endswith(("_id", " id")) and _FEW < len(np.unique(known)) == len(known):
+            return "an id"
+        absent = len(read.values) - len(known)
+        count = np.count_nonzero(known) + absent if kind == "boolean" else len(read.values) + absent
+        return Feature(column=name, type=kind, missing=absent > 0), int(count)
+    cells = column.names() if kind == "category" else column.raw()
+    known_cells = cells.drop_nulls()
+    separator = None if kind == "category" else _separator(known_cells) or (" " if kind else None)
+    items = values.tokens(known_cells, separator)[1] if separator else known_cells
+    distinct = items.unique()
+    if not len(distinct):
+        return "empty"
+    if kind is None:
+        words = distinct.str.count_matches(r"\S+").to_numpy().mean()
+        repeats = len(distinct) <= len(items) / 2
+        if words >= 6 or (words >= 3 and not repeats):
+            return "free text"
+        most = most or (_MAX_TOKENS if separator else _MAX_CATEGORIES)
+        if len(distinct) > most or not (repeats or len(distinct) <= _FEW):
+            return f"free text or ids, with {len(distinct)} different values"
+        if not separator:
+            distinct = column.names().drop_nulls().unique()
+            _note_mixed(column, "categories")
+    feature = Feature(
+        column=name,
+        type="tokens" if separator else "category",
+        values=in_name_order(distinct),
+        separator=separator,
+    )
+    return feature, len(items)
+
+
+def _share(read: values.Parsed) -> float:
+    """How much of what a column holds could be read."""
+    good = np.count_nonzero(~np.isnan(read.values))
+    return float(good / (good + read.bad.sum())) if read.bad.any() else 1.0
+
+
+def _scalar_type(column: Cells) -> tuple[str | None, values.Parsed | None]:
+    flags = column.read(values.booleans)
+    if not flags.bad.any():
+        return "boolean", flags
+    cells = column.raw()
+    if look_like_dates(cells):
+        read = column.read(dates)
+        return ("date", read) if _share(read) >= _MOSTLY else (None, None)
+    # Codes such as 007 are names, not amounts.
+    if cells.str.contains(r"^0\d+$").any() or not cells.str.contains(r"^[^\p{L}]*\d|^[A-Z]{3} ?\d").any():
+        return None, None
+    read = column.read(values.numbers)
+    return ("number", read) if _share(read) >= _MOSTLY else (None, None)
+
+
+def _separator(cells: pl.Series) -> str | None:
+    """What cuts the cells into tokens, if they are lists."""
+    for separator in "|;,":
+        if cells.str.contains(separator, literal=True).any():
+            distinct = cells.unique()
+            if separator == "|" or values.tokens(distinct, separator)[1].n_unique() <= len(distinct) - (
+                separator == ","
+            ):
+                return separator
+    return "," if len(cells) and cells.str.contains(r"^\[.*\]$").all() else None
+
+
+def guess_label(names: tuple[str, ...], columns: list[Cells], kind: LabelKind | None) -> Label:
+    if len(names) > 1:
+        if kind == "class":
+            raise InputError("data.label_kind=class takes one column. Give only one in data.label.")
+        flags = not any(column.read(values.booleans).bad.any() for column in columns)
+        return Label(kind=kind or ("multilabel" if flags else "regression"), names=names)
+    where = f"{columns[0].parts[0][0].path}, column {names[0]}"
+    if not len(cells := columns[0].raw().drop_nulls()):
+        raise InputError(f"{where} holds no labels. Name another column with data.label.")
+    if kind == "regression" or (kind is None and _is_quantity(columns[0])):
+        return Label(kind="regression", names=names)
+    separator = None if kind == "class" else _separator(cells) or ("," if kind else None)
+    if separator and (kind or _scalar_type(columns[0])[0] is None):
+        found = in_name_order(values.tokens(cells, separator)[1].unique())
+        return Label(kind="multilabel", names=found, separator=separator)
+    classes = in_name_order(columns[0].names().drop_nulls().unique())
+    if kind is None and len(classes) > max(_MAX_NUMBERED_CLASSES, len(cells) / 2):
+        raise InputError(
+            f"{where} has {len(classes)} different values in {len(cells)} rows, such as {some(classes, 3)}. "
+            "Name another column with data.label, or set data.label_kind=class if these are classes."
+        )
+    if kind is None:
+        _note_mixed(columns[0], "classes")
+    note_look_alikes(classes, where, "classes")
+    return Label(kind="class", names=classes)
+
+
+def _note_mixed(column: Cells, what: str) -> None:
+    """A word for "missing" can make a column of numbers look like one of names."""
+    cells = column.raw().drop_nulls()
+    words = cells.filter(~cells.str.contains(r"^[-+]?[\d.,]*\d$"))
+    if 0 < len(words) <= len(cells) / 2:
+        table, name = column.parts[0]
+        log.warning(
+            "%s, column %s mixes numbers with %s, so its values are %s. Add to data.nulls those that mean missing.",
+            *(table.path, name, some(map(repr, words.unique(maintain_order=True).head(3))), what),
+        )
+
+
+def _is_quantity(column: Cells) -> bool:
+    """Numbers are classes if they are whole and few."""
+    kind, read = _scalar_type(column)
+    if kind != "number" or read is None:
+        return False
+    known = read.values[~np.isnan(read.values)]
+    return bool((known % 1).any()) or len(np.unique(known)) > min(_MAX_NUMBERED_CLASSES, max(_FEW, len(known) / 4))

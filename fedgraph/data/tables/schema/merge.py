@@ -1,0 +1,106 @@
+"""One schema from the drafts of owners who cannot see each other's tables."""
+
+from dataclasses import replace
+
+from fedgraph.data.tables.io.dialect import fold
+from fedgraph.data.tables.io.table import note_look_alikes
+from fedgraph.data.tables.roles.sheets import spelled
+from fedgraph.data.tables.schema.model import Feature, Label, Part, TableSchema
+from fedgraph.errors import InputError
+from fedgraph.graph.partition import in_name_order
+
+
+def _disagreement(what: str, ours: object, theirs: object, setting: str) -> InputError:
+    return InputError(f"The drafts disagree on {what}: {ours} and {theirs}. Draft them again with the same {setting}.")
+
+
+def _separator(ours: str | None, theirs: str | None, column: str) -> str | None:
+    """An owner whose cells hold one item each has drafted no separator, or a default: a space or a comma."""
+    weaker, stronger = sorted((ours, theirs), key=lambda mark: {None: 0, " ": 1, ",": 2}.get(mark, 3))
+    if weaker not in (stronger, None, " ", ","):
+        raise InputError(
+            f"The drafts cut {column} at {ours!r} and at {theirs!r}. Use one separator in every owner's table."
+        )
+    return stronger
+
+
+def _feature(ours: Feature, theirs: Feature) -> Feature:
+    """Counts that are all 0 or 1 look like booleans, and lists of one item like categories."""
+    kind, kinds = ours.type, {ours.type, theirs.type}
+    if kinds == {"boolean", "number"}:
+        kind = "number"
+    elif kinds == {"category", "tokens"}:
+        kind = "tokens"
+    elif len(kinds) > 1:
+        raise _disagreement(f"the type of {ours.column}", ours.type, theirs.type, "data.types")
+    merged = replace(
+        ours,
+        type=kind,
+        separator=_separator(ours.separator, theirs.separator, ours.column),
+        values=in_name_order({*ours.values, *theirs.values}),
+        missing=ours.missing or theirs.missing,
+    )
+    return merged if (ours.mean, ours.scale) == (theirs.mean, theirs.scale) else replace(merged, mean=None, scale=None)
+
+
+def _label(ours: Label | None, theirs: Label | None) -> Label | None:
+    if ours is None or theirs is None:
+        return ours or theirs
+    if all(one.kind == "class" or one.separator for one in (ours, theirs)):
+        separator = _separator(ours.separator, theirs.separator, "the label")
+        names = in_name_order({*ours.names, *theirs.names})
+        note_look_alikes(names, "The drafts", "classes")
+        return Label(kind="multilabel" if separator else "class", names=names, separator=separator)
+    if ours.kind != theirs.kind:
+        raise _disagreement("the label", ours.kind, theirs.kind, "data.label_kind")
+    if ours.separator or theirs.separator or len(ours.names) != len(theirs.names):
+        raise _disagreement("the labels", ", ".join(ours.names), ", ".join(theirs.names), "data.label")
+    return ours
+
+
+def _part(ours: Part | None, theirs: Part | None) -> Part:
+    """An owner that has no table of a type of node takes the other's."""
+    tabled = [one for one in (ours, theirs) if one and (one.columns.id or one.columns.source or one.features)]
+    if len(tabled) < 2:
+        return next(filter(None, (*tabled, ours, theirs)))
+    ours, theirs = tabled
+    others = {fold(feature.column): feature for feature in theirs.features}
+    if odd := sorted({fold(feature.column) for feature in ours.features} ^ others.keys()):
+        setting = "data.features" if isinstance(ours.type, str) else "data.edge_features"
+        raise InputError(f"Only some drafts have the feature {odd[0]}. Draft them again with the same {setting}.")
+    for role in ("time", "weight") if not isinstance(ours.type, str) else ():
+        if bool(getattr(ours.columns, role)) != bool(getattr(theirs.columns, role)):
+            raise _disagreement(
+                f"the edges' {role}", getattr(ours.columns, role), getattr(theirs.columns, role), f"data.{role}"
+            )
+    lacking = ["label", "source_owner", "target_owner", *([] if ours.columns.label else ["split", "id"])]
+    return replace(
+        ours,
+        columns=ours.columns.filled_from(theirs.columns, lacking),
+        features=tuple(_feature(feature, others[fold(feature.column)]) for feature in ours.features),
+    )
+
+
+def merge_schemas(ours: TableSchema, theirs: TableSchema) -> TableSchema:
+    """Types, categories, tokens and classes are united. Column names, shares and time cuts are the first draft's.
+
+    The label and the owners of an edge's ends come from the second where the first has none.
+    """
+    if bool(ours.types) != bool(theirs.types):
+        raise InputError("Only some drafts have types of node or edge. Draft them again, each with its types' names.")
+    if ours.labelled and theirs.labelled and ours.labelled.type != theirs.labelled.type:
+        raise _disagreement("what has labels", spelled(ours.labelled.type), spelled(theirs.labelled.type), "data.label")
+    parts = [_part(ours.parts.get(kind), theirs.parts.get(kind)) for kind in ours.parts | theirs.parts]
+    for name in ("directed", "ids"):
+        if getattr(ours, name) != getattr(theirs, name):
+            raise _disagreement(name, getattr(ours, name), getattr(theirs, name), f"data.{name}")
+    leading = theirs if theirs.label and not ours.label else ours
+    timed = any(part.columns.time and part.columns.label for part in parts if isinstance(part.type, str))
+    return ours.with_parts(
+        parts,
+        reverse=ours.reverse or theirs.reverse if ours.types else leading.reverse,
+        time_cuts=leading.time_cuts if timed else None,
+        edge_time_cuts=leading.edge_time_cuts or ours.edge_time_cuts or theirs.edge_time_cuts,
+        label=_label(ours.label, theirs.label),
+        nulls=tuple(dict.fromkeys(ours.nulls + theirs.nulls)),
+    )

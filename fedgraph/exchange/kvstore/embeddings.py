@@ -1,0 +1,207 @@
+"""An owner's learnable rows for one type of node: their versions, the pushes that wait, and sparse Adam.
+
+All of it is on disk before a call is answered, so a restarted owner serves its peers before it hears of the run.
+"""
+
+import logging
+import math
+import re
+import threading
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from fedgraph.errors import InputError
+from fedgraph.exchange.kvstore.registry import Shelf
+from fedgraph.exchange.kvstore.shard import TensorSpec, Type
+from fedgraph.exchange.rpc.client import Tally
+from fedgraph.files import folder_name, make_folder
+from fedgraph.graph.array_files import Arrays, load_arrays, save_arrays
+from fedgraph.kernels.hashing import combine, stream
+from fedgraph.settings import Count, Natural, Positive, Settings, parse
+from fedgraph.transport.channel import CallError, Fault
+from fedgraph.transport.wire import WireError
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+EMBEDDING = "embedding"
+
+_BETAS, _EPS = (0.9, 0.999), 1e-8
+_FIRST_DEVIATION = 0.1
+
+
+class Recipe(Settings):
+    """`clients` is in name order."""
+
+    node_type: str
+    width: Count
+    seed: Natural
+    lr: Positive
+    clients: tuple[str, ...]
+
+    def first_rows(self, keys: np.ndarray) -> np.ndarray:
+        """Uniform around zero. They follow key and seed, not the owner."""
+        rows = np.empty((len(keys), self.width), np.float32)
+        for column in range(self.width):
+            rows[:, column] = combine(keys, stream(EMBEDDING, self.seed, column)) / 2.0**63
+        return rows * np.float32(_FIRST_DEVIATION * math.sqrt(3))
+
+
+class Table:
+    """A version is named after the round whose pushes made it. The last two are kept, and the best round's."""
+
+    def __init__(self, folder: Path, durable: bool, tally: Tally) -> None:
+        header, arrays = load_arrays(folder / "table.safetensors", FORMAT)
+        self.recipe, self.keys = parse(Recipe, header), arrays["keys"]
+        self.spec = TensorSpec(name=EMBEDDING, of=self.recipe.node_type, dtype="float32", shape=(self.recipe.width,))
+        self._folder, self._durable, self._tally, self._lock = folder, durable, tally, threading.Lock()
+        self._versions = [0, *sorted(number for (number,) in self._numbered("rows"))]
+        self._waiting = {push for push in self._numbered("push") if push[0] > self._versions[-1]}
+        self._loaded: tuple[int, Arrays] | None = None
+        self._best = 0
+
+    @classmethod
+    def open(cls, folder: Path, recipe: Recipe, keys: np.ndarray, durable: bool, tally: Tally) -> Self:
+        if not (folder / "table.safetensors").exists():
+            make_folder(folder)
+            save_arrays(folder / "table.safetensors", FORMAT, recipe.plain(), {"keys": keys}, durable)
+        table = cls(folder, durable, tally)
+        if table.recipe != recipe or not np.array_equal(table.keys, keys):
+            raise InputError(f"{folder} holds embeddings of other nodes or settings. Give this client another out=.")
+        return table
+
+    def replace_first(self, rows: np.ndarray) -> None:
+        with self._lock:
+            self._save("rows", (0,), {"rows": rows})
+            self._loaded = None
+
+    def after(self, round_number: int, best_round: int) -> np.ndarray:
+        """The rows once that round's pushes are applied. Asking for them ends the round here."""
+        with self._lock:
+            self._best = max(self._best, best_round)
+            for number in sorted({push[0] for push in self._waiting if push[0] <= round_number}):
+                self._commit(number, self._stepped(self._version(self._versions[-1]), number))
+            return self._version(self._at(round_number))["rows"]
+
+    def peek(self, round_number: int) -> np.ndarray:
+        """The same rows, with nothing written."""
+        with self._lock:
+            state = self._version(self._at(round_number))
+            for number in sorted({push[0] for push in self._waiting if push[0] <= round_number}):
+                state = self._stepped(state, number)
+            return state["rows"]
+
+    def read(self, places: np.ndarray, fields: dict[str, Any]) -> np.ndarray:
+        return self.after(_number(fields, "after"), _number(fields, "best")).take(places, axis=0)
+
+    def write(self, sender: str, places: np.ndarray, values: np.ndarray, fields: dict[str, Any]) -> None:
+        """A round that is repeated sends the same parts again, and they replace the earlier ones."""
+        if sender not in self.recipe.clients or not np.isfinite(values).all():
+            raise WireError("the gradients are not finite, or not from a client of this run")
+        push = (_number(fields, "round"), self.recipe.clients.index(sender), _number(fields, "part"))
+        with self._lock:
+            if push[0] <= self._versions[-1]:
+                log.warning("Round %d: the gradients of embeddings from %s came too late.", push[0], sender)
+                self._tally.add("late_pushes")
+                return
+            self._save("push", push, {"places": places, "gradients": values})
+            self._waiting.add(push)
+
+    def _at(self, round_number: int) -> int:
+        return max(number for number in self._versions if number <= round_number)
+
+    def _version(self, number: int) -> Arrays:
+        if self._loaded is None or self._loaded[0] != number:
+            if number or self._path("rows", (0,)).exists():
+                self._loaded = number, load_arrays(self._path("rows", (number,)), FORMAT)[1]
+            else:
+                self._loaded = number, {"rows": self.recipe.first_rows(self.keys)}
+        return self._loaded[1]
+
+    def _stepped(self, state: Arrays, number: int) -> Arrays:
+        """The step of `torch.optim.SparseAdam` on the sum of the pushes, which is taken in name order."""
+        total, touched = np.zeros_like(state["rows"]), np.zeros(len(self.keys), bool)
+        for push in sorted(push for push in self._waiting if push[0] == number):
+            _, arrays = load_arrays(self._path("push", push), FORMAT)
+            total[arrays["places"]] += arrays["gradients"]
+            touched[arrays["places"]] = True
+        new = {name: np.array(state.get(name, np.zeros_like(total))) for name in ("rows", "mean", "square")}
+        gradients, (first, second) = total[touched], _BETAS
+        new["mean"][touched] = mean = first * new["mean"][touched] + (1 - first) * gradients
+        new["square"][touched] = square = second * new["square"][touched] + (1 - second) * gradients**2
+        size = self.recipe.lr * math.sqrt(1 - second**number) / (1 - first**number)
+        new["rows"][touched] -= size * mean / (np.sqrt(square) + _EPS)
+        return new
+
+    def _commit(self, number: int, state: Arrays) -> None:
+        self._save("rows", (number,), state)
+        self._versions.append(number)
+        self._loaded = number, state
+        kept = {0, *self._versions[-2:], self._at(self._best)}
+        for version in set(self._versions) - kept:
+            self._path("rows", (version,)).unlink(missing_ok=True)
+        self._versions = sorted(kept)
+        for push in [push for push in self._waiting if push[0] == number]:
+            self._path("push", push).unlink(missing_ok=True)
+            self._waiting.remove(push)
+
+    def _path(self, kind: str, numbers: tuple[int, ...]) -> Path:
+        return self._folder / f"{kind}-{'-'.join(map(str, numbers))}.safetensors"
+
+    def _save(self, kind: str, numbers: tuple[int, ...], arrays: Arrays) -> None:
+        save_arrays(self._path(kind, numbers), FORMAT, {}, arrays, self._durable)
+
+    def _numbered(self, kind: str) -> list[tuple[int, ...]]:
+        names = (re.fullmatch(rf"{kind}((?:-\d+)+)\.safetensors", path.name) for path in self._folder.iterdir())
+        return [tuple(map(int, name[1].split("-")[1:])) for name in names if name]
+
+
+def _number(fields: dict[str, Any], name: str) -> int:
+    if type(value := fields.get(name)) is not int or not 0 <= value < 2**31:
+        raise WireError(f"{name} is missing, or is not a round's number")
+    return value
+
+
+def table_folder(run_folder: Path, node_type: str) -> Path:
+    return run_folder / "embeddings" / folder_name(node_type)
+
+
+class Tables:
+    """The tables of the latest run in a client's state folder. Peers reach only those that the owner opened."""
+
+    def __init__(self, folder: Path, durable: bool, tally: Tally) -> None:
+        self._folder, self._durable, self._tally, self._lock = folder, durable, tally, threading.Lock()
+        self._run, self._tables = "", dict[Type, Table]()
+
+    @classmethod
+    def attach(cls, attached: dict[str, Any], folder: Path, durable: bool, tally: Tally) -> "Tables":
+        """`attached` is the owner's, and `folder` the client's state folder."""
+        if EMBEDDING not in attached:
+            attached[EMBEDDING] = tables = cls(folder, durable, tally)
+            Shelf.of(attached).finders[EMBEDDING] = tables.find
+        return attached[EMBEDDING]
+
+    def open(self, run: str, recipe: Recipe, keys: np.ndarray) -> Table:
+        """`run` is the name of the run's folder."""
+        with self._lock:
+            if run != self._run:
+                self._run, self._tables = run, {}
+            if recipe.node_type not in self._tables:
+                folder = table_folder(self._folder / run, recipe.node_type)
+                self._tables[recipe.node_type] = Table.open(folder, recipe, keys, self._durable, self._tally)
+            return self._tables[recipe.node_type]
+
+    def find(self, node_type: Type, fields: dict[str, Any]) -> Table:
+        if not isinstance(run := fields.get("run"), str) or not re.fullmatch(r"\w[\w%.~-]{0,200}", run):
+            raise WireError("the call names no run")
+        with self._lock:
+            if not self._run and (self._folder / run / "embeddings").is_dir():
+                self._run = run
+            folder = table_folder(self._folder / run, str(node_type))
+            if run != self._run or not (node_type in self._tables or (folder / "table.safetensors").exists()):
+                raise CallError(Fault.BUSY, "it has not opened embeddings for this run")
+            if node_type not in self._tables:
+                self._tables[node_type] = Table(folder, self._durable, self._tally)
+            return self._tables[node_type]

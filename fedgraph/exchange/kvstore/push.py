@@ -1,0 +1,60 @@
+"""The call that writes rows of a tensor at their owners, at both ends."""
+
+import itertools
+import secrets
+import threading
+from typing import Any
+
+import numpy as np
+
+from fedgraph.exchange.base import FEATURES
+from fedgraph.exchange.kvstore.registry import Shelf, labels
+from fedgraph.exchange.kvstore.shard import TensorSpec
+from fedgraph.exchange.rpc.client import Caller, NodeRefs
+from fedgraph.exchange.rpc.server import Visit, service
+from fedgraph.exchange.services.features import ask_about
+from fedgraph.transport.channel import CallError, Fault
+from fedgraph.transport.wire import Packet, WireError
+
+PUSH = "push"
+
+
+@service(PUSH, FEATURES)
+def _serve(visit: Visit, request: Packet) -> Packet:
+    shelf, name = Shelf.of(visit.attached), request.fields.get("tensor")
+    if (reached := shelf.reach(visit, name, request)) is None:
+        raise CallError(Fault.FORBIDDEN, f"{visit.partition.name} has opened no tensor {name!r:.50} for pushes.")
+    held, places, *_ = reached
+    values, shape = request.arrays.get("values"), (len(places), *held.spec.shape)
+    if values is None or values.shape != shape or values.dtype != held.spec.dtype:
+        raise WireError(f"the values are missing, or are not {held.spec.dtype} of the shape {shape}")
+    ticket = request.fields.get("ticket")
+    shelf.receipts.once(visit.peer, ticket, lambda: held.write(visit.peer, places, values, request.fields))
+    return Packet()
+
+
+class Pusher:
+    """Each call carries a ticket, by which its owner knows a retry. Many threads may push at once."""
+
+    def __init__(self, caller: Caller) -> None:
+        self._caller, self._sender = caller, secrets.token_hex(8)
+        self._numbers, self._lock = itertools.count(10**9), threading.Lock()  # of one width, and so are the calls
+        self._floors: set[int] = set()
+
+    def push(self, spec: TensorSpec, refs: NodeRefs, values: np.ndarray, **fields: Any) -> None:
+        """Send the rows that are other clients'. Each owner applies its rows in their order."""
+        label = labels(self._caller.partition.schema)[spec.of]
+
+        def request(at: np.ndarray) -> Packet:
+            with self._lock:
+                ticket = [self._sender, next(self._numbers), min(self._floors)]
+            header = {"kind": PUSH, "tensor": spec.name, "ticket": ticket, **fields}
+            return Packet(header, {label: refs.keys[at], "values": values[at]})
+
+        with self._lock:
+            self._floors.add(floor := next(self._numbers))
+        try:
+            list(ask_about(self._caller, spec, refs, request, lambda reply, at: reply))
+        finally:
+            with self._lock:
+                self._floors.remove(floor)

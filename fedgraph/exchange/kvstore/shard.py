@@ -1,0 +1,171 @@
+"""One owner's rows of a named tensor, in memory that all processes of that client can map."""
+
+import fcntl
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from fedgraph.errors import InputError, RunError
+from fedgraph.files import writing
+from fedgraph.graph.schema import EdgeType
+from fedgraph.kernels.hashing import KeyTable, combine, stream
+from fedgraph.settings import Count, Settings
+
+Type = str | EdgeType  # of nodes or of edges
+
+# Changes `rows[places]` in place, given `values`. Places may repeat.
+Handler = Callable[[np.ndarray, np.ndarray, np.ndarray], None]
+
+Dtype = Literal[
+    "bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float16", "float32", "float64"
+]
+
+_LOCK_SECONDS = 60
+
+
+class TensorSpec(Settings):
+    """`of` is the type of node or edge that has a row each, and `shape` is that of one row."""
+
+    name: str
+    of: Type
+    dtype: Dtype
+    shape: tuple[Count, ...]
+
+    def fit(self, values: Any, count: int) -> np.ndarray:
+        """A caller's values as `count` rows of this tensor. One number stands for all."""
+        array = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+        shape = (count, *self.shape)
+        if array.shape not in (shape, ()):
+            raise InputError(f"{self.name} needs values of the shape {shape} for {count} ids, not {array.shape}.")
+        if array.dtype.kind in "biuf":
+            with np.errstate(invalid="ignore", over="ignore"):
+                cast = array.astype(self.dtype, copy=False)
+            kept = np.isfinite(cast) == np.isfinite(array) if cast.dtype.kind == "f" else cast == array
+            if kept.all():
+                return np.broadcast_to(cast, shape)
+        raise InputError(f"{self.name} holds {self.dtype}, and these {array.dtype} values do not fit in that.")
+
+    def random(self, law: str, ids: np.ndarray, seed: int) -> np.ndarray:
+        """Uniform in [0, 1) or standard normal. A row follows the name, its id and the seed, not its owner."""
+        if law not in ("uniform", "normal") or not self.dtype.startswith("float"):
+            raise InputError(f"init={law!r} does not fit {self.dtype}. Floats may be 'uniform' or 'normal'.")
+        width, bits = math.prod(self.shape), np.finfo(self.dtype).nmant + 1
+
+        def uniform(column: int, draw: int, bits: int = 53) -> np.ndarray:
+            hashes = combine(ids, stream("tensor", self.name, seed, column, draw)).view(np.uint64)
+            return (hashes >> np.uint64(64 - bits)) * 2.0**-bits
+
+        rows = np.empty((len(ids), width), self.dtype)
+        for i in range(width):
+            if law == "uniform":
+                rows[:, i] = uniform(i, 0, bits)
+            else:
+                rows[:, i] = np.sqrt(-2 * np.log1p(-uniform(i, 0))) * np.cos(2 * np.pi * uniform(i, 1))
+        return rows.reshape(len(ids), *self.shape)
+
+
+def dtype_name(dtype: Any) -> str:
+    """Of a dtype of NumPy or torch, or of its name."""
+    name = str(dtype).removeprefix("torch.")
+    try:
+        return np.dtype(dtype if isinstance(dtype, type) else name).name
+    except TypeError:
+        return name
+
+
+def id_vector(ids: Any) -> np.ndarray:
+    array = np.asarray(ids.cpu() if hasattr(ids, "cpu") else ids)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise InputError("Ids are a vector of integers: positions in the input, as in a batch's n_id and e_id.")
+    return array.astype(np.int64, copy=False)
+
+
+def assign(rows: np.ndarray, places: np.ndarray, values: np.ndarray) -> None:
+    """Of repeated places, the last one wins."""
+    distinct, from_end = np.unique(places[::-1], return_index=True)
+    rows[distinct] = values[len(places) - 1 - from_end]
+
+
+BUILT_IN: dict[str, Handler] = {"assign": assign, "add": np.add.at}
+
+
+class Shard:
+    """`rows` and their `ids` are mapped from `folder`. A copy that is sent to another process maps the same memory."""
+
+    def __init__(self, folder: Path, spec: TensorSpec) -> None:
+        self.folder, self.spec = folder, spec
+        try:
+            self.rows = np.asarray(np.load(folder / "rows.npy", mmap_mode="r+"))
+            self.ids = np.asarray(np.load(folder / "ids.npy", mmap_mode="r"))
+        except FileNotFoundError:
+            raise self._gone() from None
+        self._table: KeyTable | None = None
+
+    @classmethod
+    def create(cls, folder: Path, spec: TensorSpec, ids: np.ndarray, rows: np.ndarray) -> Self:
+        with writing(folder):
+            np.save(folder / "ids.npy", ids)
+            np.save(folder / "rows.npy", np.ascontiguousarray(rows))
+        return cls(folder, spec)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shard, (self.folder, self.spec)
+
+    def find(self, ids: np.ndarray) -> np.ndarray:
+        """Each id's place in `rows`, or -1."""
+        if self._table is None:
+            self._table = KeyTable(self.ids)
+        return self._table.find(ids)
+
+    def pull(self, ids: Any) -> np.ndarray:
+        return self.read(self.places(ids))
+
+    def push(self, ids: Any, values: Any, how: str | Handler = "assign") -> None:
+        if isinstance(how, str) and how not in BUILT_IN:
+            raise InputError(f"A shard takes {' or '.join(BUILT_IN)}, or a handler itself, not {how!r}.")
+        places = self.places(ids)
+        self.write(places, self.spec.fit(values, len(places)), BUILT_IN[how] if isinstance(how, str) else how)
+
+    def read(self, places: np.ndarray) -> np.ndarray:
+        with self._locked(fcntl.LOCK_SH):
+            return self.rows.take(places, axis=0)
+
+    def write(self, places: np.ndarray, values: np.ndarray, handler: Handler) -> None:
+        with self._locked(fcntl.LOCK_EX):
+            handler(self.rows, places, values)
+
+    def places(self, ids: Any) -> np.ndarray:
+        places = self.find(id_vector(ids))
+        if strays := np.count_nonzero(places < 0):
+            raise InputError(f"{strays} of the ids are not among this client's rows of {self.spec.name}.")
+        return places
+
+    def _gone(self) -> InputError:
+        return InputError(f"The tensor {self.spec.name} was deleted, or its store was closed.")
+
+    @contextmanager
+    def _locked(self, mode: int) -> Iterator[None]:
+        """The file is opened anew each time, so that threads and forked processes exclude each other too."""
+        deadline = time.monotonic() + _LOCK_SECONDS
+        try:
+            file = (self.folder / "ids.npy").open("rb", buffering=0)
+        except FileNotFoundError:
+            raise self._gone() from None
+        with file:
+            while True:
+                try:
+                    fcntl.flock(file, mode | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    if time.monotonic() > deadline:
+                        raise RunError(f"Another process has held {self.spec.name} for {_LOCK_SECONDS} s.") from None
+                    time.sleep(0.0005)
+            try:
+                yield
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # a child forked meanwhile would keep it past the close

@@ -1,0 +1,302 @@
+"""From positions in the input to the rows of a tensor: their owners, and the keys by which a call names them.
+
+An edge's key in a call is its position itself.
+
+Named tensors with a row for each node or edge, which stays with that row's owner (docs/store.md).
+"""
+
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from fedgraph.errors import InputError, RunError
+from fedgraph.exchange.base import FEATURES
+from fedgraph.exchange.base import FEATURES as SHARING
+from fedgraph.exchange.kvstore.embeddings import EMBEDDING
+from fedgraph.exchange.kvstore.push import Pusher
+from fedgraph.exchange.kvstore.registry import Entry, Shelf, labels
+from fedgraph.exchange.kvstore.shard import BUILT_IN, Handler, Shard, TensorSpec, Type, dtype_name, id_vector
+from fedgraph.exchange.rpc.client import Caller, NodeRefs, Peers
+from fedgraph.exchange.rpc.mailbox import Late, Post, Tag, take_letter
+from fedgraph.exchange.rpc.server import Owner, Visit, service
+from fedgraph.exchange.services.features import SERVED, RowFetcher, pull_tensor, served_specs
+from fedgraph.exchange.services.nodes import Census
+from fedgraph.graph.columns import SparseRows
+from fedgraph.graph.partition import EdgePart, Partition
+from fedgraph.graph.schema import EdgeType
+from fedgraph.graph.views import WHOLE
+from fedgraph.kernels.hashing import KeyTable, combine
+from fedgraph.kernels.segments import segment_ids
+from fedgraph.settings import Seconds, parse, suggest
+from fedgraph.transport.channel import CallError, Fault
+from fedgraph.transport.wire import Packet, WireError, narrow
+
+LOCATE = "locate"
+
+_tables: WeakKeyDictionary[EdgePart, KeyTable] = WeakKeyDictionary()
+
+
+def own_ids(partition: Partition, of: Type) -> tuple[np.ndarray, np.ndarray]:
+    """The positions of a client's rows, and the local id of each one's node or target."""
+    if isinstance(of, EdgeType):
+        edges, count = partition.edges[of], partition.own_edges(of)
+        return np.array(edges.rows[:count], np.int64), segment_ids(edges.indptr)[:count]
+    return np.array(partition.nodes[of].rows, np.int64), np.arange(partition.nodes[of].own)
+
+
+def _edge_places(partition: Partition, edge_type: EdgeType, ids: np.ndarray) -> np.ndarray:
+    edges = partition.edges[edge_type]
+    if edges not in _tables:
+        _tables[edges] = KeyTable(edges.rows[: partition.own_edges(edge_type)])
+    return _tables[edges].find(ids)
+
+
+@service(LOCATE, FEATURES)
+def _serve_locate(visit: Visit, request: Packet) -> Packet:
+    """Which of the edges are stored here."""
+    partition, found = visit.partition, {}
+    for of, label in labels(partition.schema).items():
+        if isinstance(of, EdgeType) and label in request.arrays:
+            if not visit.gate.policy.confirm_ids:
+                raise CallError(Fault.WITHHELD, f"{partition.name} confirms no ids (policy.confirm_ids)")
+            places = _edge_places(partition, of, request.integers(label))
+            visit.disclose(of.target, np.searchsorted(partition.edges[of].indptr, places[places >= 0], "right") - 1)
+            found[label] = narrow(np.flatnonzero(places >= 0))
+    return Packet({}, found)
+
+
+def _edges_at(caller: Caller, edge_type: EdgeType, ids: np.ndarray) -> NodeRefs:
+    partition, label = caller.partition, labels(caller.partition.schema)[edge_type]
+    owners = np.where(_edge_places(partition, edge_type, ids) < 0, -1, partition.index).astype(np.int32)
+    foreign = np.flatnonzero(owners < 0)
+    requests = dict.fromkeys(caller.others if len(foreign) else [], Packet({"kind": LOCATE}, {label: ids[foreign]}))
+    replies = caller.ask_owners(requests, lambda reply, owner: reply.integers(label, below=len(foreign)))
+    for owner, places in replies.items():
+        owners[foreign[places]] = owner
+    return NodeRefs(ids, owners)
+
+
+def locate(caller: Caller, of: Type, ids: Any) -> NodeRefs:
+    """All peers are asked about ids that are not own. A pair of keys and owners, from a batch, saves that."""
+    if isinstance(ids, tuple) and len(ids) == 2 and np.ndim(ids[0]):
+        (keys, owners), clients = map(id_vector, ids), len(caller.partition.clients)
+        if len(keys) != len(owners) or not ((owners >= 0) & (owners < clients)).all():
+            raise InputError(f"Each key needs an owner, as a number from 0 to {clients - 1}.")
+        return NodeRefs(keys, owners.astype(np.int32))
+    table = KeyTable()
+    numbers, _ = table.add(id_vector(ids))
+    found = _edges_at(caller, of, table.keys) if isinstance(of, EdgeType) else Census(caller).at(of, table.keys)
+    if (found.owners < 0).any():
+        kind = "an edge" if isinstance(of, EdgeType) else "a node"
+        raise InputError(f"No client has {kind} of that type at position {table.keys[found.owners < 0][0]}.")
+    return NodeRefs(found.keys[numbers], found.owners[numbers])
+
+
+def own_places(partition: Partition, of: Type, refs: NodeRefs) -> np.ndarray:
+    """Where those of `refs` that are this client's stand in its shards."""
+    keys = refs.keys[refs.owners == partition.index]
+    if isinstance(of, EdgeType):
+        places = _edge_places(partition, of, keys)
+    else:
+        places = partition.nodes[of].book.find(keys)
+        places[places >= partition.nodes[of].own] = -1
+    if strays := np.count_nonzero(places < 0):
+        raise InputError(f"{strays} of the keys that are given as {partition.name}'s are not among its rows.")
+    return places
+
+
+LIST, BARRIER = "list", "barrier"
+
+service(BARRIER, SHARING)(take_letter)
+
+
+def _columns(partition: Partition) -> list[TensorSpec]:
+    return [
+        parse(TensorSpec, {"name": name, "of": node_type, "dtype": spec.dtype, "shape": spec.shape})
+        for node_type in partition.nodes
+        for name, spec in served_specs(partition.schema, node_type, SERVED).items()
+    ]
+
+
+@service(LIST, SHARING)
+def _serve(visit: Visit, request: Packet) -> Packet:
+    specs = [*_columns(visit.partition), *Shelf.of(visit.attached).shown()]
+    return Packet({"tensors": [spec.plain() for spec in specs]})
+
+
+def _listed(reply: Packet) -> list[TensorSpec]:
+    try:
+        return parse(list[TensorSpec], reply.fields.get("tensors"))
+    except InputError:
+        raise WireError("the list of tensors is malformed") from None
+
+
+class TensorStore:
+    """One client's handle. It creates, opens and deletes its own shards only, and reaches all clients' rows.
+
+    `of` is a node type or an edge type, and may be left out where only one fits. `ids` are positions in the input.
+    """
+
+    def __init__(self, owner: Owner, peers: Peers) -> None:
+        self._partition = partition = owner.viewed(WHOLE)
+        self._peers, self._caller, self._shelf = peers, Caller(partition, peers), Shelf.of(owner.attached)
+        self._pusher, self._post, self._barriers = Pusher(self._caller), Post(peers, owner.attached, keep=False), 0
+        self._folder = Path(tempfile.mkdtemp(prefix="fedgraph-store-"))
+        self._remove = weakref.finalize(self._shelf, _remove, self._folder, os.getpid())
+
+    def close(self) -> None:
+        """Delete this client's shards now, and not when the process ends."""
+        self._shelf.entries.clear()
+        self._remove()
+
+    def create(
+        self,
+        name: str,
+        shape: int | Sequence[int] = (),
+        dtype: Any = "float32",
+        init: Any = 0,
+        *,
+        of: Any = None,
+        seed: int = 0,
+        private: bool = False,
+    ) -> Shard:
+        """`init` is a number, "uniform", "normal" or a function of the own ids. `shape` is that of one row."""
+        of, entries = self._type(of), self._shelf.entries
+        if name in (*SERVED, EMBEDDING) or (name, of) in entries:
+            raise InputError(f"The name {name} is taken. Choose another, or delete that tensor first.")
+        sizes = [shape] if isinstance(shape, int) else list(shape)
+        spec = parse(TensorSpec, {"name": name, "of": of, "dtype": dtype_name(dtype), "shape": sizes})
+        ids, nodes = own_ids(self._partition, of)
+        values = spec.random(init, ids, seed) if isinstance(init, str) else init(ids) if callable(init) else init
+        if not callable(init) and np.ndim(init):
+            raise InputError("init is a number, a law's name or a function of the ids, such as lambda ids: rows[ids].")
+        rows = spec.fit(values, len(ids))
+        if not self._remove.alive:
+            raise InputError("The store is closed.")
+        shard = Shard.create(Path(tempfile.mkdtemp(dir=self._folder)), spec, ids, rows)
+        entries[name, of] = Entry(shard, nodes, private)
+        return shard
+
+    def shard(self, name: str, of: Any = None) -> Shard:
+        return self._entry(name, of).shard
+
+    def register(self, name: str, how: str, handler: Handler, of: Any = None) -> None:
+        """Pushes of the kind `how` call `handler(rows, places, values)` here, which changes `rows` in place."""
+        if how in BUILT_IN or not callable(handler):
+            raise InputError(f"A handler is a function, under another name than {' or '.join(BUILT_IN)}.")
+        self._entry(name, of).handlers[how] = handler
+
+    def open(self, name: str, how: str | Iterable[str], peers: Iterable[str] | None = None, of: Any = None) -> None:
+        """Let `peers`, or all of them, make these kinds of push. `peers=[]` closes them again."""
+        entry, kinds = self._entry(name, of), [how] if isinstance(how, str) else list(how)
+        names = self._partition.clients if peers is None else [peers] if isinstance(peers, str) else list(peers)
+        if entry.private:
+            raise InputError(f"{name} is private, so no peer reaches it. Create it with private=False.")
+        for kind in kinds:
+            self._handler(entry, kind)
+        entry.opened |= dict.fromkeys(kinds, frozenset(self._partition.clients[self._number(one)] for one in names))
+
+    def delete(self, name: str, of: Any = None) -> None:
+        entry = self._entry(name, of)
+        del self._shelf.entries[name, entry.spec.of]
+        shutil.rmtree(entry.shard.folder, ignore_errors=True)
+
+    def tensors(self, owner: str | None = None) -> list[TensorSpec]:
+        """What this client holds, or what `owner` shows. The columns that a partition serves are among them."""
+        if owner is None or self._number(owner) == self._partition.index:
+            return [*_columns(self._partition), *(entry.spec for entry in list(self._shelf.entries.values()))]
+        return self._peers.finish(self._peers.start(owner, Packet({"kind": LIST})), _listed) or []
+
+    def describe(self, name: str, of: Any = None, owner: str | None = None) -> TensorSpec:
+        specs, wanted = self.tensors(owner), None if of is None else self._type(of)
+        found = [spec for spec in specs if spec.name == name and wanted in (None, spec.of)]
+        if not found:
+            hint = suggest(name, [spec.name for spec in specs if spec.name != name])
+            raise InputError(f"{owner or self._partition.name} has no tensor {name}.{hint} Each owner creates its own.")
+        if len(found) > 1:
+            raise InputError(f"Several types have a tensor {name}. Give of=, such as {_shown(found[0].of)}.")
+        return found[0]
+
+    def pull(self, name: str, ids: Any, of: Any = None) -> np.ndarray:
+        """[ids, *shape]. A row that is named twice travels once."""
+        spec = self._spec(name, of)
+        refs = locate(self._caller, spec.of, ids)
+        numbers, firsts = KeyTable().add(combine(refs.keys, refs.owners))
+        distinct = NodeRefs(refs.keys[firsts], refs.owners[firsts])
+        places = own_places(self._partition, spec.of, distinct)
+        if name not in SERVED:
+            return pull_tensor(self._caller, spec, distinct, lambda _: self.shard(name, spec.of).read(places))[numbers]
+        column = RowFetcher(self._caller, [name], 0).rows({str(spec.of): distinct})[0][str(spec.of)][name]
+        return (column.dense() if isinstance(column, SparseRows) else np.asarray(column))[numbers]
+
+    def push(self, name: str, ids: Any, values: Any, how: str = "assign", of: Any = None) -> None:
+        """Returns once every owner has applied its rows, in their order."""
+        if name in SERVED:
+            raise InputError(f"{name} is a column of the partitions, which are read-only.")
+        spec = self._spec(name, of)
+        refs = locate(self._caller, spec.of, ids)
+        values = spec.fit(values, len(refs.keys))
+        if len(places := own_places(self._partition, spec.of, refs)):
+            entry = self._entry(name, spec.of)
+            entry.shard.write(places, values[refs.owners == self._partition.index], self._handler(entry, how))
+        self._pusher.push(spec, refs, values, how=how)
+
+    def barrier(self, timeout: float = 60) -> None:
+        """Wait until every client has called this as often."""
+        others = [name for name in self._partition.clients if name != self._partition.name]
+        tag, timeout = Tag("", self._barriers, BARRIER), parse(Seconds, timeout, "timeout")
+        self._post.mailbox.tidy(tag.run, tag.number)
+        try:
+            self._post.swap(BARRIER, tag, {name: {} for name in others}, others, timeout)
+        except Late as late:
+            raise RunError(f"{late} did not reach barrier {tag.number + 1} within {timeout:g} s.") from None
+        self._barriers += 1
+
+    def _number(self, name: str) -> int:
+        if name not in (clients := self._partition.clients):
+            raise InputError(f"{name} is not a client.{suggest(str(name), list(clients))}")
+        return clients.index(name)
+
+    def _type(self, of: Any) -> Type:
+        types: list[Type] = [*self._partition.nodes, *self._partition.edges]
+        if of is None and len(self._partition.nodes) == 1:
+            return types[0]
+        if of == "edge" and of not in types and len(self._partition.edges) == 1:
+            return types[-1]
+        if (wanted := tuple(of) if isinstance(of, list) else of) not in types:
+            raise InputError(f"Give of= one of the types {', '.join(map(_shown, types))}, not {of!r}.")
+        return types[types.index(wanted)]
+
+    def _spec(self, name: str, of: Any) -> TensorSpec:
+        """A client that has no shard of the tensor asks the first peer that has."""
+        owners = (self._partition.name, *self._partition.clients)
+        return self.describe(
+            name, of, next((one for one in owners if name in (s.name for s in self.tensors(one))), None)
+        )
+
+    def _entry(self, name: str, of: Any) -> Entry:
+        if name in SERVED:
+            raise InputError(f"{name} is a column of the partition, which is read-only.")
+        return self._shelf.entries[name, self.describe(name, of).of]
+
+    @staticmethod
+    def _handler(entry: Entry, how: str) -> Handler:
+        if how not in entry.handlers:
+            raise InputError(f"{entry.spec.name} takes the pushes {', '.join(entry.handlers)}. Register {how!r} first.")
+        return entry.handlers[how]
+
+
+def _remove(folder: Path, process: int) -> None:
+    if os.getpid() == process:  # and not a child that was forked from it
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _shown(of: Type) -> str:
+    return repr(of if isinstance(of, str) else tuple(of))

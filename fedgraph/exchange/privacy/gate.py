@@ -1,0 +1,192 @@
+"""What an owner demands beyond `allow` (docs/privacy.md).
+
+The one place where anything leaves a client.
+"""
+
+import hmac
+import secrets
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
+from typing import Literal
+
+import numpy as np
+
+from fedgraph.errors import InputError
+from fedgraph.exchange.base import NONE, Exchange
+from fedgraph.exchange.privacy.ledger import Ledger
+from fedgraph.graph.partition import Partition
+from fedgraph.settings import Count, Natural, NonNegative, Settings
+from fedgraph.transport.channel import CallError, Fault
+
+Demand = Literal["secure_aggregation", "dp", "encoder"]
+
+SMALLEST_GROUP = 2  # a sum of one row is that row
+
+
+class Policy(Settings):
+    peers: str | tuple[str, ...] | None
+    columns: str | tuple[str, ...] | None
+    node_types: str | tuple[str, ...] | None
+    max_rows: Natural | None
+    confirm_ids: bool
+    show_labels: bool
+    show_metrics: bool | None
+    min_group: Count | None
+    min_noise: NonNegative
+    require: Demand | tuple[Demand, ...]
+
+    def __post_init__(self) -> None:
+        if self.show_metrics and not self.show_labels:
+            raise InputError(
+                "policy.show_metrics=true would undo policy.show_labels=false, since scores count the labels "
+                "by class. Leave out policy.show_metrics."
+            )
+
+    def listed(self, setting: str) -> tuple[str, ...] | None:
+        value = getattr(self, setting)
+        return (value,) if isinstance(value, str) else value
+
+    def admits(self, setting: str, name: str) -> bool:
+        return (names := self.listed(setting)) is None or name in names
+
+    @property
+    def demands(self) -> tuple[str, ...]:
+        return self.listed("require") or ()
+
+    @property
+    def shows_metrics(self) -> bool:
+        return self.show_labels if self.show_metrics is None else self.show_metrics
+
+    def objection_to_sums(self, min_group: int, clip: float | None, noise: float) -> str | None:
+        """Why sums on these terms may not leave, if they may not."""
+        if min_group < (least := self.min_group or SMALLEST_GROUP):
+            return (
+                f"it sends no sum of fewer than {least} rows, and exchange.min_group is {min_group}. "
+                f"Raise that, or start the client with policy.min_group={min_group}"
+            )
+        if self.min_noise and (clip is None or noise < self.min_noise):
+            return f"it demands exchange.noise={self.min_noise:g} or more, with exchange.clip (policy.min_noise)"
+        return None
+
+
+# No demand at all.
+OPEN = Policy(
+    peers=None,
+    columns=None,
+    node_types=None,
+    max_rows=None,
+    confirm_ids=True,
+    show_labels=True,
+    show_metrics=None,
+    min_group=1,
+    min_noise=0,
+    require=(),
+)
+
+
+ROUND = "round"
+
+# For each kind of payload, the exchanges of which a client must allow one, whether it asks or answers. Services
+# add their own kinds. Joining a run is the consent to answer its server.
+CONSENT: dict[str, tuple[str, ...]] = {ROUND: (NONE,)}
+
+
+class Gate:
+    """Checks the owner's consent and policy, and keeps the ledger.
+
+    `running` is the exchange of the run that the owner has accepted, and `model` its model's name, if they are known.
+    While `closed` holds a refusal, peers get that and nothing else. `members` are the federation's clients, if the
+    partition names them.
+    """
+
+    def __init__(self, name: str, allow: Iterable[str], policy: Policy = OPEN, ledger: Ledger | None = None) -> None:
+        self.name, self.policy = name, policy
+        self.allowed = {NONE, *allow}
+        self.running: Exchange | None = None
+        self.model: str | None = None
+        self.closed: tuple[Fault, str] | None = None
+        self.members: Collection[str] | None = None
+        self.withheld_columns: set[str] = set()
+        self.round = 0
+        self.run_secret: Callable[[], bytes] = partial(bytes, secrets.token_bytes(32))
+        self._ledger = ledger
+        self._partition: Partition | None = None
+
+    def guard(self, partition: Partition) -> None:
+        """Its `Owner` calls this. Own nodes have the same rows in every view of a partition."""
+        self._partition = partition
+        self._ledger = self._ledger or Ledger(partition)
+
+    def require(self, consent: str, *alternatives: str) -> None:
+        if self.allowed.isdisjoint([consent, *alternatives]):
+            raise CallError(
+                Fault.FORBIDDEN,
+                f"{self.name} does not allow exchange={consent}. "
+                f"Start that client with allow={consent}, or the server with exchange=none.",
+            )
+
+    def admit(self, kind: str, peer: str) -> None:
+        """Whether a payload of this kind may go to this peer at all."""
+        self.require(*CONSENT[kind])
+        if self.closed is not None:
+            raise CallError(*self.closed)
+        if self.running is not None and self.running.name not in CONSENT[kind]:
+            # Worth trying again: the caller may have heard of a new run first.
+            why = f"{self.name} is in a run with exchange={self.running.name}, which has no calls of the kind {kind}"
+            raise CallError(Fault.BUSY, why)
+        if self.members is not None and peer not in self.members:
+            raise CallError(Fault.FORBIDDEN, f"{peer} is not among the clients that {self.name}'s partition names.")
+        if not self.policy.admits("peers", peer):
+            raise self._withheld(f"does not deal with {peer} (policy.peers)")
+
+    def require_sums(self, min_group: int, clip: float | None, noise: float) -> None:
+        """Terms for sums of features must satisfy the owner, and be those of the run."""
+        if why := self.policy.objection_to_sums(min_group, clip, noise):
+            raise CallError(Fault.FORBIDDEN, f"{self.name} refuses: {why}.")
+        terms = {"min_group": min_group, "clip": clip, "noise": noise}
+        if other := [name for name, value in terms.items() if getattr(self.running, name, value) != value]:
+            raise CallError(Fault.BUSY, f"{self.name} is in a run with another exchange.{other[0]}")
+
+    def secret(self, purpose: str) -> bytes:
+        """32 bytes that no other party knows, the same for this purpose throughout the run, restarts included."""
+        return hmac.digest(self.run_secret(), purpose.encode(), "sha256")
+
+    def permit(self, node_type: str | None, columns: Sequence[str] = ()) -> None:
+        """For a payload that draws on a type of own nodes, or on columns, without telling about single nodes."""
+        if node_type is not None and not self.policy.admits("node_types", node_type):
+            raise self._withheld(f"tells nothing about its nodes of the type {node_type} (policy.node_types)")
+        if withheld := self.withheld_columns.intersection(columns):
+            raise self._withheld(f"does not serve its column {min(withheld)} (policy.columns)")
+
+    def disclose(self, kind: str, peer: str, node_type: str, keys: np.ndarray, columns: Sequence[str]) -> None:
+        """Called before something about these own nodes leaves for `peer` in a payload of the kind `kind`."""
+        assert self._partition is not None
+        nodes = self._partition.nodes[node_type]
+        rows = nodes.book.find(keys)
+        self.disclose_rows(kind, peer, node_type, rows[(rows >= 0) & (rows < nodes.own)], columns)
+
+    def disclose_rows(self, kind: str, peer: str, node_type: str, rows: np.ndarray, columns: Sequence[str]) -> None:
+        """The same, by local id."""
+        if not len(rows):
+            return
+        self.admit(kind, peer)
+        self.permit(node_type, columns)
+        assert self._ledger is not None
+        if not self._ledger.tell((kind, peer), node_type, rows, columns):
+            raise self._withheld(f"tells its peers about at most {self.policy.max_rows} nodes (policy.max_rows)")
+
+    def release(self, kind: str, recipient: str, payload: bytes, round_number: int | None = None) -> bytes:
+        """`round_number` is the asker's, for a reply: the owner may not have had that round's message yet."""
+        if kind != ROUND:
+            self.admit(kind, recipient)
+        assert self._ledger is not None
+        self._ledger.count((kind, recipient), len(payload), self.round if round_number is None else round_number)
+        return payload
+
+    def sent(self) -> dict[tuple[str, str], int]:
+        """Bytes so far in this run, by recipient and kind."""
+        sent = self._ledger.sent() if self._ledger else {}
+        return {(recipient, kind): count for (kind, recipient), count in sent.items()}
+
+    def _withheld(self, what: str) -> CallError:
+        return CallError(Fault.WITHHELD, f"{self.name} {what}")

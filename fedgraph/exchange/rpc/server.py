@@ -1,0 +1,146 @@
+"""The kinds of peer call that an owner answers. A module of this package adds one with `@service`.
+
+The owner's end. It needs to know no run, so it answers between rounds, and straight after a restart.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from fedgraph.errors import InputError
+from fedgraph.exchange.base import exchanges
+from fedgraph.exchange.privacy.gate import CONSENT, Gate
+from fedgraph.graph.partition import Partition
+from fedgraph.graph.views import WHOLE, View
+from fedgraph.settings import parse
+from fedgraph.transport import limits
+from fedgraph.transport.channel import CallError, Fault, oversized
+from fedgraph.transport.wire import Packet, WireError, decode, encode
+
+
+@dataclass(frozen=True)
+class Visit:
+    """One call at its owner. `partition` is in the view that the call names, and `stored` is as it was opened.
+
+    `attached` holds, by name, the objects of services that keep state.
+    """
+
+    peer: str
+    kind: str
+    partition: Partition
+    stored: Partition
+    gate: Gate
+    attached: dict[str, Any]
+
+    def own_rows(self, request: Packet) -> dict[str, np.ndarray]:
+        """Local ids for the keys that `calls.request_for` packed."""
+        named = {name: str(i) for i, name in enumerate(self.partition.schema.nodes) if str(i) in request.arrays}
+        keys = {name: request.integers(place) for name, place in named.items()}
+        if (count := sum(map(len, keys.values()))) > limits.IDS_A_REQUEST:
+            raise WireError(f"the request names {count} ids, and the limit is {limits.IDS_A_REQUEST}")
+        return {name: self.find(name, of_type) for name, of_type in keys.items()}
+
+    def find(self, node_type: str, keys: np.ndarray) -> np.ndarray:
+        """Local ids for keys that the peer names. Every service looks them up here."""
+        nodes = self.partition.nodes[node_type]
+        found = nodes.book.find(keys)
+        if not self.gate.policy.confirm_ids and not _bordering(self.partition, self.peer, node_type)[found].all():
+            # One answer, whether the ids exist or not.
+            why = f"{self.partition.name} answers only for ends of its cut edges with {self.peer} (policy.confirm_ids)"
+            raise CallError(Fault.WITHHELD, why)
+        if strays := np.count_nonzero((found < 0) | (found >= nodes.own)):
+            raise WireError(f"{strays} of the ids are not among the nodes of {self.partition.name}")
+        return found
+
+    def disclose(self, node_type: str, rows: np.ndarray, columns: Sequence[str] = ()) -> None:
+        """A service calls this for the own nodes that its reply tells about, with the columns that it draws on."""
+        self.gate.disclose_rows(self.kind, self.peer, node_type, rows, columns)
+
+
+_BORDERS: WeakKeyDictionary[Partition, dict[tuple[str, str], np.ndarray]] = WeakKeyDictionary()
+
+
+def _bordering(partition: Partition, peer: str, node_type: str) -> np.ndarray:
+    """Marks, by local id, the own nodes with an edge from one of `peer`'s. One more at the end is for -1."""
+    known = _BORDERS.setdefault(partition, {})
+    if (peer, node_type) not in known:
+        marks = np.zeros(len(partition.nodes[node_type].book) + 1, bool)
+        for edge_type, edges in partition.edges.items():
+            if edge_type.target == node_type and peer in partition.clients:
+                owners = partition.nodes[edge_type.source].book.owners[edges.sources[: partition.own_edges(edge_type)]]
+                cut = np.flatnonzero(owners == partition.clients.index(peer))
+                marks[np.searchsorted(edges.indptr, cut, side="right") - 1] = True
+        known[peer, node_type] = marks
+    return known[peer, node_type]
+
+
+Service = Callable[[Visit, Packet], Packet]
+
+SERVICES: dict[str, Service] = {}
+
+MEET = "meet"  # the one kind that is answered before the cut edges are resolved
+
+
+def service(kind: str, *consents: str) -> Callable[[Service], Service]:
+    """Answer calls of this kind, for a client that allows one of the exchanges in `consents`."""
+
+    def add(answer: Service) -> Service:
+        SERVICES[kind], CONSENT[kind] = answer, consents
+        return answer
+
+    return add
+
+
+def check_size(size: int) -> None:
+    """Refuse a reply before it is built."""
+    if size > limits.MESSAGE_BYTES:
+        raise oversized(size, "the reply")
+
+
+class Owner:
+    """`attached` holds, by name, the objects of services that keep state."""
+
+    def __init__(self, partition: Partition, gate: Gate) -> None:
+        exchanges.load()  # imports every module of the package, and so every service
+        self.gate = gate
+        gate.guard(partition)
+        self.attached: dict[str, Any] = {}
+        self._stored, self._viewing = partition, threading.Lock()
+        self.serve(partition)
+
+    def serve(self, partition: Partition) -> None:
+        """An imported partition is replaced by the joined one once its cut edges are resolved."""
+        with self._viewing:
+            self._partition, self._viewed = partition, (WHOLE, partition)
+
+    def viewed(self, view: View) -> Partition:
+        """The latest view is kept."""
+        with self._viewing:
+            if view != WHOLE and self._viewed[0] != view:
+                self._viewed = (view, view.of(self._partition))
+            return self._partition if view == WHOLE else self._viewed[1]
+
+    def answer(self, peer: str, payload: bytes) -> bytes:
+        request = decode(payload)
+        kind = request.fields.get("kind")
+        if not isinstance(kind, str) or kind not in SERVICES:
+            raise WireError(f"there is no call of the kind {kind!r:.50}")
+        # Before the ids are looked up: that one exists is already something to consent to.
+        self.gate.admit(kind, peer)
+        if kind != MEET and self._partition.pending:
+            raise CallError(Fault.BUSY, "it has not resolved its cut edges yet")
+        try:
+            view = parse(View, request.fields["view"]) if "view" in request.fields else WHOLE
+        except InputError:
+            raise WireError("the view is malformed") from None
+        visit = Visit(peer, kind, self.viewed(view), self._stored, self.gate, self.attached)
+        return self.gate.release(kind, peer, encode(SERVICES[kind](visit, request)), _round_of(request))
+
+
+def _round_of(request: Packet) -> int | None:
+    number = request.fields.get("round")
+    return number if type(number) is int and 0 <= number < 2**31 else None

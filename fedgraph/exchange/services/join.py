@@ -1,0 +1,78 @@
+"""The peer call in which two owners who imported apart resolve their cut edges.
+
+The request is the asker's offer. The reply is the answer to it and the owner's own offer, so one call tells
+the asker all that it needs, and the owner keeps nothing.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from fedgraph.data.tables.join.pending import Pending
+from fedgraph.data.tables.join.protocol import (
+    answer_offer,
+    listed_with,
+    make_offer,
+    offered_edges,
+    read_answer,
+    read_offer,
+)
+from fedgraph.errors import FedgraphError, InputError
+from fedgraph.exchange.base import ACTIVATIONS, AGGREGATES, FEATURES
+from fedgraph.exchange.privacy.gate import Gate
+from fedgraph.exchange.rpc.client import Peers
+from fedgraph.exchange.rpc.server import MEET, Visit, service
+from fedgraph.graph.partition import Partition
+from fedgraph.graph.schema import TIME, WEIGHT
+from fedgraph.transport.channel import CallError
+from fedgraph.transport.wire import Packet, WireError
+
+Arrays = dict[str, np.ndarray]
+
+
+EDGE_FEATURES = "edge features"
+
+_ANSWER = "unknown"
+
+
+def _offer(imported: Partition, peer: str, gate: Gate) -> Arrays:
+    edges = Pending.of(imported).schema.edges
+    # The gate lets nothing go to a peer that the policy excludes.
+    for way, _, near, _ in listed_with(imported, peer) if gate.policy.admits("peers", peer) else ():
+        part = edges[way.edge_type]
+        shown = {"id": True, TIME: part.columns.time, WEIGHT: part.columns.weight, EDGE_FEATURES: part.features}
+        columns = [name for name, there in shown.items() if there]
+        gate.disclose_rows(MEET, peer, way.near_type, np.unique(near), columns)
+    return make_offer(imported, peer)
+
+
+@service(MEET, FEATURES, ACTIVATIONS, AGGREGATES)
+def _serve(visit: Visit, request: Packet) -> Packet:
+    imported, peer = visit.stored, visit.peer
+    try:
+        answer = answer_offer(imported, peer, request.arrays, visit.gate.policy.confirm_ids)
+    except FedgraphError as error:
+        raise WireError(str(error)) from None
+    return Packet({}, answer | _offer(imported, peer, visit.gate))
+
+
+def offer_and_answer(reply: Arrays) -> tuple[Arrays, Arrays]:
+    offer = {name: array for name, array in reply.items() if name != _ANSWER}
+    return offer, {name: array for name, array in reply.items() if name == _ANSWER}
+
+
+def meet(imported: Partition, others: Iterable[str], peers: Peers) -> dict[str, Arrays]:
+    """The reply of each peer that is not skipped."""
+    try:
+        offers = {peer: _offer(imported, peer, peers.gate) for peer in others}
+    except CallError as error:
+        raise InputError(f"{error}, so it cannot list its cut edges. Loosen that, or import without them.") from None
+    calls = {peer: peers.start(peer, Packet({"kind": MEET}, offer)) for peer, offer in offers.items()}
+    replies = {}
+    for peer, call in calls.items():
+        if (reply := peers.finish(call, lambda packet: packet.arrays)) is not None:
+            offer, answer = offer_and_answer(reply)
+            read_offer(imported, peer, offer)
+            read_answer(peer, answer, offered_edges(offers[peer]))
+            replies[peer] = reply
+    return replies

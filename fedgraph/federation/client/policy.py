@@ -1,0 +1,226 @@
+"""The terms on which an owner takes part, and what they say to a run.
+
+The owner's agent in a client: it holds each run to the owner's terms, and decides what the server is shown.
+"""
+
+import hmac
+import json
+import logging
+import secrets
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedgraph.errors import InputError
+from fedgraph.exchange.base import ACTIVATIONS, AGGREGATES, FEATURES, NONE, exchanges
+from fedgraph.exchange.privacy import ledger_file
+from fedgraph.exchange.privacy.gate import OPEN, ROUND, Gate, Policy
+from fedgraph.exchange.privacy.ledger import Ledger
+from fedgraph.federation.client.blanking import blanked, withheld_columns
+from fedgraph.federation.config import Plan
+from fedgraph.federation.messages import Description, Order
+from fedgraph.files import check_format, make_folder, write_file, write_json
+from fedgraph.graph.partition import Partition
+from fedgraph.settings import Settings, parse, suggest
+from fedgraph.training.interfaces import HELD_OUT, Workbench
+from fedgraph.training.objectives.base import Objective, Sums
+from fedgraph.transport.channel import SERVER, CallError, Fault
+
+if TYPE_CHECKING:
+    from fedgraph.federation.config import Plan
+
+_ALONE = "alone"  # the strategy under which no update leaves, so that there is none to protect
+
+
+class Terms(Settings):
+    allow: str | tuple[str, ...]
+    policy: Policy
+
+    def __post_init__(self) -> None:
+        known = exchanges.load()
+        if unknown := [name for name in self.allowed if name not in known]:
+            raise InputError(f"allow={unknown[0]} is unknown. Choose from {', '.join(known)}.")
+        if NONE in self.allowed and len(set(self.allowed)) > 1:
+            raise InputError("allow lists none beside an exchange. Give one or the other.")
+
+    @property
+    def allowed(self) -> tuple[str, ...]:
+        return (self.allow,) if isinstance(self.allow, str) else self.allow
+
+    def objections(self, plan: "Plan", strategy: object = None) -> Iterator[str]:
+        """Why the policy refuses a run, from its settings alone. `strategy` is its name, if `plan` lacks that."""
+        policy, exchange = self.policy, plan.exchange
+        if exchange.name == NONE and _ALONE in (strategy, getattr(getattr(plan, "strategy", None), "name", None)):
+            return
+        if exchange.name == AGGREGATES:
+            sums = exchange.plain()
+            if why := policy.objection_to_sums(sums["min_group"], sums["clip"], sums["noise"]):
+                yield why
+        if exchange.name == FEATURES and not policy.confirm_ids:
+            yield (
+                "under exchange=features each row that it serves would confirm an id (policy.confirm_ids). "
+                "Choose another exchange"
+            )
+        if "secure_aggregation" in policy.demands and not plan.privacy.secure_aggregation:
+            yield "it takes part only under secure aggregation (policy.require). Set privacy.secure_aggregation=true"
+        if "dp" in policy.demands and not plan.privacy.dp.on:
+            yield "it takes part only under differential privacy (policy.require). Set privacy.dp.noise"
+        if "encoder" in policy.demands and exchange.name == ACTIVATIONS and exchange.plain()["encoder"] != "nonlinear":
+            yield "it sends activations only from a non-linear encoder (policy.require). Set exchange.encoder=nonlinear"
+
+
+def check_names(terms: Terms, partition: Partition) -> None:
+    """An imported partition does not know the other clients yet."""
+    known = {"node_types": list(partition.nodes)} | ({} if partition.pending else {"peers": list(partition.clients)})
+    for setting, names in known.items():
+        for name in terms.policy.listed(setting) or ():
+            if name not in names:
+                raise InputError(
+                    f"policy.{setting} lists {name}, which {partition.name}'s partition does not know."
+                    f"{suggest(name, names)} Choose from {', '.join(names[:20])}."
+                )
+
+
+class SimulatedTerms(Settings):
+    """Simulated clients consent to the run. Those in `policy_of`, or all, take `allow` and `policy`."""
+
+    allow: str | tuple[str, ...] | None = None
+    policy: Policy = OPEN
+    policy_of: str | tuple[str, ...] | None = None
+
+    def for_clients(self, names: list[str], plan: "Plan") -> list[Terms]:
+        chosen = (self.policy_of,) if isinstance(self.policy_of, str) else self.policy_of
+        for setting, listed in (("policy_of", chosen), ("policy.peers", self.policy.listed("peers"))):
+            if unknown := [name for name in listed or () if name not in names]:
+                raise InputError(f"{setting} lists {unknown[0]}, and the clients are {', '.join(names[:20])}.")
+        policy = replace(self.policy, min_group=self.policy.min_group or 1)
+        given = Terms(allow=plan.exchange.name if self.allow is None else self.allow, policy=policy)
+        consenting = Terms(allow=plan.exchange.name, policy=OPEN)
+        return [given if chosen is None or name in chosen else consenting for name in names]
+
+    def blanking_only(self) -> "SimulatedTerms":
+        """A model scores nodes on the columns that it was trained with."""
+        if self.policy.columns is None:
+            return CONSENTING
+        return SimulatedTerms(policy=replace(OPEN, columns=self.policy.columns), policy_of=self.policy_of)
+
+
+CONSENTING = SimulatedTerms()
+
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+ACCEPTED, SECRET = "accepted.json", "noise.key"
+
+_SECRET_BYTES = 32
+
+
+class Steward:
+    """`partition` is the one to use: the columns that the owner withholds are blank in it."""
+
+    def __init__(self, partition: Partition, terms: Terms, folder: Path, durable: bool) -> None:
+        check_names(terms, partition)
+        self.name, self._terms, self._policy = partition.name, terms, terms.policy
+        self._path = folder / ACCEPTED if durable else None
+        self._accepted: dict[str, Any] | None = None
+        self._folder, self._run, self._secret, self._lock = folder, "", b"", threading.Lock()
+        self.partition = blanked(partition, columns := self._policy.listed("columns"))
+        self.ledger = Ledger(self.partition, folder / ledger_file.FOLDER, durable, self._policy.max_rows)
+        self.gate = gate = Gate(self.name, terms.allowed, self._policy, self.ledger)
+        gate.run_secret = self._run_secret
+        gate.members = None if partition.pending else frozenset(partition.clients)
+        gate.withheld_columns = withheld_columns(partition.schema, columns)
+        # What these terms let peers have depends on the run, so peers wait until it is known.
+        if gate.allowed - {NONE} not in (set(), {FEATURES}) or self._policy.demands or not self._policy.confirm_ids:
+            gate.closed = (Fault.BUSY, "it has not been told the run's settings yet")
+        self._recall()
+
+    def consent(self, plan: Plan, strategy: object = None) -> None:
+        """Open the gate for this run, or close it and raise the reason."""
+        try:
+            self.gate.require(plan.exchange.name)
+            if why := next(self._terms.objections(plan, strategy), None):
+                raise CallError(Fault.FORBIDDEN, f"{self.name} refuses this run: {why}.")
+        except CallError as error:
+            self.gate.closed = (error.fault, str(error))
+            raise InputError(str(error)) from None
+        self.gate.running, self.gate.model, self.gate.closed = plan.exchange, plan.model.name, None
+
+    def accept(self, order: Order, plan: Plan) -> None:
+        """Called for each message of the server, before anything is done for it."""
+        self.ledger.begin(order.run)
+        self.gate.round = order.round
+        if self._path is not None:
+            self._run = order.run
+        self.consent(plan, order.method and order.method.get("name"))
+        if self._path is not None and self._accepted != (accepted := {"run": order.run, "plan": order.plan}):
+            make_folder(self._folder)
+            write_json(self._path, {"format": FORMAT, **accepted})
+            self._accepted = accepted
+
+    def release(self, reply: bytes) -> bytes:
+        """Called with each reply to the server."""
+        self.gate.release(ROUND, SERVER, reply)
+        if self._path is not None or self.gate.round:  # a simulation's folder is not touched before its first round
+            self.ledger.flush()
+        return reply
+
+    def description(self, description: Description) -> Description:
+        """A client that shows no scores counts no held-out examples, so the server asks it for none."""
+        if not self._policy.shows_metrics:
+            examples = description.examples | dict.fromkeys(HELD_OUT, 0)
+            description = replace(description, examples=examples, withheld=("metrics",))
+        if not self._policy.show_labels:
+            description = replace(
+                description, label_sums=(0,) * len(description.label_sums), withheld=("labels", "metrics")
+            )
+        return description
+
+    def evaluation(self, sums: dict[str, Sums], objective: Objective) -> dict[str, Sums]:
+        if self._policy.shows_metrics:
+            return sums
+        if self._path is not None:
+            for split, found in sums.items():
+                if (score := objective.scores(found).get(metric := objective.metrics[0])) is not None:
+                    log.info(
+                        "After round %d: %s's own %s %s is %.4f.", self.gate.round - 1, self.name, split, metric, score
+                    )
+        return {split: objective.empty_sums() for split in sums}
+
+    def loss(self, loss: float | None) -> float | None:
+        return loss if self._policy.shows_metrics else None
+
+    def weight(self, weight: float, bench: Workbench) -> float:
+        """A share that is weighted by class would give the label counts away, so it is the plain count."""
+        hidden = not self._policy.show_labels and bench.run.task.class_weight is not None
+        return float(len(bench.examples["train"])) if hidden and weight else weight
+
+    def _run_secret(self) -> bytes:
+        """Noise that was drawn anew after a restart could be averaged away. A simulated client has one run."""
+        with self._lock:
+            if not self._secret:
+                with suppress(FileNotFoundError):
+                    self._secret = (self._folder / SECRET).read_bytes()
+            if len(self._secret) != _SECRET_BYTES:
+                make_folder(self._folder)
+                write_file(self._folder / SECRET, secret := secrets.token_bytes(_SECRET_BYTES), mode=0o600)
+                self._secret = secret
+        return hmac.digest(self._secret, self._run.encode(errors="replace"), "sha256")
+
+    def _recall(self) -> None:
+        """After a restart, peers may call long before the server does."""
+        if self._path is None or not self._path.exists():
+            return
+        closed = self.gate.closed
+        try:
+            stored = json.loads(self._path.read_bytes())
+            check_format(stored["format"], FORMAT, self._path)
+            self._run = str(stored["run"])
+            self.consent(parse(Plan, stored["plan"]))
+        except (InputError, OSError, ValueError, KeyError, TypeError) as error:
+            log.debug("%s does not take up its last run's settings: %s", self.name, error)
+            self.gate.closed = closed

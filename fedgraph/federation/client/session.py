@@ -1,0 +1,203 @@
+"""A client's part in the rounds of one run: it takes the model, evaluates it, trains, and reports."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from typing import Any, cast
+
+import numpy as np
+from flwr.app import ConfigRecord, Message, RecordDict
+
+from fedgraph.errors import InputError
+from fedgraph.federation import messages
+from fedgraph.federation.client.policy import Steward
+from fedgraph.federation.config import Plan
+from fedgraph.federation.flower import serde
+from fedgraph.federation.messages import Order, Work
+from fedgraph.federation.model_file import state_of
+from fedgraph.federation.state_files import OWN_MODEL, STATE, ByRound
+from fedgraph.federation.strategies import payloads
+from fedgraph.federation.strategies.base import ClientRound, Method, is_personal, local_names, strategies
+from fedgraph.federation.updates import compressed
+from fedgraph.federation.updates.dp import unprotected_buffer
+from fedgraph.federation.updates.secure import Masker
+from fedgraph.graph.array_files import group, grouped
+from fedgraph.settings import require_inert
+from fedgraph.training.interfaces import Site
+from fedgraph.training.loop import Fitted, Learner, Lesson, Proximal
+from fedgraph.training.weights import Arrays, Weights, flatten, to_arrays, to_tensors, trained_parameters, unflatten
+
+log = logging.getLogger(__name__)
+
+Records = dict[str, Any]
+
+
+def identity_of(order: Order) -> object:
+    return order.run, order.plan, order.label_sums, order.method, order.unshown
+
+
+def method_of(order: Order) -> Method | None:
+    if order.method is None:
+        return None
+    require_inert(order.method)
+    if not isinstance(method := strategies.parse(order.method), Method):
+        raise InputError(f"strategy={method.name} is a method at the server, and not on this machine.")
+    return method
+
+
+class Session:
+    """What a client keeps in memory for as long as the run and its plan stay the same.
+
+    Each round starts from the state after the last update that the server took, so a round that is repeated
+    gives the same reply, and one that came too late leaves no trace.
+    """
+
+    def __init__(self, order: Order, plan: Plan, site: Site, steward: Steward) -> None:
+        self.identity, self.bench = identity_of(order), plan.workbench(site)
+        self._plan, self._site, self._steward, self._name = plan, site, steward, site.partition.name
+        self.objective = plan.task.objective(site.partition.schema, order.label_sums)
+        self.learner, self.module = Learner(self.bench, self.objective), self.bench.network.module
+        self.blank, self._method = Weights.of(self.module), method_of(order)
+        self._local = local_names(self._method, self.module)
+        self._shared = self.blank.without(self._local)
+        self._states = ByRound(site.folder, STATE, site.durable)
+        personal = is_personal(self._method, self._local)
+        self._own_models = ByRound(site.folder, OWN_MODEL, site.durable) if personal else None
+        self._held: tuple[int, Arrays] = (-1, {})  # the parameters of the latest message, and its round
+
+    def begin(self, order: Order) -> None:
+        if self._site.peers is not None:
+            self._site.peers.begin_round(order.round, order.absent)
+        self.bench.begin(order.delivery.round + 1 if order.delivery else order.round, order.best_round)
+
+    def check(self, weights: Weights, like: Weights) -> Weights:
+        """`weights`, in the model's order."""
+        if why := like.mismatch(weights):
+            raise InputError(f"The server's model is not the model={self._plan.model.name} registered here: {why}.")
+        return like.updated(weights.arrays)
+
+    def work(self, message: Message, order: Order, masker: Masker) -> Records:
+        training, content, tally = message.metadata.message_type == messages.TRAIN, message.content, self._site.tally
+        if training and self._plan.privacy.secure_aggregation:
+            masker.require(message, order)
+        sent = self._receive(content, order)
+        self.begin(order)
+        earlier, state = self._states.at(order.last_trained) if training or self._method else (0, {})
+        local = group(state, "local") or messages.read_optional(content, messages.LOCAL)
+        weights = self.check(self.blank.updated(local | sent.arrays), self.blank) if self._local else sent
+        records: Records = {}
+        account: dict[str, Any] = {}
+        if order.evaluate:
+            began = time.perf_counter()
+            records = self._evaluate(weights, state, content, order)
+            tally.add("evaluation_seconds", time.perf_counter() - began)
+        if training:
+            began = time.perf_counter()
+            update, payload, fitted, kept = self._train(weights, state, content, order)
+            weight = self._steward.weight(self.learner.weight, self.bench)
+            base = None if content[messages.CONFIG].get(messages.WANTS_GRADIENT) else sent
+            self._check_protected(update, sent, payload)
+            if self._plan.privacy.secure_aggregation:
+                records |= masker.mask(message, order, self._plan.privacy.dp, update, sent, base is None, weight)
+            elif self._plan.compression.model != "none" and not sent.mismatch(update):
+                packed, kept["residual"] = self._compress(update, base, state.get("residual", 0))
+                records |= messages.weight_records(Weights({}, update.buffers))
+                records[messages.CHANGE] = serde.to_record(packed)
+            else:
+                records |= messages.weight_records(update)
+            records |= messages.optional_record(messages.PAYLOAD, payload)
+            if kept and earlier < order.last_trained:
+                log.warning("Round %d: %s has no state from round %d.", order.round, self._name, order.last_trained)
+                tally.add("lost_states")
+            self._states.save(order.round, kept, order.last_trained)
+            account = self._account(fitted, weight, order)
+            tally.add("training_seconds", time.perf_counter() - began)
+        return records | messages.note(Work(**account, counts=tally.take()))
+
+    def _receive(self, content: RecordDict, order: Order) -> Weights:
+        weights, (number, held) = messages.read_weights(content), self._held
+        if messages.CHANGE in content:
+            if number == order.round - 1:
+                vector, change = flatten(held), messages.read_arrays(content, messages.CHANGE)
+                held = unflatten(vector + compressed.decode(change, self._plan.compression.model, len(vector)), held)
+            elif number != order.round:
+                raise messages.Stale("It does not hold the last round's model, and asks for the whole of this one.")
+            weights = Weights(held, weights.buffers)
+        weights = self.check(weights, self._shared)
+        self._held = (order.round, weights.parameters)
+        return weights
+
+    def _evaluate(self, weights: Weights, state: Arrays, content: RecordDict, order: Order) -> Records:
+        weights.load_into(self.module)
+        if self._method is not None and self._method._overrides("personalise"):
+            self._call(self._method.personalise, state, content, order)
+            self.bench.begin(order.round, order.best_round)  # what it gathered in training there is not the round's
+        if self._own_models is not None:
+            self._own_models.save(order.round - 1, state_of(self.module, Weights.of(self.module)), order.best_round)
+        shown = self._steward.evaluation(self.learner.evaluate(), self.objective)
+        return {split: serde.to_record(sums) for split, sums in shown.items()}
+
+    def _train(
+        self, weights: Weights, state: Arrays, content: RecordDict, order: Order
+    ) -> tuple[Weights, Arrays, list[Fitted], Arrays]:
+        """The update, its payload, the spells of training, and the state to keep."""
+        weights.load_into(self.module)
+        if self._method is not None:
+            client = self._call(self._method.train, state, content, order)
+            trained, fitted, payload = Weights.of(self.module), client._fitted, payloads.pack(client.reply)
+            kept = {
+                "optimizers": payloads.pack(client._optimizers),
+                "method": payloads.pack(client.state),
+                "local": {name: array for name, array in trained.arrays.items() if name in self._local},
+            }
+        else:
+            config, payload = cast(ConfigRecord, content[messages.CONFIG]), {}
+            hooks = [Proximal(float(config[messages.PROXIMAL_MU]))] if messages.PROXIMAL_MU in config else []  # type: ignore[arg-type]
+            stepping = not config.get(messages.WANTS_GRADIENT)
+            slots = to_tensors(group(state, "optimizer"), self.bench.device)
+            fitted = [self.learner.fit(order.round, slots if stepping else None, Lesson(hooks=hooks))]
+            parameters = trained_parameters(self.module) if stepping else fitted[0].gradient
+            trained = Weights(to_arrays(parameters), Weights.of(self.module).buffers if weights.buffers else {})
+            kept = {"optimizer": to_arrays(slots)}
+        self.bench.end_training()
+        return trained.without(self._local), payload, fitted, grouped(kept)
+
+    def _call(
+        self, part: Callable[[ClientRound], None], state: Arrays, content: RecordDict, order: Order
+    ) -> ClientRound:
+        device, parameters = self.bench.device, trained_parameters(self.module)
+        received = payloads.unpack(messages.read_optional(content, messages.PAYLOAD), device)
+        client = ClientRound(
+            self.bench, self.learner, order.round, payloads.unpack(group(state, "method"), device), received
+        )
+        client._optimizers = payloads.unpack(group(state, "optimizers"), device)
+        try:
+            part(client)
+        finally:
+            for parameter in parameters.values():  # a method may freeze some for a while
+                parameter.requires_grad_()
+        return client
+
+    def _check_protected(self, update: Weights, sent: Weights, payload: Arrays) -> None:
+        privacy = self._plan.privacy
+        if privacy.setting and payload:
+            raise InputError(f"This method's payload would travel outside {privacy.setting}. Choose another strategy.")
+        if privacy.dp.on and (
+            changed := [name for name, array in sent.buffers.items() if not np.array_equal(array, update.buffers[name])]
+        ):
+            raise unprotected_buffer(changed[0])
+
+    def _compress(self, update: Weights, base: Weights | None, residual: Any) -> tuple[Arrays, np.ndarray]:
+        kind = self._plan.compression.model
+        change = flatten(update.parameters) - (flatten(base.parameters) if base else 0) + residual
+        packed = compressed.encode(change, kind)
+        return packed, change - compressed.decode(packed, kind, len(change))
+
+    def _account(self, fitted: list[Fitted], weight: float, order: Order) -> dict[str, Any]:
+        """The loss is that of the first spell."""
+        steps, loss = sum(one.steps for one in fitted), fitted[0].loss if fitted else math.nan
+        if self._site.durable:
+            log.info("Round %d: %s trained for %d steps.", order.round, self._name, steps)
+        shown = self._steward.loss(loss if math.isfinite(loss) else None)
+        return {"weight": weight, "loss": shown, "steps": steps, "flops": self.learner.flops or 0}

@@ -1,0 +1,84 @@
+"""The arms of a comparison, and what a client keeps of one: its own scores, which the server need not see."""
+
+import json
+import logging
+import statistics
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from fedgraph.files import make_folder, write_json
+from fedgraph.settings import Natural, Settings
+from fedgraph.training.objectives.base import Scores, is_better
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+OWN_SCORES = "compare.json"
+
+LOCAL, NO_GRAPH, NONE, FEDERATED, CENTRALISED = "local", "no_graph", "none", "federated", "centralised"
+TITLES = {
+    LOCAL: "Each client alone",
+    NO_GRAPH: "Federated, no graph",
+    NONE: "Federated, no cut edges",
+    FEDERATED: "Federated",
+    CENTRALISED: "Pooled",
+}
+
+
+class Arm(Settings):
+    """A run's place in a comparison, which has all of `seeds`."""
+
+    comparison: Annotated[str, Field(max_length=64)]
+    name: Literal["local", "no_graph", "none", "federated"]
+    seed: Natural
+    seeds: tuple[Natural, ...]
+
+
+def gain_of(metric: str, score: float, baseline: float) -> float:
+    """Positive if `score` is the better."""
+    return abs(score - baseline) * (-1 if is_better(metric, baseline, score) else 1)
+
+
+def _earlier_runs(path: Path, arm: Arm) -> list[dict[str, Any]]:
+    try:
+        stored = json.loads(path.read_bytes())
+        runs = stored["runs"] if (stored["format"], stored["comparison"]) == (FORMAT, arm.comparison) else []
+        return [one for one in runs if one["seed"] in arm.seeds and (one["arm"], one["seed"]) != (arm.name, arm.seed)]
+    except (OSError, ValueError, KeyError, TypeError):
+        return []
+
+
+def _spread(values: list[float]) -> dict[str, float | None]:
+    return {"mean": statistics.fmean(values), "deviation": statistics.stdev(values) if values[1:] else None}
+
+
+def keep_own_scores(state: Path, client: str, arm: Arm, metric: str, scores: dict[str, Scores]) -> None:
+    """Add one run to the comparison in the state folder, and log the gain that it makes known."""
+    runs = [*_earlier_runs(state / OWN_SCORES, arm), {"arm": arm.name, "seed": arm.seed, **scores}]
+    tested: dict[str, dict[int, float]] = {}
+    for run in runs:
+        if (score := run["test"].get(metric)) is not None:
+            tested.setdefault(run["arm"], {})[run["seed"]] = score
+    federated = tested.get(FEDERATED, {})
+    gains = {
+        name: [gain_of(metric, federated[seed], score) for seed, score in by_seed.items() if seed in federated]
+        for name, by_seed in tested.items()
+        if name != FEDERATED
+    }
+    test = {name: _spread(list(by_seed.values())) for name, by_seed in tested.items()}
+    gain = {name: _spread(found) for name, found in gains.items() if found}
+    make_folder(state)
+    heading = {"format": FORMAT, "comparison": arm.comparison, "metric": metric}
+    write_json(state / OWN_SCORES, heading | {"test": test, "gain": gain, "runs": runs})
+    if arm.name not in test:
+        log.info("%s has no test %s of its own to compare.", client, metric)
+        return
+    count, gained = len(tested[arm.name]), ""
+    if arm.name in gain:
+        gained = f" Federated, it gains {gain[arm.name]['mean']:+.3f} over that."
+    log.info(
+        "%s, %s: its own test %s is %.3f over %d of %d seeds.%s",
+        *(client, TITLES[arm.name].lower(), metric, test[arm.name]["mean"], count, len(arm.seeds), gained),
+    )

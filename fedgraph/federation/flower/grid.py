@@ -1,0 +1,121 @@
+"""Flower's `Grid` over our transports: threads in a simulation, and the relay's connections otherwise."""
+
+import itertools
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Protocol
+
+from flwr.app import Error, Message, RecordDict
+from flwr.serverapp import Grid
+
+from fedgraph.errors import RunError
+from fedgraph.federation.flower import serde
+from fedgraph.transport.channel import CallError, Channel
+from fedgraph.transport.wire import WireError
+
+_FIRST_NODE = 2  # Flower reserves 0 and 1
+
+
+class ServerChannel(Channel, Protocol):
+    def connected(self) -> set[str]: ...
+
+
+@dataclass
+class _Sent:
+    message: Message
+    payload: bytes
+    expires: float
+    future: Future[bytes] | None = None
+
+
+class ChannelGrid(Grid):
+    """A message waits for its client to connect, and is sent again if the connection breaks, until its TTL."""
+
+    def __init__(self, channel: ServerChannel, names: Sequence[str]) -> None:
+        self.node_ids = {name: _FIRST_NODE + i for i, name in enumerate(names)}
+        self._channel, self._names = channel, dict(enumerate(names, _FIRST_NODE))
+        self._run = serde.begin_run()
+        self._sent: dict[str, _Sent] = {}
+        self._numbers = itertools.count()
+        self._news = threading.Event()
+
+    def set_run(self, run: serde.Run) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> serde.Run:
+        return self._run
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def get_node_ids(self) -> Iterable[int]:
+        connected = self._channel.connected()
+        return [node for name, node in self.node_ids.items() if name in connected]
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        ids = []
+        for message in messages:
+            serde.set_message_id(message, message_id := f"{next(self._numbers):012}")
+            # Serialised in a simulation too, so no client can alter what another was sent.
+            sent = _Sent(message, serde.serialise(message), time.monotonic() + message.metadata.ttl)
+            self._sent[message_id] = sent
+            self._deliver(sent, self._channel.connected())
+            ids.append(message_id)
+        return ids
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        self._news.clear()
+        connected = self._channel.connected()
+        replies = {message_id: self._reply(self._sent[message_id], connected) for message_id in message_ids}
+        for message_id, reply in replies.items():
+            if reply is not None:
+                del self._sent[message_id]
+        return [reply for reply in replies.values() if reply is not None]
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
+        messages = list(messages)
+        replies: list[Message] = []
+        deadline = time.monotonic() + (timeout or max((message.metadata.ttl for message in messages), default=0))
+        waiting = set(self.push_messages(messages))
+        while waiting and time.monotonic() < deadline:
+            self.wait(0.1)
+            replies += self.pull_messages(waiting)
+            waiting -= {reply.metadata.reply_to_message_id for reply in replies}
+        return replies
+
+    def wait(self, seconds: float) -> None:
+        """Sleep until there may be something to pull."""
+        self._news.wait(seconds)
+
+    def _deliver(self, sent: _Sent, connected: set[str]) -> None:
+        if (name := self._names[sent.message.metadata.dst_node_id]) in connected:
+            sent.future = self._channel.call(name, sent.payload)
+            sent.future.add_done_callback(lambda _: self._news.set())
+
+    def _reply(self, sent: _Sent, connected: set[str]) -> Message | None:
+        if sent.future is None:
+            if time.monotonic() > sent.expires:
+                return Message(Error(RunError.status, "It is not connected."), reply_to=sent.message)
+            self._deliver(sent, connected)
+        if sent.future is None or not sent.future.done():
+            return None
+        try:
+            reply = serde.deserialise(sent.future.result())
+        except (CallError, WireError) as error:
+            if isinstance(error, CallError) and error.passing:
+                sent.future = None
+                return self._reply(sent, set())  # it expires, or is sent again at the next pull
+            return Message(Error(RunError.status, f"The message failed: {error}."), reply_to=sent.message)
+        # The envelope is ours to write: a client cannot answer in another's name.
+        return Message(reply.error if reply.has_error() else reply.content, reply_to=sent.message)

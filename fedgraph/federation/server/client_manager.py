@@ -1,0 +1,126 @@
+"""Asking clients over any `Grid`, with a deadline and a quorum."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from fedgraph.errors import InputError, RunError
+from fedgraph.federation.config import RoundRules
+from fedgraph.federation.flower import serde
+from fedgraph.federation.messages import Stale
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.2
+
+
+class NoQuorum(RunError):
+    def __init__(self, message: str, missed: dict[str, str]) -> None:
+        super().__init__(message)
+        self.missed = missed
+
+
+@dataclass
+class Replies:
+    """`answers` is in the order of the clients' names. `missed` says why each of the others is not there."""
+
+    answers: dict[str, Message] = field(default_factory=dict)
+    missed: dict[str, str] = field(default_factory=dict)
+    bytes: int = 0
+
+
+class Fleet:
+    """`node_ids` is in name order. `wait` may return early when a reply comes."""
+
+    def __init__(
+        self,
+        grid: Grid,
+        node_ids: Mapping[str, int],
+        rules: RoundRules,
+        wait: Callable[[float], None] = time.sleep,
+    ) -> None:
+        self.node_ids = node_ids
+        self.grid, self._rules, self._wait = grid, rules, wait
+        self._overdue: dict[str, str] = {}  # message id -> client
+        self._away: set[str] = set()
+
+    def excuse(self, names: set[str]) -> None:
+        """Do not wait for these clients until they connect."""
+        self._away |= names
+
+    def absent(self, wanted: list[str]) -> list[str]:
+        """Clients that missed a deadline and are not back, unless a quorum of `wanted` needs them."""
+        for reply in self.grid.pull_messages(list(self._overdue)) if self._overdue else ():
+            del self._overdue[reply.metadata.reply_to_message_id]
+        if self._away:
+            connected, busy = set(self.grid.get_node_ids()), set(self._overdue.values())
+            self._away = {name for name in self._away if name in busy or self.node_ids[name] not in connected}
+        if len(set(wanted) - self._away) < self._rules.needed(len(wanted)):
+            return []
+        return [name for name in self.node_ids if name in self._away]
+
+    def ask(
+        self,
+        messages: Mapping[str, Message],
+        absent: list[str],
+        when: str,
+        needed: int | None = None,
+        whole: Callable[[str], Message] | None = None,
+    ) -> Replies:
+        """Send the messages of those not absent, and wait for them all or for the deadline.
+
+        `whole` makes the message that a client is sent, once, if it cannot use a compressed one.
+        """
+        needed = self._rules.needed(len(messages)) if needed is None else needed
+        replies = Replies(missed={name: "It is still away." for name in messages if name in absent})
+        sending = {name: message for name, message in messages.items() if name not in absent}
+        deadline = time.monotonic() + self._rules.timeout
+        waiting, resent = self._push(sending, replies), set()
+        while waiting and len(messages) - len(replies.missed) >= needed:
+            if time.monotonic() >= deadline:
+                reason = f"It did not answer within round.timeout={self._rules.timeout:g} s."
+                replies.missed |= dict.fromkeys(waiting.values(), reason)
+                self._away |= set(waiting.values())
+                break
+            for reply in self.grid.pull_messages(list(waiting)):
+                name = waiting.pop(reply.metadata.reply_to_message_id)
+                if whole and name not in resent and reply.has_error() and reply.error.code == Stale.status:
+                    resent.add(name)
+                    waiting |= self._push({name: whole(name)}, replies)
+                else:
+                    self._take(replies, name, reply)
+            if waiting:
+                self._wait(min(_POLL_SECONDS, max(0, deadline - time.monotonic())))
+        self._overdue |= waiting
+        if len(replies.answers) < needed:
+            reasons = "".join(f"\n  {name}: {why}" for name, why in replies.missed.items())
+            raise NoQuorum(
+                f"{when} needs {needed} of {len(messages)} clients (round.quorum={self._rules.quorum:g}).{reasons}\n"
+                "Once that is mended, resume=true continues the run.",
+                replies.missed,
+            )
+        for name, why in replies.missed.items():
+            log.warning("%s goes on without %s. %s", when, name, why)
+        replies.answers = {name: replies.answers[name] for name in self.node_ids if name in replies.answers}
+        return replies
+
+    def _push(self, messages: Mapping[str, Message], replies: Replies) -> dict[str, str]:
+        """Returns the clients by their messages' ids."""
+        for message in messages.values():
+            message.metadata.ttl = self._rules.timeout
+            replies.bytes += serde.content_size(message)
+        return dict(zip(self.grid.push_messages(list(messages.values())), messages, strict=True))
+
+    def _take(self, replies: Replies, name: str, reply: Message) -> None:
+        if not reply.has_error():
+            replies.answers[name] = reply
+            replies.bytes += serde.content_size(reply)
+            return
+        reason = f"{reply.error.reason:.2000}"
+        if reply.error.code == InputError.status:
+            raise InputError(reason if reason.startswith(f"{name} ") else f"At {name}: {reason}")
+        replies.missed[name] = reason

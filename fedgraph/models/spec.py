@@ -1,0 +1,74 @@
+"""What a task asks of a model, and which network gives it."""
+
+import logging
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from fedgraph.errors import InputError
+from fedgraph.graph.schema import FEATURES, Schema
+from fedgraph.models.base import Model, Network
+from fedgraph.models.conv.hetero import RELATIONAL, RelationalNetwork
+from fedgraph.models.conv.hetero_inputs import Widths
+from fedgraph.models.ops.torch_modes import seeded
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A row of `outputs` numbers for nodes of `seed_types`.
+
+    `embedded` gives the width of each type's learnable rows. `structural` allows the features that were made up
+    from all edges, which would betray held-out or later ones.
+    """
+
+    seed_types: tuple[str, ...]
+    outputs: int
+    timed: bool = False
+    embedded: dict[str, int] = field(default_factory=dict)
+    structural: bool = True
+
+    def widths(self, schema: Schema) -> Widths:
+        nodes = {
+            name: columns[FEATURES].shape[0]
+            if FEATURES in columns and (self.structural or name not in schema.structural)
+            else 0
+            for name, columns in schema.nodes.items()
+        }
+        edges = {
+            name: columns[FEATURES].shape[0] if FEATURES in columns else 0
+            for name, columns in schema.edge_columns.items()
+        }
+        return Widths(nodes, edges, self.embedded, self.timed, schema.structural)
+
+    def network(self, model: Model, schema: Schema, seed: int) -> Network:
+        if self._is_plain(model, schema):
+            return model.build(schema, seed, self.outputs)
+        with seeded(torch.device("cpu"), "weights", seed):
+            network = RelationalNetwork(model, self.widths(schema), self.seed_types, self.outputs)
+        network.module.float()
+        return network
+
+    def standalone(self, model: Model, schema: Schema) -> nn.Module:
+        if self._is_plain(model, schema):
+            return model.standalone(schema, self.outputs)
+        return self.network(model, schema, 0).module
+
+    def _is_plain(self, model: Model, schema: Schema) -> bool:
+        """Whether one matrix of features and one list of edges are all there is to read."""
+        widths = self.widths(schema)
+        needs = {
+            "several types of node or edge": len(widths.nodes) > 1 or len(widths.edges) > 1,
+            "nodes without features": not all(widths.nodes.values()),
+            "learnable embeddings": bool(self.embedded),
+            "times": self.timed,
+        }
+        if model.name in RELATIONAL:
+            return not any(needs.values()) and not any(widths.edges.values())
+        if need := next((what for what, needed in needs.items() if needed), None):
+            raise InputError(f"model={model.name} cannot read {need}. Choose one of {', '.join(RELATIONAL)}.")
+        if any(widths.edges.values()):
+            log.warning("model=%s does not read the edges' features. %s do.", model.name, ", ".join(RELATIONAL))
+        return True

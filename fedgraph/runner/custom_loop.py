@@ -1,0 +1,189 @@
+"""Clients that run a training loop of their own. There are no rounds, and a server only relays their calls.
+
+The sampler as Python calls, for a user's own training loop. Each takes the settings of one command that apply.
+"""
+
+import secrets
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from fedgraph.api import as_overrides
+from fedgraph.config import compose
+from fedgraph.errors import InputError, RunError
+from fedgraph.exchange.base import FEATURES, CallingExchange, FeatureExchange
+from fedgraph.exchange.dist_graph import Asker
+from fedgraph.exchange.kvstore.store import TensorStore
+from fedgraph.exchange.privacy.gate import Gate
+from fedgraph.exchange.rpc.client import Peers, Tally
+from fedgraph.exchange.rpc.server import Owner
+from fedgraph.federation.client.app import Client
+from fedgraph.federation.client.connection import Joining, connect
+from fedgraph.federation.client.policy import Terms
+from fedgraph.federation.server.admission import Roster
+from fedgraph.federation.server.host import Hosting, gather, hosted
+from fedgraph.graph import schema
+from fedgraph.graph.partition import Partition
+from fedgraph.graph.views import WHOLE, View
+from fedgraph.runner.client import open_folders
+from fedgraph.runner.partition import Splitting
+from fedgraph.sampling.loader import Sampler
+from fedgraph.settings import Natural, Seconds, parse, pick
+from fedgraph.training.hardware import Hardware
+from fedgraph.transport.channel import SERVER, CallError, Channel, Desk, Fault, LocalChannel, LocalDesk
+from fedgraph.transport.frames import End
+from fedgraph.transport.wire import WireError
+from fedgraph.workers import Workers
+
+# The server's one call to each client. The reply says that its loop is over.
+_BEGIN = b"own loop 1"
+
+
+def _sampler(owner: Owner, channel: Channel, exchange: CallingExchange, cache_mb: float, seed: int) -> Sampler:
+    def peers(view: View) -> Peers:
+        return Peers(channel, owner.gate, exchange, Tally(), threading.Event(), view)
+
+    @cache
+    def asker(view: View) -> Asker:
+        return Asker(owner.viewed(view), peers(view), (schema.FEATURES, schema.TIME), int(cache_mb * 2**20))
+
+    return Sampler(asker, cache(lambda: TensorStore(owner, peers(WHOLE))), seed)
+
+
+def _require_whole(partition: Partition) -> None:
+    if partition.pending:
+        raise InputError(
+            "A loop of your own needs the folders of `fedgraph partition`. Imported tables resolve their cut edges "
+            "only in a run."
+        )
+
+
+def local_samplers(
+    partitions: Sequence[Partition], exchange: CallingExchange, cache_mb: float, seed: int
+) -> list[Sampler]:
+    """A call is answered on the caller's thread, so nothing needs closing."""
+    desks: dict[str, Desk] = {}
+    samplers = []
+    for partition in partitions:
+        _require_whole(partition)
+        owner = Owner(partition, Gate(partition.name, [FEATURES]))
+        desks[partition.name] = LocalDesk(partition.name, owner.answer, threading.Semaphore())
+        samplers.append(_sampler(owner, LocalChannel(partition.name, desks), exchange, cache_mb, seed))
+    return samplers
+
+
+@contextmanager
+def joined_sampler(
+    client: Client, joining: Joining, exchange: CallingExchange, cache_mb: float, seed: int, timeout: float
+) -> Iterator[Sampler]:
+    """Enters when all clients have joined. Leaving waits up to `timeout` seconds for theirs, and serves them."""
+    _require_whole(client.partition)
+    gate = client.gate
+    if FEATURES not in gate.allowed:
+        raise InputError("A loop of your own asks for neighbours and rows, and serves them. Give allow=features.")
+    if gate.policy.demands or not gate.policy.confirm_ids:
+        raise InputError("A loop of your own cannot keep to policy.require or policy.confirm_ids=false. Drop them.")
+    gate.running, gate.closed = exchange, None
+    client.steward.ledger.begin(secrets.token_hex(8))
+    begun: Future[None] = Future()
+    over: Future[bool] = Future()
+
+    def handle(sender: str, payload: bytes) -> bytes:
+        if sender != SERVER:
+            return client.handle(sender, payload)
+        if payload != _BEGIN or begun.done():
+            raise WireError("it runs a loop of its own, once, for which the server must be fedgraph.relay()")
+        begun.set_result(None)
+        if not over.result():  # set when the caller's block ends; the server's wait has the deadline
+            raise CallError(Fault.FAILED, "its loop raised an error")
+        return b""
+
+    client.desk, worker = Desk(client.name, handle), Workers(1, f"{client.name} connection")
+    connection, well = worker.submit(connect, client, joining), False
+    try:
+        wait([begun, connection], 2 * joining.wait, return_when="FIRST_COMPLETED")
+        if not begun.done():
+            if connection.done():
+                connection.result()
+            raise RunError(f"The other clients did not join within wait={joining.wait:g} s.")
+        assert client.channel is not None
+        yield _sampler(client.owner, client.channel, exchange, cache_mb, seed)
+        well = True
+    finally:
+        over.set_result(well)
+        wait([connection], timeout if well else 5)
+        worker.close()
+    if not connection.done():
+        raise RunError(f"The other clients' loops did not end within {timeout:g} s of this one.")
+    connection.result()
+
+
+def serve_relay(hosting: Hosting, timeout: float) -> None:
+    """Relay the clients' calls until all their loops are over, or `timeout` seconds have passed."""
+    roster = Roster(hosting.clients, None)
+    with hosted(hosting, roster) as relay:
+        names = gather(relay, roster, hosting.wait, lambda missing, present: False).clients
+        loops = {relay.call(name, _BEGIN): name for name in names}
+        done, running = wait(loops, timeout, return_when="FIRST_EXCEPTION")
+        for loop, name in loops.items():
+            if loop in done and loop.exception():
+                raise RunError(f"{name} did not finish: {loop.exception()}.")
+        if running:
+            late = ", ".join(name for loop, name in loops.items() if loop in running)
+            raise RunError(f"{late} did not finish within timeout={timeout:g} s. Raise it.")
+        relay.end(End(status=0, message="All loops have finished."), 0, 0)
+
+
+_DAY = 86400
+
+
+def _job(command: str, overrides: list[str], *known: str) -> compose.Job:
+    (job,) = compose.expand(command, overrides)
+    if strays := sorted(key for key in job.given if key not in known and key.partition(".")[0] not in known):
+        raise InputError(f"{strays[0]} has no part in a loop of your own. The settings are {', '.join(known)}.")
+    job.require_complete()
+    return job
+
+
+def _exchange(*overrides: str) -> FeatureExchange:
+    return parse(FeatureExchange, _job("server", [f"exchange={FEATURES}", *overrides], "exchange").config["exchange"])
+
+
+def samplers(data: Any = None, *overrides: str, **settings: Any) -> list[Sampler]:
+    """Split a graph as `fedgraph simulate` does, and return each client's sampler. They call each other in process.
+
+    `data` is a PyG graph, or the name of an option of the `data` group.
+    """
+    named = [] if data is None else [f"data={data if isinstance(data, str) else 'object'}"]
+    known = *Splitting.__dataclass_fields__, "cache_mb", "plugins"
+    job = _job("simulate", [*named, *overrides, *as_overrides(settings)], *known)
+    splitting = pick(Splitting, job.config)
+    partitions = splitting.partitions(job, None if data is None or isinstance(data, str) else splitting.graph(data))
+    return local_samplers(partitions, _exchange(), pick(Hardware, job.config).cache_mb, splitting.seed)
+
+
+@contextmanager
+def join(*overrides: str, seed: int = 0, timeout: float = _DAY, **settings: Any) -> Iterator[Sampler]:
+    """Join a `relay` as `fedgraph client` joins a server, and give this client's sampler.
+
+    The block begins when all clients have joined. At its end this one serves the others for up to `timeout` seconds.
+    """
+    given = [*overrides, *as_overrides(settings)]
+    calling = [text for text in given if text.startswith("exchange.timeout=")]
+    known = *Joining.__dataclass_fields__, *Terms.__dataclass_fields__, "folder", "out", "cache_mb"
+    job = _job("client", [text for text in given if text not in calling], *known)
+    joining, hardware, terms = pick(Joining, job.config), pick(Hardware, job.config), pick(Terms, job.config)
+    seed, timeout = parse(Natural, seed, "seed"), parse(Seconds, timeout, "timeout")
+    partition, state = open_folders(job)
+    client = Client(partition, terms, hardware, state, durable=True)
+    with joined_sampler(client, joining, _exchange(*calling), hardware.cache_mb, seed, timeout) as sampler:
+        yield sampler
+
+
+def relay(*overrides: str, timeout: float = _DAY, **settings: Any) -> None:
+    """Stand where `fedgraph server` does, for clients that `join`. Returns when all their blocks have ended."""
+    job = _job("server", [*overrides, *as_overrides(settings)], *Hosting.__dataclass_fields__)
+    serve_relay(pick(Hosting, job.config), parse(Seconds, timeout, "timeout"))

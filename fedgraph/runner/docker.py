@@ -1,0 +1,258 @@
+"""The Compose file of a federation on one host (docs/docker.md). docker/compose.yaml is its default output."""
+
+import hashlib
+import json
+import logging
+import os
+import re
+import shlex
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedgraph.config.compose import Job, quoted
+from fedgraph.errors import InputError
+from fedgraph.exchange.base import NONE, exchanges
+from fedgraph.files import folder_name, make_folder, write_file
+from fedgraph.graph.partition import in_name_order
+from fedgraph.graph.storage import open_partition, open_partitions, partition_folders
+from fedgraph.settings import Count, Settings, pick
+from fedgraph.transport.authority import check_client_name
+
+DOCKERFILE = "docker/Dockerfile"
+
+_USER = "${FEDGRAPH_UID:-1000}:${FEDGRAPH_GID:-1000}"
+_HEALTH = "127.0.0.1:9091"
+_DONE = "{condition: service_completed_successfully}"
+
+_HEAD = """\
+# Written by `fedgraph compose`. docs/docker.md in fedgraph's repository describes it.
+#   docker compose -f FILE up --build              trains, and leaves the run in runs/ beside this file
+#   docker compose -f FILE up --build superlink    the same over Flower's SuperLink and SuperNodes
+# FEDGRAPH_ARGS holds Hydra overrides for the server, and FEDGRAPH_CLIENT_ARGS for the clients.
+name: {project}
+
+x-job: &job
+  image: {image}
+  pull_policy: {pull}
+  user: "{user}"
+  init: true
+  read_only: true
+  tmpfs: ["/tmp:mode=1777"]
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+x-party: &party
+  <<: *job
+  restart: on-failure:3
+  environment:
+    no_proxy: server,superlink
+  healthcheck:
+    test: [CMD, fedgraph, health, "address={health}"]
+    interval: 30s
+    timeout: 20s
+    start_period: 180s
+    start_interval: 3s
+
+services:
+"""
+
+
+@dataclass(frozen=True)
+class Federation:
+    """Without `folders`, a service splits the demo graph. Without `source`, the image must exist."""
+
+    names: Sequence[str]
+    folders: Mapping[str, Path]
+    allow: Sequence[str]
+    image: str
+    source: Path | None
+
+
+def _literal(text: str) -> str:
+    """A YAML string in which Compose substitutes nothing."""
+    return json.dumps(text.replace("$", "$$"), ensure_ascii=False)
+
+
+def _hydra_list(items: Sequence[str]) -> str:
+    def element(item: str) -> str:
+        if re.fullmatch(r"[A-Za-z]+(-\w+)+|features|none", item, re.ASCII):
+            return item
+        return quoted(re.sub(r"(\\*)\$\{", lambda match: 2 * match[1] + r"\${", item))
+
+    return f"[{','.join(map(element, items))}]"
+
+
+def _service_names(names: Sequence[str]) -> dict[str, str]:
+    """A client's name may be any text, and a service's must be a host name."""
+    services = {}
+    for name in names:
+        slug = re.sub(r"[^a-z0-9]+", "-", name.lower().removeprefix("client-"))[:32].strip("-")
+        exact = name == f"client-{slug}" or (name == slug and f"client-{slug}" not in names)
+        suffix = "" if exact and slug else hashlib.sha256(name.encode()).hexdigest()[:8]
+        services[name] = "-".join(filter(None, ["client", slug, suffix]))
+    return services
+
+
+def _part_of(volume: str, folder: str, target: str) -> str:
+    """The folder appears only once an earlier service has run. `nocopy` keeps Docker from looking for it sooner."""
+    options = f"{{subpath: {_literal(folder)}, nocopy: true}}"
+    return f"{{type: volume, source: {volume}, target: {target}, read_only: true, volume: {options}}}"
+
+
+def _service(name: str, base: str, lines: Sequence[str], mounts: Sequence[str], after: Mapping[str, str]) -> str:
+    body = [f"<<: *{base}", *lines, "volumes:", *(f"  - {mount}" for mount in mounts)]
+    if after:
+        body += ["depends_on:", *(f"  {service}: {condition}" for service, condition in after.items())]
+    return f"  {name}:\n" + "".join(f"    {line}\n" for line in body)
+
+
+def _command(*words: str, variable: str) -> list[str]:
+    lines = textwrap.wrap(" ".join(words), 100, break_long_words=False, break_on_hyphens=False)
+    return ["command: >-", *(f"  {line}" for line in lines), f"  ${{{variable}:-}}"]
+
+
+class _Writer:
+    def __init__(self, federation: Federation, path: Path) -> None:
+        self._federation, self._path = federation, path.resolve()
+        self._services = _service_names(federation.names)
+        self._demo = not federation.folders
+        self._volumes = ["certs", *(["parts"] if self._demo else [])]
+        self._volumes += [f"state-{service}" for service in self._services.values()]
+
+    def text(self) -> str:
+        federation = self._federation
+        # Volumes belong to a project, so two files for different partitions must not share a name.
+        project = "fedgraph" if self._demo else f"fedgraph-{hashlib.sha256(bytes(self._path)).hexdigest()[:8]}"
+        pull = "never" if federation.source else "missing"
+        head = _HEAD.format(project=project, image=_literal(federation.image), pull=pull, user=_USER, health=_HEALTH)
+        services = [self._prepare(), *([self._partition()] if self._demo else []), self._certs()]
+        for server in ("server", "superlink"):
+            services += [self._server(server), *(self._client(name, server) for name in federation.names)]
+        return head + "\n".join(services) + "\nvolumes:\n" + "".join(f"  {volume}:\n" for volume in self._volumes)
+
+    def _host_path(self, path: Path) -> str:
+        relative = os.path.relpath(path.resolve(), self._path.parent)
+        return _literal(relative if relative.startswith("..") else f"./{relative}")
+
+    def _prepare(self) -> str:
+        lines = ["# Docker gives new folders and volumes to root. This hands them to the user of the other services."]
+        if source := self._federation.source:
+            # Only one service builds: several that build one image race to tag it.
+            lines += ["pull_policy: build", "build:", f"  context: {self._host_path(source)}"]
+            lines += [f"  dockerfile: {DOCKERFILE}", '  args: {TORCH: "${FEDGRAPH_TORCH:-cpu}"}']
+        targets = ", ".join(f"/{name}" for name in ["runs", *self._volumes])
+        lines += ['user: "0:0"', "cap_add: [CHOWN]", "network_mode: none"]
+        lines += [f'entrypoint: [chown, --from=0, "{_USER}"]', f"command: [{targets}]"]
+        return _service("prepare", "job", lines, ["./runs:/runs", *(f"{name}:/{name}" for name in self._volumes)], {})
+
+    def _partition(self) -> str:
+        words = ("partition", f"clients={len(self._services)}", "out=/parts", "overwrite=true")
+        command = _command(*words, variable="FEDGRAPH_PARTITION_ARGS")
+        return _service("partition", "job", command, ["parts:/parts"], {"prepare": _DONE})
+
+    def _certs(self) -> str:
+        words = ["certs", f"names={_hydra_list(self._federation.names)}", "hosts=[server,superlink]", "out=/certs"]
+        lines = ["network_mode: none", f"command: [{', '.join(map(_literal, words))}]"]
+        return _service("certs", "job", lines, ["certs:/certs"], {"prepare": _DONE})
+
+    def _server(self, service: str) -> str:
+        run = f"/runs/${{FEDGRAPH_RUN:-{'demo' if self._demo else 'run'}}}"
+        words = ["server", "address=0.0.0.0:9090", "certs=/certs", f"health={_HEALTH}", "resume=true"]
+        words.append(f"clients={len(self._services)}")
+        lines, after = [], {"certs": _DONE}
+        if service == "superlink":
+            words += ["runtime=superlink", "rounds=10", f"out={run}-superlink"]
+            lines = ["# It depends on its clients, so that naming it starts them too.", "profiles: [superlink]"]
+            after |= {f"superlink-{client}": "{condition: service_started}" for client in self._services.values()}
+        else:
+            words.append(f"out={run}")
+        lines += _command(*words, variable="FEDGRAPH_ARGS")
+        return _service(service, "party", lines, [_part_of("certs", "server", "/certs"), "./runs:/runs"], after)
+
+    def _client(self, name: str, server: str) -> str:
+        service, after, lines = self._services[name], {"certs": _DONE}, []
+        if self._demo:
+            partition = _part_of("parts", folder_name(name), "/partition")
+            after["partition"] = _DONE
+        else:
+            source = self._host_path(self._federation.folders[name])
+            options = "read_only: true, bind: {create_host_path: false}"
+            partition = f"{{type: bind, source: {source}, target: /partition, {options}}}"
+        mounts = [partition, _part_of("certs", folder_name(name), "/certs"), f"state-{service}:/state"]
+        words = ["client", f"address={server}:9090", "certs=/certs", f"health={_HEALTH}", "folder=/partition"]
+        words += ["out=/state", "wait=120", shlex.quote(f"allow={_hydra_list(self._federation.allow)}")]
+        if server == "superlink":
+            service, lines = f"superlink-{service}", ["profiles: [superlink]"]
+            words.append("runtime=superlink")
+        else:
+            after[server] = "{condition: service_healthy}"
+        return _service(service, "party", lines + _command(*words, variable="FEDGRAPH_CLIENT_ARGS"), mounts, after)
+
+
+def compose_file(federation: Federation, path: Path) -> str:
+    """The text for a file at `path`. Paths in it are relative to that place."""
+    return _Writer(federation, path).text()
+
+
+log = logging.getLogger(__name__)
+
+_DEMO_CLIENTS = 3
+
+
+class _Compose(Settings):
+    parts: str | None
+    clients: Count | None
+    allow: str | tuple[str, ...]
+    source: str | None
+    image: str
+    out: str
+    overwrite: bool
+
+    def __post_init__(self) -> None:
+        if self.parts is not None and self.clients is not None:
+            raise InputError("The partitions in parts= decide the clients. Leave clients= out.")
+        known = exchanges.load()
+        if unknown := [name for name in self.allowed if name not in known]:
+            raise InputError(f"allow={unknown[0]} is unknown. Choose from {', '.join(known)}.")
+        if NONE in self.allowed and len(set(self.allowed)) > 1:
+            raise InputError("allow lists none beside an exchange. Give one or the other.")
+
+    @property
+    def allowed(self) -> tuple[str, ...]:
+        return (self.allow,) if isinstance(self.allow, str) else self.allow
+
+
+def _folders(root: Path) -> dict[str, Path]:
+    """Each client's folder, in name order."""
+    partitions = open_partitions(root)
+    if len({partition.partitioning for partition in partitions}) > 1:
+        raise InputError(f"The partitions in {root} must come from one `fedgraph partition`, or all be imported.")
+    folders = {open_partition(folder).name: folder for folder in partition_folders(root)}
+    if missing := [name for partition in partitions for name in partition.clients if name not in folders]:
+        raise InputError(
+            f"{root} lacks the partition of {missing[0]}. For a client on another host, see docker/client.yaml."
+        )
+    for name in folders:
+        check_client_name(name)
+    return {name: folders[name] for name in in_name_order(folders)}
+
+
+def write_compose_file(job: Job) -> None:
+    settings = pick(_Compose, job.config)
+    out = Path(settings.out).expanduser()
+    if out.is_dir():
+        raise InputError(f"out={out} is a folder. Name the file to write, such as {out / 'compose.yaml'}.")
+    if out.exists() and not settings.overwrite:
+        raise InputError(f"{out} exists. Choose another out=, or replace it with overwrite=true.")
+    source = Path(settings.source).expanduser() if settings.source is not None else None
+    if source is not None and not (source / DOCKERFILE).is_file():
+        raise InputError(
+            f"source={source} has no {DOCKERFILE}. Give a checkout of fedgraph, or source=null if image= exists."
+        )
+    folders = _folders(Path(settings.parts).expanduser()) if settings.parts is not None else {}
+    names = list(folders) or [f"client-{number}" for number in range(settings.clients or _DEMO_CLIENTS)]
+    make_folder(out.parent)
+    write_file(out, compose_file(Federation(names, folders, settings.allowed, settings.image, source), out))
+    log.info("Start its %d clients with: docker compose -f %s up --build", len(names), shlex.quote(str(out)))

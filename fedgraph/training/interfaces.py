@@ -1,0 +1,346 @@
+"""A task's examples at one client, and the ways to run the network on them.
+
+A task says which examples a client has, and what is to be learned from them.
+
+A trainer decides which batches a client trains on in a round.
+
+How an exchange changes training. A module here that is named after one defines `MODE`.
+
+The settings that decide what a client computes.
+"""
+
+import threading
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from pydantic import PlainValidator
+from torch import Tensor, nn
+
+from fedgraph.errors import InputError, RunError
+from fedgraph.exchange.base import Exchange, exchanges
+from fedgraph.exchange.dist_graph import Asker
+from fedgraph.exchange.rpc.client import Peers, Tally
+from fedgraph.exchange.rpc.server import Owner
+from fedgraph.graph.partition import Partition
+from fedgraph.graph.schema import SPLITS, Schema, Target
+from fedgraph.graph.views import WHOLE, View
+from fedgraph.models.base import Model, Network, models
+from fedgraph.registry import Component, Registry
+from fedgraph.sampling.base import MiniBatch, per_hop
+from fedgraph.settings import Count, Natural, Positive, Settings, suggest
+from fedgraph.training.hardware import Hardware
+from fedgraph.training.inference import Evaluation
+from fedgraph.training.objectives.base import Objective
+from fedgraph.training.objectives.classification import Classification, has_rare_class
+from fedgraph.training.objectives.multilabel import Multilabel, has_rare_label
+from fedgraph.training.objectives.regression import Regression, moments
+from fedgraph.training.optimizers import Optimizer, optimizers
+from fedgraph.training.prediction import Predictions, Query
+
+HELD_OUT = ("val", "test")
+
+Loss = Callable[[Tensor, Tensor], Tensor]  # (outputs, labels) -> the number to minimise
+
+
+class Origin(NamedTuple):
+    """Where clients kept their state in the run that a starting model comes from, and that model's round."""
+
+    folders: tuple[Path, ...]
+    round: int
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a client offers a run. `folder` is for the run's state, which is synced to disk if `durable`.
+
+    `unshown` counts the training examples that `label_sums` leave out, by their owners' policy.
+    """
+
+    partition: Partition
+    owner: Owner
+    peers: Peers | None
+    tally: Tally
+    hardware: Hardware
+    folder: Path
+    durable: bool
+    stopping: threading.Event
+    label_sums: tuple[float, ...] = ()
+    query: Query = field(default_factory=Query)
+    origin: Origin | None = None
+    unshown: int = 0
+
+
+class Prepared(NamedTuple):
+    """One step's data. `scales` has a factor for each example's gradient."""
+
+    batch: MiniBatch | None
+    inputs: Any
+    labels: Tensor
+    scales: Tensor | None = None
+
+
+class Outcome(NamedTuple):
+    """A row for each example, on the CPU."""
+
+    outputs: Tensor
+    labels: Tensor
+
+
+class Workbench:
+    """`partition` is the whole of the client's. The asker's is the part that carries messages."""
+
+    def __init__(self, run: "Learning", site: Site, network: Network) -> None:
+        self.run, self.site, self.network, self.partition = run, site, network, site.partition
+        self.seed, self.hops, self.device = run.seed, run.model.layers, site.hardware.torch_device()
+        self.target = run.task.target(site.partition.schema)
+        self.labels = run.task.labels(run, site.partition)
+        self.examples = {split: run.task.examples(run, site.partition, split) for split in SPLITS}
+        visible = run.exchange.visible(site.owner.viewed(run.task.view(run, site.partition.schema)))
+        self.asker = Asker(visible, site.peers, network.columns, int(site.hardware.cache_mb * 2**20))
+        network.module.to(self.device)
+
+    def loader(self) -> "Loader":
+        return self.run.trainer.loader(self, self.examples["train"])
+
+    def weight(self, objective: Objective) -> float:
+        """The client's share in an average."""
+        return objective.weight(torch.from_numpy(self.labels[self.examples["train"]]))
+
+    def share(self, objective: Objective, prepared: Prepared) -> float:
+        """What one step's summed loss is divided by."""
+        return objective.weight(prepared.labels)
+
+    def begin(self, round_number: int, best_round: int) -> None:
+        """Called first for each message of the server, which carries the model of `round_number - 1`."""
+
+    def backward(self, prepared: Prepared, loss: Loss, noise: int) -> Tensor:
+        """Add the gradient of one step's loss to the parameters', and return that loss."""
+        outputs = self.network.forward(prepared.inputs, noise)
+        if prepared.scales is not None:
+            outputs = outputs.detach() + prepared.scales.unsqueeze(1) * (outputs - outputs.detach())
+        value = loss(outputs, prepared.labels)
+        value.backward()
+        return value.detach()
+
+    def end_training(self) -> None:
+        """Called after a round's last step."""
+
+    def evaluate(self) -> dict[str, Outcome]:
+        """For those of `HELD_OUT` in which the client has examples."""
+        raise NotImplementedError
+
+    def predict(self, objective: Objective, val: dict[str, Any], embed: bool, flag: bool) -> Predictions:
+        """`val` holds the model's validation scores. `flag` asks which rows lack a peer's part."""
+        raise NotImplementedError
+
+
+tasks: Registry["Task"] = Registry("task", "fedgraph.training.tasks")
+
+_SUMS_A_NAME = {"class": 1, "multilabel": 2, "regression": 3}
+
+
+def label_rows(target: Target, label_sums: Sequence[float]) -> np.ndarray:
+    """`label_sums` as [rows, names].
+
+    class: the counts. multilabel: the positive entries, and the known ones. regression: `moments`.
+    """
+    shape = (_SUMS_A_NAME[target.kind], len(target.names))
+    if len(label_sums) != shape[0] * shape[1]:
+        raise RunError(f"Got {len(label_sums)} label sums for {shape[1]} labels of the kind {target.kind}.")
+    rows = np.array(label_sums, float).reshape(shape)
+    counts = rows[::2] if target.kind == "regression" else rows
+    if (counts < 0).any() or (target.kind == "multilabel" and (rows[0] > rows[1]).any()):
+        raise RunError("The clients' label sums are impossible: a count is negative or exceeds its total.")
+    return rows
+
+
+class Task(Component):
+    """Examples are numbered from 0 at each client, in whatever way the task chooses."""
+
+    class_weight: Literal["balanced"] | tuple[Positive, ...] | None
+    metric: str | None
+    positive: str | None = None
+    alert_budget: Positive | None = None
+
+    def __post_init__(self) -> None:
+        if self.alert_budget and self.alert_budget > 1 and self.alert_budget % 1:
+            raise InputError(
+                f"task.alert_budget={self.alert_budget} is neither a share under 1 nor a whole number of alerts."
+            )
+
+    def target(self, schema: Schema) -> Target:
+        """What is learned. Raises `InputError` if this graph does not offer it."""
+        raise NotImplementedError
+
+    def view(self, run: "Learning", schema: Schema) -> View:
+        return WHOLE
+
+    def labels(self, run: "Learning", partition: Partition) -> np.ndarray:
+        """A row for each number that an example may have."""
+        raise NotImplementedError
+
+    def examples(self, run: "Learning", partition: Partition, split: str) -> np.ndarray:
+        """The numbers of this client's examples in `split`, rising."""
+        raise NotImplementedError
+
+    def needs(self, run: "Learning", partition: Partition) -> dict[str, int]:
+        """The settings that are too low for this client's examples, each with the least value that would do."""
+        return {}
+
+    def network(self, run: "Learning", schema: Schema) -> Network:
+        raise NotImplementedError
+
+    def standalone(self, run: "Learning", schema: Schema) -> nn.Module:
+        """A module with the network's `state_dict`, for a user to call on PyG's tensors."""
+        raise NotImplementedError
+
+    def open(self, run: "Learning", site: Site) -> None:
+        """Before the first round: make ready whatever peers will ask this client for."""
+
+    def workbench(self, run: "Learning", site: Site, network: Network) -> Workbench:
+        raise NotImplementedError
+
+    def label_sums(self, run: "Learning", partition: Partition) -> list[float]:
+        """What `objective` needs to know of the training labels, once summed over all clients. See `label_rows`."""
+        target = self.target(partition.schema)
+        labels = self.labels(run, partition)[self.examples(run, partition, "train")]
+        if target.kind == "class":
+            return np.bincount(labels, minlength=len(target.names)).tolist()
+        rows = moments(labels)
+        return (rows if target.kind == "regression" else rows[[1, 0]]).ravel().tolist()
+
+    def objective(self, schema: Schema, label_sums: tuple[float, ...]) -> Objective:
+        target = self.target(schema)
+        rows = label_rows(target, label_sums)
+        if self.positive is not None and (target.kind, len(target.names)) != ("class", 2):
+            raise InputError("task.positive applies only where a node has one of two classes. Leave it out.")
+        if target.kind == "regression":
+            for setting in ("class_weight", "alert_budget"):
+                if getattr(self, setting) is not None:
+                    raise InputError(f"task.{setting} needs classes, and these labels are numbers. Leave it out.")
+            return Regression(target.names, rows)
+        if target.kind == "multilabel":
+            positives, known = rows
+            weights = self._weights(np.maximum(known - positives, 1) / np.maximum(positives, 1))
+            rare = has_rare_label(positives, known)
+            return Multilabel(target.names, weights, rare=rare, alert_budget=self.alert_budget)
+        (counts,) = rows
+        return Classification(
+            target.names,
+            self._weights((counts.sum() or 1) / (np.count_nonzero(counts) or 1) / np.maximum(counts, 1)),
+            rare=has_rare_class(counts),
+            positive=self._positive(target.names, counts),
+            alert_budget=self.alert_budget,
+        )
+
+    def deciding_metric(self, objective: Objective) -> str:
+        if self.metric is not None and self.metric not in objective.metrics:
+            raise InputError(
+                f"task.metric={self.metric} is not reported here. Choose from {', '.join(objective.metrics)}."
+            )
+        return self.metric or objective.metrics[0]
+
+    def _weights(self, balanced: np.ndarray) -> np.ndarray | None:
+        if not isinstance(self.class_weight, tuple):
+            return balanced if self.class_weight else None
+        if len(self.class_weight) != len(balanced):
+            raise InputError(
+                f"task.class_weight has {len(self.class_weight)} entries, but there are {len(balanced)} classes."
+            )
+        return np.array(self.class_weight)
+
+    def _positive(self, names: tuple[str, ...], counts: np.ndarray) -> int:
+        """Of two classes the second, unless the first is less than half as frequent."""
+        if self.positive is None:
+            return 0 if 2 * counts[0] < counts[-1] else 1
+        if self.positive not in names:
+            hint = suggest(self.positive, list(names))
+            raise InputError(f"task.positive={self.positive} is not a class.{hint} Choose {' or '.join(names)}.")
+        return names.index(self.positive)
+
+
+class Loader(Protocol):
+    def __len__(self) -> int:
+        """Batches in an epoch."""
+
+    def batches(self, round_number: int, steps: int) -> Generator[Prepared, None, None]:
+        """`steps` batches, running on into further epochs. The same round gives the same batches."""
+
+
+class Trainer(Component):
+    """A round is `steps` batches if that is set, and otherwise `epochs` passes over the examples."""
+
+    epochs: Count
+    steps: Count | None
+
+    def check_labels(self, target: Target) -> None:
+        """Raise `InputError` if the settings do not fit these labels."""
+
+    def loader(self, bench: Any, examples: np.ndarray) -> Loader:
+        """`bench` is the task's `Workbench`. `check_with` refuses the tasks that this trainer does not serve."""
+        raise NotImplementedError
+
+
+trainers: Registry[Trainer] = Registry("trainer", "fedgraph.training.trainers")
+
+
+def require_one_graph(trainer: Trainer, run: Any) -> None:
+    if run.task.name == "graph":
+        raise InputError(f"trainer={trainer.name} samples from one large graph. task=graph needs trainer=packed.")
+
+
+class Mode:
+    """This one leaves everything to the task."""
+
+    def network(self, run: "Learning", schema: Schema) -> Network:
+        return run.task.network(run, schema)
+
+    def standalone(self, run: "Learning", schema: Schema) -> nn.Module:
+        return run.task.standalone(run, schema)
+
+    def workbench(self, run: "Learning", site: Site, network: Network) -> Workbench:
+        return run.task.workbench(run, site, network)
+
+
+def mode_of(exchange: Exchange) -> Mode:
+    name = f"fedgraph.training.modes.{exchange.name}"
+    return import_module(name).MODE if find_spec(name) else Mode()
+
+
+class Learning(Settings):
+    seed: Natural
+    split_seed: Natural | None = None
+    task: Annotated[Task, PlainValidator(tasks.parse)]
+    model: Annotated[Model, PlainValidator(models.parse)]
+    trainer: Annotated[Trainer, PlainValidator(trainers.parse)]
+    optimizer: Annotated[Optimizer, PlainValidator(optimizers.parse)]
+    exchange: Annotated[Exchange, PlainValidator(exchanges.parse)]
+    eval: Evaluation
+    hooks: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        for setting in list(vars(self).values()):
+            if isinstance(setting, Component):
+                setting.check_with(self)
+        per_hop(self.eval.fanout, self.model.layers, "eval.fanout")
+
+    @property
+    def held_out_seed(self) -> int:
+        """For the split of edges, and the negatives that they are scored against."""
+        return self.seed if self.split_seed is None else self.split_seed
+
+    def network(self, schema: Schema) -> Network:
+        """With the run's first weights."""
+        return mode_of(self.exchange).network(self, schema)
+
+    def standalone(self, schema: Schema) -> nn.Module:
+        return mode_of(self.exchange).standalone(self, schema)
+
+    def workbench(self, site: Site) -> Workbench:
+        return mode_of(self.exchange).workbench(self, site, self.network(site.partition.schema))

@@ -1,0 +1,50 @@
+"""What we rely on in Flower beyond its public API."""
+
+import os
+
+import numpy as np
+import pytest
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.common.serde import message_to_proto, recorddict_to_proto
+
+from fedgraph.federation.flower import serde
+from fedgraph.transport.wire import WireError
+
+ARRAYS = {"matrix": np.float32([[1, 2], [3, 4]]).T, "scalar": np.array(7), "empty": np.zeros((0, 3))}
+
+
+def test_a_message_survives_the_wire_and_its_reply_names_it():
+    serde.begin_run()
+    message = Message(
+        RecordDict({"arrays": serde.to_record(ARRAYS), "none": ArrayRecord(), "note": ConfigRecord({"a": 1})}),
+        5,
+        "train",
+    )
+    serde.set_message_id(message, "42")
+    received = serde.deserialise(payload := serde.serialise(message))
+    assert payload == message_to_proto(message).SerializeToString()
+    assert received.content["note"]["a"] == 1 and not received.content["none"]
+    assert 0 < len(payload) - serde.content_size(message) < 100
+    assert serde.content_size(message) == recorddict_to_proto(message.content).ByteSize()
+    np.testing.assert_equal(serde.from_record(received.content["arrays"]), ARRAYS)
+    reply = Message(RecordDict(), reply_to=received).metadata
+    assert (reply.reply_to_message_id, reply.src_node_id) == ("42", 5)
+
+
+def test_our_arrays_are_flowers():
+    for name, array in ARRAYS.items():
+        assert serde.to_record(ARRAYS)[name].data == Array(np.array(array, order="C")).data
+
+
+@pytest.mark.parametrize("change", [{"shape": (2, 3)}, {"dtype": "object"}, {"dtype": "("}, {"data": b"\x93NUMPY"}])
+def test_an_array_that_belies_its_description_is_refused(change):
+    array = Array(np.ones((2, 2)))
+    fields = {"dtype": array.dtype, "shape": array.shape, "stype": array.stype, "data": array.data}
+    with pytest.raises(WireError):
+        serde.from_record(ArrayRecord({"w": Array(**fields | change)}))
+
+
+def test_flower_reports_nothing():
+    from flwr.supercore import telemetry
+
+    assert telemetry.FLWR_TELEMETRY_ENABLED == "0" and os.environ["FLWR_DISABLE_UPDATE_CHECK"] == "1"

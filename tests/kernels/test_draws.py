@@ -1,0 +1,55 @@
+from collections import Counter
+from itertools import combinations
+
+import numpy as np
+import pytest
+from scipy.stats import chisquare
+
+from fedgraph.kernels.draws import sample_edges
+from fedgraph.kernels.hashing import KeyTable, stream
+
+DRAWS = 6000
+
+
+def draws(degree, fanout, replace):
+    """One row of the given degree, under many keys."""
+    rows, keys = np.zeros(DRAWS, np.int64), np.arange(DRAWS)
+    counts, edges = sample_edges(np.array([7, 7 + degree]), rows, keys, fanout, replace, stream("test"))
+    assert (counts == fanout).all()
+    return edges.reshape(DRAWS, fanout) - 7
+
+
+@pytest.mark.parametrize(("degree", "fanout", "replace"), [(9, 3, False), (9, 12, True), (100, 70, False)])
+def test_every_neighbour_is_equally_likely(degree, fanout, replace):
+    chosen = draws(degree, fanout, replace)
+    counts = np.bincount(chosen.ravel())
+    assert len(counts) == degree
+    assert chisquare(counts).pvalue > 1e-3
+    assert replace or all(len(set(row)) == fanout for row in chosen.tolist())
+
+
+def test_every_subset_is_equally_likely():
+    counts = Counter(map(frozenset, draws(6, 3, False).tolist()))
+    assert chisquare([counts[frozenset(subset)] for subset in combinations(range(6), 3)]).pvalue > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("fanout", "replace", "expected"),
+    [(-1, False, [0, 2, 5]), (-1, True, [0, 2, 5]), (0, False, [0, 0, 0]), (3, False, [0, 2, 3]), (3, True, [0, 3, 3])],
+)
+def test_counts(fanout, replace, expected):
+    rows = np.arange(3)
+    counts, edges = sample_edges(np.array([0, 0, 2, 7], np.int32), rows, rows, fanout, replace, stream(0))
+    assert counts.tolist() == expected
+    assert fanout != -1 or edges.tolist() == list(range(7))
+
+
+def test_keys_are_numbered_as_a_dictionary_would():
+    rng, table, numbers = np.random.default_rng(0), KeyTable(), {}
+    for size in (0, 1, 50, 3000, 10):
+        keys = rng.integers(-900, 900, size) << 40
+        before = len(numbers)
+        found, firsts = table.add(keys)
+        assert found.tolist() == [numbers.setdefault(key, len(numbers)) for key in keys.tolist()]
+        assert keys[firsts].tolist() == list(numbers)[before:]
+    assert table.find(np.array([1, *numbers])).tolist() == [-1, *numbers.values()]
