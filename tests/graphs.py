@@ -17,7 +17,7 @@ from fedgraph.graph.schema import EDGE, NODE, EdgeType, Target
 from fedgraph.graph.splitting import Assignment, split
 from fedgraph.settings import pick
 from fedgraph.training.hardware import Hardware
-from fedgraph.training.interfaces import Learning, Site
+from fedgraph.training.interfaces import ClientContext, Learning
 from fedgraph.transport.channel import Desk, LocalChannel
 
 
@@ -131,8 +131,8 @@ def bench_for(partition, *overrides):
     """The workbench of a lone client, with the settings of `fedgraph simulate`."""
     (job,) = compose.expand("simulate", ["exchange=none", *overrides])
     owner, hardware = Owner(partition, Gate(partition.name, [])), pick(Hardware, job.config)
-    site = Site(partition, owner, None, Tally(), hardware, Path("unused"), False, threading.Event())
-    return pick(Learning, job.config).workbench(site)
+    site = ClientContext(partition, owner, None, Tally(), hardware, Path("unused"), False, threading.Event())
+    return pick(Learning, job.config).task_data(site)
 
 
 def dense(column):

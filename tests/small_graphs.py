@@ -19,7 +19,7 @@ from fedgraph.exchange.rpc.server import Owner
 from fedgraph.federation.config import Plan
 from fedgraph.settings import pick
 from fedgraph.training.hardware import Hardware
-from fedgraph.training.interfaces import Site
+from fedgraph.training.interfaces import ClientContext
 
 EVERY_INPUT = "model.inputs=[laplacian,random_walk,degree,differences,bond_lengths,shortest_paths,distances]"
 
@@ -64,10 +64,12 @@ def plan_of(*overrides):
 def bench_of(graphs, plan, shares=(1, 0, 0)):
     partition = alone(from_list(graphs, shares, 0), "lab")
     hardware = pick(Hardware, config_of())
-    site = Site(partition, Owner(partition, Gate("lab", [])), None, Tally(), hardware, Path(), False, threading.Event())
-    return plan.workbench(site)
+    site = ClientContext(
+        partition, Owner(partition, Gate("lab", [])), None, Tally(), hardware, Path(), False, threading.Event()
+    )
+    return plan.task_data(site)
 
 
-def positions(bench, members):
+def positions(data, members):
     """Where the bench's graphs are in the list that it was made from."""
-    return bench.heads.rows[members]
+    return data.heads.rows[members]

@@ -15,7 +15,7 @@ from fedgraph.exchange.rpc.client import Caller, NodeRefs, Tally
 from fedgraph.exchange.services.features import pull_tensor, rows_a_call
 from fedgraph.kernels.hashing import KeyTable
 from fedgraph.models.ops.spmm import is_counting
-from fedgraph.training.interfaces import Site
+from fedgraph.training.interfaces import ClientContext
 
 log = logging.getLogger(__name__)
 
@@ -51,15 +51,15 @@ class Embeddings:
     Rows stay the same throughout a round, so each is pulled once a round.
     """
 
-    def __init__(self, site: Site, run_seed: int, node_types: Sequence[str], width: int, lr: float) -> None:
-        self._site, self._partition, self._device = site, site.partition, site.hardware.torch_device()
-        self._caller = Caller(site.partition, site.peers)
-        self._pusher, self._run = Pusher(self._caller), site.folder.name
-        tables = Tables.attach(site.owner.attached, site.folder.parent, site.durable, site.tally)
+    def __init__(self, context: ClientContext, run_seed: int, node_types: Sequence[str], width: int, lr: float) -> None:
+        self._context, self._partition, self._device = context, context.partition, context.hardware.torch_device()
+        self._caller = Caller(context.partition, context.peers)
+        self._pusher, self._run = Pusher(self._caller), context.folder.name
+        tables = Tables.attach(context.owner.attached, context.folder.parent, context.durable, context.tally)
         self._tables: dict[str, Table] = {}
         for name in node_types:
-            recipe = Recipe(node_type=name, width=width, seed=run_seed, lr=lr, clients=site.partition.clients)
-            nodes = site.partition.nodes[name]
+            recipe = Recipe(node_type=name, width=width, seed=run_seed, lr=lr, clients=context.partition.clients)
+            nodes = context.partition.nodes[name]
             self._tables[name] = tables.open(self._run, recipe, np.asarray(nodes.book.keys[: nodes.own]))
         self.begin(1, 0)
 
@@ -91,7 +91,7 @@ class Embeddings:
             used.gradients[numbers], used.trained[numbers] = 0, False
             if not np.isfinite(gradients).all():
                 log.warning("Round %d: %s drops gradients of embeddings that overflowed.", self._round, self._name)
-                self._site.tally.add("dropped_pushes")
+                self._context.tally.add("dropped_pushes")
                 continue
             most = rows_a_call(table.spec)
             for part, start in enumerate(range(0, len(numbers), most)):

@@ -36,10 +36,10 @@ from fedgraph.sampling.neighbor import Remembered, fetch_columns, sample, sample
 from fedgraph.settings import Count, Positive, Settings
 
 if TYPE_CHECKING:
-    from fedgraph.training.interfaces import Workbench
+    from fedgraph.training.interfaces import TaskData
 
 
-def incomplete(bench: "Workbench", asker: Asker, batch: MiniBatch) -> dict[str, np.ndarray]:
+def incomplete(data: "TaskData", asker: Asker, batch: MiniBatch) -> dict[str, np.ndarray]:
     """Marks for the seeds that read a lost node, or a node whose edges to an absent owner were never resolved."""
     short = {name: np.zeros(len(nodes.keys), bool) for name, nodes in batch.nodes.items()}
     for name, nodes in batch.nodes.items():
@@ -48,8 +48,8 @@ def incomplete(bench: "Workbench", asker: Asker, batch: MiniBatch) -> dict[str, 
             rows, _ = asker.for_columns([UNRESOLVED]).rows({name: nodes.refs(firsts)})
             short[name] = np.asarray(rows[name][UNRESOLVED])[places]
     # A missing edge changes a node's first layer, and also its input if the model reads degrees.
-    marked = {name: nodes.lost | short[name] & (DEGREE in bench.network.columns) for name, nodes in batch.nodes.items()}
-    for _ in range(bench.hops):
+    marked = {name: nodes.lost | short[name] & (DEGREE in data.network.columns) for name, nodes in batch.nodes.items()}
+    for _ in range(data.hops):
         earlier, marked = marked, {name: marks | short[name] for name, marks in marked.items()}
         for edge_type, edges in batch.edges.items():
             reads_marked = np.diff(filter_offsets(edges.indptr, earlier[edge_type.source][edges.sources])) > 0
@@ -107,7 +107,7 @@ class LayerRows:
 
 
 if TYPE_CHECKING:
-    from fedgraph.training.tasks.node import NodeBench
+    from fedgraph.training.tasks.node import NodeData
 
 _BYTES_AN_EDGE = 128  # indices, weights and attention scores
 _MANY_SEEDS = 10_000
@@ -140,15 +140,15 @@ class Inferred(NamedTuple):
 class Inference:
     """The neighbourhood's structure is fetched once. Its features are kept too if they fit in one chunk."""
 
-    def __init__(self, bench: "NodeBench", seeds: np.ndarray, settings: Evaluation) -> None:
-        self._bench, self._seeds = bench, seeds
-        self._fanout = per_hop(settings.fanout, bench.hops, "eval.fanout")
+    def __init__(self, data: "NodeData", seeds: np.ndarray, settings: Evaluation) -> None:
+        self._data, self._seeds = data, seeds
+        self._fanout = per_hop(settings.fanout, data.hops, "eval.fanout")
         self._budget = settings.chunk_mb * 2**20
         self._structure: MiniBatch | None = None
         self._inputs: Any = None
-        features = bench.asker.partition.nodes[bench.node_type].columns[FEATURES]
-        if isinstance(bench.network, LayeredNetwork):
-            self._row_bytes = size_of(features) / max(len(features), 1) + 8 * bench.network.hidden
+        features = data.asker.partition.nodes[data.node_type].columns[FEATURES]
+        if isinstance(data.network, LayeredNetwork):
+            self._row_bytes = size_of(features) / max(len(features), 1) + 8 * data.network.hidden
             self._edge_bytes = _BYTES_AN_EDGE
         else:
             # Nothing is known of the module, so assume dense rows and a message as wide for every edge.
@@ -157,21 +157,19 @@ class Inference:
 
     @torch.no_grad()
     def run(self, embed: bool = False) -> Inferred:
-        bench, network = self._bench, self._bench.network
+        data, network = self._data, self._data.network
         network.module.eval()
         if self._structure is None or not self._structure.complete:
             if len(self._seeds) >= _MANY_SEEDS:
                 release_spare_memory()
-            self._structure = sample(
-                bench.asker, bench.node_type, self._seeds, self._fanout, seed=bench.seed, step="eval"
-            )
+            self._structure = sample(data.asker, data.node_type, self._seeds, self._fanout, seed=data.seed, step="eval")
         structure = self._structure
         lost = structure.nodes[structure.seed_type].lost
         if self._fits(structure) and not embed:
             inputs = self._inputs
             if inputs is None:
-                batch = fetch_columns(bench.asker, structure)
-                inputs, lost = network.inputs(batch, bench.device), batch.nodes[batch.seed_type].lost
+                batch = fetch_columns(data.asker, structure)
+                inputs, lost = network.inputs(batch, data.device), batch.nodes[batch.seed_type].lost
                 self._inputs = inputs if batch.complete else None
             return Inferred(network.forward(inputs, 0).cpu(), None, structure, lost)
         if isinstance(network, LayeredNetwork):
@@ -185,43 +183,43 @@ class Inference:
 
     def _by_seeds(self, structure: MiniBatch) -> Inferred:
         """A module that cannot be taken apart is run whole, on as many seeds at a time as fit."""
-        bench, nodes = self._bench, structure.nodes[structure.seed_type]
-        known, outputs, lost = Remembered(bench.asker.partition, structure), [], nodes.lost.copy()
+        data, nodes = self._data, structure.nodes[structure.seed_type]
+        known, outputs, lost = Remembered(data.asker.partition, structure), [], nodes.lost.copy()
         start, size = 0, len(self._seeds)
         while start < len(self._seeds):
-            batch = sample(known, bench.node_type, self._seeds[start : start + size], self._fanout)
+            batch = sample(known, data.node_type, self._seeds[start : start + size], self._fanout)
             if size > 1 and not self._fits(batch):
                 size = -(-size // 2)
                 continue
-            batch = fetch_columns(bench.asker, batch)
+            batch = fetch_columns(data.asker, batch)
             if not batch.complete:
                 part = batch.nodes[batch.seed_type]
                 lost |= np.isin(nodes.keys, part.keys[part.lost])
-            outputs.append(bench.network.forward(bench.network.inputs(batch, bench.device), 0).cpu())
+            outputs.append(data.network.forward(data.network.inputs(batch, data.device), 0).cpu())
             start += size
         return Inferred(torch.cat(outputs), None, structure, lost)
 
     def _by_layers(self, network: LayeredNetwork, structure: MiniBatch, embed: bool) -> Inferred:
-        bench = self._bench
+        data = self._data
         nodes, (edges,) = structure.nodes[structure.seed_type], structure.edges.values()
         lost = nodes.lost.copy()
         degrees = np.zeros(len(lost), np.int64) if DEGREE in network.columns else None
         seeds, embeddings, layers = np.arange(nodes.within[0]), None, []
         with ExitStack() as stack:
-            for layer, hop in enumerate(reversed(range(bench.hops))):
-                rows_of_layer = LayerRows(nodes.within[hop], self._budget if hop else np.inf, bench.site.folder)
+            for layer, hop in enumerate(reversed(range(data.hops))):
+                rows_of_layer = LayerRows(nodes.within[hop], self._budget if hop else np.inf, data.context.folder)
                 layers.append(stack.enter_context(closing(rows_of_layer)))
                 for rows, chunk in self._chunks(edges, nodes.within[hop], nodes.within[hop + 1]):
                     if layer == 0:
-                        fetched, missing = bench.asker.rows({structure.seed_type: nodes.refs(rows)})
+                        fetched, missing = data.asker.rows({structure.seed_type: nodes.refs(rows)})
                         lost[rows[missing.get(structure.seed_type, [])]] = True
-                        x = as_input(fetched[structure.seed_type][FEATURES], bench.device)
+                        x = as_input(fetched[structure.seed_type][FEATURES], data.device)
                         if degrees is not None:
                             degrees[rows] = np.asarray(fetched[structure.seed_type][DEGREE])
                     else:
-                        x = layers[-2].take(rows).to(bench.device)
+                        x = layers[-2].take(rows).to(data.device)
                     chunk = chunk.without(lost[rows]) if lost[rows].any() else chunk
-                    block = Block(chunk, nodes.keys[rows], None if degrees is None else degrees[rows], bench.device)
+                    block = Block(chunk, nodes.keys[rows], None if degrees is None else degrees[rows], data.device)
                     layers[-1].append(network.layer(layer, x, block))
                 if layer:
                     embeddings = layers[-2].take(seeds) if embed and not hop else None
@@ -246,7 +244,7 @@ class Inference:
 
 if TYPE_CHECKING:
     from fedgraph.exchange.dist_graph import Asker
-    from fedgraph.training.tasks.sampled import SampledBench
+    from fedgraph.training.tasks.sampled import SampledData
 
 _BYTES_AN_EDGE_WITH_FEATURES = 512
 _FIRST_SUBGRAPHS = 64
@@ -273,10 +271,10 @@ class Encoding:
     """
 
     def __init__(
-        self, bench: "SampledBench", node_type: str, seeds: Seeds, asker: "Asker | None" = None, capped: bool = False
+        self, data: "SampledData", node_type: str, seeds: Seeds, asker: "Asker | None" = None, capped: bool = False
     ) -> None:
-        self._bench, self._type, self._asker = bench, node_type, asker or bench.asker
-        self._budget = bench.run.eval.chunk_mb * 2**20
+        self._data, self._type, self._asker = data, node_type, asker or data.asker
+        self._budget = data.run.eval.chunk_mb * 2**20
         self._kept: list[_Chunk] = []
         self._kept_bytes = 0.0
         times = seeds.times
@@ -287,10 +285,10 @@ class Encoding:
         self.places, rows = np.argsort(order)[numbers], firsts[order]
         self._keys, self._owners = seeds.keys[rows], seeds.owners[rows]
         self._times = None if times is None else times[rows]
-        settings, fanout = bench.run.eval, bench.run.eval.fanout
-        if bench.timing == "last" and not settings.estimate:
-            fanout = bench.run.trainer.fanout  # type: ignore[attr-defined]  # the latest few are all that it reads
-        self._options = bench.sampling(per_hop(fanout, bench.hops, "eval.fanout"))
+        settings, fanout = data.run.eval, data.run.eval.fanout
+        if data.timing == "last" and not settings.estimate:
+            fanout = data.run.trainer.fanout  # type: ignore[attr-defined]  # the latest few are all that it reads
+        self._options = data.sampling(per_hop(fanout, data.hops, "eval.fanout"))
 
     def __len__(self) -> int:
         return len(self._keys)
@@ -301,13 +299,13 @@ class Encoding:
 
     def distinct(self, hidden: bool = False, flag: bool = False) -> Encoded:
         """The rows that `places` index."""
-        encoder, rows, inner, marks = self._bench.encoder, [], [], []
+        encoder, rows, inner, marks = self._data.encoder, [], [], []
         kept, start, size = iter([] if flag else list(self._kept)), 0, self._first_size()
         while start < len(self._keys):
             if (chunk := next(kept, None)) is None:
                 batch, end, size = self._sample(start, size)
                 chunk = self._prepare(batch, start, end)
-                marks += [incomplete(self._bench, self._asker, batch)[self._type][chunk.places]] if flag else []
+                marks += [incomplete(self._data, self._asker, batch)[self._type][chunk.places]] if flag else []
             if isinstance(encoder, RelationalNetwork):
                 last: Any = encoder.hidden_rows(chunk.inputs, 0)
                 out = encoder.module.outputs(last)[self._type]
@@ -330,23 +328,23 @@ class Encoding:
             times = None if self._times is None else self._times[rows]
             groups = None if times is None else np.unique(times, return_inverse=True)[1]
             seeds = {self._type: Seeds(self._keys[rows], self._owners[rows], times, groups)}
-            batch = sample_from(self._asker, seeds, self._options, seed=self._bench.seed, step="eval")
+            batch = sample_from(self._asker, seeds, self._options, seed=self._data.seed, step="eval")
             share, size = self._bytes(batch) / self._budget, rows.stop - start
             if share <= 1 or size == 1:
                 return fetch_columns(self._asker, batch), rows.stop, max(1, int(size * min(4, 0.7 / (share or 1))))
             size = max(1, int(size / max(2, share)))
 
     def _prepare(self, batch: MiniBatch, start: int, end: int) -> _Chunk:
-        inputs = self._bench.encoder.inputs(batch, self._bench.device)
+        inputs = self._data.encoder.inputs(batch, self._data.device)
         chunk, total = _Chunk(end, inputs, batch.places[self._type]), self._kept_bytes + self._bytes(batch)
         if batch.complete and total <= self._budget and start == (self._kept[-1].end if self._kept else 0):
             self._kept, self._kept_bytes = [*self._kept, chunk], total
         return chunk
 
     def _bytes(self, batch: MiniBatch) -> float:
-        encoder, total = self._bench.encoder, 0.0
+        encoder, total = self._data.encoder, 0.0
         for name, nodes in batch.nodes.items():
-            own = self._bench.partition.nodes[name]
+            own = self._data.partition.nodes[name]
             stored = size_of(own.columns[FEATURES]) / max(own.own, 1) if FEATURES in own.columns else 0
             total += len(nodes.keys) * (stored + 8 * getattr(encoder, "hidden", 256))
         an_edge = _BYTES_AN_EDGE_WITH_FEATURES if encoder.edge_columns else _BYTES_AN_EDGE

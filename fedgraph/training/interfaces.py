@@ -48,7 +48,7 @@ HELD_OUT = ("val", "test")
 Loss = Callable[[Tensor, Tensor], Tensor]  # (outputs, labels) -> the number to minimise
 
 
-class Origin(NamedTuple):
+class ModelOrigin(NamedTuple):
     """Where clients kept their state in the run that a starting model comes from, and that model's round."""
 
     folders: tuple[Path, ...]
@@ -56,7 +56,7 @@ class Origin(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Site:
+class ClientContext:
     """What a client offers a run. `folder` is for the run's state, which is synced to disk if `durable`.
 
     `unshown` counts the training examples that `label_sums` leave out, by their owners' policy.
@@ -72,11 +72,11 @@ class Site:
     stopping: threading.Event
     label_sums: tuple[float, ...] = ()
     query: Query = field(default_factory=Query)
-    origin: Origin | None = None
+    origin: ModelOrigin | None = None
     unshown: int = 0
 
 
-class Prepared(NamedTuple):
+class TrainBatch(NamedTuple):
     """One step's data. `scales` has a factor for each example's gradient."""
 
     batch: MiniBatch | None
@@ -85,41 +85,41 @@ class Prepared(NamedTuple):
     scales: Tensor | None = None
 
 
-class Outcome(NamedTuple):
+class EvalOutput(NamedTuple):
     """A row for each example, on the CPU."""
 
     outputs: Tensor
     labels: Tensor
 
 
-class Workbench:
+class TaskData:
     """`partition` is the whole of the client's. The asker's is the part that carries messages."""
 
-    def __init__(self, run: "Learning", site: Site, network: Network) -> None:
-        self.run, self.site, self.network, self.partition = run, site, network, site.partition
-        self.seed, self.hops, self.device = run.seed, run.model.layers, site.hardware.torch_device()
-        self.target = run.task.target(site.partition.schema)
-        self.labels = run.task.labels(run, site.partition)
-        self.examples = {split: run.task.examples(run, site.partition, split) for split in SPLITS}
-        visible = run.exchange.visible(site.owner.viewed(run.task.view(run, site.partition.schema)))
-        self.asker = Asker(visible, site.peers, network.columns, int(site.hardware.cache_mb * 2**20))
+    def __init__(self, run: "Learning", context: ClientContext, network: Network) -> None:
+        self.run, self.context, self.network, self.partition = run, context, network, context.partition
+        self.seed, self.hops, self.device = run.seed, run.model.layers, context.hardware.torch_device()
+        self.target = run.task.target(context.partition.schema)
+        self.labels = run.task.labels(run, context.partition)
+        self.examples = {split: run.task.examples(run, context.partition, split) for split in SPLITS}
+        visible = run.exchange.visible(context.owner.viewed(run.task.view(run, context.partition.schema)))
+        self.asker = Asker(visible, context.peers, network.columns, int(context.hardware.cache_mb * 2**20))
         network.module.to(self.device)
 
-    def loader(self) -> "Loader":
+    def loader(self) -> "BatchLoader":
         return self.run.trainer.loader(self, self.examples["train"])
 
     def weight(self, objective: Objective) -> float:
         """The client's share in an average."""
         return objective.weight(torch.from_numpy(self.labels[self.examples["train"]]))
 
-    def share(self, objective: Objective, prepared: Prepared) -> float:
+    def share(self, objective: Objective, prepared: TrainBatch) -> float:
         """What one step's summed loss is divided by."""
         return objective.weight(prepared.labels)
 
     def begin(self, round_number: int, best_round: int) -> None:
         """Called first for each message of the server, which carries the model of `round_number - 1`."""
 
-    def backward(self, prepared: Prepared, loss: Loss, noise: int) -> Tensor:
+    def backward(self, prepared: TrainBatch, loss: Loss, noise: int) -> Tensor:
         """Add the gradient of one step's loss to the parameters', and return that loss."""
         outputs = self.network.forward(prepared.inputs, noise)
         if prepared.scales is not None:
@@ -131,7 +131,7 @@ class Workbench:
     def end_training(self) -> None:
         """Called after a round's last step."""
 
-    def evaluate(self) -> dict[str, Outcome]:
+    def evaluate(self) -> dict[str, EvalOutput]:
         """For those of `HELD_OUT` in which the client has examples."""
         raise NotImplementedError
 
@@ -200,10 +200,10 @@ class Task(Component):
         """A module with the network's `state_dict`, for a user to call on PyG's tensors."""
         raise NotImplementedError
 
-    def open(self, run: "Learning", site: Site) -> None:
+    def open(self, run: "Learning", context: ClientContext) -> None:
         """Before the first round: make ready whatever peers will ask this client for."""
 
-    def workbench(self, run: "Learning", site: Site, network: Network) -> Workbench:
+    def task_data(self, run: "Learning", context: ClientContext, network: Network) -> TaskData:
         raise NotImplementedError
 
     def label_sums(self, run: "Learning", partition: Partition) -> list[float]:
@@ -265,11 +265,11 @@ class Task(Component):
         return names.index(self.positive)
 
 
-class Loader(Protocol):
+class BatchLoader(Protocol):
     def __len__(self) -> int:
         """Batches in an epoch."""
 
-    def batches(self, round_number: int, steps: int) -> Generator[Prepared, None, None]:
+    def batches(self, round_number: int, steps: int) -> Generator[TrainBatch, None, None]:
         """`steps` batches, running on into further epochs. The same round gives the same batches."""
 
 
@@ -282,8 +282,8 @@ class Trainer(Component):
     def check_labels(self, target: Target) -> None:
         """Raise `InputError` if the settings do not fit these labels."""
 
-    def loader(self, bench: Any, examples: np.ndarray) -> Loader:
-        """`bench` is the task's `Workbench`. `check_with` refuses the tasks that this trainer does not serve."""
+    def loader(self, data: Any, examples: np.ndarray) -> BatchLoader:
+        """`data` is the task's `TaskData`. `check_with` refuses the tasks that this trainer does not serve."""
         raise NotImplementedError
 
 
@@ -304,8 +304,8 @@ class Mode:
     def standalone(self, run: "Learning", schema: Schema) -> nn.Module:
         return run.task.standalone(run, schema)
 
-    def workbench(self, run: "Learning", site: Site, network: Network) -> Workbench:
-        return run.task.workbench(run, site, network)
+    def task_data(self, run: "Learning", context: ClientContext, network: Network) -> TaskData:
+        return run.task.task_data(run, context, network)
 
 
 def mode_of(exchange: Exchange) -> Mode:
@@ -342,5 +342,5 @@ class Learning(Settings):
     def standalone(self, schema: Schema) -> nn.Module:
         return mode_of(self.exchange).standalone(self, schema)
 
-    def workbench(self, site: Site) -> Workbench:
-        return mode_of(self.exchange).workbench(self, site, self.network(site.partition.schema))
+    def task_data(self, context: ClientContext) -> TaskData:
+        return mode_of(self.exchange).task_data(self, context, self.network(context.partition.schema))

@@ -15,7 +15,7 @@ from fedgraph.errors import InputError, RunError
 from fedgraph.kernels.hashing import stream
 from fedgraph.models.ops.spmm import count_flops
 from fedgraph.sampling.base import MiniBatch
-from fedgraph.training.interfaces import HELD_OUT, Prepared, Workbench
+from fedgraph.training.interfaces import HELD_OUT, TaskData, TrainBatch
 from fedgraph.training.objectives.base import Objective, Sums
 from fedgraph.training.optimizers import Tensors
 from fedgraph.training.prediction import Predictions
@@ -130,17 +130,17 @@ class _Holder(nn.Module):
 class Learner:
     """Works on the weights that the bench's module holds. `weight` is the client's share in an average."""
 
-    def __init__(self, bench: Workbench, objective: Objective) -> None:
-        self._bench, self._objective, self._settings, self._stopping = bench, objective, bench.run, bench.site.stopping
-        self._name, self._module = bench.partition.name, bench.network.module
-        self.weight, self._loader = bench.weight(objective), bench.loader()
-        self._hooks = [make_hook(name) for name in bench.run.hooks]
+    def __init__(self, data: TaskData, objective: Objective) -> None:
+        self._data, self._objective, self._settings, self._stopping = data, objective, data.run, data.context.stopping
+        self._name, self._module = data.partition.name, data.network.module
+        self.weight, self._loader = data.weight(objective), data.loader()
+        self._hooks = [make_hook(name) for name in data.run.hooks]
         self.flops: int | None = None
 
     def evaluate(self) -> dict[str, Sums]:
         self._module.eval()
         with torch.no_grad():
-            found, objective = self._bench.evaluate(), self._objective
+            found, objective = self._data.evaluate(), self._objective
         return {
             split: objective.sums(*found[split]) if split in found else objective.empty_sums() for split in HELD_OUT
         }
@@ -148,7 +148,7 @@ class Learner:
     def predict(self, val: dict[str, Any], embed: bool, flag: bool) -> Predictions:
         self._module.eval()
         with torch.no_grad():
-            return self._bench.predict(self._objective, val, embed, flag)
+            return self._data.predict(self._objective, val, embed, flag)
 
     def fit(self, round_number: int, slots: Tensors | None, lesson: Lesson) -> Fitted:
         """`slots` is the optimiser's state, which is updated. Without it no step is taken."""
@@ -177,8 +177,8 @@ class Learner:
                 if step % per_epoch == 0:
                     announce("on_epoch_start")
                 announce("on_batch_start")
-                share = self._bench.share(self._objective, prepared)
-                noise = int(stream("noise", self._bench.seed, round_number, step))
+                share = self._data.share(self._objective, prepared)
+                noise = int(stream("noise", self._data.seed, round_number, step))
                 state.loss = self._backward(prepared, parameters, lesson, share, noise)
                 announce("on_gradients")
                 if slots is None:
@@ -193,13 +193,13 @@ class Learner:
         seen = seen or 1
         return Fitted(loss / seen, steps, {name: total / seen for name, total in gradients.items()})
 
-    def _backward(self, prepared: Prepared, parameters: Tensors, lesson: Lesson, share: float, noise: int) -> float:
+    def _backward(self, prepared: TrainBatch, parameters: Tensors, lesson: Lesson, share: float, noise: int) -> float:
         def loss(outputs: Tensor, labels: Tensor) -> Tensor:
             mean = self._objective.loss(outputs, labels) / (share or 1)
             return mean if lesson.loss is None else lesson.loss(mean, outputs, labels)
 
         def backward() -> Tensor:
-            return self._bench.backward(prepared, loss, noise)
+            return self._data.backward(prepared, loss, noise)
 
         def step() -> Tensor:
             for parameter in parameters.values():
@@ -214,7 +214,7 @@ class Learner:
             before = Weights.of(self._module)
             self.flops = count_flops(step)
             before.load_into(self._module)
-        with self._bench.site.hardware.training_precision():
+        with self._data.context.hardware.training_precision():
             return float(step())
 
 

@@ -56,8 +56,8 @@ def test_the_packs_a_batch_change_without_repacking_and_every_batch_has_one_shap
 
 
 def test_each_epoch_has_every_graph_once_in_a_new_order_and_is_counted():
-    bench = bench_of(some_graphs(), plan_of("trainer.nodes=16", "trainer.packs=2", "trainer.accumulate=2"))
-    loader = bench.loader()
+    data = bench_of(some_graphs(), plan_of("trainer.nodes=16", "trainer.packs=2", "trainer.accumulate=2"))
+    loader = data.loader()
 
     def epochs(round_number):
         steps = list(loader.batches(round_number, 2 * len(loader)))
@@ -65,21 +65,21 @@ def test_each_epoch_has_every_graph_once_in_a_new_order_and_is_counted():
         return np.concatenate([one.packs.members for step in steps for one in step.inputs]).reshape(2, 24).tolist()
 
     first, second = epochs(1)
-    counts, sizes = bench.site.tally.take(), bench.sizes.sum(axis=0)
+    counts, sizes = data.site.tally.take(), data.sizes.sum(axis=0)
     assert sorted(first) == sorted(second) == list(range(24)) and first != second
     assert epochs(1) == [first, second] and epochs(2)[0] not in (first, second)
     assert [counts["packed_nodes"], counts["packed_edges"], counts["packed_graphs"]] == [*(2 * sizes), 48]
-    assert counts["packed_node_slots"] == 2 * 16 * len(bench.packings["train"])
+    assert counts["packed_node_slots"] == 2 * 16 * len(data.packings["train"])
 
 
 def test_evaluation_sees_each_graph_once_whether_or_not_its_batch_is_kept():
     graphs = some_graphs()
     plan = plan_of("trainer.strategy=pad_to_max", "trainer.packs=5", "eval.chunk_mb=0.001")
-    bench = bench_of(graphs, plan, (0.25, 0.5, 0.25))
-    module = bench.network.module.eval()
+    data = bench_of(graphs, plan, (0.25, 0.5, 0.25))
+    module = data.network.module.eval()
     for _ in range(2):
-        for split, (outputs, labels) in bench.evaluate().items():
-            chosen = [graphs[i] for i in positions(bench, bench.examples[split])]
+        for split, (outputs, labels) in data.evaluate().items():
+            chosen = [graphs[i] for i in positions(data, data.examples[split])]
             assert labels.tolist() == [int(data.y == 1) for data in chosen]
             np.testing.assert_allclose(outputs.detach(), module(chosen).detach(), atol=1e-6)
-    assert [len(kept) for kept in bench._kept.values()] == [1, 0]
+    assert [len(kept) for kept in data._kept.values()] == [1, 0]

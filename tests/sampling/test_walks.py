@@ -167,7 +167,7 @@ def test_a_layers_scales_undo_the_preference_for_shared_neighbours():
 def test_a_layer_counts_a_message_by_its_scale(model):
     """An edge with the scale 2, beside others with 1, weighs as two edges do."""
     (twice,), (once,) = (partitions_of(graph_of(3, of, [0] * len(of)), [0, 0, 0]) for of in ([1, 2, 2], [1, 2]))
-    bench = bench_for(twice, f"model={model}", "model.layers=1", "model.dropout=0")
+    data = bench_for(twice, f"model={model}", "model.layers=1", "model.dropout=0")
     seeds, keys = twice.nodes[NODE].book.find_ids(np.array([0])), graph_of(3, [], []).keys[NODE]
 
     def output(partition, scales=None):
@@ -175,7 +175,7 @@ def test_a_layer_counts_a_message_by_its_scale(model):
         if scales:
             doubled = batch.nodes[NODE].keys[batch.edges[EDGE].sources] == keys[2]
             batch = replace(batch, edges={EDGE: replace(batch.edges[EDGE], scales=np.float32(scales)[doubled * 1])})
-        return bench.network.forward(bench.prepare(batch).inputs, 0)
+        return data.network.forward(data.prepare(batch).inputs, 0)
 
     # A mean over two edges gives each 1/2, and GCN scales two up to three. Attention normalises for itself.
     scales = [1, 2] if model == "gat" else [2 / 3, 4 / 3]
@@ -203,8 +203,8 @@ def test_the_trainers_serve_typed_graphs(settings):
     graph.nodes["user"].columns |= {"y": np.arange(14) % 2, "split": np.ones(14, np.uint8)}
     graph.target = Target(node_type="user", kind="class", names=("a", "b"))
     (partition,) = partitions_of(graph, {name: np.zeros(len(of), int) for name, of in graph.nodes.items()})
-    bench = bench_for(partition, *settings, "trainer.batch_size=3")
-    (prepared,) = bench.loader().batches(1, 1)
-    bench.backward(prepared, torch.nn.functional.cross_entropy, 0)
+    data = bench_for(partition, *settings, "trainer.batch_size=3")
+    (prepared,) = data.loader().batches(1, 1)
+    data.backward(prepared, torch.nn.functional.cross_entropy, 0)
     assert all(len(edges.scales) == len(edges.sources) for edges in prepared.batch.edges.values())
-    assert len(prepared.batch.nodes["item"].keys) and any(one.grad.any() for one in bench.network.module.parameters())
+    assert len(prepared.batch.nodes["item"].keys) and any(one.grad.any() for one in data.network.module.parameters())

@@ -17,7 +17,7 @@ from fedgraph.graph.schema import NODE
 from fedgraph.models.ops.spmm import count_flops
 from fedgraph.training.embeddings import Embeddings
 from fedgraph.training.hardware import Hardware
-from fedgraph.training.interfaces import Site
+from fedgraph.training.interfaces import ClientContext
 from fedgraph.transport.channel import LocalChannel, LocalDesk
 from tests.graphs import partitions_of, random_graph
 
@@ -40,7 +40,7 @@ class Clients:
         settings = FeatureExchange(name="features", timeout=0.2, on_failure="fail")
         peers = Peers(LocalChannel(name, self.desks), owner.gate, settings, tally, stopping)
         hardware = Hardware(device="cpu", threads=1, cache_mb=1)
-        return Site(partition, owner, peers, tally, hardware, self.folder / name / "run-a", False, stopping)
+        return ClientContext(partition, owner, peers, tally, hardware, self.folder / name / "run-a", False, stopping)
 
     def open(self):
         return [Embeddings(site, 7, [NODE], WIDTH, LR) for site in self.sites]

@@ -32,7 +32,7 @@ from fedgraph.graph.small import own_counts
 from fedgraph.settings import parse, require_inert
 from fedgraph.training.hardware import Hardware
 from fedgraph.training.inference import check_embeddings
-from fedgraph.training.interfaces import Origin, Site
+from fedgraph.training.interfaces import ClientContext, ModelOrigin
 from fedgraph.training.loop import make_hook
 from fedgraph.training.prediction import Predictions, Query
 from fedgraph.transport.channel import SERVER, CallError, Channel, Desk
@@ -173,7 +173,7 @@ class Client:
             self.owner.serve(self._membership.partition)
         partition = self._graph(order)
         counts = zip(partition.clients, partition.edges_by_owner().tolist(), strict=True)
-        plan.task.open(plan, self._site(order, plan))
+        plan.task.open(plan, self._context(order, plan))
         nodes, graphs = own_counts(partition)
         description = Description(
             nodes=nodes,
@@ -242,8 +242,8 @@ class Client:
         view, half = plan.task.view(plan, self.partition.schema), plan.compression.features == "half"
         return Peers(self.channel, self.gate, plan.exchange, self.tally, self._stopping, view, half)
 
-    def _site(self, order: Order, plan: Plan) -> Site:
-        return Site(
+    def _context(self, order: Order, plan: Plan) -> ClientContext:
+        return ClientContext(
             self._graph(order),
             self.owner,
             self._peers(plan),
@@ -258,14 +258,14 @@ class Client:
             order.unshown or 0,
         )
 
-    def _origin(self, source: Source) -> Origin:
+    def _origin(self, source: Source) -> ModelOrigin:
         states = (self.earlier.own,) if source.own else self.earlier.readable
         number = (source.own or {}).get(self.name, source.round)
-        return Origin(tuple(run_folder(state, source.run) for state in states), number)
+        return ModelOrigin(tuple(run_folder(state, source.run) for state in states), number)
 
     def _session_for(self, order: Order, plan: Plan) -> Session:
         if self._session is None or self._session.identity != identity_of(order):
-            self._session, site = None, self._site(order, plan)
-            self._hardware.use_threads(len(site.partition.clients))
-            self._session = Session(order, plan, site, self.steward)
+            self._session, context = None, self._context(order, plan)
+            self._hardware.use_threads(len(context.partition.clients))
+            self._session = Session(order, plan, context, self.steward)
         return self._session

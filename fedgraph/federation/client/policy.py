@@ -25,7 +25,7 @@ from fedgraph.federation.messages import Description, Order
 from fedgraph.files import check_format, make_folder, write_file, write_json
 from fedgraph.graph.partition import Partition
 from fedgraph.settings import Settings, parse, suggest
-from fedgraph.training.interfaces import HELD_OUT, Workbench
+from fedgraph.training.interfaces import HELD_OUT, TaskData
 from fedgraph.training.objectives.base import Objective, Sums
 from fedgraph.transport.channel import SERVER, CallError, Fault
 
@@ -194,10 +194,10 @@ class Steward:
     def loss(self, loss: float | None) -> float | None:
         return loss if self._policy.shows_metrics else None
 
-    def weight(self, weight: float, bench: Workbench) -> float:
+    def weight(self, weight: float, data: TaskData) -> float:
         """A share that is weighted by class would give the label counts away, so it is the plain count."""
-        hidden = not self._policy.show_labels and bench.run.task.class_weight is not None
-        return float(len(bench.examples["train"])) if hidden and weight else weight
+        hidden = not self._policy.show_labels and data.run.task.class_weight is not None
+        return float(len(data.examples["train"])) if hidden and weight else weight
 
     def _run_secret(self) -> bytes:
         """Noise that was drawn anew after a restart could be averaged away. A simulated client has one run."""

@@ -24,7 +24,7 @@ from fedgraph.federation.updates.dp import unprotected_buffer
 from fedgraph.federation.updates.secure import Masker
 from fedgraph.graph.array_files import group, grouped
 from fedgraph.settings import require_inert
-from fedgraph.training.interfaces import Site
+from fedgraph.training.interfaces import ClientContext
 from fedgraph.training.loop import Fitted, Learner, Lesson, Proximal
 from fedgraph.training.weights import Arrays, Weights, flatten, to_arrays, to_tensors, trained_parameters, unflatten
 
@@ -53,23 +53,23 @@ class Session:
     gives the same reply, and one that came too late leaves no trace.
     """
 
-    def __init__(self, order: Order, plan: Plan, site: Site, steward: Steward) -> None:
-        self.identity, self.bench = identity_of(order), plan.workbench(site)
-        self._plan, self._site, self._steward, self._name = plan, site, steward, site.partition.name
-        self.objective = plan.task.objective(site.partition.schema, order.label_sums)
-        self.learner, self.module = Learner(self.bench, self.objective), self.bench.network.module
+    def __init__(self, order: Order, plan: Plan, context: ClientContext, steward: Steward) -> None:
+        self.identity, self.data = identity_of(order), plan.task_data(context)
+        self._plan, self._context, self._steward, self._name = plan, context, steward, context.partition.name
+        self.objective = plan.task.objective(context.partition.schema, order.label_sums)
+        self.learner, self.module = Learner(self.data, self.objective), self.data.network.module
         self.blank, self._method = Weights.of(self.module), method_of(order)
         self._local = local_names(self._method, self.module)
         self._shared = self.blank.without(self._local)
-        self._states = ByRound(site.folder, STATE, site.durable)
+        self._states = ByRound(context.folder, STATE, context.durable)
         personal = is_personal(self._method, self._local)
-        self._own_models = ByRound(site.folder, OWN_MODEL, site.durable) if personal else None
+        self._own_models = ByRound(context.folder, OWN_MODEL, context.durable) if personal else None
         self._held: tuple[int, Arrays] = (-1, {})  # the parameters of the latest message, and its round
 
     def begin(self, order: Order) -> None:
-        if self._site.peers is not None:
-            self._site.peers.begin_round(order.round, order.absent)
-        self.bench.begin(order.delivery.round + 1 if order.delivery else order.round, order.best_round)
+        if self._context.peers is not None:
+            self._context.peers.begin_round(order.round, order.absent)
+        self.data.begin(order.delivery.round + 1 if order.delivery else order.round, order.best_round)
 
     def check(self, weights: Weights, like: Weights) -> Weights:
         """`weights`, in the model's order."""
@@ -78,7 +78,7 @@ class Session:
         return like.updated(weights.arrays)
 
     def work(self, message: Message, order: Order, masker: Masker) -> Records:
-        training, content, tally = message.metadata.message_type == messages.TRAIN, message.content, self._site.tally
+        training, content, tally = message.metadata.message_type == messages.TRAIN, message.content, self._context.tally
         if training and self._plan.privacy.secure_aggregation:
             masker.require(message, order)
         sent = self._receive(content, order)
@@ -95,7 +95,7 @@ class Session:
         if training:
             began = time.perf_counter()
             update, payload, fitted, kept = self._train(weights, state, content, order)
-            weight = self._steward.weight(self.learner.weight, self.bench)
+            weight = self._steward.weight(self.learner.weight, self.data)
             base = None if content[messages.CONFIG].get(messages.WANTS_GRADIENT) else sent
             self._check_protected(update, sent, payload)
             if self._plan.privacy.secure_aggregation:
@@ -132,7 +132,7 @@ class Session:
         weights.load_into(self.module)
         if self._method is not None and self._method._overrides("personalise"):
             self._call(self._method.personalise, state, content, order)
-            self.bench.begin(order.round, order.best_round)  # what it gathered in training there is not the round's
+            self.data.begin(order.round, order.best_round)  # what it gathered in training there is not the round's
         if self._own_models is not None:
             self._own_models.save(order.round - 1, state_of(self.module, Weights.of(self.module)), order.best_round)
         shown = self._steward.evaluation(self.learner.evaluate(), self.objective)
@@ -155,21 +155,21 @@ class Session:
             config, payload = cast(ConfigRecord, content[messages.CONFIG]), {}
             hooks = [Proximal(float(config[messages.PROXIMAL_MU]))] if messages.PROXIMAL_MU in config else []  # type: ignore[arg-type]
             stepping = not config.get(messages.WANTS_GRADIENT)
-            slots = to_tensors(group(state, "optimizer"), self.bench.device)
+            slots = to_tensors(group(state, "optimizer"), self.data.device)
             fitted = [self.learner.fit(order.round, slots if stepping else None, Lesson(hooks=hooks))]
             parameters = trained_parameters(self.module) if stepping else fitted[0].gradient
             trained = Weights(to_arrays(parameters), Weights.of(self.module).buffers if weights.buffers else {})
             kept = {"optimizer": to_arrays(slots)}
-        self.bench.end_training()
+        self.data.end_training()
         return trained.without(self._local), payload, fitted, grouped(kept)
 
     def _call(
         self, part: Callable[[ClientRound], None], state: Arrays, content: RecordDict, order: Order
     ) -> ClientRound:
-        device, parameters = self.bench.device, trained_parameters(self.module)
+        device, parameters = self.data.device, trained_parameters(self.module)
         received = payloads.unpack(messages.read_optional(content, messages.PAYLOAD), device)
         client = ClientRound(
-            self.bench, self.learner, order.round, payloads.unpack(group(state, "method"), device), received
+            self.data, self.learner, order.round, payloads.unpack(group(state, "method"), device), received
         )
         client._optimizers = payloads.unpack(group(state, "optimizers"), device)
         try:
@@ -197,7 +197,7 @@ class Session:
     def _account(self, fitted: list[Fitted], weight: float, order: Order) -> dict[str, Any]:
         """The loss is that of the first spell."""
         steps, loss = sum(one.steps for one in fitted), fitted[0].loss if fitted else math.nan
-        if self._site.durable:
+        if self._context.durable:
             log.info("Round %d: %s trained for %d steps.", order.round, self._name, steps)
         shown = self._steward.loss(loss if math.isfinite(loss) else None)
         return {"weight": weight, "loss": shown, "steps": steps, "flops": self.learner.flops or 0}

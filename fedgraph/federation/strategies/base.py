@@ -15,7 +15,7 @@ from fedgraph.errors import InputError
 from fedgraph.federation.strategies.payloads import Tree
 from fedgraph.registry import Component, Registry
 from fedgraph.settings import Share, suggest
-from fedgraph.training.interfaces import Workbench
+from fedgraph.training.interfaces import TaskData
 from fedgraph.training.loop import Fitted, Hook, Learner, Lesson
 from fedgraph.training.optimizers import Optimizer, Tensors
 from fedgraph.training.weights import Arrays, mean_of, named_tensors
@@ -69,12 +69,12 @@ strategies: Registry[Strategy] = Registry("strategy", "fedgraph.federation.strat
 class ClientRound:
     """A client in one round. `state` is kept from round to round. `received` and `reply` are the payloads."""
 
-    def __init__(self, bench: Workbench, learner: Learner, number: int, state: Tree, received: Tree) -> None:
-        self.name, self.round, self.seed = bench.partition.name, number, bench.seed
-        self.schema, self.lr, self.model = bench.partition.schema, bench.run.optimizer.lr, bench.network.module
+    def __init__(self, data: TaskData, learner: Learner, number: int, state: Tree, received: Tree) -> None:
+        self.name, self.round, self.seed = data.partition.name, number, data.seed
+        self.schema, self.lr, self.model = data.partition.schema, data.run.optimizer.lr, data.network.module
         self.state, self.received = state, received
         self.reply: Tree = {}
-        self._bench, self._learner = bench, learner
+        self._data, self._learner = data, learner
         self._optimizers: dict[str, Tensors] = {}
         self._fitted: list[Fitted] = []
 
@@ -93,7 +93,7 @@ class ClientRound:
 
     def standalone(self) -> nn.Module:
         """A copy of the model as `load_model` would give it, to call on any graph."""
-        module = self._bench.run.standalone(self.schema)
+        module = self._data.run.standalone(self.schema)
         module.load_state_dict(self.model.state_dict())
         return module.eval()
 

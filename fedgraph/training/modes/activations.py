@@ -19,32 +19,41 @@ from fedgraph.models.encoded import EncodedModule, EncodedNetwork
 from fedgraph.models.heads import PairNetwork, Pairs
 from fedgraph.models.ops.spmm import is_counting, tensor
 from fedgraph.models.ops.torch_modes import seeded
-from fedgraph.training.interfaces import HELD_OUT, Loss, Mode, Outcome, Prepared, Site, Workbench, label_rows
+from fedgraph.training.interfaces import (
+    HELD_OUT,
+    ClientContext,
+    EvalOutput,
+    Loss,
+    Mode,
+    TaskData,
+    TrainBatch,
+    label_rows,
+)
 from fedgraph.training.modes.distributed_forward import Stepping, read_types
 from fedgraph.training.modes.halo_exchange import Crossing
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.prediction import Predictions, owner_names
-from fedgraph.training.tasks.edge import EdgeBench
-from fedgraph.training.tasks.node import NodeBench
-from fedgraph.training.tasks.pairs import Scored
-from fedgraph.training.tasks.sampled import SampledBench
+from fedgraph.training.tasks.edge import EdgeData
+from fedgraph.training.tasks.node import NodeData
+from fedgraph.training.tasks.pairs import PairScores
+from fedgraph.training.tasks.sampled import SampledData
 
 if TYPE_CHECKING:
-    from fedgraph.training.interfaces import Learning, Loader
+    from fedgraph.training.interfaces import BatchLoader, Learning
 
 
 class _WholeGraph:
-    def __init__(self, prepared: Prepared) -> None:
+    def __init__(self, prepared: TrainBatch) -> None:
         self._prepared = prepared
 
     def __len__(self) -> int:
         return 1
 
-    def batches(self, round_number: int, steps: int) -> Generator[Prepared, None, None]:
+    def batches(self, round_number: int, steps: int) -> Generator[TrainBatch, None, None]:
         yield from [self._prepared] * steps
 
 
-class _InStep(SampledBench):
+class _InStep(SampledData):
     """A client's gradient is its nodes' part in the loss of all clients, so even one without labels has one.
 
     Each is scaled so that their plain mean is the gradient of the pooled mean loss.
@@ -55,7 +64,7 @@ class _InStep(SampledBench):
         assert isinstance(run.exchange, ActivationExchange) and isinstance(run.model, LayeredModel)
         self.network = network
         network.module.to(self.device)
-        self.crossing = Crossing(self.site, visible, run.exchange.timeout)
+        self.crossing = Crossing(self.context, visible, run.exchange.timeout)
         encoder = network.module if isinstance(network, EncodedNetwork) else None
         self.stepping = Stepping(visible, self.crossing, self.encoder, encoder, run.model.dropout, self.device)
         self._passes = 0
@@ -64,15 +73,15 @@ class _InStep(SampledBench):
         """One pass, with a row for each example. The second tensor is what the last layer read, if asked for."""
         raise NotImplementedError
 
-    def loader(self) -> "Loader":
+    def loader(self) -> "BatchLoader":
         examples = self.examples["train"]
-        return _WholeGraph(Prepared(None, examples, tensor(self.labels[examples], self.device)))
+        return _WholeGraph(TrainBatch(None, examples, tensor(self.labels[examples], self.device)))
 
     def weight(self, objective: Objective) -> float:
         return 1.0
 
-    def share(self, objective: Objective, prepared: Prepared) -> float:
-        rows, each = label_rows(self.target, self.site.label_sums), torch.arange(len(self.target.names))
+    def share(self, objective: Objective, prepared: TrainBatch) -> float:
+        rows, each = label_rows(self.target, self.context.label_sums), torch.arange(len(self.target.names))
         total = rows[0].sum()
         if self.target.kind == "class":
             total = rows[0] @ [objective.weight(one) for one in each.unsqueeze(1)]
@@ -80,14 +89,14 @@ class _InStep(SampledBench):
             positives = torch.where(each.unsqueeze(1) == each, 1.0, torch.nan).unsqueeze(1)
             total = rows[0] @ [objective.weight(one) for one in positives] + (rows[1] - rows[0]).sum()
         # Labels that their owner does not show count 1 each.
-        total += self.site.unshown * (1 if self.target.kind == "class" else len(self.target.names))
+        total += self.context.unshown * (1 if self.target.kind == "class" else len(self.target.names))
         return float(total or 1) / len(self.partition.clients)
 
     def begin(self, round_number: int, best_round: int) -> None:
         self._passes = 0
         self.crossing.begin(round_number)
 
-    def backward(self, prepared: Prepared, loss: Loss, noise: int) -> Tensor:
+    def backward(self, prepared: TrainBatch, loss: Loss, noise: int) -> Tensor:
         self._passes += not is_counting()
         self.crossing.start(f"train-{self._passes}")
         outputs, _ = self.outputs(prepared.inputs, noise)
@@ -95,23 +104,23 @@ class _InStep(SampledBench):
         self.crossing.backward(value)
         return value.detach()
 
-    def evaluate(self) -> dict[str, Outcome]:
+    def evaluate(self) -> dict[str, EvalOutput]:
         self.crossing.start("evaluate")
         parts = [self.examples[split] for split in HELD_OUT]
         outputs = self.outputs(np.concatenate(parts), 0)[0].float().cpu().split([len(rows) for rows in parts])
         return {
-            split: Outcome(found, torch.from_numpy(self.labels[rows]))
+            split: EvalOutput(found, torch.from_numpy(self.labels[rows]))
             for split, rows, found in zip(HELD_OUT, parts, outputs, strict=True)
             if len(rows)
         }
 
-    def scored(self, examples: np.ndarray, embed: bool) -> Scored:
+    def scored(self, examples: np.ndarray, embed: bool) -> PairScores:
         self.crossing.start("predict")
         outputs, hidden = self.outputs(examples, 0, embed)
-        return Scored(outputs.float().cpu(), None if hidden is None else hidden.float().cpu().numpy(), None)
+        return PairScores(outputs.float().cpu(), None if hidden is None else hidden.float().cpu().numpy(), None)
 
 
-class _Nodes(_InStep, NodeBench):
+class _Nodes(_InStep, NodeData):
     def outputs(self, examples: np.ndarray, noise: int, embed: bool = False) -> tuple[Tensor, Tensor | None]:
         computed, places = self.stepping.run(noise), tensor(examples, self.device)
         hidden = computed.hidden[self.node_type][places] if embed else None
@@ -127,7 +136,7 @@ class _Nodes(_InStep, NodeBench):
         )
 
 
-class _Edges(_InStep, EdgeBench):
+class _Edges(_InStep, EdgeData):
     """The last rows cross all cut edges of the relation, with a label or without."""
 
     def join(self, network: Network) -> None:
@@ -192,15 +201,15 @@ class Activations(Mode):
         encoded = _encoded_schema(run, schema)
         return _behind_encoder(run, schema, super().network(run, encoded), super().standalone(run, encoded))
 
-    def workbench(self, run: "Learning", site: Site, network: Network) -> Workbench:
+    def task_data(self, run: "Learning", context: ClientContext, network: Network) -> TaskData:
         inner = network.inner if isinstance(network, EncodedNetwork) else network
-        bench = (_Edges if isinstance(inner, PairNetwork) else _Nodes)(run, site, inner)
-        if bench.timing:
+        data = (_Edges if isinstance(inner, PairNetwork) else _Nodes)(run, context, inner)
+        if data.timing:
             raise InputError(
                 "exchange=activations gives all examples one graph. Use task.window, not trainer.temporal."
             )
-        bench.join(network)
-        return bench
+        data.join(network)
+        return data
 
 
 MODE = Activations()

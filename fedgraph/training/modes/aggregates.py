@@ -18,8 +18,8 @@ from fedgraph.graph.schema import FEATURES, UNRESOLVED, Schema
 from fedgraph.models.base import Network
 from fedgraph.models.conv.stack import Block, LayeredModel, LayeredNetwork
 from fedgraph.models.ops.linear import Dropout, Input, head, project
-from fedgraph.training.interfaces import Mode, Site, Workbench
-from fedgraph.training.tasks.node import NodeBench
+from fedgraph.training.interfaces import ClientContext, Mode, TaskData
+from fedgraph.training.tasks.node import NodeData
 
 if TYPE_CHECKING:
     from fedgraph.training.interfaces import Learning
@@ -66,22 +66,22 @@ def first_layer_inputs(partition: Partition, received: Iterable[Received], terms
     return SparseRows(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), matrix.data, matrix.shape[1])
 
 
-class _Bench(NodeBench):
+class _Bench(NodeData):
     """The sums are asked for once, so a peer that is skipped then is missing from every round, and counted in each."""
 
     _skipped: list[Received] | None = None
 
     def begin(self, round_number: int, best_round: int) -> None:
         super().begin(round_number, best_round)
-        assert self.site.peers is not None
+        assert self.context.peers is not None
         if self._skipped is None:
             self._skipped = self._take_sums()
         for part in self._skipped:
-            self.site.peers.skipped(part.peer, len(part.rows))
+            self.context.peers.skipped(part.peer, len(part.rows))
 
     def _take_sums(self) -> list[Received]:
         """Put the first layer's inputs in place of the features, and return what was skipped."""
-        exchange, peers, local = self.run.exchange, self.site.peers, self.asker.partition
+        exchange, peers, local = self.run.exchange, self.context.peers, self.asker.partition
         assert isinstance(exchange, AggregateExchange) and peers is not None
         terms, nodes, skipped = exchange.terms(self.run.model.name), local.nodes[self.node_type], []
 
@@ -120,8 +120,8 @@ class _Aggregates(Mode):
         assert isinstance(model, LayeredModel)
         return LayeredNetwork([first, *convs[1:]], model.dropout, whole.columns, whole.hidden)
 
-    def workbench(self, run: "Learning", site: Site, network: Network) -> Workbench:
-        return _Bench(run, site, network)
+    def task_data(self, run: "Learning", context: ClientContext, network: Network) -> TaskData:
+        return _Bench(run, context, network)
 
 
 MODE = _Aggregates()

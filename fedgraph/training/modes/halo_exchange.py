@@ -15,7 +15,7 @@ from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import FEATURES, EdgeType
 from fedgraph.kernels.segments import filter_offsets, offsets, segment_ids
 from fedgraph.models.ops.spmm import Pattern, is_counting, product, tensor
-from fedgraph.training.interfaces import Site
+from fedgraph.training.interfaces import ClientContext
 
 
 class _Leg(NamedTuple):
@@ -50,24 +50,24 @@ class _Swap(torch.autograd.Function):
 class Crossing:
     """All clients make the same calls in the same order. `partition` is in the run's view."""
 
-    def __init__(self, site: Site, partition: Partition, timeout: float) -> None:
-        assert site.peers is not None
-        self._site, self._partition, self._timeout, self._device = (
-            site,
+    def __init__(self, context: ClientContext, partition: Partition, timeout: float) -> None:
+        assert context.peers is not None
+        self._context, self._partition, self._timeout, self._device = (
+            context,
             partition,
             timeout,
-            site.hardware.torch_device(),
+            context.hardware.torch_device(),
         )
-        self._peers, self._post = site.peers, Post(site.peers, site.owner.attached, keep=site.durable)
+        self._peers, self._post = context.peers, Post(context.peers, context.owner.attached, keep=context.durable)
         self._border: Border | None = None
         self._routes: dict[object, _Route] = {}
         self._round, self._pass, self._swaps, self._link = 0, "", 0, torch.zeros(())
 
     def begin(self, round_number: int) -> None:
-        self._round, run = round_number, self._site.folder.name
+        self._round, run = round_number, self._context.folder.name
         self._post.mailbox.tidy(run, round_number)
         if self._border is None:
-            border = Border.ask(self._partition, self._site.owner, self._peers)
+            border = Border.ask(self._partition, self._context.owner, self._peers)
             self._post.catch_up(RESEND, run, round_number, border.peers)
             self._border = border
 
@@ -110,11 +110,11 @@ class Crossing:
         letters: dict[str, dict[str, np.ndarray]] = {}
         for i, ((out, _), x) in enumerate(zip(legs, rows, strict=True)):
             for peer, node_type, told in out.told:
-                self._site.owner.gate.disclose_rows(kind, peer, node_type, told, [FEATURES] * (kind == ACTIVATIONS))
+                self._context.owner.gate.disclose_rows(kind, peer, node_type, told, [FEATURES] * (kind == ACTIVATIONS))
             for peer, part in zip(out.sizes, x.detach().float().cpu().split([*out.sizes.values(), 0]), strict=False):
-                letters.setdefault(peer, {})[str(i)] = part.numpy().copy() if self._site.durable else part.numpy()
+                letters.setdefault(peer, {})[str(i)] = part.numpy().copy() if self._context.durable else part.numpy()
         self._swaps += 1
-        tag = Tag(self._site.folder.name, self._round, f"{self._pass}/{self._swaps}")
+        tag = Tag(self._context.folder.name, self._round, f"{self._pass}/{self._swaps}")
         senders = list(dict.fromkeys(peer for _, back in legs for peer in back.sizes))
         try:
             heard = self._post.swap(kind, tag, letters, senders, self._timeout)

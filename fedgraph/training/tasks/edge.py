@@ -18,10 +18,10 @@ from fedgraph.kernels.hashing import combine
 from fedgraph.models.base import Network
 from fedgraph.models.conv.hetero_inputs import dense
 from fedgraph.models.heads import LabelHead
-from fedgraph.training.interfaces import Site, Workbench, tasks
+from fedgraph.training.interfaces import ClientContext, TaskData, tasks
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.prediction import Predictions, owner_names
-from fedgraph.training.tasks.pairs import Candidates, PairBench, PairTask, Scored, Scoring, StoredEdges
+from fedgraph.training.tasks.pairs import Candidates, PairData, PairScorer, PairScores, PairTask, StoredEdges
 
 if TYPE_CHECKING:
     from fedgraph.training.interfaces import Learning
@@ -65,13 +65,13 @@ class EdgeTask(PairTask):
         inside = stored.joined(lambda name: view.in_window(partition, name))
         return np.flatnonzero(chosen & inside & labelled(edge_labels(stored)))
 
-    def workbench(self, run: "Learning", site: Site, network: Network) -> Workbench:
-        return EdgeBench(run, site, network)
+    def task_data(self, run: "Learning", context: ClientContext, network: Network) -> TaskData:
+        return EdgeData(run, context, network)
 
 
-class EdgeBench(PairBench):
-    def __init__(self, run: "Learning", site: Site, network: Network) -> None:
-        super().__init__(run, site, network)
+class EdgeData(PairData):
+    def __init__(self, run: "Learning", context: ClientContext, network: Network) -> None:
+        super().__init__(run, context, network)
         self.features = self.stored.column(FEATURES)
 
     def candidates(self, examples: np.ndarray, step: object) -> Candidates:
@@ -92,10 +92,14 @@ class EdgeBench(PairBench):
     def predict(self, objective: Objective, val: dict[str, Any], embed: bool, flag: bool) -> Predictions:
         chosen = self.predicted()
         if not len(chosen):
-            return self.described(chosen, Scored(torch.empty(0, len(self.target.names)), None, None), objective, val)
-        return self.described(chosen, Scoring(self, self.candidates(chosen, None)).run(embed, flag), objective, val)
+            return self.described(
+                chosen, PairScores(torch.empty(0, len(self.target.names)), None, None), objective, val
+            )
+        return self.described(chosen, PairScorer(self, self.candidates(chosen, None)).run(embed, flag), objective, val)
 
-    def described(self, chosen: np.ndarray, scored: Scored, objective: Objective, val: dict[str, Any]) -> Predictions:
+    def described(
+        self, chosen: np.ndarray, scored: PairScores, objective: Objective, val: dict[str, Any]
+    ) -> Predictions:
         partition, stored = self.partition, self.stored
         rows = stored.joined(lambda name: partition.edges[name].rows[: partition.own_edges(name)])[chosen]
         ids = take(given, chosen) if isinstance(given := stored.column(EDGE_ID), Text) else rows

@@ -21,7 +21,7 @@ from fedgraph.models.graph_level.inputs import Inputs, Stock
 from fedgraph.models.graph_level.module import GraphNetwork
 from fedgraph.models.ops.spmm import tensor
 from fedgraph.sampling.packing import Budget, Packing, Packs
-from fedgraph.training.interfaces import HELD_OUT, Loss, Outcome, Prepared, Site, Task, Workbench, tasks
+from fedgraph.training.interfaces import HELD_OUT, ClientContext, EvalOutput, Loss, Task, TaskData, TrainBatch, tasks
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.prediction import Predictions, owner_names
 from fedgraph.training.trainers.packed import Packed
@@ -74,20 +74,20 @@ class GraphTask(Task):
     def standalone(self, run: "Learning", schema: Schema) -> nn.Module:
         return self.network(run, schema).module
 
-    def workbench(self, run: "Learning", site: Site, network: Network) -> Workbench:
-        return GraphBench(run, site, network)
+    def task_data(self, run: "Learning", context: ClientContext, network: Network) -> TaskData:
+        return GraphData(run, context, network)
 
 
-class GraphBench(Workbench):
+class GraphData(TaskData):
     """Each split is packed once. Every batch has `packs` packs of one `budget`."""
 
     network: GraphNetwork
 
-    def __init__(self, run: "Learning", site: Site, network: Network) -> None:
-        super().__init__(run, site, network)
+    def __init__(self, run: "Learning", context: ClientContext, network: Network) -> None:
+        super().__init__(run, context, network)
         assert isinstance(run.trainer, Packed)
-        self.trainer, self.heads = run.trainer, site.partition.nodes[GRAPH]
-        self.stock = Stock(small_graphs(site.partition), self.heads.book.keys, run.model)
+        self.trainer, self.heads = run.trainer, context.partition.nodes[GRAPH]
+        self.stock = Stock(small_graphs(context.partition), self.heads.book.keys, run.model)
         self.sizes = self.stock.graphs.sizes
         parts = [rows[shuffled(self.stock.keys[rows], stream("packing", run.seed))] for rows in self.examples.values()]
         self.budget, packings = self.trainer.pack(self.sizes, parts)
@@ -99,17 +99,17 @@ class GraphBench(Workbench):
     def _inputs(self, batch: Packing, budget: Budget, packs: int) -> Inputs:
         return self.stock.inputs(Packs.of(self.stock.graphs, batch, budget, packs), self.device)
 
-    def prepare(self, batches: list[Packing]) -> Prepared:
+    def prepare(self, batches: list[Packing]) -> TrainBatch:
         labels = self.labels[np.concatenate([batch.members for batch in batches])]
         inputs = [self._inputs(batch, self.budget, self.packs) for batch in batches]
-        return Prepared(None, inputs, tensor(labels, self.device))
+        return TrainBatch(None, inputs, tensor(labels, self.device))
 
-    def share(self, objective: Objective, prepared: Prepared) -> float:
+    def share(self, objective: Objective, prepared: TrainBatch) -> float:
         """That of a mean step, or a large graph would count for more, since its batch holds fewer others."""
         self._share = self._share or self.weight(objective) / len(self.loader())
         return self._share
 
-    def backward(self, prepared: Prepared, loss: Loss, noise: int) -> Tensor:
+    def backward(self, prepared: TrainBatch, loss: Loss, noise: int) -> Tensor:
         """One batch at a time, so that only one's activations are held. Auxiliary losses are means over the step."""
         batches, model = prepared.inputs, self.run.model
         counts, total = [len(inputs.packs.members) for inputs in batches], torch.zeros((), device=self.device)
@@ -145,9 +145,9 @@ class GraphBench(Workbench):
         order = np.argsort(rows := np.concatenate(members))
         return rows[order], torch.cat(outputs).float().cpu()[order], torch.cat(pooled).float().cpu()[order]
 
-    def evaluate(self) -> dict[str, Outcome]:
+    def evaluate(self) -> dict[str, EvalOutput]:
         found = {split: self._run(self._held_out(split)) for split in HELD_OUT if len(self.examples[split])}
-        return {split: Outcome(one[1], torch.from_numpy(self.labels[one[0]])) for split, one in found.items()}
+        return {split: EvalOutput(one[1], torch.from_numpy(self.labels[one[0]])) for split, one in found.items()}
 
     def predict(self, objective: Objective, val: dict[str, Any], embed: bool, flag: bool) -> Predictions:
         """An input that could not be read keeps its row, with empty cells."""

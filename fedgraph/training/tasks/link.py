@@ -17,13 +17,13 @@ from fedgraph.models.base import Network
 from fedgraph.models.heads import LabelHead, LinkHead
 from fedgraph.sampling.links import negatives
 from fedgraph.settings import Count, suggest
-from fedgraph.training.interfaces import Site, Workbench, tasks
+from fedgraph.training.interfaces import ClientContext, TaskData, tasks
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.objectives.links import Links
 from fedgraph.training.prediction import Predictions
 from fedgraph.training.tasks.edge import edge_labels
 from fedgraph.training.tasks.link_prediction import predict_links
-from fedgraph.training.tasks.pairs import Candidates, PairBench, PairTask, StoredEdges
+from fedgraph.training.tasks.pairs import Candidates, PairData, PairTask, StoredEdges
 
 if TYPE_CHECKING:
     from fedgraph.training.interfaces import Learning
@@ -139,17 +139,17 @@ class LinkTask(PairTask):
         usual = tuple(k for k in _HITS if k <= (self.ranked or _RANKED))
         return Links(self.negatives == "triplet", usual if self.hits is None else tuple(dict.fromkeys(self.hits)))
 
-    def workbench(self, run: "Learning", site: Site, network: Network) -> Workbench:
-        return LinkBench(run, site, network)
+    def task_data(self, run: "Learning", context: ClientContext, network: Network) -> TaskData:
+        return LinkData(run, context, network)
 
 
-class LinkBench(PairBench):
+class LinkData(PairData):
     hides = True
 
-    def __init__(self, run: "Learning", site: Site, network: Network) -> None:
-        super().__init__(run, site, network)
+    def __init__(self, run: "Learning", context: ClientContext, network: Network) -> None:
+        super().__init__(run, context, network)
         assert isinstance(run.task, LinkTask)
-        self._task, self.repeatable = run.task, run.task.is_labelled(site.partition.schema)
+        self._task, self.repeatable = run.task, run.task.is_labelled(context.partition.schema)
         self._far = "targets" if self.stored.mirrored else "sources"
         if self.times is not None:
             self.times = np.nextafter(self.times, -np.inf)  # so a link never sees itself

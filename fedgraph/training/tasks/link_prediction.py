@@ -25,7 +25,7 @@ from fedgraph.sampling.links import all_nodes
 from fedgraph.training.inference import Encoded, Encoding
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.prediction import Predictions, owner_names
-from fedgraph.training.tasks.pairs import Candidates, Scored, Scoring
+from fedgraph.training.tasks.pairs import Candidates, PairScorer, PairScores
 
 log = logging.getLogger(__name__)
 
@@ -78,33 +78,31 @@ def _everyone(asker: Asker, node_type: str) -> NodeRefs:
 
 
 if TYPE_CHECKING:
-    from fedgraph.training.tasks.pairs import PairBench
+    from fedgraph.training.tasks.pairs import PairData
 
 
 _TOP = 10
 _SCORES_AT_ONCE = 1 << 23
 
 
-def predict_links(
-    bench: "PairBench", objective: Objective, val: dict[str, Any], embed: bool, flag: bool
-) -> Predictions:
-    site, run = bench.site, bench.run
-    view = replace(run.task.view(run, site.partition.schema), hidden=None)
-    visible, peers = run.exchange.visible(view.of(site.partition)), site.peers and site.peers.viewing(view)
-    asker = Asker(visible, peers, bench.network.columns, int(site.hardware.cache_mb * 2**20))
-    if site.query.pairs is not None:
-        return _score_pairs(bench, asker, site.query.pairs, objective, val, embed, flag)
-    if isinstance(bench.network.head, LinkHead):
-        return _list_top(bench, asker, site.query.top or _TOP, objective, embed, flag)
-    if site.query.top is not None:
+def predict_links(data: "PairData", objective: Objective, val: dict[str, Any], embed: bool, flag: bool) -> Predictions:
+    context, run = data.context, data.run
+    view = replace(run.task.view(run, context.partition.schema), hidden=None)
+    visible, peers = run.exchange.visible(view.of(context.partition)), context.peers and context.peers.viewing(view)
+    asker = Asker(visible, peers, data.network.columns, int(context.hardware.cache_mb * 2**20))
+    if context.query.pairs is not None:
+        return _score_pairs(data, asker, context.query.pairs, objective, val, embed, flag)
+    if isinstance(data.network.head, LinkHead):
+        return _list_top(data, asker, context.query.top or _TOP, objective, embed, flag)
+    if context.query.top is not None:
         raise InputError("top= ranks links by whether they exist, and this model learned their labels. Give pairs=.")
-    rows = np.flatnonzero(bench.stored.is_primary())
-    rows = rows if site.peers else rows[~bench.stored.is_cut()[rows]]
-    relation, nodes = bench.relation, bench.partition.nodes
-    sources, targets = bench.sources[rows], bench.targets[rows]
-    times = None if bench.times is None else bench.times[rows]
-    pairs = Candidates(bench.refs(relation.source, sources), bench.refs(relation.target, targets), times, None)
-    scored = _scored(bench, asker, pairs, embed, flag)
+    rows = np.flatnonzero(data.stored.is_primary())
+    rows = rows if context.peers else rows[~data.stored.is_cut()[rows]]
+    relation, nodes = data.relation, data.partition.nodes
+    sources, targets = data.sources[rows], data.targets[rows]
+    times = None if data.times is None else data.times[rows]
+    pairs = Candidates(data.refs(relation.source, sources), data.refs(relation.target, targets), times, None)
+    scored = _scored(data, asker, pairs, embed, flag)
     ends = {
         "source": take(nodes[relation.source].book.ids, sources),
         "target": take(nodes[relation.target].book.ids, targets),
@@ -113,14 +111,14 @@ def predict_links(
     return Predictions(None, [], np.arange(len(rows)), columns, scored.embeddings, scored.incomplete)
 
 
-def _scored(bench: "PairBench", asker: Asker, pairs: Candidates, embed: bool, flag: bool) -> Scored:
+def _scored(data: "PairData", asker: Asker, pairs: Candidates, embed: bool, flag: bool) -> PairScores:
     if not len(pairs):
-        return Scored(torch.empty(0, len(bench.target.names)), None, None)
-    return Scoring(bench, pairs, asker).run(embed, flag)
+        return PairScores(torch.empty(0, len(data.target.names)), None, None)
+    return PairScorer(data, pairs, asker).run(embed, flag)
 
 
 def _score_pairs(
-    bench: "PairBench",
+    data: "PairData",
     asker: Asker,
     pairs: PairList,
     objective: Objective,
@@ -132,9 +130,9 @@ def _score_pairs(
 
     Where all clients write one file, a pair is its source's owner's, and those unknown go with the first that is not.
     """
-    together, index = bench.site.query.together, bench.partition.index
-    sources = find_nodes(asker, together, bench.relation.source, pairs.sources, pairs.source_owners, "source")
-    targets = find_nodes(asker, together, bench.relation.target, pairs.targets, pairs.target_owners, "target")
+    together, index = data.context.query.together, data.partition.index
+    sources = find_nodes(asker, together, data.relation.source, pairs.sources, pairs.source_owners, "source")
+    targets = find_nodes(asker, together, data.relation.target, pairs.targets, pairs.target_owners, "target")
     known = (sources.owners >= 0) & (targets.owners >= 0)
     if not known.any():
         raise InputError(f"No pair in {pairs.path} has two ends that are nodes of the graph. Check its columns.")
@@ -143,12 +141,12 @@ def _score_pairs(
     known = known[rows]
     if unknown := np.count_nonzero(~known):
         log.warning("%d pairs in %s name an unknown node, and get no score.", unknown, pairs.path)
-    if pairs.times is not None and not bench.timing and 0 in rows[:1]:
+    if pairs.times is not None and not data.timing and 0 in rows[:1]:
         log.warning("This model was trained without times, so those in %s are not used.", pairs.path)
     times = np.full(len(writers), np.inf) if pairs.times is None else pairs.times
     times, at = np.where(np.isfinite(times), np.nextafter(times, -np.inf), np.inf), rows[known]
     near, far = (NodeRefs(end.keys[at, None], end.owners[at, None]) for end in (sources, targets))
-    scored = _scored(bench, asker, Candidates(near, far, times[at] if bench.timing else None, None), embed, flag)
+    scored = _scored(data, asker, Candidates(near, far, times[at] if data.timing else None, None), embed, flag)
 
     def spread(values: Any) -> Any:
         values = np.asarray(values, None if isinstance(values, np.ndarray) else object)
@@ -163,26 +161,26 @@ def _score_pairs(
     return Predictions(None, [], rows, columns, embeddings, marks)
 
 
-def _encode(bench: "PairBench", asker: Asker, node_type: str, book: Book, rows: np.ndarray, flag: bool) -> Encoded:
-    seeds = Seeds(book.keys[rows], book.owners[rows], np.full(len(rows), np.inf) if bench.timing else None)
-    return Encoding(bench, node_type, seeds, asker).run(flag=flag)
+def _encode(data: "PairData", asker: Asker, node_type: str, book: Book, rows: np.ndarray, flag: bool) -> Encoded:
+    seeds = Seeds(book.keys[rows], book.owners[rows], np.full(len(rows), np.inf) if data.timing else None)
+    return Encoding(data, node_type, seeds, asker).run(flag=flag)
 
 
-def _list_top(bench: "PairBench", asker: Asker, top: int, objective: Objective, embed: bool, flag: bool) -> Predictions:
+def _list_top(data: "PairData", asker: Asker, top: int, objective: Objective, embed: bool, flag: bool) -> Predictions:
     """Targets are the nodes that this client can name and reach. Links that exist are left out."""
-    relation, head, partition = bench.relation, bench.network.head, bench.partition
-    near, together = partition.nodes[relation.source], bench.site.query.together
+    relation, head, partition = data.relation, data.network.head, data.partition
+    near, together = partition.nodes[relation.source], data.context.query.together
     ours_named, far = (known_nodes(partition, together, name) for name in (relation.source, relation.target))
-    anchors, known = np.argsort(near.rows), len(far) if bench.site.peers else partition.nodes[relation.target].own
+    anchors, known = np.argsort(near.rows), len(far) if data.context.peers else partition.nodes[relation.target].own
     if not len(anchors) or not known:
         return Predictions(None, [], anchors[:0], {"source": [], "target": []}, None, None)
     assert isinstance(head, LinkHead)
-    sources = _encode(bench, asker, relation.source, near.book, anchors, flag)
-    targets = _encode(bench, asker, relation.target, far, np.arange(known), flag)
-    left, right = head.source(sources.rows.to(bench.device)), head.target(targets.rows.to(bench.device))
-    taken = [(bench.sources, bench.targets)]
+    sources = _encode(data, asker, relation.source, near.book, anchors, flag)
+    targets = _encode(data, asker, relation.target, far, np.arange(known), flag)
+    left, right = head.source(sources.rows.to(data.device)), head.target(targets.rows.to(data.device))
+    taken = [(data.sources, data.targets)]
     if relation.source == relation.target:
-        taken += [(anchors, anchors)] + [(bench.targets, bench.sources)] * (len(bench.stored.types) == 1)
+        taken += [(anchors, anchors)] + [(data.targets, data.sources)] * (len(data.stored.types) == 1)
     ours, theirs = (np.concatenate(ends) for ends in zip(*taken, strict=True))
     usable = (ours < near.own) & (theirs < known)
     ours, theirs = np.argsort(anchors)[ours[usable]], theirs[usable].astype(np.int64)

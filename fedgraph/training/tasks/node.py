@@ -20,10 +20,10 @@ from fedgraph.models.spec import Reading
 from fedgraph.sampling.base import MiniBatch, Sampling, Seeds
 from fedgraph.sampling.neighbor import fetch_columns, sample_from
 from fedgraph.training.inference import Encoded, Encoding, Inference, incomplete
-from fedgraph.training.interfaces import HELD_OUT, Outcome, Prepared, Site, Workbench, tasks
+from fedgraph.training.interfaces import HELD_OUT, ClientContext, EvalOutput, TaskData, TrainBatch, tasks
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.prediction import Predictions, owner_names
-from fedgraph.training.tasks.sampled import SampledBench, SampledTask
+from fedgraph.training.tasks.sampled import SampledData, SampledTask
 
 if TYPE_CHECKING:
     from fedgraph.training.interfaces import Learning
@@ -71,13 +71,13 @@ class NodeTask(SampledTask):
     def standalone(self, run: "Learning", schema: Schema) -> nn.Module:
         return self._reading(run, schema).standalone(run.model, schema)
 
-    def workbench(self, run: "Learning", site: Site, network: Network) -> Workbench:
-        return NodeBench(run, site, network)
+    def task_data(self, run: "Learning", context: ClientContext, network: Network) -> TaskData:
+        return NodeData(run, context, network)
 
 
-class NodeBench(SampledBench):
-    def __init__(self, run: "Learning", site: Site, network: Network) -> None:
-        super().__init__(run, site, network, network)
+class NodeData(SampledData):
+    def __init__(self, run: "Learning", context: ClientContext, network: Network) -> None:
+        super().__init__(run, context, network, network)
         self.node_type = self.target.node_type
         self._nodes = self.partition.nodes[self.node_type]
         self._evaluated = np.union1d(*(self.examples[split] for split in HELD_OUT))
@@ -94,11 +94,11 @@ class NodeBench(SampledBench):
         batch = sample_from(self.asker, {self.node_type: self._seeds(examples)}, options, seed=self.seed, step=step)
         return replace(batch, seed_type=self.node_type, seeds=examples)
 
-    def prepare(self, drawn: MiniBatch) -> Prepared:
+    def prepare(self, drawn: MiniBatch) -> TrainBatch:
         batch = fetch_columns(self.asker, drawn)
-        return Prepared(batch, self.network.inputs(batch, self.device), tensor(self.labels[batch.seeds], self.device))
+        return TrainBatch(batch, self.network.inputs(batch, self.device), tensor(self.labels[batch.seeds], self.device))
 
-    def evaluate(self) -> dict[str, Outcome]:
+    def evaluate(self) -> dict[str, EvalOutput]:
         if not len(self._evaluated):
             return {}
         if self._outputs is None:
@@ -110,7 +110,7 @@ class NodeBench(SampledBench):
                 self._outputs = lambda: inference.run().outputs
         outputs = self._outputs()
         return {
-            split: Outcome(outputs[np.searchsorted(self._evaluated, rows)], torch.from_numpy(self.labels[rows]))
+            split: EvalOutput(outputs[np.searchsorted(self._evaluated, rows)], torch.from_numpy(self.labels[rows]))
             for split in HELD_OUT
             if len(rows := self.examples[split])
         }

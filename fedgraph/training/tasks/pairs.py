@@ -25,8 +25,8 @@ from fedgraph.models.spec import Reading
 from fedgraph.sampling.base import MiniBatch, Sampling, Seeds
 from fedgraph.sampling.neighbor import fetch_columns, sample_from
 from fedgraph.training.inference import Encoding
-from fedgraph.training.interfaces import HELD_OUT, Outcome, Prepared, Site
-from fedgraph.training.tasks.sampled import SampledBench, SampledTask
+from fedgraph.training.interfaces import HELD_OUT, ClientContext, EvalOutput, TrainBatch
+from fedgraph.training.tasks.sampled import SampledData, SampledTask
 
 if TYPE_CHECKING:
     from fedgraph.training.interfaces import Learning
@@ -100,7 +100,7 @@ class Candidates:
         return len(self.sources.keys)
 
 
-class Drawn(NamedTuple):
+class SampledPairs(NamedTuple):
     batch: MiniBatch
     pairs: Pairs
     examples: np.ndarray
@@ -121,18 +121,18 @@ class PairTask(SampledTask):
     def has_times(self, schema: Schema) -> bool:
         return TIME in schema.edge_columns[self.relation(schema)]
 
-    def open(self, run: "Learning", site: Site) -> None:
-        super().open(run, site)
-        deep = self.timing(run, site.partition.schema) and run.model.layers > 1 and run.trainer.steps is None
+    def open(self, run: "Learning", context: ClientContext) -> None:
+        super().open(run, context)
+        deep = self.timing(run, context.partition.schema) and run.model.layers > 1 and run.trainer.steps is None
         if (
             deep
-            and not site.query.together
-            and (count := len(self.examples(run, site.partition, "train"))) > _MANY_SUBGRAPHS
+            and not context.query.together
+            and (count := len(self.examples(run, context.partition, "train"))) > _MANY_SUBGRAPHS
         ):
             log.warning(
                 "%s samples %d timed subgraphs of %d hops a round, which is slow. For a quick run, set "
                 "model.layers=1 trainer.temporal=last trainer.fanout=20 trainer.steps=2.",
-                *(site.partition.name, count, run.model.layers),
+                *(context.partition.name, count, run.model.layers),
             )
 
     def _parts(self, run: "Learning", schema: Schema) -> tuple[Reading, LinkHead | LabelHead, tuple[str, str]]:
@@ -151,7 +151,7 @@ class PairTask(SampledTask):
         return PairModule(reading.standalone(run.model, schema), head, ends)
 
 
-class PairBench(SampledBench):
+class PairData(SampledData):
     """`sources` and `targets` hold each stored edge's ends as local ids.
 
     `hides` says that held-out examples carry no message, so that they are scored as of the last edge that does.
@@ -160,22 +160,22 @@ class PairBench(SampledBench):
     network: PairNetwork
     hides = False
 
-    def __init__(self, run: "Learning", site: Site, network: Network) -> None:
+    def __init__(self, run: "Learning", context: ClientContext, network: Network) -> None:
         assert isinstance(network, PairNetwork) and isinstance(run.task, PairTask)
-        super().__init__(run, site, network, network.encoder)
-        self.relation = run.task.relation(site.partition.schema)
-        self.stored = StoredEdges(site.partition, self.relation)
+        super().__init__(run, context, network, network.encoder)
+        self.relation = run.task.relation(context.partition.schema)
+        self.stored = StoredEdges(context.partition, self.relation)
         self.sources, self.targets = self.stored.ends()
         self.times = dense(times) if self.timing and (times := self.stored.column(TIME)) is not None else None
         self._evaluated = np.union1d(*(self.examples[split] for split in HELD_OUT))
-        self._scoring: Scoring | None = None
+        self._scoring: PairScorer | None = None
 
     def refs(self, node_type: str, rows: np.ndarray) -> NodeRefs:
         book = self.partition.nodes[node_type].book
         return NodeRefs(book.keys[rows][:, None], book.owners[rows][:, None])
 
     def reaches(self, owners: np.ndarray) -> np.ndarray:
-        return (owners == self.partition.index) | (self.site.peers is not None)
+        return (owners == self.partition.index) | (self.context.peers is not None)
 
     def candidates(self, examples: np.ndarray, step: object) -> Candidates:
         """`step` is None in an evaluation."""
@@ -187,7 +187,7 @@ class PairBench(SampledBench):
         )
 
     def keys(self, examples: np.ndarray) -> np.ndarray:
-        ends = PairBench.candidates(self, examples, None)
+        ends = PairData.candidates(self, examples, None)
         keys = combine(ends.sources.keys[:, 0], ends.targets.keys[:, 0])
         return keys if ends.times is None else combine(keys, ends.times.view(np.int64))
 
@@ -204,7 +204,7 @@ class PairBench(SampledBench):
             count += len(rows)
         return {node_type: _joined(seeds) for node_type, seeds in parts.items()}, places
 
-    def draw(self, examples: np.ndarray, options: Sampling, step: object) -> Drawn:
+    def draw(self, examples: np.ndarray, options: Sampling, step: object) -> SampledPairs:
         pairs = self.candidates(examples, step)
         seeds, places = self.seeds(pairs)
         if pairs.times is None and not options.disjoint:
@@ -214,26 +214,26 @@ class PairBench(SampledBench):
         rows = np.concatenate([*(start + batch.places[name] for start, name in zip(starts, seeds, strict=False)), [-1]])
         features = None if pairs.features is None else tensor(pairs.features, self.device)
         sources, targets = (tensor(rows[at], self.device) for at in places)
-        return Drawn(batch, Pairs(sources, targets, features), examples)
+        return SampledPairs(batch, Pairs(sources, targets, features), examples)
 
-    def prepare(self, drawn: Drawn) -> Prepared:
+    def prepare(self, drawn: SampledPairs) -> TrainBatch:
         batch = fetch_columns(self.asker, drawn.batch)
         inputs = PairInputs(self.encoder.inputs(batch, self.device), drawn.pairs)
-        return Prepared(batch, inputs, tensor(self.labels[drawn.examples], self.device))
+        return TrainBatch(batch, inputs, tensor(self.labels[drawn.examples], self.device))
 
-    def evaluate(self) -> dict[str, Outcome]:
+    def evaluate(self) -> dict[str, EvalOutput]:
         if not len(self._evaluated):
             return {}
-        self._scoring = self._scoring or Scoring(self, self.candidates(self._evaluated, None), capped=self.hides)
+        self._scoring = self._scoring or PairScorer(self, self.candidates(self._evaluated, None), capped=self.hides)
         outputs = self._scoring.run().outputs
         return {
-            split: Outcome(outputs[np.searchsorted(self._evaluated, rows)], torch.from_numpy(self.labels[rows]))
+            split: EvalOutput(outputs[np.searchsorted(self._evaluated, rows)], torch.from_numpy(self.labels[rows]))
             for split in HELD_OUT
             if len(rows := self.examples[split])
         }
 
 
-class Scored(NamedTuple):
+class PairScores(NamedTuple):
     """`embeddings` are the source's row and the target's, side by side."""
 
     outputs: Tensor
@@ -241,25 +241,25 @@ class Scored(NamedTuple):
     incomplete: np.ndarray | None
 
 
-class Scoring:
+class PairScorer:
     """The network's outputs for fixed pairs, from the whole neighbourhood of their ends."""
 
-    def __init__(self, bench: PairBench, pairs: Candidates, asker: Asker | None = None, capped: bool = False) -> None:
-        self._bench, self._features = bench, pairs.features
-        seeds, places = bench.seeds(pairs)
-        self._encodings = [Encoding(bench, name, one, asker, capped) for name, one in seeds.items() if len(one.keys)]
+    def __init__(self, data: PairData, pairs: Candidates, asker: Asker | None = None, capped: bool = False) -> None:
+        self._data, self._features = data, pairs.features
+        seeds, places = data.seeds(pairs)
+        self._encodings = [Encoding(data, name, one, asker, capped) for name, one in seeds.items() if len(one.keys)]
         starts = np.cumsum([0, *map(len, self._encodings)])
         rows = np.concatenate([*(at + one.places for at, one in zip(starts, self._encodings, strict=False)), [-1]])
         self._sources, self._targets = (rows[at] for at in places)
 
-    def run(self, embed: bool = False, flag: bool = False) -> Scored:
-        bench, found = self._bench, [one.distinct(flag=flag) for one in self._encodings]
-        rows, outputs = torch.cat([one.rows for one in found]).to(bench.device), []
+    def run(self, embed: bool = False, flag: bool = False) -> PairScores:
+        data, found = self._data, [one.distinct(flag=flag) for one in self._encodings]
+        rows, outputs = torch.cat([one.rows for one in found]).to(data.device), []
         size = max(1, _SCORED_AT_ONCE // max(self._sources.shape[1], self._targets.shape[1]))
-        scorer = bench.network.scorer(rows)
+        scorer = data.network.scorer(rows)
         for start in range(0, len(self._sources), size):
             parts = (self._sources, self._targets, self._features)
-            chunk: Any = (None if part is None else tensor(part[start : start + size], bench.device) for part in parts)
+            chunk: Any = (None if part is None else tensor(part[start : start + size], data.device) for part in parts)
             outputs.append(scorer(Pairs(*chunk)).cpu())
         ends = (self._sources[:, 0], self._targets[:, 0])
         embeddings = marks = None
@@ -269,4 +269,4 @@ class Scoring:
         if flag:
             flags = np.concatenate([*(np.asarray(one.incomplete) for one in found), [True]])
             marks = flags[ends[0]] | flags[ends[1]]
-        return Scored(torch.cat(outputs), embeddings, marks)
+        return PairScores(torch.cat(outputs), embeddings, marks)

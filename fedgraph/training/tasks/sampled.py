@@ -21,7 +21,7 @@ from fedgraph.models.spec import Reading
 from fedgraph.sampling.base import Sampling
 from fedgraph.settings import Natural, Positive, Settings, suggest
 from fedgraph.training.embeddings import Embeddings
-from fedgraph.training.interfaces import Loss, Prepared, Site, Task, Workbench
+from fedgraph.training.interfaces import ClientContext, Loss, Task, TaskData, TrainBatch
 
 if TYPE_CHECKING:
     from fedgraph.training.interfaces import Learning
@@ -41,7 +41,7 @@ def _seconds(value: Any) -> Any:
 Moment = Annotated[float | None, BeforeValidator(_seconds)]
 
 
-class Learnable(Settings):
+class EmbeddingConfig(Settings):
     """Rows of `width` numbers for the nodes of `types`, or by default for those without features."""
 
     width: Natural | None = 0
@@ -55,7 +55,7 @@ class Learnable(Settings):
 
 class SampledTask(Task):
     window: tuple[Moment, Moment] | None = None
-    embedding: Learnable = Learnable()
+    embedding: EmbeddingConfig = EmbeddingConfig()
 
     def check_with(self, run: Any) -> None:
         if self.window and None not in self.window and self.window[0] > self.window[1]:  # type: ignore[operator]
@@ -109,29 +109,29 @@ class SampledTask(Task):
             )
         return list(self.embedding.types or featureless) if self.embedding.size else []
 
-    def embeddings(self, run: "Learning", site: Site) -> Embeddings | None:
-        if not (types := self._embedded(site.partition.schema)):
+    def embeddings(self, run: "Learning", context: ClientContext) -> Embeddings | None:
+        if not (types := self._embedded(context.partition.schema)):
             return None
-        return Embeddings(site, run.seed, types, self.embedding.size, self.embedding.lr)
+        return Embeddings(context, run.seed, types, self.embedding.size, self.embedding.lr)
 
-    def open(self, run: "Learning", site: Site) -> None:
+    def open(self, run: "Learning", context: ClientContext) -> None:
         """A run that starts from an earlier model takes that model's embeddings too."""
-        if (embeddings := self.embeddings(run, site)) is None or site.origin is None:
+        if (embeddings := self.embeddings(run, context)) is None or context.origin is None:
             return
-        if not (rows := Embeddings.export(*site.origin)):
+        if not (rows := Embeddings.export(*context.origin)):
             raise InputError(
-                f"The model needs the learnable embeddings that its clients kept, and {site.partition.name} finds "
+                f"The model needs the learnable embeddings that its clients kept, and {context.partition.name} finds "
                 "none. Give the run's whole folder, or start each client with the out= that it trained with."
             )
         if missing := embeddings.load(rows):
             log.warning(
                 "%s has %d nodes that are new to the model: their embeddings are untrained.",
-                site.partition.name,
+                context.partition.name,
                 missing,
             )
 
 
-class SampledBench(Workbench):
+class SampledData(TaskData):
     """A trainer has it `draw` the structure around some examples, and then `prepare` that.
 
     `encoder` is the part of the network that reads the graph. `repeatable` says that the same examples, with all
@@ -140,11 +140,11 @@ class SampledBench(Workbench):
 
     repeatable = True
 
-    def __init__(self, run: "Learning", site: Site, network: Network, encoder: Network) -> None:
-        super().__init__(run, site, network)
+    def __init__(self, run: "Learning", context: ClientContext, network: Network, encoder: Network) -> None:
+        super().__init__(run, context, network)
         assert isinstance(run.task, SampledTask)
-        self.encoder, self.timing = encoder, run.task.timing(run, site.partition.schema)
-        self.embeddings, self._steps = run.task.embeddings(run, site), 0
+        self.encoder, self.timing = encoder, run.task.timing(run, context.partition.schema)
+        self.embeddings, self._steps = run.task.embeddings(run, context), 0
         if self.embeddings is not None:
             assert isinstance(encoder, RelationalNetwork)
             encoder.embeddings = self.embeddings.rows
@@ -156,7 +156,7 @@ class SampledBench(Workbench):
         """Many threads may draw at once."""
         raise NotImplementedError
 
-    def prepare(self, drawn: Any) -> Prepared:
+    def prepare(self, drawn: Any) -> TrainBatch:
         raise NotImplementedError
 
     def sampling(self, fanout: tuple[int, ...] | Mapping[Any, tuple[int, ...]], **options: Any) -> Sampling:
@@ -172,7 +172,7 @@ class SampledBench(Workbench):
         if self.embeddings is not None:
             self.embeddings.begin(round_number, best_round)
 
-    def backward(self, prepared: Prepared, loss: Loss, noise: int) -> Tensor:
+    def backward(self, prepared: TrainBatch, loss: Loss, noise: int) -> Tensor:
         self._steps += not is_counting()
         return super().backward(prepared, loss, noise)
 

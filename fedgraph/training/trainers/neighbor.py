@@ -11,8 +11,8 @@ from fedgraph.kernels.hashing import shuffled, stream
 from fedgraph.models.ops.spmm import tensor
 from fedgraph.sampling.base import Sampling, TypedFanout, per_hop
 from fedgraph.settings import Count
-from fedgraph.training.interfaces import Loader, Prepared, Trainer, require_one_graph, trainers
-from fedgraph.training.tasks.sampled import SampledBench
+from fedgraph.training.interfaces import BatchLoader, TrainBatch, Trainer, require_one_graph, trainers
+from fedgraph.training.tasks.sampled import SampledData
 from fedgraph.workers import prefetched
 
 
@@ -49,8 +49,8 @@ class Neighbor(Trainer):
             these = "links without labels" if target.kind == "class" else f"{target.kind} labels"
             raise InputError(f"trainer.balance needs one of several classes an example, not {these}. Leave it out.")
 
-    def loader(self, bench: SampledBench, examples: np.ndarray) -> Loader:
-        return _Sampled(self, bench, examples)
+    def loader(self, data: SampledData, examples: np.ndarray) -> BatchLoader:
+        return _Sampled(self, data, examples)
 
 
 def balanced(classes: np.ndarray, first: int) -> np.ndarray:
@@ -71,36 +71,36 @@ def _distinct(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 @dataclass(frozen=True)
 class _Sampled:
     settings: Neighbor
-    bench: SampledBench
+    data: SampledData
     examples: np.ndarray
 
     def __len__(self) -> int:
         return -(-len(self.examples) // self.settings.batch_size)
 
-    def batches(self, round_number: int, steps: int) -> Generator[Prepared, None, None]:
-        bench, settings = self.bench, self.settings
-        fanout = per_hop(settings.fanout, bench.hops, "trainer.fanout")
-        options, keys = bench.sampling(fanout, **settings.options()), bench.keys(self.examples)
+    def batches(self, round_number: int, steps: int) -> Generator[TrainBatch, None, None]:
+        data, settings = self.data, self.settings
+        fanout = per_hop(settings.fanout, data.hops, "trainer.fanout")
+        options, keys = data.sampling(fanout, **settings.options()), data.keys(self.examples)
         seeds = []
         for epoch in range(-(-steps // len(self))):
-            draw = stream("epoch", bench.seed, round_number, epoch)
+            draw = stream("epoch", data.seed, round_number, epoch)
             order = self.examples[shuffled(keys, draw)]
             if settings.balance:
-                order = order[balanced(bench.labels[order], int(draw))]
+                order = order[balanced(data.labels[order], int(draw))]
             seeds += np.split(order, range(settings.batch_size, len(order), settings.batch_size))
 
         def structure(step: int) -> tuple[Any, np.ndarray, np.ndarray | None]:
             examples, repeats = _distinct(seeds[step]) if settings.balance else (seeds[step], None)
-            return bench.draw(examples, options, (round_number, step)), examples, repeats
+            return data.draw(examples, options, (round_number, step)), examples, repeats
 
         yield from prefetched(range(steps), structure, self._prepare, settings.prefetch)
 
-    def _prepare(self, drawn: tuple[Any, np.ndarray, np.ndarray | None]) -> Prepared:
+    def _prepare(self, drawn: tuple[Any, np.ndarray, np.ndarray | None]) -> TrainBatch:
         """An example that was drawn several times is computed once, and its label counts that many times."""
-        bench, (structure, examples, repeats) = self.bench, drawn
-        prepared = bench.prepare(structure)
+        data, (structure, examples, repeats) = self.data, drawn
+        prepared = data.prepare(structure)
         if repeats is None:
             return prepared
-        labels = np.zeros((len(repeats), len(bench.target.names)), np.float32)
-        labels[np.arange(len(repeats)), bench.labels[examples]] = repeats
-        return prepared._replace(labels=tensor(labels, bench.device))
+        labels = np.zeros((len(repeats), len(data.target.names)), np.float32)
+        labels[np.arange(len(repeats)), data.labels[examples]] = repeats
+        return prepared._replace(labels=tensor(labels, data.device))

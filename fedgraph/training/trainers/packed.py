@@ -9,10 +9,10 @@ from fedgraph.errors import InputError
 from fedgraph.kernels.hashing import stream
 from fedgraph.sampling.packing import Budget, Packing, Strategy
 from fedgraph.settings import Count
-from fedgraph.training.interfaces import Loader, Prepared, Trainer, trainers
+from fedgraph.training.interfaces import BatchLoader, TrainBatch, Trainer, trainers
 
 if TYPE_CHECKING:
-    from fedgraph.training.tasks.graph import GraphBench
+    from fedgraph.training.tasks.graph import GraphData
 
 _LEAST_NODES = 64  # of a pack for several graphs, unless trainer.nodes is set
 _UNLIMITED = 2**62
@@ -64,34 +64,34 @@ class Packed(Trainer):
         nearest = max(1, round(self.batch_size * count / max(len(packing.members), 1)))
         return self.packs or max(1, math.ceil(count / max(1, math.ceil(count / nearest))))
 
-    def loader(self, bench: "GraphBench", examples: np.ndarray) -> Loader:
-        return _Epochs(bench, self.accumulate)
+    def loader(self, data: "GraphData", examples: np.ndarray) -> BatchLoader:
+        return _Epochs(data, self.accumulate)
 
 
 @dataclass(frozen=True)
 class _Epochs:
-    bench: "GraphBench"
+    data: "GraphData"
     accumulate: int
 
     def __len__(self) -> int:
-        return -(-len(self.bench.packings["train"]) // (self.bench.packs * self.accumulate))
+        return -(-len(self.data.packings["train"]) // (self.data.packs * self.accumulate))
 
-    def batches(self, round_number: int, steps: int) -> Generator[Prepared, None, None]:
-        bench, count = self.bench, len(self)
+    def batches(self, round_number: int, steps: int) -> Generator[TrainBatch, None, None]:
+        data, count = self.data, len(self)
         for step in range(steps):
             epoch, index = divmod(step, count)
             if index == 0:
-                draw = stream("epoch", bench.seed, round_number, epoch)
-                batches = bench.packings["train"].epoch(bench.sizes, bench.stock.keys, bench.packs, draw)
+                draw = stream("epoch", data.seed, round_number, epoch)
+                batches = data.packings["train"].epoch(data.sizes, data.stock.keys, data.packs, draw)
             chosen = batches[index * self.accumulate : (index + 1) * self.accumulate]
             for batch in chosen:
                 self._count(batch)
-            yield bench.prepare(chosen)
+            yield data.prepare(chosen)
 
     def _count(self, batch: Packing) -> None:
-        bench = self.bench
-        used = [*bench.sizes[batch.members].sum(axis=0).tolist(), len(batch.members)]
-        for name, count, room in zip(Budget._fields, used, bench.budget, strict=True):
-            bench.site.tally.add(f"packed_{name}", count)
-            bench.site.tally.add(f"packed_{name[:-1]}_slots", room * len(batch))
-        bench.site.tally.add("packed_batches")
+        data = self.data
+        used = [*data.sizes[batch.members].sum(axis=0).tolist(), len(batch.members)]
+        for name, count, room in zip(Budget._fields, used, data.budget, strict=True):
+            data.context.tally.add(f"packed_{name}", count)
+            data.context.tally.add(f"packed_{name[:-1]}_slots", room * len(batch))
+        data.context.tally.add("packed_batches")

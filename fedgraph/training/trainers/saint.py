@@ -9,8 +9,8 @@ from fedgraph.sampling.base import MiniBatch, Sampling
 from fedgraph.sampling.saint import Frequencies, walked_subgraph
 from fedgraph.sampling.walks import Walking
 from fedgraph.settings import Count, Rate
-from fedgraph.training.interfaces import Loader, Prepared, trainers
-from fedgraph.training.tasks.node import NodeBench
+from fedgraph.training.interfaces import BatchLoader, TrainBatch, trainers
+from fedgraph.training.tasks.node import NodeData
 from fedgraph.training.trainers.scaled import ScaledTrainer
 from fedgraph.workers import prefetched
 
@@ -33,13 +33,13 @@ class Saint(ScaledTrainer):
         super().check_with(run)
         Sampling((1,), weight=self.weight)
 
-    def loader(self, bench: NodeBench, examples: np.ndarray) -> Loader:
-        return _Subgraphs(self, bench, examples)
+    def loader(self, data: NodeData, examples: np.ndarray) -> BatchLoader:
+        return _Subgraphs(self, data, examples)
 
 
 class _Subgraphs:
-    def __init__(self, settings: Saint, bench: NodeBench, examples: np.ndarray) -> None:
-        self._settings, self._bench, self._examples = settings, bench, examples
+    def __init__(self, settings: Saint, data: NodeData, examples: np.ndarray) -> None:
+        self._settings, self._data, self._examples = settings, data, examples
         self._walking = Walking(
             settings.walk_length, settings.traces, settings.restart, settings.weight, settings.metapath
         )
@@ -48,31 +48,31 @@ class _Subgraphs:
     def __len__(self) -> int:
         return self._settings.per_epoch(self._examples)
 
-    def batches(self, round_number: int, steps: int) -> Generator[Prepared, None, None]:
-        bench, frequencies = self._bench, self._frequencies or self._presample()
-        roots = list(islice(self._settings.seeds(bench, self._examples, round_number), steps))
+    def batches(self, round_number: int, steps: int) -> Generator[TrainBatch, None, None]:
+        data, frequencies = self._data, self._frequencies or self._presample()
+        roots = list(islice(self._settings.seeds(data, self._examples, round_number), steps))
 
         def structure(step: int) -> MiniBatch:
-            return frequencies.scaled(self._subgraph(roots[step], (round_number, step), bench.network.edge_columns))
+            return frequencies.scaled(self._subgraph(roots[step], (round_number, step), data.network.edge_columns))
 
-        def prepare(batch: MiniBatch) -> Prepared:
+        def prepare(batch: MiniBatch) -> TrainBatch:
             # The learner takes the mean over the batch, which these make an estimate of the mean over all examples.
-            chances = frequencies.chances(bench.node_type, bench.keys(batch.seeds))
+            chances = frequencies.chances(data.node_type, data.keys(batch.seeds))
             scales = len(batch.seeds) / len(self._examples) / chances
-            return bench.prepare(batch)._replace(scales=tensor(scales.astype(np.float32), bench.device))
+            return data.prepare(batch)._replace(scales=tensor(scales.astype(np.float32), data.device))
 
         yield from prefetched(range(steps), structure, prepare, self._settings.prefetch)
 
     def _subgraph(self, roots: np.ndarray, step: object, columns: tuple[str, ...] = ()) -> MiniBatch:
-        bench = self._bench
-        where = bench.asker, bench.node_type, roots, self._examples
-        return walked_subgraph(*where, self._walking, bench.hops, columns, seed=bench.seed, step=step)
+        data = self._data
+        where = data.asker, data.node_type, roots, self._examples
+        return walked_subgraph(*where, self._walking, data.hops, columns, seed=data.seed, step=step)
 
     def _presample(self) -> Frequencies:
         """The same in any round, so a restarted client goes on as it would have. Kept unless a peer was skipped."""
-        settings, partition, complete = self._settings, self._bench.asker.partition, True
+        settings, partition, complete = self._settings, self._data.asker.partition, True
         frequencies = Frequencies(list(partition.nodes), list(partition.edges))
-        roots = list(islice(settings.seeds(self._bench, self._examples, -1), settings.coverage * len(self)))
+        roots = list(islice(settings.seeds(self._data, self._examples, -1), settings.coverage * len(self)))
         drawn = prefetched(
             range(len(roots)),
             lambda step: self._subgraph(roots[step], (-1, step)),

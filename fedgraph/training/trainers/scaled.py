@@ -13,7 +13,7 @@ from fedgraph.kernels.hashing import shuffled, stream
 from fedgraph.models.conv.stack import LayeredModel
 from fedgraph.settings import Count
 from fedgraph.training.interfaces import Trainer
-from fedgraph.training.tasks.node import NodeBench
+from fedgraph.training.tasks.node import NodeData
 
 
 class ScaledTrainer(Trainer):
@@ -38,9 +38,9 @@ class ScaledTrainer(Trainer):
     def per_epoch(self, examples: np.ndarray) -> int:
         return -(-len(examples) // self.batch_size)
 
-    def seeds(self, bench: NodeBench, examples: np.ndarray, round_number: int) -> Iterator[np.ndarray]:
+    def seeds(self, data: NodeData, examples: np.ndarray, round_number: int) -> Iterator[np.ndarray]:
         """Batches of examples, epoch after epoch."""
-        keys = bench.keys(examples)
+        keys = data.keys(examples)
         for epoch in count():
-            order = examples[shuffled(keys, stream("epoch", bench.seed, round_number, epoch))]
+            order = examples[shuffled(keys, stream("epoch", data.seed, round_number, epoch))]
             yield from np.array_split(order, self.per_epoch(examples))
