@@ -22,7 +22,7 @@ from torch_geometric.nn import GINConv, GINEConv, global_add_pool
 from fedgraph.config.compose import expand
 from fedgraph.data.base import sources
 from fedgraph.data.graphs.importing import alone
-from fedgraph.federation.config import Plan
+from fedgraph.federation.config import ClientRunConfig
 from fedgraph.graph.small import GRAPH, SmallGraphs, small_graphs
 from fedgraph.kernels.hashing import stream
 from fedgraph.models.graph_level.inputs import Inputs, Stock
@@ -76,7 +76,7 @@ def main(root: str, *arguments: str) -> None:
     torch.set_num_threads(1)
     overrides = [argument for argument in arguments if argument != "--compile"]
     (job,) = expand("simulate", ["data=tox21", f"data.root={root}", "trainer.nodes=256", *overrides])
-    plan, partition = pick(Plan, job.config), alone(sources.parse(job.config["data"]).load(0), "pooled")
+    plan, partition = pick(ClientRunConfig, job.config), alone(sources.parse(job.config["data"]).load(0), "pooled")
     graphs, labels = small_graphs(partition), np.array(plan.task.labels(plan, partition))
     train, sizes = plan.task.examples(plan, partition, "train"), graphs.sizes
     objective = plan.task.objective(partition.schema, tuple(plan.task.label_sums(plan, partition)))

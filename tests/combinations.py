@@ -13,7 +13,7 @@ import yaml
 from fedgraph import InputError
 from fedgraph.config import compose
 from fedgraph.config.help import CONF, options
-from fedgraph.federation.config import RunSettings
+from fedgraph.federation.config import RunConfig
 from fedgraph.settings import pick
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "combinations.md"
@@ -45,7 +45,7 @@ def verdicts():
     for names in product(*GROUPS.values()):
         chosen = tuple(zip(GROUPS, names, strict=True))
         try:
-            found[chosen] = pick(RunSettings, config_for(chosen)) and None
+            found[chosen] = pick(RunConfig, config_for(chosen)) and None
         except InputError as error:
             found[chosen] = str(error)
     return found

@@ -17,7 +17,7 @@ from fedgraph.graph.schema import EDGE, NODE, EdgeType, Target
 from fedgraph.graph.splitting import Assignment, split
 from fedgraph.settings import pick
 from fedgraph.training.hardware import Hardware
-from fedgraph.training.interfaces import ClientContext, Learning
+from fedgraph.training.interfaces import ClientContext, TrainConfig
 from fedgraph.transport.channel import Desk, LocalChannel
 
 
@@ -132,7 +132,7 @@ def bench_for(partition, *overrides):
     (job,) = compose.expand("simulate", ["exchange=none", *overrides])
     owner, hardware = Owner(partition, Gate(partition.name, [])), pick(Hardware, job.config)
     site = ClientContext(partition, owner, None, Tally(), hardware, Path("unused"), False, threading.Event())
-    return pick(Learning, job.config).task_data(site)
+    return pick(TrainConfig, job.config).task_data(site)
 
 
 def dense(column):

@@ -16,7 +16,7 @@ from fedgraph.data.graphs.importing import alone
 from fedgraph.exchange.privacy.gate import Gate
 from fedgraph.exchange.rpc.client import Tally
 from fedgraph.exchange.rpc.server import Owner
-from fedgraph.federation.config import Plan
+from fedgraph.federation.config import ClientRunConfig
 from fedgraph.settings import pick
 from fedgraph.training.hardware import Hardware
 from fedgraph.training.interfaces import ClientContext
@@ -58,7 +58,7 @@ def config_of(*overrides):
 
 
 def plan_of(*overrides):
-    return pick(Plan, config_of("model.hidden=8", *overrides))
+    return pick(ClientRunConfig, config_of("model.hidden=8", *overrides))
 
 
 def bench_of(graphs, plan, shares=(1, 0, 0)):

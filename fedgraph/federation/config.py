@@ -9,7 +9,7 @@ from fedgraph.errors import InputError
 from fedgraph.exchange.base import FEATURES, NONE
 from fedgraph.federation.strategies.base import Method, Strategy, strategies
 from fedgraph.settings import Count, Natural, Positive, Seconds, Settings, Share
-from fedgraph.training.interfaces import Learning
+from fedgraph.training.interfaces import TrainConfig
 
 
 class DifferentialPrivacy(Settings):
@@ -41,7 +41,7 @@ class Compression(Settings):
     features: Literal["none", "half"]
 
 
-class Plan(Learning):
+class ClientRunConfig(TrainConfig):
     """The part that clients are sent. One that names no protection or compression has none."""
 
     privacy: Privacy = Privacy(secure_aggregation=False, dp=DifferentialPrivacy(noise=None, clip=1, delta=1e-5))
@@ -65,7 +65,7 @@ class Plan(Learning):
             )
 
 
-class RoundRules(Settings):
+class RoundConfig(Settings):
     """A round waits `timeout` seconds for its clients, and counts if the share `quorum` of them answered."""
 
     timeout: Seconds
@@ -75,11 +75,11 @@ class RoundRules(Settings):
         return math.ceil(round(self.quorum * asked, 9))
 
 
-class RunSettings(Plan):
+class RunConfig(ClientRunConfig):
     strategy: Annotated[Strategy, PlainValidator(strategies.parse)]
     rounds: Natural
     patience: Count | None
-    round: RoundRules
+    round: RoundConfig
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -100,4 +100,4 @@ class RunSettings(Plan):
             )
 
     def plan(self) -> dict[str, Any]:
-        return {key: value for key, value in self.plain().items() if key in Plan.__dataclass_fields__}
+        return {key: value for key, value in self.plain().items() if key in ClientRunConfig.__dataclass_fields__}

@@ -10,7 +10,7 @@ import yaml
 from torch import Tensor, nn
 
 from fedgraph.errors import InputError
-from fedgraph.federation.config import Plan
+from fedgraph.federation.config import ClientRunConfig
 from fedgraph.federation.state_files import own_model
 from fedgraph.files import folder_name
 from fedgraph.graph.array_files import load_arrays, save_arrays
@@ -126,7 +126,7 @@ def load_model(path: str | os.PathLike[str], client: str | None = None) -> nn.Mo
         state, number = stored.states / folder_name(client), stored.round_of(client)
         stored = replace(stored, arrays=own_model(state, client, stored.run, number))
     load_plugins()
-    plan = parse(Plan, stored.plan)
+    plan = parse(ClientRunConfig, stored.plan)
     module = plan.standalone(stored.schema)
     module.load_state_dict(to_tensors(stored.arrays, torch.device("cpu")))
     module.output_names = list(plan.task.target(stored.schema).names)  # type: ignore[assignment]

@@ -18,7 +18,7 @@ import torch
 from fedgraph.errors import InputError, RunError
 from fedgraph.federation.client.app import Client, Earlier, Results
 from fedgraph.federation.client.policy import CONSENTING, SimulatedTerms
-from fedgraph.federation.config import Plan, RoundRules, RunSettings
+from fedgraph.federation.config import ClientRunConfig, RoundConfig, RunConfig
 from fedgraph.federation.flower.grid import ChannelGrid
 from fedgraph.federation.messages import Introduction
 from fedgraph.federation.model_file import ModelFile
@@ -101,8 +101,8 @@ def _introduce(partitions: Sequence[Partition], start: Checkpoint | ModelFile | 
 @contextmanager
 def _fleet(
     partitions: Sequence[Partition],
-    plan: Plan,
-    rules: RoundRules,
+    plan: ClientRunConfig,
+    rules: RoundConfig,
     hardware: Hardware,
     state: Path,
     results: Results | None,
@@ -136,7 +136,7 @@ def _fleet(
 
 def simulate(
     partitions: Sequence[Partition],
-    settings: RunSettings,
+    settings: RunConfig,
     hardware: Hardware,
     journal: Journal,
     start: Checkpoint | ModelFile | None,
@@ -151,8 +151,8 @@ def simulate(
 
 def simulate_predictions(
     partitions: Sequence[Partition],
-    plan: Plan,
-    rules: RoundRules,
+    plan: ClientRunConfig,
+    rules: RoundConfig,
     hardware: Hardware,
     model: ModelFile,
     results: Results,

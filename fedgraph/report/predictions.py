@@ -14,7 +14,7 @@ from fedgraph.errors import InputError
 from fedgraph.federation.model_file import BEST, ModelFile
 from fedgraph.files import make_folder, write_file, writing
 from fedgraph.graph.columns import Text
-from fedgraph.training.prediction import Predictions, Query
+from fedgraph.training.prediction import LinkQuery, Predictions
 
 if TYPE_CHECKING:
     import polars as pl
@@ -84,7 +84,7 @@ class ClientResults:
 
     name: str
     embeddings: bool
-    query: Query = field(default_factory=Query)
+    query: LinkQuery = field(default_factory=LinkQuery)
 
     def __post_init__(self) -> None:
         check_suffix(Path(self.name), "predictions")

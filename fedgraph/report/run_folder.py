@@ -15,7 +15,7 @@ from typing import Any
 import yaml
 
 from fedgraph.errors import InputError, RunError
-from fedgraph.federation.config import RunSettings
+from fedgraph.federation.config import RunConfig
 from fedgraph.federation.model_file import BEST, CLIENTS, CONFIG, LAST, ModelFile
 from fedgraph.federation.server.checkpoint import Checkpoint
 from fedgraph.federation.state_files import run_folder
@@ -69,9 +69,7 @@ def locked(path: Path) -> Iterator[None]:
 class RunFolder:
     """The server's `Journal`. Nothing in the folder changes until the run has passed its checks and begins."""
 
-    def __init__(
-        self, path: Path, config: dict[str, Any], settings: RunSettings, resume: bool, overwrite: bool
-    ) -> None:
+    def __init__(self, path: Path, config: dict[str, Any], settings: RunConfig, resume: bool, overwrite: bool) -> None:
         self.path = path
         self.summary: dict[str, Any] = {}
         self.watchers: list[Callable[[dict[str, Any]], None]] = []

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fedgraph.exchange.services.aggregates import AggregateExchange
-from fedgraph.federation.config import Plan
+from fedgraph.federation.config import ClientRunConfig
 from fedgraph.federation.messages import Description
 from fedgraph.federation.server.checkpoint import Progress
 from fedgraph.federation.updates.dp import spent
@@ -42,7 +42,7 @@ def describe_labels(progress: Progress, task: Task) -> dict[str, Any]:
     }
 
 
-def describe_protection(progress: Progress, plan: Plan) -> dict[str, Any]:
+def describe_protection(progress: Progress, plan: ClientRunConfig) -> dict[str, Any]:
     """The sections on the privacy of updates and of summed features, where they apply."""
     sections, privacy = {}, plan.privacy
     if privacy.setting:

@@ -16,7 +16,7 @@ from fedgraph.report.prometheus import serve_client_metrics
 from fedgraph.report.run_folder import METRICS
 from fedgraph.settings import Count, Settings, pick
 from fedgraph.training.hardware import Hardware
-from fedgraph.training.prediction import Query
+from fedgraph.training.prediction import LinkQuery
 
 
 class _Keeping(Settings):
@@ -47,7 +47,7 @@ def run_client(job: Job) -> None:
     joining, hardware = pick(Joining, job.config), pick(Hardware, job.config)
     choice, keeping = pick(ClientRuntime, job.config), pick(_Keeping, job.config)
     terms = pick(Terms, job.config)
-    query = Query(read_pairs(keeping.pairs, {}) if keeping.pairs else None, keeping.top)
+    query = LinkQuery(read_pairs(keeping.pairs, {}) if keeping.pairs else None, keeping.top)
     results = ClientResults(keeping.predictions, keeping.embeddings, query)
     partition, state = open_folders(job)
     client = Client(partition, terms, hardware, state, durable=True, results=results)

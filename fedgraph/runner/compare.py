@@ -18,7 +18,7 @@ from fedgraph.config.help import CONF
 from fedgraph.data.partitions import Partitions
 from fedgraph.errors import FedgraphError, InputError, error_for
 from fedgraph.federation.comparison import CENTRALISED, FEDERATED, LOCAL, NO_GRAPH, NONE, TITLES, Arm
-from fedgraph.federation.config import RunSettings
+from fedgraph.federation.config import RunConfig
 from fedgraph.federation.server.app import Server
 from fedgraph.federation.server.host import Hosting, gathered
 from fedgraph.files import write_file, writing
@@ -147,7 +147,7 @@ class _Series:
         found = arms(self.job, self.config | {"seed": seed}, pooled)
         for name, config in found.items():
             with _naming(name):
-                pick(RunSettings, config)
+                pick(RunConfig, config)
         return found
 
     def run(self, name: str, config: Config, train: Callable[[Run], object]) -> Summary:
@@ -200,7 +200,7 @@ def _simulate(series: _Series, data: Any) -> None:
 def _serve(series: _Series) -> None:
     hosting = pick(Hosting, series.job.config | {"health": None})
     by_seed = [series.arms(seed, pooled=False) for seed in series.seeds]
-    with gathered(hosting, pick(RunSettings, by_seed[0][FEDERATED]).round) as (introduction, fleet):
+    with gathered(hosting, pick(RunConfig, by_seed[0][FEDERATED]).round) as (introduction, fleet):
 
         def at_clients(arm: Arm, opened: Run) -> None:
             Server(opened.settings, introduction, opened.folder, opened.start, delivering=True, arm=arm).run(fleet)

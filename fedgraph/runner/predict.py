@@ -21,7 +21,7 @@ from fedgraph.data.tables import Tables
 from fedgraph.errors import InputError
 from fedgraph.exchange.base import AGGREGATES, NONE
 from fedgraph.federation.client.policy import SimulatedTerms
-from fedgraph.federation.config import Plan, RoundRules
+from fedgraph.federation.config import ClientRunConfig, RoundConfig
 from fedgraph.federation.model_file import ModelFile
 from fedgraph.federation.server.host import Hosting, serve_predictions
 from fedgraph.federation.simulation import simulate_predictions
@@ -36,7 +36,7 @@ from fedgraph.report.run_folder import stored_config
 from fedgraph.runner.partition import Splitting
 from fedgraph.settings import Count, parse, pick
 from fedgraph.training.hardware import Hardware
-from fedgraph.training.prediction import Predictions, Query
+from fedgraph.training.prediction import LinkQuery, Predictions
 
 # What a new table inherits from the run's.
 _INHERITED = ("smiles", "id", "owner", "header", "separator", "encoding")
@@ -104,7 +104,7 @@ _FILE_SETTINGS = (
 @dataclass
 class _Collected:
     embeddings: bool
-    query: Query
+    query: LinkQuery
     parts: dict[Path, Predictions] = field(default_factory=dict)
 
     def keep_model(self, folder: Path, model: ModelFile) -> None:
@@ -114,7 +114,7 @@ class _Collected:
         self.parts[folder] = predictions
 
 
-def _plan(job: Job, model: ModelFile) -> Plan:
+def _plan(job: Job, model: ModelFile) -> ClientRunConfig:
     """The model's own, but exact, and with this command's patience for peers."""
     plan: dict[str, Any] = model.plan | {"eval": {"every": 1, **job.config["eval"]}, "hooks": []}
     if job.config["window"] is not None:
@@ -125,7 +125,7 @@ def _plan(job: Job, model: ModelFile) -> Plan:
         plan["exchange"] = plan["exchange"] | job.config["exchange"]
     elif job.mentions("exchange"):
         raise InputError("This model was trained with exchange=none, so it calls no peer. Leave out exchange.*.")
-    return parse(Plan, plan)
+    return parse(ClientRunConfig, plan)
 
 
 def _data_settings(job: Job, stored: dict[str, Any], model: ModelFile) -> dict[str, Any]:
@@ -169,7 +169,9 @@ def _leave_unlabelled(graph: Graph, target: Target) -> None:
     nodes.columns |= {LABEL: blank, SPLIT: np.zeros(len(nodes), np.uint8)}
 
 
-def _partitions(job: Job, stored: dict[str, Any], model: ModelFile, plan: Plan, data: Any) -> list[Partition]:
+def _partitions(
+    job: Job, stored: dict[str, Any], model: ModelFile, plan: ClientRunConfig, data: Any
+) -> list[Partition]:
     source = sources.parse(settings := _data_settings(job, stored, model))
     if isinstance(source, Partitions):
         return source.open()
@@ -203,19 +205,19 @@ def _partitions(job: Job, stored: dict[str, Any], model: ModelFile, plan: Plan, 
     return list(split(graph, Assignment(("client-0",), owners)))
 
 
-def _query(job: Job, plan: Plan, stored: dict[str, Any]) -> Query:
+def _query(job: Job, plan: ClientRunConfig, stored: dict[str, Any]) -> LinkQuery:
     pairs, top = parse(str | None, job.config["pairs"], "pairs"), parse(Count | None, job.config["top"], "top")  # type: ignore[arg-type]
     if pairs and top:
         raise InputError("Give pairs= to score those, or top= to list the likeliest links, not both.")
     if (pairs or top) and plan.task.name != "link":
         raise InputError(f"pairs= and top= are for task=link, and this model is for task={plan.task.name}.")
-    return Query(read_pairs(pairs, stored.get("data", {})) if pairs else None, top)
+    return LinkQuery(read_pairs(pairs, stored.get("data", {})) if pairs else None, top)
 
 
 def run_prediction(job: Job, data: Any = None) -> None:
     config, path = job.config, Path(str(job.config["run"])).expanduser()
     model = ModelFile.load(path)
-    plan, rules = _plan(job, model), parse(RoundRules, config["round"] | {"quorum": 1}, "round")
+    plan, rules = _plan(job, model), parse(RoundConfig, config["round"] | {"quorum": 1}, "round")
     if unused := [key for key in (_HERE if config["address"] else _SERVING) if job.mentions(key)]:
         where = (
             "With address=, the clients score their own nodes"

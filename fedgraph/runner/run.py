@@ -9,7 +9,7 @@ from typing import Any
 from fedgraph.config.compose import Job, flatten, new_run_folder
 from fedgraph.errors import InputError
 from fedgraph.exchange.base import NONE
-from fedgraph.federation.config import RunSettings
+from fedgraph.federation.config import RunConfig
 from fedgraph.federation.model_file import ModelFile
 from fedgraph.federation.server.checkpoint import Checkpoint
 from fedgraph.report.run_folder import CHECKPOINT, RunFolder, stored_config
@@ -20,7 +20,7 @@ _HARDWARE = tuple(Hardware.__dataclass_fields__)
 # A resumed run keeps these from its config.yaml, ...
 _TERMS = ("allow", "policy", "policy_of")
 _SPLITTING = ("data", "partition", "clients", "partition_seed", "split_seed", "split_file")
-_KEPT = (*_SPLITTING, "init", "tensorboard", *_TERMS, *_HARDWARE, *RunSettings.__dataclass_fields__)
+_KEPT = (*_SPLITTING, "init", "tensorboard", *_TERMS, *_HARDWARE, *RunConfig.__dataclass_fields__)
 # ... and of those, only these may be given anew.
 _CHANGEABLE = (
     "rounds",
@@ -54,7 +54,7 @@ class Output(Settings):
 @dataclass(frozen=True)
 class Run:
     config: dict[str, Any]
-    settings: RunSettings
+    settings: RunConfig
     folder: RunFolder
     start: Checkpoint | ModelFile | None
 
@@ -100,7 +100,7 @@ def open_run(job: Job) -> Iterator[Run]:
     path = Path(output.out).expanduser() if output.out else new_run_folder()
     stored = stored_config(path) if output.resume and (path / CHECKPOINT).exists() else None
     config = (_resumed(job, stored, path) if stored else job.config) | {"out": str(path)}
-    settings = pick(RunSettings, config)
+    settings = pick(RunConfig, config)
     if not settings.privacy.dp.on and (idle := sorted(job.given & {"privacy.dp.clip", "privacy.dp.delta"})):
         raise InputError(f"{idle[0]} does nothing without noise. Set privacy.dp.noise too.")
     if "exchange.delta" in job.given and not getattr(settings.exchange, "noise", True):

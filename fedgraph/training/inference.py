@@ -113,7 +113,7 @@ _BYTES_AN_EDGE = 128  # indices, weights and attention scores
 _MANY_SEEDS = 10_000
 
 
-class Evaluation(Settings):
+class EvalConfig(Settings):
     every: Count
     fanout: Fanout
     chunk_mb: Positive
@@ -140,7 +140,7 @@ class Inferred(NamedTuple):
 class Inference:
     """The neighbourhood's structure is fetched once. Its features are kept too if they fit in one chunk."""
 
-    def __init__(self, data: "NodeData", seeds: np.ndarray, settings: Evaluation) -> None:
+    def __init__(self, data: "NodeData", seeds: np.ndarray, settings: EvalConfig) -> None:
         self._data, self._seeds = data, seeds
         self._fanout = per_hop(settings.fanout, data.hops, "eval.fanout")
         self._budget = settings.chunk_mb * 2**20
@@ -250,7 +250,7 @@ _BYTES_AN_EDGE_WITH_FEATURES = 512
 _FIRST_SUBGRAPHS = 64
 
 
-class Encoded(NamedTuple):
+class NodeOutputs(NamedTuple):
     """A row for each seed, on the CPU. `hidden` is what the last linear map read."""
 
     rows: Tensor
@@ -293,11 +293,11 @@ class Encoding:
     def __len__(self) -> int:
         return len(self._keys)
 
-    def run(self, hidden: bool = False, flag: bool = False) -> Encoded:
+    def run(self, hidden: bool = False, flag: bool = False) -> NodeOutputs:
         parts: Any = (None if part is None else part[self.places] for part in self.distinct(hidden, flag))
-        return Encoded(*parts)
+        return NodeOutputs(*parts)
 
-    def distinct(self, hidden: bool = False, flag: bool = False) -> Encoded:
+    def distinct(self, hidden: bool = False, flag: bool = False) -> NodeOutputs:
         """The rows that `places` index."""
         encoder, rows, inner, marks = self._data.encoder, [], [], []
         kept, start, size = iter([] if flag else list(self._kept)), 0, self._first_size()
@@ -314,7 +314,9 @@ class Encoding:
                 out = encoder.forward(chunk.inputs, 0)
             rows.append(out.cpu()[chunk.places])
             start = chunk.end
-        return Encoded(torch.cat(rows), torch.cat(inner) if inner else None, np.concatenate(marks) if flag else None)
+        return NodeOutputs(
+            torch.cat(rows), torch.cat(inner) if inner else None, np.concatenate(marks) if flag else None
+        )
 
     def _first_size(self) -> int:
         if self._times is None:

@@ -35,13 +35,13 @@ from fedgraph.registry import Component, Registry
 from fedgraph.sampling.base import MiniBatch, per_hop
 from fedgraph.settings import Count, Natural, Positive, Settings, suggest
 from fedgraph.training.hardware import Hardware
-from fedgraph.training.inference import Evaluation
+from fedgraph.training.inference import EvalConfig
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.objectives.classification import Classification, has_rare_class
 from fedgraph.training.objectives.multilabel import Multilabel, has_rare_label
 from fedgraph.training.objectives.regression import Regression, moments
 from fedgraph.training.optimizers import Optimizer, optimizers
-from fedgraph.training.prediction import Predictions, Query
+from fedgraph.training.prediction import LinkQuery, Predictions
 
 HELD_OUT = ("val", "test")
 
@@ -71,7 +71,7 @@ class ClientContext:
     durable: bool
     stopping: threading.Event
     label_sums: tuple[float, ...] = ()
-    query: Query = field(default_factory=Query)
+    query: LinkQuery = field(default_factory=LinkQuery)
     origin: ModelOrigin | None = None
     unshown: int = 0
 
@@ -95,7 +95,7 @@ class EvalOutput(NamedTuple):
 class TaskData:
     """`partition` is the whole of the client's. The asker's is the part that carries messages."""
 
-    def __init__(self, run: "Learning", context: ClientContext, network: Network) -> None:
+    def __init__(self, run: "TrainConfig", context: ClientContext, network: Network) -> None:
         self.run, self.context, self.network, self.partition = run, context, network, context.partition
         self.seed, self.hops, self.device = run.seed, run.model.layers, context.hardware.torch_device()
         self.target = run.task.target(context.partition.schema)
@@ -178,35 +178,35 @@ class Task(Component):
         """What is learned. Raises `InputError` if this graph does not offer it."""
         raise NotImplementedError
 
-    def view(self, run: "Learning", schema: Schema) -> View:
+    def view(self, run: "TrainConfig", schema: Schema) -> View:
         return WHOLE
 
-    def labels(self, run: "Learning", partition: Partition) -> np.ndarray:
+    def labels(self, run: "TrainConfig", partition: Partition) -> np.ndarray:
         """A row for each number that an example may have."""
         raise NotImplementedError
 
-    def examples(self, run: "Learning", partition: Partition, split: str) -> np.ndarray:
+    def examples(self, run: "TrainConfig", partition: Partition, split: str) -> np.ndarray:
         """The numbers of this client's examples in `split`, rising."""
         raise NotImplementedError
 
-    def needs(self, run: "Learning", partition: Partition) -> dict[str, int]:
+    def needs(self, run: "TrainConfig", partition: Partition) -> dict[str, int]:
         """The settings that are too low for this client's examples, each with the least value that would do."""
         return {}
 
-    def network(self, run: "Learning", schema: Schema) -> Network:
+    def network(self, run: "TrainConfig", schema: Schema) -> Network:
         raise NotImplementedError
 
-    def standalone(self, run: "Learning", schema: Schema) -> nn.Module:
+    def standalone(self, run: "TrainConfig", schema: Schema) -> nn.Module:
         """A module with the network's `state_dict`, for a user to call on PyG's tensors."""
         raise NotImplementedError
 
-    def open(self, run: "Learning", context: ClientContext) -> None:
+    def open(self, run: "TrainConfig", context: ClientContext) -> None:
         """Before the first round: make ready whatever peers will ask this client for."""
 
-    def task_data(self, run: "Learning", context: ClientContext, network: Network) -> TaskData:
+    def task_data(self, run: "TrainConfig", context: ClientContext, network: Network) -> TaskData:
         raise NotImplementedError
 
-    def label_sums(self, run: "Learning", partition: Partition) -> list[float]:
+    def label_sums(self, run: "TrainConfig", partition: Partition) -> list[float]:
         """What `objective` needs to know of the training labels, once summed over all clients. See `label_rows`."""
         target = self.target(partition.schema)
         labels = self.labels(run, partition)[self.examples(run, partition, "train")]
@@ -298,13 +298,13 @@ def require_one_graph(trainer: Trainer, run: Any) -> None:
 class Mode:
     """This one leaves everything to the task."""
 
-    def network(self, run: "Learning", schema: Schema) -> Network:
+    def network(self, run: "TrainConfig", schema: Schema) -> Network:
         return run.task.network(run, schema)
 
-    def standalone(self, run: "Learning", schema: Schema) -> nn.Module:
+    def standalone(self, run: "TrainConfig", schema: Schema) -> nn.Module:
         return run.task.standalone(run, schema)
 
-    def task_data(self, run: "Learning", context: ClientContext, network: Network) -> TaskData:
+    def task_data(self, run: "TrainConfig", context: ClientContext, network: Network) -> TaskData:
         return run.task.task_data(run, context, network)
 
 
@@ -313,7 +313,7 @@ def mode_of(exchange: Exchange) -> Mode:
     return import_module(name).MODE if find_spec(name) else Mode()
 
 
-class Learning(Settings):
+class TrainConfig(Settings):
     seed: Natural
     split_seed: Natural | None = None
     task: Annotated[Task, PlainValidator(tasks.parse)]
@@ -321,7 +321,7 @@ class Learning(Settings):
     trainer: Annotated[Trainer, PlainValidator(trainers.parse)]
     optimizer: Annotated[Optimizer, PlainValidator(optimizers.parse)]
     exchange: Annotated[Exchange, PlainValidator(exchanges.parse)]
-    eval: Evaluation
+    eval: EvalConfig
     hooks: tuple[str, ...]
 
     def __post_init__(self) -> None:

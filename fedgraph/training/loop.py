@@ -95,7 +95,7 @@ class Proximal(Hook):
 
 
 @dataclass(frozen=True)
-class Lesson:
+class FitOptions:
     """How one spell of training differs from the run's settings. `ClientRound.fit` describes the fields."""
 
     loss: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
@@ -108,7 +108,7 @@ class Lesson:
 
 
 @dataclass(frozen=True)
-class Fitted:
+class FitResult:
     """`gradient` is the mean over the steps, if the optimiser was left out."""
 
     loss: float
@@ -127,7 +127,7 @@ class _Holder(nn.Module):
         return work()
 
 
-class Learner:
+class TrainLoop:
     """Works on the weights that the bench's module holds. `weight` is the client's share in an average."""
 
     def __init__(self, data: TaskData, objective: Objective) -> None:
@@ -150,17 +150,17 @@ class Learner:
         with torch.no_grad():
             return self._data.predict(self._objective, val, embed, flag)
 
-    def fit(self, round_number: int, slots: Tensors | None, lesson: Lesson) -> Fitted:
+    def fit(self, round_number: int, slots: Tensors | None, options: FitOptions) -> FitResult:
         """`slots` is the optimiser's state, which is updated. Without it no step is taken."""
         trainer, per_epoch = self._settings.trainer, len(self._loader)
         steps = trainer.steps or trainer.epochs * per_epoch
-        if lesson.steps is not None or lesson.epochs is not None:
-            steps = lesson.steps or (lesson.epochs or 0) * per_epoch
-        hooks = [*lesson.hooks, *self._hooks]
+        if options.steps is not None or options.epochs is not None:
+            steps = options.steps or (options.epochs or 0) * per_epoch
+        hooks = [*options.hooks, *self._hooks]
         self._module.train()
-        parameters = trained_parameters(self._module) | {f"extra:{name}": one for name, one in lesson.extra.items()}
+        parameters = trained_parameters(self._module) | {f"extra:{name}": one for name, one in options.extra.items()}
         gradients: Tensors = {}
-        lr = self._settings.optimizer.lr if lesson.lr is None else lesson.lr
+        lr = self._settings.optimizer.lr if options.lr is None else options.lr
         state = TrainingState(self._name, round_number, self._module, lr)
         loss = seen = 0.0
 
@@ -179,7 +179,7 @@ class Learner:
                 announce("on_batch_start")
                 share = self._data.share(self._objective, prepared)
                 noise = int(stream("noise", self._data.seed, round_number, step))
-                state.loss = self._backward(prepared, parameters, lesson, share, noise)
+                state.loss = self._backward(prepared, parameters, options, share, noise)
                 announce("on_gradients")
                 if slots is None:
                     _accumulate(gradients, parameters, share)
@@ -191,12 +191,14 @@ class Learner:
                     announce("on_epoch_end")
         announce("on_round_end")
         seen = seen or 1
-        return Fitted(loss / seen, steps, {name: total / seen for name, total in gradients.items()})
+        return FitResult(loss / seen, steps, {name: total / seen for name, total in gradients.items()})
 
-    def _backward(self, prepared: TrainBatch, parameters: Tensors, lesson: Lesson, share: float, noise: int) -> float:
+    def _backward(
+        self, prepared: TrainBatch, parameters: Tensors, options: FitOptions, share: float, noise: int
+    ) -> float:
         def loss(outputs: Tensor, labels: Tensor) -> Tensor:
             mean = self._objective.loss(outputs, labels) / (share or 1)
-            return mean if lesson.loss is None else lesson.loss(mean, outputs, labels)
+            return mean if options.loss is None else options.loss(mean, outputs, labels)
 
         def backward() -> Tensor:
             return self._data.backward(prepared, loss, noise)
@@ -204,9 +206,9 @@ class Learner:
         def step() -> Tensor:
             for parameter in parameters.values():
                 parameter.grad = None
-            if lesson.substitute is None:
+            if options.substitute is None:
                 return backward()
-            swapped = {f"module.{name}": tensor for name, tensor in lesson.substitute().items()}
+            swapped = {f"module.{name}": tensor for name, tensor in options.substitute().items()}
             return torch.func.functional_call(_Holder(self._module), swapped, backward)
 
         if self.flops is None:

@@ -12,7 +12,7 @@ from fedgraph.graph.schema import OWNER
 
 
 @dataclass(frozen=True)
-class Query:
+class LinkQuery:
     """For `task=link`: the pairs to score, or else how many links to list for each own node.
 
     `together` has every client's partition, where they are all in this process and write one file.

@@ -84,19 +84,19 @@ def _ledger_text(accounts: list[Account]) -> Iterator[str]:
 def _preview(job: Job, audit: _Audit, folder: Path) -> Iterator[str]:
     # These take seconds to import, which showing a ledger does without.
     from fedgraph.federation.client.policy import Terms
-    from fedgraph.federation.config import RunSettings
+    from fedgraph.federation.config import RunConfig
     from fedgraph.federation.model_file import CONFIG
     from fedgraph.report.run_folder import stored_config
     from fedgraph.runner.audit import preview
 
     config = job.config
     if audit.run is not None:
-        if given := [key for key in ("experiment", *RunSettings.__dataclass_fields__) if job.mentions(key)]:
+        if given := [key for key in ("experiment", *RunConfig.__dataclass_fields__) if job.mentions(key)]:
             raise InputError(f"run= gives the settings to preview, so leave out {given[0]}.")
         if (stored := stored_config(Path(audit.run).expanduser())) is None:
             raise InputError(f"{audit.run} holds no {CONFIG}. Give the folder of a run, or leave out run=.")
         config = config | stored
-    partition, plan, told = open_partition(folder), pick(RunSettings, config), []
+    partition, plan, told = open_partition(folder), pick(RunConfig, config), []
     if audit.out is not None:
         accounts = ledger_file.load_all(Path(audit.out).expanduser() / ledger_file.FOLDER)
         told = [entry.nodes for account in accounts for entry in account.entries.values()]

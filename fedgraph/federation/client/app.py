@@ -20,7 +20,7 @@ from fedgraph.federation.client.membership import recall, resolve
 from fedgraph.federation.client.policy import Steward, Terms
 from fedgraph.federation.client.session import Records, Session, identity_of, method_of
 from fedgraph.federation.comparison import keep_own_scores
-from fedgraph.federation.config import Plan
+from fedgraph.federation.config import ClientRunConfig
 from fedgraph.federation.flower import serde
 from fedgraph.federation.messages import Description, Order, Source, Work
 from fedgraph.federation.model_file import ModelFile, state_of
@@ -34,7 +34,7 @@ from fedgraph.training.hardware import Hardware
 from fedgraph.training.inference import check_embeddings
 from fedgraph.training.interfaces import ClientContext, ModelOrigin
 from fedgraph.training.loop import make_hook
-from fedgraph.training.prediction import Predictions, Query
+from fedgraph.training.prediction import LinkQuery, Predictions
 from fedgraph.transport.channel import SERVER, CallError, Channel, Desk
 from fedgraph.transport.wire import WireError
 
@@ -48,7 +48,7 @@ class Results(Protocol):
     def embeddings(self) -> bool: ...
 
     @property
-    def query(self) -> Query: ...
+    def query(self) -> LinkQuery: ...
 
     def keep_model(self, folder: Path, model: ModelFile) -> None: ...
 
@@ -90,7 +90,7 @@ class Client:
         self._session: Session | None = None
         self._masker = Masker()
         self.earlier = Earlier(folder, (folder,))
-        self._plan: tuple[dict[str, Any], Plan] | None = None
+        self._plan: tuple[dict[str, Any], ClientRunConfig] | None = None
         self._stopping = threading.Event()
         self._context = serde.empty_context()
         self.app = ClientApp()
@@ -111,7 +111,9 @@ class Client:
         reply = self.app(serde.deserialise(payload), self._context)
         return self.steward.release(serde.serialise(reply))
 
-    def _answering(self, handle: Callable[[Message, Order, Plan], Records]) -> Callable[[Message, Context], Message]:
+    def _answering(
+        self, handle: Callable[[Message, Order, ClientRunConfig], Records]
+    ) -> Callable[[Message, Context], Message]:
         """An error becomes a reply whose code is the exit status that it calls for."""
 
         def answer(message: Message, context: Context) -> Message:
@@ -125,7 +127,7 @@ class Client:
                 typed = len(self.partition.schema.nodes) > 1 or len(self.partition.schema.edges) > 1
                 if self._results is not None and self._results.embeddings and plan.task.name == "node" and not typed:
                     check_embeddings(plan.model)
-                if self._results and plan.task.name != "link" and self._results.query != Query():
+                if self._results and plan.task.name != "link" and self._results.query != LinkQuery():
                     raise InputError(f"{self.name} has pairs= or top=, which are for task=link. Leave that out.")
                 left = self.tally.take()  # of the set-up, or of a message that failed
                 if late := left.get("late_pushes"):
@@ -151,16 +153,16 @@ class Client:
 
         return answer
 
-    def _plan_of(self, order: Order) -> Plan:
+    def _plan_of(self, order: Order) -> ClientRunConfig:
         if self._plan is None or self._plan[0] != order.plan:
             require_inert(order.plan)
-            self._plan = (order.plan, parse(Plan, order.plan))
+            self._plan = (order.plan, parse(ClientRunConfig, order.plan))
         return self._plan[1]
 
-    def _scaling(self, message: Message, order: Order, plan: Plan) -> Records:
+    def _scaling(self, message: Message, order: Order, plan: ClientRunConfig) -> Records:
         return {messages.SUMS: serde.to_record({messages.SUMS: scaling_sums(self.partition)})}
 
-    def _describe(self, message: Message, order: Order, plan: Plan) -> Records:
+    def _describe(self, message: Message, order: Order, plan: ClientRunConfig) -> Records:
         for name in plan.hooks:
             make_hook(name)
         method_of(order)
@@ -186,13 +188,13 @@ class Client:
         )
         return messages.note(self.steward.description(description))
 
-    def _keys(self, message: Message, order: Order, plan: Plan) -> Records:
+    def _keys(self, message: Message, order: Order, plan: ClientRunConfig) -> Records:
         return self._masker.keys(message, order)
 
-    def _work(self, message: Message, order: Order, plan: Plan) -> Records:
+    def _work(self, message: Message, order: Order, plan: ClientRunConfig) -> Records:
         return self._session_for(order, plan).work(message, order, self._masker)
 
-    def _predict(self, message: Message, order: Order, plan: Plan) -> Records:
+    def _predict(self, message: Message, order: Order, plan: ClientRunConfig) -> Records:
         if (delivery := order.delivery) is None or self._results is None:
             raise RunError("It was not set up to keep predictions.")
         session, partition, folder = self._session_for(order, plan), self._graph(order), self._run_folder(order)
@@ -208,14 +210,14 @@ class Client:
         state = state_of(session.module, session.check(weights, session.blank))
         session.begin(order)
         if order.arm is not None:
-            objective, sums = session.objective, session.learner.evaluate()
+            objective, sums = session.objective, session.loop.evaluate()
             scores = {split: objective.scores(found, delivery.val) for split, found in sums.items()}
             keep_own_scores(self._folder, self.name, order.arm, plan.task.deciding_metric(objective), scores)
             return messages.note(Work(counts=self.tally.take()))
         terms = (order.plan, partition.clients, partition.schema, order.label_sums)
         self._results.keep_model(folder, ModelFile(*terms, delivery.round, delivery.val, state))
         flag = isinstance(plan.exchange, CallingExchange) and plan.exchange.skips
-        predictions = session.learner.predict(delivery.val, self._results.embeddings, flag)
+        predictions = session.loop.predict(delivery.val, self._results.embeddings, flag)
         self._results.keep_predictions(folder, predictions)
         self.undelivered = None
         if predictions.incomplete is not None:
@@ -235,14 +237,14 @@ class Client:
     def _run_folder(self, order: Order) -> Path:
         return run_folder(self._folder, order.run)
 
-    def _peers(self, plan: Plan) -> Peers | None:
+    def _peers(self, plan: ClientRunConfig) -> Peers | None:
         if not isinstance(plan.exchange, CallingExchange):
             return None
         assert self.channel is not None
         view, half = plan.task.view(plan, self.partition.schema), plan.compression.features == "half"
         return Peers(self.channel, self.gate, plan.exchange, self.tally, self._stopping, view, half)
 
-    def _context(self, order: Order, plan: Plan) -> ClientContext:
+    def _context(self, order: Order, plan: ClientRunConfig) -> ClientContext:
         return ClientContext(
             self._graph(order),
             self.owner,
@@ -253,7 +255,7 @@ class Client:
             self._durable,
             self._stopping,
             order.label_sums,
-            self._results.query if self._results else Query(),
+            self._results.query if self._results else LinkQuery(),
             self._origin(order.source) if order.source else None,
             order.unshown or 0,
         )
@@ -263,7 +265,7 @@ class Client:
         number = (source.own or {}).get(self.name, source.round)
         return ModelOrigin(tuple(run_folder(state, source.run) for state in states), number)
 
-    def _session_for(self, order: Order, plan: Plan) -> Session:
+    def _session_for(self, order: Order, plan: ClientRunConfig) -> Session:
         if self._session is None or self._session.identity != identity_of(order):
             self._session, context = None, self._context(order, plan)
             self._hardware.use_threads(len(context.partition.clients))

@@ -20,7 +20,7 @@ from fedgraph.exchange.privacy import ledger_file
 from fedgraph.exchange.privacy.gate import OPEN, ROUND, Gate, Policy
 from fedgraph.exchange.privacy.ledger import Ledger
 from fedgraph.federation.client.blanking import blanked, withheld_columns
-from fedgraph.federation.config import Plan
+from fedgraph.federation.config import ClientRunConfig
 from fedgraph.federation.messages import Description, Order
 from fedgraph.files import check_format, make_folder, write_file, write_json
 from fedgraph.graph.partition import Partition
@@ -30,7 +30,7 @@ from fedgraph.training.objectives.base import Objective, Sums
 from fedgraph.transport.channel import SERVER, CallError, Fault
 
 if TYPE_CHECKING:
-    from fedgraph.federation.config import Plan
+    from fedgraph.federation.config import ClientRunConfig
 
 _ALONE = "alone"  # the strategy under which no update leaves, so that there is none to protect
 
@@ -50,7 +50,7 @@ class Terms(Settings):
     def allowed(self) -> tuple[str, ...]:
         return (self.allow,) if isinstance(self.allow, str) else self.allow
 
-    def objections(self, plan: "Plan", strategy: object = None) -> Iterator[str]:
+    def objections(self, plan: "ClientRunConfig", strategy: object = None) -> Iterator[str]:
         """Why the policy refuses a run, from its settings alone. `strategy` is its name, if `plan` lacks that."""
         policy, exchange = self.policy, plan.exchange
         if exchange.name == NONE and _ALONE in (strategy, getattr(getattr(plan, "strategy", None), "name", None)):
@@ -91,7 +91,7 @@ class SimulatedTerms(Settings):
     policy: Policy = OPEN
     policy_of: str | tuple[str, ...] | None = None
 
-    def for_clients(self, names: list[str], plan: "Plan") -> list[Terms]:
+    def for_clients(self, names: list[str], plan: "ClientRunConfig") -> list[Terms]:
         chosen = (self.policy_of,) if isinstance(self.policy_of, str) else self.policy_of
         for setting, listed in (("policy_of", chosen), ("policy.peers", self.policy.listed("peers"))):
             if unknown := [name for name in listed or () if name not in names]:
@@ -139,7 +139,7 @@ class Steward:
             gate.closed = (Fault.BUSY, "it has not been told the run's settings yet")
         self._recall()
 
-    def consent(self, plan: Plan, strategy: object = None) -> None:
+    def consent(self, plan: ClientRunConfig, strategy: object = None) -> None:
         """Open the gate for this run, or close it and raise the reason."""
         try:
             self.gate.require(plan.exchange.name)
@@ -150,7 +150,7 @@ class Steward:
             raise InputError(str(error)) from None
         self.gate.running, self.gate.model, self.gate.closed = plan.exchange, plan.model.name, None
 
-    def accept(self, order: Order, plan: Plan) -> None:
+    def accept(self, order: Order, plan: ClientRunConfig) -> None:
         """Called for each message of the server, before anything is done for it."""
         self.ledger.begin(order.run)
         self.gate.round = order.round
@@ -220,7 +220,7 @@ class Steward:
             stored = json.loads(self._path.read_bytes())
             check_format(stored["format"], FORMAT, self._path)
             self._run = str(stored["run"])
-            self.consent(parse(Plan, stored["plan"]))
+            self.consent(parse(ClientRunConfig, stored["plan"]))
         except (InputError, OSError, ValueError, KeyError, TypeError) as error:
             log.debug("%s does not take up its last run's settings: %s", self.name, error)
             self.gate.closed = closed

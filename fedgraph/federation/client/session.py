@@ -12,7 +12,7 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from fedgraph.errors import InputError
 from fedgraph.federation import messages
 from fedgraph.federation.client.policy import Steward
-from fedgraph.federation.config import Plan
+from fedgraph.federation.config import ClientRunConfig
 from fedgraph.federation.flower import serde
 from fedgraph.federation.messages import Order, Work
 from fedgraph.federation.model_file import state_of
@@ -25,7 +25,7 @@ from fedgraph.federation.updates.secure import Masker
 from fedgraph.graph.array_files import group, grouped
 from fedgraph.settings import require_inert
 from fedgraph.training.interfaces import ClientContext
-from fedgraph.training.loop import Fitted, Learner, Lesson, Proximal
+from fedgraph.training.loop import FitOptions, FitResult, Proximal, TrainLoop
 from fedgraph.training.weights import Arrays, Weights, flatten, to_arrays, to_tensors, trained_parameters, unflatten
 
 log = logging.getLogger(__name__)
@@ -53,11 +53,11 @@ class Session:
     gives the same reply, and one that came too late leaves no trace.
     """
 
-    def __init__(self, order: Order, plan: Plan, context: ClientContext, steward: Steward) -> None:
+    def __init__(self, order: Order, plan: ClientRunConfig, context: ClientContext, steward: Steward) -> None:
         self.identity, self.data = identity_of(order), plan.task_data(context)
         self._plan, self._context, self._steward, self._name = plan, context, steward, context.partition.name
         self.objective = plan.task.objective(context.partition.schema, order.label_sums)
-        self.learner, self.module = Learner(self.data, self.objective), self.data.network.module
+        self.loop, self.module = TrainLoop(self.data, self.objective), self.data.network.module
         self.blank, self._method = Weights.of(self.module), method_of(order)
         self._local = local_names(self._method, self.module)
         self._shared = self.blank.without(self._local)
@@ -95,7 +95,7 @@ class Session:
         if training:
             began = time.perf_counter()
             update, payload, fitted, kept = self._train(weights, state, content, order)
-            weight = self._steward.weight(self.learner.weight, self.data)
+            weight = self._steward.weight(self.loop.weight, self.data)
             base = None if content[messages.CONFIG].get(messages.WANTS_GRADIENT) else sent
             self._check_protected(update, sent, payload)
             if self._plan.privacy.secure_aggregation:
@@ -135,12 +135,12 @@ class Session:
             self.data.begin(order.round, order.best_round)  # what it gathered in training there is not the round's
         if self._own_models is not None:
             self._own_models.save(order.round - 1, state_of(self.module, Weights.of(self.module)), order.best_round)
-        shown = self._steward.evaluation(self.learner.evaluate(), self.objective)
+        shown = self._steward.evaluation(self.loop.evaluate(), self.objective)
         return {split: serde.to_record(sums) for split, sums in shown.items()}
 
     def _train(
         self, weights: Weights, state: Arrays, content: RecordDict, order: Order
-    ) -> tuple[Weights, Arrays, list[Fitted], Arrays]:
+    ) -> tuple[Weights, Arrays, list[FitResult], Arrays]:
         """The update, its payload, the spells of training, and the state to keep."""
         weights.load_into(self.module)
         if self._method is not None:
@@ -156,7 +156,7 @@ class Session:
             hooks = [Proximal(float(config[messages.PROXIMAL_MU]))] if messages.PROXIMAL_MU in config else []  # type: ignore[arg-type]
             stepping = not config.get(messages.WANTS_GRADIENT)
             slots = to_tensors(group(state, "optimizer"), self.data.device)
-            fitted = [self.learner.fit(order.round, slots if stepping else None, Lesson(hooks=hooks))]
+            fitted = [self.loop.fit(order.round, slots if stepping else None, FitOptions(hooks=hooks))]
             parameters = trained_parameters(self.module) if stepping else fitted[0].gradient
             trained = Weights(to_arrays(parameters), Weights.of(self.module).buffers if weights.buffers else {})
             kept = {"optimizer": to_arrays(slots)}
@@ -169,7 +169,7 @@ class Session:
         device, parameters = self.data.device, trained_parameters(self.module)
         received = payloads.unpack(messages.read_optional(content, messages.PAYLOAD), device)
         client = ClientRound(
-            self.data, self.learner, order.round, payloads.unpack(group(state, "method"), device), received
+            self.data, self.loop, order.round, payloads.unpack(group(state, "method"), device), received
         )
         client._optimizers = payloads.unpack(group(state, "optimizers"), device)
         try:
@@ -194,10 +194,10 @@ class Session:
         packed = compressed.encode(change, kind)
         return packed, change - compressed.decode(packed, kind, len(change))
 
-    def _account(self, fitted: list[Fitted], weight: float, order: Order) -> dict[str, Any]:
+    def _account(self, fitted: list[FitResult], weight: float, order: Order) -> dict[str, Any]:
         """The loss is that of the first spell."""
         steps, loss = sum(one.steps for one in fitted), fitted[0].loss if fitted else math.nan
         if self._context.durable:
             log.info("Round %d: %s trained for %d steps.", order.round, self._name, steps)
         shown = self._steward.loss(loss if math.isfinite(loss) else None)
-        return {"weight": weight, "loss": shown, "steps": steps, "flops": self.learner.flops or 0}
+        return {"weight": weight, "loss": shown, "steps": steps, "flops": self.loop.flops or 0}

@@ -11,7 +11,7 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedgraph.errors import InputError
 from fedgraph.federation.comparison import Arm
-from fedgraph.federation.config import RunSettings
+from fedgraph.federation.config import RunConfig
 from fedgraph.federation.flower import serde
 from fedgraph.federation.messages import Description, Introduction, Joint, Order
 from fedgraph.federation.model_file import ModelFile, state_of
@@ -39,13 +39,13 @@ class Journal(Protocol):
     def end(self, checkpoint: Checkpoint, best: ModelFile, last: ModelFile, problem: BaseException | None) -> None: ...
 
 
-def is_finished(progress: Progress, settings: RunSettings) -> bool:
+def is_finished(progress: Progress, settings: RunConfig) -> bool:
     if progress.evaluated != progress.round:
         return False
     return progress.round >= settings.rounds or out_of_patience(progress, settings)
 
 
-def is_over(progress: Progress, settings: RunSettings, delivering: bool) -> bool:
+def is_over(progress: Progress, settings: RunConfig, delivering: bool) -> bool:
     """Whether the clients are no longer needed."""
     return is_finished(progress, settings) and (progress.delivery is not None or not delivering)
 
@@ -59,7 +59,7 @@ class Server:
 
     def __init__(
         self,
-        settings: RunSettings,
+        settings: RunConfig,
         introduction: Introduction,
         journal: Journal,
         start: Checkpoint | ModelFile | None,

@@ -9,7 +9,7 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedgraph.errors import InputError, RunError
-from fedgraph.federation.config import RoundRules
+from fedgraph.federation.config import RoundConfig
 from fedgraph.federation.flower import serde
 from fedgraph.federation.messages import Stale
 
@@ -40,7 +40,7 @@ class Fleet:
         self,
         grid: Grid,
         node_ids: Mapping[str, int],
-        rules: RoundRules,
+        rules: RoundConfig,
         wait: Callable[[float], None] = time.sleep,
     ) -> None:
         self.node_ids = node_ids

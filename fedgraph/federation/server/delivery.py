@@ -9,7 +9,7 @@ from flwr.app import Message, RecordDict
 
 from fedgraph.errors import InputError
 from fedgraph.federation import messages
-from fedgraph.federation.config import Plan
+from fedgraph.federation.config import ClientRunConfig
 from fedgraph.federation.messages import Delivery, Introduction, Joint, Order, Source, Work
 from fedgraph.federation.model_file import ModelFile
 from fedgraph.federation.server.client_manager import Fleet
@@ -51,7 +51,7 @@ def deliver(fleet: Fleet, order: Order, model: ModelFile, weights: Weights, need
 
 
 def predict_only(
-    fleet: Fleet, introduction: Introduction, plan: Plan, model: ModelFile, absent: set[str]
+    fleet: Fleet, introduction: Introduction, plan: ClientRunConfig, model: ModelFile, absent: set[str]
 ) -> dict[str, Any]:
     """A run with no training. Imported tables are encoded with the model's frozen scaling."""
     if absent and not plan.exchange.skips:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from fedgraph.errors import FedgraphError, RunError
-from fedgraph.federation.config import Plan, RoundRules, RunSettings
+from fedgraph.federation.config import ClientRunConfig, RoundConfig, RunConfig
 from fedgraph.federation.flower.grid import ChannelGrid
 from fedgraph.federation.messages import Introduction
 from fedgraph.federation.model_file import ModelFile
@@ -42,11 +42,11 @@ class Hosting(Settings):
         return credentials_for(self.certs, self.insecure, SERVER_NAME)
 
 
-Runtime = Callable[[Relay, Sequence[str], RoundRules], AbstractContextManager[Fleet]]
+Runtime = Callable[[Relay, Sequence[str], RoundConfig], AbstractContextManager[Fleet]]
 
 
 @contextmanager
-def over_relay(relay: Relay, names: Sequence[str], rules: RoundRules) -> Iterator[Fleet]:
+def over_relay(relay: Relay, names: Sequence[str], rules: RoundConfig) -> Iterator[Fleet]:
     """The default runtime: the server's messages share the connections that carry the peers' calls."""
     grid = ChannelGrid(relay, names)
     yield Fleet(grid, grid.node_ids, rules, grid.wait)
@@ -54,7 +54,7 @@ def over_relay(relay: Relay, names: Sequence[str], rules: RoundRules) -> Iterato
 
 def serve(
     hosting: Hosting,
-    settings: RunSettings,
+    settings: RunConfig,
     journal: Journal,
     start: Checkpoint | ModelFile | None,
     runtime: Runtime = over_relay,
@@ -75,7 +75,7 @@ def serve(
 
 
 @contextmanager
-def gathered(hosting: Hosting, rules: RoundRules) -> Iterator[tuple[Introduction, Fleet]]:
+def gathered(hosting: Hosting, rules: RoundConfig) -> Iterator[tuple[Introduction, Fleet]]:
     """Clients that stay for several runs, and are dismissed at the end of the block."""
     roster = Roster(hosting.clients, None)
     with hosted(hosting, roster) as relay:
@@ -85,7 +85,7 @@ def gathered(hosting: Hosting, rules: RoundRules) -> Iterator[tuple[Introduction
         relay.end(End(status=0, message="The comparison has finished."), len(introduction.clients), 0)
 
 
-def serve_predictions(hosting: Hosting, plan: Plan, rules: RoundRules, model: ModelFile) -> None:
+def serve_predictions(hosting: Hosting, plan: ClientRunConfig, rules: RoundConfig, model: ModelFile) -> None:
     """A run in which the model's clients only score their nodes."""
     roster = Roster(None, model, model.clients)
     with hosted(hosting, roster) as relay:

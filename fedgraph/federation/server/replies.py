@@ -8,7 +8,7 @@ import numpy as np
 from flwr.app import Message, RecordDict
 
 from fedgraph.federation import messages
-from fedgraph.federation.config import RunSettings
+from fedgraph.federation.config import RunConfig
 from fedgraph.federation.server import costs
 from fedgraph.federation.server.client_manager import Replies
 from fedgraph.federation.strategies import payloads
@@ -56,7 +56,7 @@ def why_dropped(answers: Answers) -> str:
 
 
 def check_replies(
-    replies: Replies, sent: Mapping[str, Weights], settings: RunSettings, empty: Sums | None, when: str
+    replies: Replies, sent: Mapping[str, Weights], settings: RunConfig, empty: Sums | None, when: str
 ) -> Answers:
     """`sent` has the model of each client that was to train. `empty` is the shape of an evaluation, if there was one.
 
@@ -85,7 +85,7 @@ def check_replies(
     return answers
 
 
-def _update(content: RecordDict, sent: Weights, settings: RunSettings) -> Weights:
+def _update(content: RecordDict, sent: Weights, settings: RunConfig) -> Weights:
     weights, kind = messages.read_weights(content), settings.compression.model
     if kind != "none" and messages.CHANGE in content:
         # Added to the true model, not the rounded one that the client held, so that the server loses nothing.

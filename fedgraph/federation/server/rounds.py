@@ -15,7 +15,7 @@ from torch import nn
 
 from fedgraph.errors import InputError, RunError
 from fedgraph.federation import messages
-from fedgraph.federation.config import RunSettings
+from fedgraph.federation.config import RunConfig
 from fedgraph.federation.flower.secagg import FEWEST_CLIENTS
 from fedgraph.federation.messages import Order
 from fedgraph.federation.server import costs
@@ -36,7 +36,7 @@ from fedgraph.training.weights import Weights, unflatten
 _POOLED = ""  # stands for all clients where only their mean is known
 
 
-def out_of_patience(progress: Progress, settings: RunSettings) -> bool:
+def out_of_patience(progress: Progress, settings: RunConfig) -> bool:
     best = progress.best
     return bool(best and settings.patience and progress.round - best.round >= settings.patience)
 
@@ -46,7 +46,7 @@ class Rounds:
 
     def __init__(
         self,
-        settings: RunSettings,
+        settings: RunConfig,
         fleet: Fleet,
         order: Order,
         module: nn.Module,

@@ -16,7 +16,7 @@ from fedgraph.federation.strategies.payloads import Tree
 from fedgraph.registry import Component, Registry
 from fedgraph.settings import Share, suggest
 from fedgraph.training.interfaces import TaskData
-from fedgraph.training.loop import Fitted, Hook, Learner, Lesson
+from fedgraph.training.loop import FitOptions, FitResult, Hook, TrainLoop
 from fedgraph.training.optimizers import Optimizer, Tensors
 from fedgraph.training.weights import Arrays, mean_of, named_tensors
 
@@ -69,14 +69,14 @@ strategies: Registry[Strategy] = Registry("strategy", "fedgraph.federation.strat
 class ClientRound:
     """A client in one round. `state` is kept from round to round. `received` and `reply` are the payloads."""
 
-    def __init__(self, data: TaskData, learner: Learner, number: int, state: Tree, received: Tree) -> None:
+    def __init__(self, data: TaskData, loop: TrainLoop, number: int, state: Tree, received: Tree) -> None:
         self.name, self.round, self.seed = data.partition.name, number, data.seed
         self.schema, self.lr, self.model = data.partition.schema, data.run.optimizer.lr, data.network.module
         self.state, self.received = state, received
         self.reply: Tree = {}
-        self._data, self._learner = data, learner
+        self._data, self._loop = data, loop
         self._optimizers: dict[str, Tensors] = {}
-        self._fitted: list[Fitted] = []
+        self._fitted: list[FitResult] = []
 
     def weights(self) -> Tensors:
         """A copy of the model's parameters and buffers."""
@@ -115,12 +115,12 @@ class ClientRound:
         rounds, and None starts afresh. The tensors in `extra` are trained too, in place. Those that `substitute()`
         gives stand in for the parameters of their names in each step.
         """
-        if not self._learner.weight:
+        if not self._loop.weight:
             return 0
         slots = {} if optimizer is None else self._optimizers.setdefault(optimizer, {})
         extra = {name: tensor.requires_grad_() for name, tensor in (extra or {}).items()}
         self._fitted.append(
-            self._learner.fit(self.round, slots, Lesson(loss, hooks, epochs, steps, lr, extra, substitute))
+            self._loop.fit(self.round, slots, FitOptions(loss, hooks, epochs, steps, lr, extra, substitute))
         )
         for tensor in extra.values():
             tensor.requires_grad_(False).grad = None

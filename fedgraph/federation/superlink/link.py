@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 
 from fedgraph.errors import InputError
-from fedgraph.federation.config import RoundRules
+from fedgraph.federation.config import RoundConfig
 from fedgraph.federation.flower.grid import ChannelGrid
 from fedgraph.federation.flower.superlink import ApiError, Endpoint, await_program, link_run
 from fedgraph.federation.server.client_manager import Fleet
@@ -48,7 +48,7 @@ def over_superlink(settings: LinkSettings, hosting: Hosting) -> Iterator[Runtime
                 raise InputError(f"{error} Check superlink.address, superlink.ca and superlink.secret.") from None
 
         @contextmanager
-        def runtime(relay: Relay, names: Sequence[str], rules: RoundRules) -> Iterator[Fleet]:
+        def runtime(relay: Relay, names: Sequence[str], rules: RoundConfig) -> Iterator[Fleet]:
             await_program(endpoint, hosting.wait, ending)
             with link_run(endpoint) as run:
                 log.info("The rounds travel over the SuperLink, as its run %d.", run.id)

@@ -29,8 +29,8 @@ from fedgraph.training.interfaces import (
     TrainBatch,
     label_rows,
 )
-from fedgraph.training.modes.distributed_forward import Stepping, read_types
-from fedgraph.training.modes.halo_exchange import Crossing
+from fedgraph.training.modes.distributed_forward import DistributedForward, read_types
+from fedgraph.training.modes.halo_exchange import HaloExchange
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.prediction import Predictions, owner_names
 from fedgraph.training.tasks.edge import EdgeData
@@ -39,7 +39,7 @@ from fedgraph.training.tasks.pairs import PairScores
 from fedgraph.training.tasks.sampled import SampledData
 
 if TYPE_CHECKING:
-    from fedgraph.training.interfaces import BatchLoader, Learning
+    from fedgraph.training.interfaces import BatchLoader, TrainConfig
 
 
 class _WholeGraph:
@@ -64,9 +64,11 @@ class _InStep(SampledData):
         assert isinstance(run.exchange, ActivationExchange) and isinstance(run.model, LayeredModel)
         self.network = network
         network.module.to(self.device)
-        self.crossing = Crossing(self.context, visible, run.exchange.timeout)
+        self.crossing = HaloExchange(self.context, visible, run.exchange.timeout)
         encoder = network.module if isinstance(network, EncodedNetwork) else None
-        self.stepping = Stepping(visible, self.crossing, self.encoder, encoder, run.model.dropout, self.device)
+        self.stepping = DistributedForward(
+            visible, self.crossing, self.encoder, encoder, run.model.dropout, self.device
+        )
         self._passes = 0
 
     def outputs(self, examples: np.ndarray, noise: int, embed: bool = False) -> tuple[Tensor, Tensor | None]:
@@ -165,14 +167,14 @@ class _Edges(_InStep, EdgeData):
         return self.described(chosen, self.scored(chosen, embed), objective, val)
 
 
-def _encoded_schema(run: "Learning", schema: Schema) -> Schema:
+def _encoded_schema(run: "TrainConfig", schema: Schema) -> Schema:
     """The graph as the network behind the encoder sees it."""
     assert isinstance(run.model, LayeredModel)
     rows = {FEATURES: ColumnSpec(layout="dense", dtype="float32", shape=(run.model.hidden,))}
     return replace(schema, nodes={name: of | rows if FEATURES in of else of for name, of in schema.nodes.items()})
 
 
-def _behind_encoder(run: "Learning", schema: Schema, inner: Network, model: nn.Module) -> EncodedModule:
+def _behind_encoder(run: "TrainConfig", schema: Schema, inner: Network, model: nn.Module) -> EncodedModule:
     assert isinstance(run.exchange, ActivationExchange) and isinstance(run.model, LayeredModel)
     types = read_types(inner.encoder if isinstance(inner, PairNetwork) else inner, schema)
     inputs = {name: schema.nodes[name][FEATURES].shape[0] for name in types}
@@ -182,26 +184,26 @@ def _behind_encoder(run: "Learning", schema: Schema, inner: Network, model: nn.M
         ).float()
 
 
-def _encodes(run: "Learning") -> bool:
+def _encodes(run: "TrainConfig") -> bool:
     if not isinstance(run.model, LayeredModel):
         raise InputError(f"exchange=activations cannot take apart the model={run.model.name} that is registered here.")
     return isinstance(run.exchange, ActivationExchange) and run.exchange.encoder != "none"
 
 
 class Activations(Mode):
-    def network(self, run: "Learning", schema: Schema) -> Network:
+    def network(self, run: "TrainConfig", schema: Schema) -> Network:
         if not _encodes(run):
             return super().network(run, schema)
         inner = super().network(run, _encoded_schema(run, schema))
         return EncodedNetwork(_behind_encoder(run, schema, inner, inner.module), inner)
 
-    def standalone(self, run: "Learning", schema: Schema) -> nn.Module:
+    def standalone(self, run: "TrainConfig", schema: Schema) -> nn.Module:
         if not _encodes(run):
             return super().standalone(run, schema)
         encoded = _encoded_schema(run, schema)
         return _behind_encoder(run, schema, super().network(run, encoded), super().standalone(run, encoded))
 
-    def task_data(self, run: "Learning", context: ClientContext, network: Network) -> TaskData:
+    def task_data(self, run: "TrainConfig", context: ClientContext, network: Network) -> TaskData:
         inner = network.inner if isinstance(network, EncodedNetwork) else network
         data = (_Edges if isinstance(inner, PairNetwork) else _Nodes)(run, context, inner)
         if data.timing:

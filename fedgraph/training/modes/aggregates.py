@@ -22,7 +22,7 @@ from fedgraph.training.interfaces import ClientContext, Mode, TaskData
 from fedgraph.training.tasks.node import NodeData
 
 if TYPE_CHECKING:
-    from fedgraph.training.interfaces import Learning
+    from fedgraph.training.interfaces import TrainConfig
 
 
 class _Summed(nn.Module):
@@ -108,7 +108,7 @@ class _Bench(NodeData):
 
 
 class _Aggregates(Mode):
-    def network(self, run: "Learning", schema: Schema) -> Network:
+    def network(self, run: "TrainConfig", schema: Schema) -> Network:
         whole = super().network(run, schema)
         if not isinstance(whole, LayeredNetwork):
             raise InputError(
@@ -120,7 +120,7 @@ class _Aggregates(Mode):
         assert isinstance(model, LayeredModel)
         return LayeredNetwork([first, *convs[1:]], model.dropout, whole.columns, whole.hidden)
 
-    def task_data(self, run: "Learning", context: ClientContext, network: Network) -> TaskData:
+    def task_data(self, run: "TrainConfig", context: ClientContext, network: Network) -> TaskData:
         return _Bench(run, context, network)
 
 

@@ -23,7 +23,7 @@ from fedgraph.models.encoded import EncodedModule
 from fedgraph.models.ops.linear import Dropout, Input, as_input, project
 from fedgraph.models.ops.spmm import Pattern, tensor
 from fedgraph.sampling.base import SampledEdges
-from fedgraph.training.modes.halo_exchange import Crossing
+from fedgraph.training.modes.halo_exchange import HaloExchange
 
 
 class Computed(NamedTuple):
@@ -33,13 +33,13 @@ class Computed(NamedTuple):
     hidden: dict[str, Any]
 
 
-class Stepping:
+class DistributedForward:
     """`network` is the part that reads the graph, and `partition` is in the run's view."""
 
     def __init__(
         self,
         partition: Partition,
-        crossing: Crossing,
+        crossing: HaloExchange,
         network: Network,
         encoder: EncodedModule | None,
         dropout: float,

@@ -38,7 +38,7 @@ class _Swap(torch.autograd.Function):
     """Each swap reads the `link` of the one before, so all run backwards, and in the same order at every client."""
 
     @staticmethod
-    def forward(ctx: Any, crossing: "Crossing", routes: Sequence[_Route], link: Tensor, *rows: Tensor) -> Any:
+    def forward(ctx: Any, crossing: "HaloExchange", routes: Sequence[_Route], link: Tensor, *rows: Tensor) -> Any:
         ctx.crossing, ctx.legs = crossing, [(route.back, route.out) for route in routes]
         return link.clone(), *crossing.swap(ACTIVATIONS, [(route.out, route.back) for route in routes], rows)
 
@@ -47,7 +47,7 @@ class _Swap(torch.autograd.Function):
         return None, None, link, *ctx.crossing.swap(GRADIENTS, ctx.legs, gradients)
 
 
-class Crossing:
+class HaloExchange:
     """All clients make the same calls in the same order. `partition` is in the run's view."""
 
     def __init__(self, context: ClientContext, partition: Partition, timeout: float) -> None:

@@ -12,7 +12,7 @@ from fedgraph.training.objectives import histograms, ranking
 from fedgraph.training.objectives.base import Columns, Objective, Scores, Sums
 
 
-class Links(Objective):
+class LinkExistence(Objective):
     """AUC and AP set each edge against one negative. MRR and Hits@k rank it among all, with ties broken at random."""
 
     def __init__(self, triplet: bool, hits: tuple[int, ...]) -> None:

@@ -27,7 +27,7 @@ from fedgraph.training.prediction import Predictions, owner_names
 from fedgraph.training.trainers.packed import Packed
 
 if TYPE_CHECKING:
-    from fedgraph.training.interfaces import Learning
+    from fedgraph.training.interfaces import TrainConfig
 
 
 @tasks.register("graph")
@@ -53,28 +53,28 @@ class GraphTask(Task):
             )
         return schema.target
 
-    def labels(self, run: "Learning", partition: Partition) -> np.ndarray:
+    def labels(self, run: "TrainConfig", partition: Partition) -> np.ndarray:
         return np.asarray(partition.nodes[self.target(partition.schema).node_type].columns[LABEL])
 
-    def examples(self, run: "Learning", partition: Partition, split: str) -> np.ndarray:
+    def examples(self, run: "TrainConfig", partition: Partition, split: str) -> np.ndarray:
         known = labelled(self.labels(run, partition))
         return np.flatnonzero((np.asarray(partition.nodes[GRAPH].columns[SPLIT]) & SPLITS[split] > 0) & known)
 
-    def needs(self, run: "Learning", partition: Partition) -> dict[str, int]:
+    def needs(self, run: "TrainConfig", partition: Partition) -> dict[str, int]:
         assert isinstance(run.trainer, Packed)
         if run.trainer.nodes is None and run.trainer.edges is None:
             return {}
         used = np.concatenate([self.examples(run, partition, split) for split in ("train", *HELD_OUT)])
         return run.trainer.needs(small_graphs(partition).sizes[used])
 
-    def network(self, run: "Learning", schema: Schema) -> Network:
+    def network(self, run: "TrainConfig", schema: Schema) -> Network:
         outputs = len(self.target(schema).names)
         return GraphNetwork(run.model, Forms.of(schema), outputs, run.seed)
 
-    def standalone(self, run: "Learning", schema: Schema) -> nn.Module:
+    def standalone(self, run: "TrainConfig", schema: Schema) -> nn.Module:
         return self.network(run, schema).module
 
-    def task_data(self, run: "Learning", context: ClientContext, network: Network) -> TaskData:
+    def task_data(self, run: "TrainConfig", context: ClientContext, network: Network) -> TaskData:
         return GraphData(run, context, network)
 
 
@@ -83,7 +83,7 @@ class GraphData(TaskData):
 
     network: GraphNetwork
 
-    def __init__(self, run: "Learning", context: ClientContext, network: Network) -> None:
+    def __init__(self, run: "TrainConfig", context: ClientContext, network: Network) -> None:
         super().__init__(run, context, network)
         assert isinstance(run.trainer, Packed)
         self.trainer, self.heads = run.trainer, context.partition.nodes[GRAPH]

@@ -19,14 +19,14 @@ from fedgraph.sampling.links import negatives
 from fedgraph.settings import Count, suggest
 from fedgraph.training.interfaces import ClientContext, TaskData, tasks
 from fedgraph.training.objectives.base import Objective
-from fedgraph.training.objectives.links import Links
+from fedgraph.training.objectives.links import LinkExistence
 from fedgraph.training.prediction import Predictions
 from fedgraph.training.tasks.edge import edge_labels
 from fedgraph.training.tasks.link_prediction import predict_links
 from fedgraph.training.tasks.pairs import Candidates, PairData, PairTask, StoredEdges
 
 if TYPE_CHECKING:
-    from fedgraph.training.interfaces import Learning
+    from fedgraph.training.interfaces import TrainConfig
 
 _SHARES = (0.85, 0.05, 0.10)
 _RANKED, _HITS = 20, (1, 3, 10)
@@ -92,7 +92,7 @@ class LinkTask(PairTask):
             return LabelHead(width, 0, len(self.target(schema).names))
         return LinkHead(width, relation.reverse() in schema.edge_columns or relation.source != relation.target)
 
-    def edge_split(self, run: "Learning", schema: Schema) -> EdgeSplit:
+    def edge_split(self, run: "TrainConfig", schema: Schema) -> EdgeSplit:
         if self.split and not self.data_split and SPLIT in schema.edge_columns[self.relation(schema)]:
             raise InputError(
                 "task.split is for links that the data does not split, and these have times, labels or a split of "
@@ -101,16 +101,16 @@ class LinkTask(PairTask):
         train, val, test = self.split or (self.data_split if isinstance(self.data_split, tuple) else _SHARES)
         return EdgeSplit(edge_type=self.relation(schema), shares=(train, val, test), seed=run.held_out_seed)
 
-    def view(self, run: "Learning", schema: Schema) -> View:
+    def view(self, run: "TrainConfig", schema: Schema) -> View:
         return replace(super().view(run, schema), hidden=self.edge_split(run, schema))
 
-    def labels(self, run: "Learning", partition: Partition) -> np.ndarray:
+    def labels(self, run: "TrainConfig", partition: Partition) -> np.ndarray:
         stored = StoredEdges(partition, self.relation(partition.schema))
         if self.is_labelled(partition.schema):
             return edge_labels(stored)
         return np.where(stored.is_primary(), 0, -1)
 
-    def examples(self, run: "Learning", partition: Partition, split: str) -> np.ndarray:
+    def examples(self, run: "TrainConfig", partition: Partition, split: str) -> np.ndarray:
         schema = partition.schema
         stored, view, parts = (
             StoredEdges(partition, self.relation(schema)),
@@ -137,16 +137,18 @@ class LinkTask(PairTask):
             if getattr(self, setting) is not None:
                 raise InputError(f"task.{setting} needs labels, and these links have none. Leave it out.")
         usual = tuple(k for k in _HITS if k <= (self.ranked or _RANKED))
-        return Links(self.negatives == "triplet", usual if self.hits is None else tuple(dict.fromkeys(self.hits)))
+        return LinkExistence(
+            self.negatives == "triplet", usual if self.hits is None else tuple(dict.fromkeys(self.hits))
+        )
 
-    def task_data(self, run: "Learning", context: ClientContext, network: Network) -> TaskData:
+    def task_data(self, run: "TrainConfig", context: ClientContext, network: Network) -> TaskData:
         return LinkData(run, context, network)
 
 
 class LinkData(PairData):
     hides = True
 
-    def __init__(self, run: "Learning", context: ClientContext, network: Network) -> None:
+    def __init__(self, run: "TrainConfig", context: ClientContext, network: Network) -> None:
         super().__init__(run, context, network)
         assert isinstance(run.task, LinkTask)
         self._task, self.repeatable = run.task, run.task.is_labelled(context.partition.schema)

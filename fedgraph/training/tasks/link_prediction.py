@@ -22,7 +22,7 @@ from fedgraph.kernels.hashing import KeyTable
 from fedgraph.models.heads import LinkHead
 from fedgraph.sampling.base import Seeds
 from fedgraph.sampling.links import all_nodes
-from fedgraph.training.inference import Encoded, Encoding
+from fedgraph.training.inference import Encoding, NodeOutputs
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.prediction import Predictions, owner_names
 from fedgraph.training.tasks.pairs import Candidates, PairScorer, PairScores
@@ -161,7 +161,7 @@ def _score_pairs(
     return Predictions(None, [], rows, columns, embeddings, marks)
 
 
-def _encode(data: "PairData", asker: Asker, node_type: str, book: Book, rows: np.ndarray, flag: bool) -> Encoded:
+def _encode(data: "PairData", asker: Asker, node_type: str, book: Book, rows: np.ndarray, flag: bool) -> NodeOutputs:
     seeds = Seeds(book.keys[rows], book.owners[rows], np.full(len(rows), np.inf) if data.timing else None)
     return Encoding(data, node_type, seeds, asker).run(flag=flag)
 

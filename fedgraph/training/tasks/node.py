@@ -19,14 +19,14 @@ from fedgraph.models.ops.spmm import tensor
 from fedgraph.models.spec import Reading
 from fedgraph.sampling.base import MiniBatch, Sampling, Seeds
 from fedgraph.sampling.neighbor import fetch_columns, sample_from
-from fedgraph.training.inference import Encoded, Encoding, Inference, incomplete
+from fedgraph.training.inference import Encoding, Inference, NodeOutputs, incomplete
 from fedgraph.training.interfaces import HELD_OUT, ClientContext, EvalOutput, TaskData, TrainBatch, tasks
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.prediction import Predictions, owner_names
 from fedgraph.training.tasks.sampled import SampledData, SampledTask
 
 if TYPE_CHECKING:
-    from fedgraph.training.interfaces import Learning
+    from fedgraph.training.interfaces import TrainConfig
 
 
 @tasks.register("node")
@@ -48,10 +48,10 @@ class NodeTask(SampledTask):
             )
         return schema.target
 
-    def labels(self, run: "Learning", partition: Partition) -> np.ndarray:
+    def labels(self, run: "TrainConfig", partition: Partition) -> np.ndarray:
         return np.asarray(partition.nodes[self.target(partition.schema).node_type].columns[LABEL])
 
-    def examples(self, run: "Learning", partition: Partition, split: str) -> np.ndarray:
+    def examples(self, run: "TrainConfig", partition: Partition, split: str) -> np.ndarray:
         flags = np.asarray(partition.nodes[self.target(partition.schema).node_type].columns[SPLIT])
         return np.flatnonzero((flags & SPLITS[split] > 0) & labelled(self.labels(run, partition)))
 
@@ -61,22 +61,22 @@ class NodeTask(SampledTask):
     def usual_timing(self, schema: Schema) -> None:
         """A node's time is often just when it was labelled, so it limits the sampler only on request."""
 
-    def _reading(self, run: "Learning", schema: Schema) -> Reading:
+    def _reading(self, run: "TrainConfig", schema: Schema) -> Reading:
         target = self.target(schema)
         return self.reading(run, schema, (target.node_type,), len(target.names))
 
-    def network(self, run: "Learning", schema: Schema) -> Network:
+    def network(self, run: "TrainConfig", schema: Schema) -> Network:
         return self._reading(run, schema).network(run.model, schema, run.seed)
 
-    def standalone(self, run: "Learning", schema: Schema) -> nn.Module:
+    def standalone(self, run: "TrainConfig", schema: Schema) -> nn.Module:
         return self._reading(run, schema).standalone(run.model, schema)
 
-    def task_data(self, run: "Learning", context: ClientContext, network: Network) -> TaskData:
+    def task_data(self, run: "TrainConfig", context: ClientContext, network: Network) -> TaskData:
         return NodeData(run, context, network)
 
 
 class NodeData(SampledData):
-    def __init__(self, run: "Learning", context: ClientContext, network: Network) -> None:
+    def __init__(self, run: "TrainConfig", context: ClientContext, network: Network) -> None:
         super().__init__(run, context, network, network)
         self.node_type = self.target.node_type
         self._nodes = self.partition.nodes[self.node_type]
@@ -127,11 +127,11 @@ class NodeData(SampledData):
             marks,
         )
 
-    def _infer(self, own: np.ndarray, embed: bool, flag: bool) -> Encoded:
+    def _infer(self, own: np.ndarray, embed: bool, flag: bool) -> NodeOutputs:
         if not len(own):
-            return Encoded(torch.empty(0, len(self.target.names)), None, None)
+            return NodeOutputs(torch.empty(0, len(self.target.names)), None, None)
         if isinstance(self.network, RelationalNetwork):
             return Encoding(self, self.node_type, self._seeds(own)).run(embed, flag)
         outputs, hidden, structure, lost = Inference(self, own, self.run.eval).run(embed)
         structure = replace(structure, nodes={self.node_type: replace(structure.nodes[self.node_type], lost=lost)})
-        return Encoded(outputs, hidden, incomplete(self, self.asker, structure)[self.node_type] if flag else None)
+        return NodeOutputs(outputs, hidden, incomplete(self, self.asker, structure)[self.node_type] if flag else None)

@@ -24,7 +24,7 @@ from fedgraph.training.embeddings import Embeddings
 from fedgraph.training.interfaces import ClientContext, Loss, Task, TaskData, TrainBatch
 
 if TYPE_CHECKING:
-    from fedgraph.training.interfaces import Learning
+    from fedgraph.training.interfaces import TrainConfig
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class SampledTask(Task):
         if self.embedding.size and run.exchange.name not in (SHARING, NONE):
             raise InputError(f"exchange={run.exchange.name} has no learnable embeddings. Set task.embedding.width=0.")
 
-    def view(self, run: "Learning", schema: Schema) -> View:
+    def view(self, run: "TrainConfig", schema: Schema) -> View:
         if self.window is not None and not any(TIME in columns for columns in schema.edge_columns.values()):
             raise InputError("task.window needs edges with times, and these have none. Set data.time.")
         return View(window=self.window or (None, None))
@@ -77,7 +77,7 @@ class SampledTask(Task):
     def usual_timing(self, schema: Schema) -> str | None:
         return "uniform" if self.has_times(schema) else None
 
-    def timing(self, run: "Learning", schema: Schema) -> str | None:
+    def timing(self, run: "TrainConfig", schema: Schema) -> str | None:
         """How a seed's earlier edges are chosen. None if seeds have no times, and see all edges."""
         asked = getattr(run.trainer, "temporal", "none")
         if asked == "auto":
@@ -90,7 +90,7 @@ class SampledTask(Task):
             )
         return None if asked == "none" else asked
 
-    def reading(self, run: "Learning", schema: Schema, types: tuple[str, ...], outputs: int) -> Reading:
+    def reading(self, run: "TrainConfig", schema: Schema, types: tuple[str, ...], outputs: int) -> Reading:
         timed = self.timing(run, schema) is not None
         view = self.view(run, schema)
         sees_all = not timed and view.hidden is None and self.window is None
@@ -109,12 +109,12 @@ class SampledTask(Task):
             )
         return list(self.embedding.types or featureless) if self.embedding.size else []
 
-    def embeddings(self, run: "Learning", context: ClientContext) -> Embeddings | None:
+    def embeddings(self, run: "TrainConfig", context: ClientContext) -> Embeddings | None:
         if not (types := self._embedded(context.partition.schema)):
             return None
         return Embeddings(context, run.seed, types, self.embedding.size, self.embedding.lr)
 
-    def open(self, run: "Learning", context: ClientContext) -> None:
+    def open(self, run: "TrainConfig", context: ClientContext) -> None:
         """A run that starts from an earlier model takes that model's embeddings too."""
         if (embeddings := self.embeddings(run, context)) is None or context.origin is None:
             return
@@ -140,7 +140,7 @@ class SampledData(TaskData):
 
     repeatable = True
 
-    def __init__(self, run: "Learning", context: ClientContext, network: Network, encoder: Network) -> None:
+    def __init__(self, run: "TrainConfig", context: ClientContext, network: Network, encoder: Network) -> None:
         super().__init__(run, context, network)
         assert isinstance(run.task, SampledTask)
         self.encoder, self.timing = encoder, run.task.timing(run, context.partition.schema)

@@ -13,7 +13,7 @@ from fedgraph.errors import InputError
 from fedgraph.exchange.rpc.server import Owner
 from fedgraph.federation import messages
 from fedgraph.federation.client.policy import Steward, Terms
-from fedgraph.federation.config import Plan, RunSettings
+from fedgraph.federation.config import ClientRunConfig, RunConfig
 from fedgraph.federation.flower import serde
 from fedgraph.federation.messages import Order
 from fedgraph.graph.schema import EDGE, NODE
@@ -41,8 +41,8 @@ class Site:
         self.owner = Owner(self.steward.partition, self.steward.gate)
 
     def told(self, *overrides, run="first"):
-        plan = pick(RunSettings, settings_of("server", *overrides)).plan()
-        self.steward.accept(Order(run=run, plan=plan), parse(Plan, plan))
+        plan = pick(RunConfig, settings_of("server", *overrides)).plan()
+        self.steward.accept(Order(run=run, plan=plan), parse(ClientRunConfig, plan))
         return self
 
     def pull(self, keys, peer="client-1", columns=("x",)):

@@ -16,7 +16,7 @@ from fedgraph.exchange.privacy.gate import OPEN
 from fedgraph.federation import messages
 from fedgraph.federation.client.app import Client
 from fedgraph.federation.client.policy import Terms
-from fedgraph.federation.config import RunSettings
+from fedgraph.federation.config import RunConfig
 from fedgraph.federation.flower import serde
 from fedgraph.graph.storage import open_partition, save_partition
 from fedgraph.settings import pick
@@ -197,7 +197,7 @@ def test_a_client_takes_only_plain_settings_and_goes_on(parts, tmp_path):
     client = Client(
         open_partition(parts / "client-0"), Terms(allow="features", policy=OPEN), hardware, tmp_path, durable=False
     )
-    plan = pick(RunSettings, next(expand("simulate", [])).config).plan()
+    plan = pick(RunConfig, next(expand("simulate", [])).config).plan()
     serde.begin_run()
     client.channel = LocalChannel(client.name, {})
 

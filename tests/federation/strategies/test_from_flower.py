@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fedgraph.config.compose import expand
-from fedgraph.federation.config import RunSettings
+from fedgraph.federation.config import RunConfig
 from fedgraph.federation.flower import serde
 from fedgraph.federation.strategies.adapter import Contribution, FlowerAggregator
 from fedgraph.settings import pick
@@ -32,7 +32,7 @@ EXPECTED = {
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_strategy_steps_the_parameters_and_only_averages_the_buffers(name):
     (job,) = expand("simulate", [f"strategy={name}"])
-    settings = pick(RunSettings, job.config)
+    settings = pick(RunConfig, job.config)
     serde.begin_run()
     weights = Weights({"w": START}, {"variance": np.float32([9]), "batches": np.array(0)})
     aggregator = FlowerAggregator(settings.strategy, settings.optimizer, {}, weights)

@@ -12,7 +12,7 @@ from fedgraph.errors import InputError
 from fedgraph.graph.schema import EDGE, NODE
 from fedgraph.graph.views import EdgeSplit, View
 from fedgraph.kernels.segments import segment_ids
-from fedgraph.training.objectives.links import Links
+from fedgraph.training.objectives.links import LinkExistence
 from tests.graphs import graph_of, partitions_of
 
 SMALL = ("task=link", "partition=random", "model.hidden=16")
@@ -29,7 +29,7 @@ def communities(count=200, edges=900, groups=10, features=True):
 
 def test_metrics_match_their_definitions():
     scores = torch.tensor(np.random.default_rng(0).standard_normal((200, 6)), dtype=torch.float32)
-    objective = Links(False, (1, 3))
+    objective = LinkExistence(False, (1, 3))
     found = objective.pool(objective.sums(part, part) for part in scores.split(70))
     ranks, truth, pairs = 1 + (scores[:, 1:] > scores[:, :1]).sum(1).double(), [1, 0] * 200, scores[:, :2].flatten()
     assert found["mrr"] == pytest.approx(float((1 / ranks).mean()))
