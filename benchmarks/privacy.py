@@ -71,7 +71,7 @@ def listening() -> Iterator[Heard]:
         elif to == SPY and channel.sender != SERVER:
             heard.letters.append((channel.sender, decode(payload)))
         elif to == SPY and messages.PARAMETERS in (content := serde.deserialise(payload).content):
-            number = messages.read_note(content, messages.Order).round
+            number = messages.read_note(content, messages.RoundRequest).round
             heard.models[number] = messages.read_arrays(content, messages.PARAMETERS)
         return future
 

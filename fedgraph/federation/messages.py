@@ -26,7 +26,7 @@ LOCAL, PAYLOAD, CHANGE, MASKED, WITHHELD = "local", "payload", "change", "masked
 PROXIMAL_MU, WANTS_GRADIENT = "proximal-mu", "gradient"
 
 
-class Stale(RunError):
+class StaleModel(RunError):
     """A client was sent a change to a model that it does not hold. The server then sends the model whole."""
 
     status = 3
@@ -50,7 +50,7 @@ class Introduction(Settings):
         )
 
 
-class Joint(Settings):
+class JoinSpec(Settings):
     """The terms on which imported tables become one graph."""
 
     clients: tuple[str, ...]
@@ -69,7 +69,7 @@ class Delivery(Settings):
     own: bool = False
 
 
-class Source(Settings):
+class ModelSource(Settings):
     """The run and the round of the model that a run starts from. `own` is as in a model file."""
 
     run: str
@@ -84,7 +84,7 @@ class Masking(Settings):
     scale: Positive
 
 
-class Order(Settings):
+class RoundRequest(Settings):
     """Every message carries the whole plan, so a client that has just restarted needs nothing else.
 
     `last_trained` is the latest round in which the server took this client's update. `absent` are the
@@ -99,11 +99,11 @@ class Order(Settings):
     last_trained: Natural = 0
     best_round: Natural = 0
     absent: tuple[str, ...] = ()
-    joint: Joint | None = None
+    joint: JoinSpec | None = None
     delivery: Delivery | None = None
     method: dict[str, Any] | None = None
     unshown: Natural | None = None  # training examples that `label_sums` leave out
-    source: Source | None = None
+    source: ModelSource | None = None
     masking: Masking | None = None
     arm: Arm | None = None  # in a comparison, a delivered model is scored and not kept
 
@@ -113,7 +113,7 @@ class Order(Settings):
         return {key: value.plain() if isinstance(value, Settings) else value for key, value in given.items()}
 
 
-class Description(Settings):
+class PartitionStats(Settings):
     """A client's counts. `edges_from` counts the edges into its nodes, by their source's owner.
 
     `joined` says, for imported tables, what became of the cut edges with each peer.
@@ -129,7 +129,7 @@ class Description(Settings):
     needs: dict[str, Natural] = field(default_factory=dict)  # see `Task.needs`
 
 
-class Work(Settings):
+class RoundStats(Settings):
     """A client's account of a round. `loss` is None if it did not train or the loss is not finite."""
 
     weight: NonNegative = 0

@@ -16,16 +16,16 @@ from typing import Any
 import torch
 
 from fedgraph.errors import InputError, RunError
-from fedgraph.federation.client.app import Client, Earlier, Results
-from fedgraph.federation.client.policy import CONSENTING, SimulatedTerms
+from fedgraph.federation.client.app import Client, EarlierStates, ResultSink
+from fedgraph.federation.client.policy import CONSENTING, SimulatedConsent
 from fedgraph.federation.config import ClientRunConfig, RoundConfig, RunConfig
 from fedgraph.federation.flower.grid import ChannelGrid
 from fedgraph.federation.messages import Introduction
 from fedgraph.federation.model_file import ModelFile
-from fedgraph.federation.server.admission import Roster
+from fedgraph.federation.server.admission import Admission
 from fedgraph.federation.server.app import Journal, Server
 from fedgraph.federation.server.checkpoint import Checkpoint
-from fedgraph.federation.server.client_manager import Fleet
+from fedgraph.federation.server.client_manager import ClientManager
 from fedgraph.federation.server.delivery import predict_only
 from fedgraph.files import folder_name
 from fedgraph.graph.partition import Partition
@@ -71,13 +71,13 @@ class WithLedgers:
     def begin(self, checkpoint: Checkpoint) -> None:
         self.journal.begin(checkpoint)
         for client in self.clients:
-            client.steward.ledger.begin(checkpoint.progress.run)
+            client.enforcer.ledger.begin(checkpoint.progress.run)
 
     def end(self, checkpoint: Checkpoint, best: ModelFile, last: ModelFile, problem: BaseException | None) -> None:
         try:
             with suppress(*([RunError] if problem else [])):
                 for client in self.clients:
-                    client.steward.ledger.save()
+                    client.enforcer.ledger.save()
         finally:
             self.journal.end(checkpoint, best, last, problem)
 
@@ -87,28 +87,28 @@ _SHUTDOWN_SECONDS = 2
 
 def _introduce(partitions: Sequence[Partition], start: Checkpoint | ModelFile | None) -> Introduction:
     """Make the checks that a server makes when clients join."""
-    roster = Roster(len(partitions) if partitions[0].pending else None, start)
+    admission = Admission(len(partitions) if partitions[0].pending else None, start)
     names: list[str] = []
     for partition in partitions:
-        roster.admit(partition.name, Introduction.of(partition), names)
+        admission.admit(partition.name, Introduction.of(partition), names)
         names.append(partition.name)
-    count, who = roster.missing(names)
+    count, who = admission.missing(names)
     if count:
         raise InputError(f"The partition of {who} is missing. A simulation needs them all.")
-    return roster.settle(names)
+    return admission.settle(names)
 
 
 @contextmanager
-def _fleet(
+def _client_manager(
     partitions: Sequence[Partition],
     plan: ClientRunConfig,
     rules: RoundConfig,
     hardware: Hardware,
     state: Path,
-    results: Results | None,
+    results: ResultSink | None,
     start: Checkpoint | ModelFile | None,
-    terms: SimulatedTerms = CONSENTING,
-) -> Iterator[tuple[Fleet, list[Client]]]:
+    terms: SimulatedConsent = CONSENTING,
+) -> Iterator[tuple[ClientManager, list[Client]]]:
     """A client for each partition. Each keeps its state under `state`."""
     threads = torch.get_num_threads()
     clients = [
@@ -120,13 +120,13 @@ def _fleet(
     earlier = start.states if isinstance(start, ModelFile) else None
     for client in clients:
         if earlier is not None:
-            client.earlier = Earlier(earlier / folder_name(client.name), tuple(sorted(earlier.glob("*"))))
-        client.steward.consent(plan)  # a peer may call before the client has had its turn
+            client.earlier = EarlierStates(earlier / folder_name(client.name), tuple(sorted(earlier.glob("*"))))
+        client.enforcer.consent(plan)  # a peer may call before the client has had its turn
         desks[client.name] = client.desk = LocalDesk(client.name, client.handle, turns)
         client.channel = LocalChannel(client.name, desks)
     grid = ChannelGrid(LocalChannel(SERVER, desks), list(desks))
     try:
-        yield Fleet(grid, grid.node_ids, rules, grid.wait), clients
+        yield ClientManager(grid, grid.node_ids, rules, grid.wait), clients
     finally:
         for patience in (0, _SHUTDOWN_SECONDS / len(clients)):
             for client in clients:
@@ -141,12 +141,15 @@ def simulate(
     journal: Journal,
     start: Checkpoint | ModelFile | None,
     state: Path,
-    terms: SimulatedTerms = CONSENTING,
+    terms: SimulatedConsent = CONSENTING,
 ) -> None:
     """`partitions` are in name order."""
     introduction = _introduce(partitions, start)
-    with _fleet(partitions, settings, settings.round, hardware, state, None, start, terms) as (fleet, clients):
-        Server(settings, introduction, WithLedgers(journal, clients), start).run(fleet)
+    with _client_manager(partitions, settings, settings.round, hardware, state, None, start, terms) as (
+        client_manager,
+        clients,
+    ):
+        Server(settings, introduction, WithLedgers(journal, clients), start).run(client_manager)
 
 
 def simulate_predictions(
@@ -155,10 +158,10 @@ def simulate_predictions(
     rules: RoundConfig,
     hardware: Hardware,
     model: ModelFile,
-    results: Results,
+    results: ResultSink,
     state: Path,
-    terms: SimulatedTerms = CONSENTING,
+    terms: SimulatedConsent = CONSENTING,
 ) -> None:
     introduction = _introduce(partitions, model)
-    with _fleet(partitions, plan, rules, hardware, state, results, model, terms=terms) as (fleet, _):
-        predict_only(fleet, introduction, plan, model, set())
+    with _client_manager(partitions, plan, rules, hardware, state, results, model, terms=terms) as (client_manager, _):
+        predict_only(client_manager, introduction, plan, model, set())

@@ -15,7 +15,7 @@ FORMAT = 1
 STATE, OWN_MODEL = "round", "own"
 
 
-class ByRound:
+class RoundFiles:
     """Files of arrays, named `<kind>-<round>`. Two are kept: the latest, and one that is still needed."""
 
     def __init__(self, folder: Path, kind: str, sync: bool = True) -> None:
@@ -59,7 +59,7 @@ def run_folder(state: Path, run: str) -> Path:
 
 def own_model(state: Path, client: str, run: str, round_number: int) -> Arrays:
     """The `state_dict` that a client evaluated in this round of a personalised run, or in its last before."""
-    found, arrays = ByRound(run_folder(state, run), OWN_MODEL).at(round_number)
+    found, arrays = RoundFiles(run_folder(state, run), OWN_MODEL).at(round_number)
     if not arrays:
         raise InputError(
             f"{client} has a model of its own in this run, and {state} does not hold it. "

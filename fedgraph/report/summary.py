@@ -4,7 +4,7 @@ from typing import Any
 
 from fedgraph.exchange.services.aggregates import AggregateExchange
 from fedgraph.federation.config import ClientRunConfig
-from fedgraph.federation.messages import Description
+from fedgraph.federation.messages import PartitionStats
 from fedgraph.federation.server.checkpoint import Progress
 from fedgraph.federation.updates.dp import spent
 from fedgraph.training.interfaces import Task
@@ -12,7 +12,7 @@ from fedgraph.training.interfaces import Task
 FORMAT = 1
 
 
-def graph_counts(descriptions: dict[str, Description]) -> dict[str, int]:
+def graph_counts(descriptions: dict[str, PartitionStats]) -> dict[str, int]:
     edges = sum(sum(one.edges_from.values()) for one in descriptions.values())
     inner = sum(one.edges_from.get(name, 0) for name, one in descriptions.items())
     graphs = sum(one.graphs for one in descriptions.values())

@@ -12,7 +12,7 @@ from fedgraph.data.tables.join.protocol import listed_with
 from fedgraph.exchange.base import ACTIVATIONS, AGGREGATES, FEATURES, NONE
 from fedgraph.exchange.privacy.ledger_file import distinct
 from fedgraph.federation.client.blanking import blanked, withheld_columns
-from fedgraph.federation.client.policy import Terms, check_names
+from fedgraph.federation.client.policy import Consent, check_names
 from fedgraph.federation.config import ClientRunConfig
 from fedgraph.graph import schema as names
 from fedgraph.graph.columns import SparseRows
@@ -193,7 +193,7 @@ class _Forecast:
         return [Item(peer, what, "each round", _count(marks), size)], marks
 
 
-def _for_server(partition: Partition, terms: Terms, plan: ClientRunConfig) -> Iterator[Item]:
+def _for_server(partition: Partition, terms: Consent, plan: ClientRunConfig) -> Iterator[Item]:
     policy, weights = terms.policy, Weights.of(plan.network(partition.schema).module)
     yield Item(SERVER, "the schema, and counts of nodes, edges and examples", "once")
     if partition.pending and not holds_small_graphs(partition.schema):
@@ -209,7 +209,7 @@ def _for_server(partition: Partition, terms: Terms, plan: ClientRunConfig) -> It
         yield Item(SERVER, "the loss, and sums and histograms of scores", "each round")
 
 
-def preview(partition: Partition, terms: Terms, plan: ClientRunConfig, told: dict[str, np.ndarray]) -> Preview:
+def preview(partition: Partition, terms: Consent, plan: ClientRunConfig, told: dict[str, np.ndarray]) -> Preview:
     """`told` holds the keys that already count towards `policy.max_rows`."""
     check_names(terms, partition)
     policy, exchange = terms.policy, plan.exchange.name

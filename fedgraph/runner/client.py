@@ -4,8 +4,8 @@ from fedgraph.config.compose import Job
 from fedgraph.data.pairs import read_pairs
 from fedgraph.errors import InputError
 from fedgraph.federation.client.app import Client
-from fedgraph.federation.client.connection import Dialling, Joining, check_connection, connect
-from fedgraph.federation.client.policy import Terms
+from fedgraph.federation.client.connection import ConnectionConfig, DialConfig, check_connection, connect
+from fedgraph.federation.client.policy import Consent
 from fedgraph.federation.model_file import CONFIG
 from fedgraph.federation.superlink.settings import ClientRuntime
 from fedgraph.files import folder_name, make_folder
@@ -44,9 +44,9 @@ def open_folders(job: Job) -> tuple[Partition, Path]:
 
 
 def run_client(job: Job) -> None:
-    joining, hardware = pick(Joining, job.config), pick(Hardware, job.config)
+    joining, hardware = pick(ConnectionConfig, job.config), pick(Hardware, job.config)
     choice, keeping = pick(ClientRuntime, job.config), pick(_Keeping, job.config)
-    terms = pick(Terms, job.config)
+    terms = pick(Consent, job.config)
     query = LinkQuery(read_pairs(keeping.pairs, {}) if keeping.pairs else None, keeping.top)
     results = ClientResults(keeping.predictions, keeping.embeddings, query)
     partition, state = open_folders(job)
@@ -54,12 +54,12 @@ def run_client(job: Job) -> None:
     if job.config["metrics"]:
         serve_client_metrics(str(job.config["metrics"]), client)
     if choice.runtime == "superlink":
-        from fedgraph.federation.superlink.node import NodeDesk  # takes a second to import
+        from fedgraph.federation.superlink.node import NodeDispatcher  # takes a second to import
 
-        client.desk = NodeDesk(client, choice.supernode, joining)
+        client.desk = NodeDispatcher(client, choice.supernode, joining)
     connect(client, joining)
 
 
 def check_client(job: Job) -> None:
     folder = Path(str(job.config["folder"])).expanduser()
-    check_connection(open_partition(folder), folder, pick(Dialling, job.config))
+    check_connection(open_partition(folder), folder, pick(DialConfig, job.config))

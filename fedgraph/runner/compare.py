@@ -20,7 +20,7 @@ from fedgraph.errors import FedgraphError, InputError, error_for
 from fedgraph.federation.comparison import CENTRALISED, FEDERATED, LOCAL, NO_GRAPH, NONE, TITLES, Arm
 from fedgraph.federation.config import RunConfig
 from fedgraph.federation.server.app import Server
-from fedgraph.federation.server.host import Hosting, gathered
+from fedgraph.federation.server.host import HostConfig, gathered
 from fedgraph.files import write_file, writing
 from fedgraph.graph.splitting import Assignment, split
 from fedgraph.report.comparison import FILES, Comparison
@@ -198,12 +198,14 @@ def _simulate(series: _Series, data: Any) -> None:
 
 
 def _serve(series: _Series) -> None:
-    hosting = pick(Hosting, series.job.config | {"health": None})
+    hosting = pick(HostConfig, series.job.config | {"health": None})
     by_seed = [series.arms(seed, pooled=False) for seed in series.seeds]
-    with gathered(hosting, pick(RunConfig, by_seed[0][FEDERATED]).round) as (introduction, fleet):
+    with gathered(hosting, pick(RunConfig, by_seed[0][FEDERATED]).round) as (introduction, client_manager):
 
         def at_clients(arm: Arm, opened: Run) -> None:
-            Server(opened.settings, introduction, opened.folder, opened.start, delivering=True, arm=arm).run(fleet)
+            Server(opened.settings, introduction, opened.folder, opened.start, delivering=True, arm=arm).run(
+                client_manager
+            )
 
         for seed, found in zip(series.seeds, by_seed, strict=True):
             for name, config in found.items():

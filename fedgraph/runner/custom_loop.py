@@ -21,10 +21,10 @@ from fedgraph.exchange.privacy.gate import Gate
 from fedgraph.exchange.rpc.client import Peers, Tally
 from fedgraph.exchange.rpc.server import Owner
 from fedgraph.federation.client.app import Client
-from fedgraph.federation.client.connection import Joining, connect
-from fedgraph.federation.client.policy import Terms
-from fedgraph.federation.server.admission import Roster
-from fedgraph.federation.server.host import Hosting, gather, hosted
+from fedgraph.federation.client.connection import ConnectionConfig, connect
+from fedgraph.federation.client.policy import Consent
+from fedgraph.federation.server.admission import Admission
+from fedgraph.federation.server.host import HostConfig, gather, hosted
 from fedgraph.graph import schema
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.views import WHOLE, View
@@ -77,7 +77,7 @@ def local_samplers(
 
 @contextmanager
 def joined_sampler(
-    client: Client, joining: Joining, exchange: CallingExchange, cache_mb: float, seed: int, timeout: float
+    client: Client, joining: ConnectionConfig, exchange: CallingExchange, cache_mb: float, seed: int, timeout: float
 ) -> Iterator[Sampler]:
     """Enters when all clients have joined. Leaving waits up to `timeout` seconds for theirs, and serves them."""
     _require_whole(client.partition)
@@ -87,7 +87,7 @@ def joined_sampler(
     if gate.policy.demands or not gate.policy.confirm_ids:
         raise InputError("A loop of your own cannot keep to policy.require or policy.confirm_ids=false. Drop them.")
     gate.running, gate.closed = exchange, None
-    client.steward.ledger.begin(secrets.token_hex(8))
+    client.enforcer.ledger.begin(secrets.token_hex(8))
     begun: Future[None] = Future()
     over: Future[bool] = Future()
 
@@ -121,11 +121,11 @@ def joined_sampler(
     connection.result()
 
 
-def serve_relay(hosting: Hosting, timeout: float) -> None:
+def serve_relay(hosting: HostConfig, timeout: float) -> None:
     """Relay the clients' calls until all their loops are over, or `timeout` seconds have passed."""
-    roster = Roster(hosting.clients, None)
-    with hosted(hosting, roster) as relay:
-        names = gather(relay, roster, hosting.wait, lambda missing, present: False).clients
+    admission = Admission(hosting.clients, None)
+    with hosted(hosting, admission) as relay:
+        names = gather(relay, admission, hosting.wait, lambda missing, present: False).clients
         loops = {relay.call(name, _BEGIN): name for name in names}
         done, running = wait(loops, timeout, return_when="FIRST_EXCEPTION")
         for loop, name in loops.items():
@@ -173,9 +173,9 @@ def join(*overrides: str, seed: int = 0, timeout: float = _DAY, **settings: Any)
     """
     given = [*overrides, *as_overrides(settings)]
     calling = [text for text in given if text.startswith("exchange.timeout=")]
-    known = *Joining.__dataclass_fields__, *Terms.__dataclass_fields__, "folder", "out", "cache_mb"
+    known = *ConnectionConfig.__dataclass_fields__, *Consent.__dataclass_fields__, "folder", "out", "cache_mb"
     job = _job("client", [text for text in given if text not in calling], *known)
-    joining, hardware, terms = pick(Joining, job.config), pick(Hardware, job.config), pick(Terms, job.config)
+    joining, hardware, terms = pick(ConnectionConfig, job.config), pick(Hardware, job.config), pick(Consent, job.config)
     seed, timeout = parse(Natural, seed, "seed"), parse(Seconds, timeout, "timeout")
     partition, state = open_folders(job)
     client = Client(partition, terms, hardware, state, durable=True)
@@ -185,5 +185,5 @@ def join(*overrides: str, seed: int = 0, timeout: float = _DAY, **settings: Any)
 
 def relay(*overrides: str, timeout: float = _DAY, **settings: Any) -> None:
     """Stand where `fedgraph server` does, for clients that `join`. Returns when all their blocks have ended."""
-    job = _job("server", [*overrides, *as_overrides(settings)], *Hosting.__dataclass_fields__)
-    serve_relay(pick(Hosting, job.config), parse(Seconds, timeout, "timeout"))
+    job = _job("server", [*overrides, *as_overrides(settings)], *HostConfig.__dataclass_fields__)
+    serve_relay(pick(HostConfig, job.config), parse(Seconds, timeout, "timeout"))

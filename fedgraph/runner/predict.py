@@ -20,10 +20,10 @@ from fedgraph.data.pyg import GivenGraph
 from fedgraph.data.tables import Tables
 from fedgraph.errors import InputError
 from fedgraph.exchange.base import AGGREGATES, NONE
-from fedgraph.federation.client.policy import SimulatedTerms
+from fedgraph.federation.client.policy import SimulatedConsent
 from fedgraph.federation.config import ClientRunConfig, RoundConfig
 from fedgraph.federation.model_file import ModelFile
-from fedgraph.federation.server.host import Hosting, serve_predictions
+from fedgraph.federation.server.host import HostConfig, serve_predictions
 from fedgraph.federation.simulation import simulate_predictions
 from fedgraph.graph.graph import Graph
 from fedgraph.graph.partition import Partition
@@ -226,7 +226,7 @@ def run_prediction(job: Job, data: Any = None) -> None:
         )
         raise InputError(f"{where}, so leave out {unused[0]}.")
     if config["address"]:
-        serve_predictions(pick(Hosting, config | {"clients": None, "health": None}), plan, rules, model)
+        serve_predictions(pick(HostConfig, config | {"clients": None, "health": None}), plan, rules, model)
         return
     out, hardware = Path(str(config["out"])).expanduser(), pick(Hardware, config)
     check_suffix(out, "out")
@@ -240,7 +240,7 @@ def run_prediction(job: Job, data: Any = None) -> None:
     partitions = _partitions(job, stored, model, plan, data)
     results = _Collected(embed, replace(query, together=tuple(partitions)))
     with tempfile.TemporaryDirectory() as state:
-        terms = pick(SimulatedTerms, stored).blanking_only()
+        terms = pick(SimulatedConsent, stored).blanking_only()
         simulate_predictions(partitions, plan, rules, hardware, model, results, Path(state), terms)
     count = write_predictions(out, [results.parts[folder] for folder in sorted(results.parts)])
     log.info("Wrote %d predictions to %s.", count, out)

@@ -1,14 +1,14 @@
 from contextlib import AbstractContextManager, nullcontext
 
 from fedgraph.config.compose import Job
-from fedgraph.federation.server.host import Hosting, Runtime, over_relay, serve
+from fedgraph.federation.server.host import HostConfig, Runtime, over_relay, serve
 from fedgraph.federation.superlink.settings import ServerRuntime
 from fedgraph.report.prometheus import serve_run_metrics
 from fedgraph.runner.run import open_run
 from fedgraph.settings import pick
 
 
-def _runtime(choice: ServerRuntime, hosting: Hosting) -> AbstractContextManager[Runtime]:
+def _runtime(choice: ServerRuntime, hosting: HostConfig) -> AbstractContextManager[Runtime]:
     if choice.runtime == "grpc":
         return nullcontext(over_relay)
     from fedgraph.federation.superlink.link import over_superlink  # takes a second to import
@@ -21,6 +21,6 @@ def run_server(job: Job) -> None:
     with open_run(job) as opened:
         if job.config["metrics"]:
             opened.folder.watchers.append(serve_run_metrics(str(job.config["metrics"])))
-        hosting = pick(Hosting, opened.config)
+        hosting = pick(HostConfig, opened.config)
         with _runtime(choice, hosting) as runtime:
             serve(hosting, opened.settings, opened.folder, opened.start, runtime)

@@ -2,7 +2,7 @@ from typing import Any
 
 from fedgraph.config.compose import Job
 from fedgraph.data.partitions import Partitions
-from fedgraph.federation.client.policy import SimulatedTerms
+from fedgraph.federation.client.policy import SimulatedConsent
 from fedgraph.federation.model_file import CLIENTS
 from fedgraph.federation.simulation import simulate
 from fedgraph.graph.partition import Partition
@@ -17,7 +17,7 @@ def train(opened: Run, partitions: list[Partition]) -> dict[str, Any]:
     if isinstance(pick(Splitting, opened.config).data, Partitions):
         del opened.config["partition"]
     opened.config["clients"] = len(partitions)
-    terms = pick(SimulatedTerms, opened.config)
+    terms = pick(SimulatedConsent, opened.config)
     simulate(partitions, opened.settings, hardware, folder, opened.start, folder.path / CLIENTS, terms)
     return folder.summary | {"out": str(folder.path)}
 

@@ -83,7 +83,7 @@ def _ledger_text(accounts: list[Account]) -> Iterator[str]:
 
 def _preview(job: Job, audit: _Audit, folder: Path) -> Iterator[str]:
     # These take seconds to import, which showing a ledger does without.
-    from fedgraph.federation.client.policy import Terms
+    from fedgraph.federation.client.policy import Consent
     from fedgraph.federation.config import RunConfig
     from fedgraph.federation.model_file import CONFIG
     from fedgraph.report.run_folder import stored_config
@@ -100,7 +100,7 @@ def _preview(job: Job, audit: _Audit, folder: Path) -> Iterator[str]:
     if audit.out is not None:
         accounts = ledger_file.load_all(Path(audit.out).expanduser() / ledger_file.FOLDER)
         told = [entry.nodes for account in accounts for entry in account.entries.values()]
-    found = preview(partition, pick(Terms, job.config), plan, ledger_file.distinct(told))
+    found = preview(partition, pick(Consent, job.config), plan, ledger_file.distinct(told))
     if audit.json:
         items = [asdict(item) | {"to": item.to or None} for item in found.items]
         yield json.dumps({"format": FORMAT, "client": partition.name, **asdict(found), "items": items}, indent=2)

@@ -17,12 +17,12 @@ from fedgraph.exchange.rpc.client import Peers, Tally
 from fedgraph.exchange.rpc.server import Owner
 from fedgraph.federation import messages
 from fedgraph.federation.client.membership import recall, resolve
-from fedgraph.federation.client.policy import Steward, Terms
+from fedgraph.federation.client.policy import Consent, PolicyEnforcer
 from fedgraph.federation.client.session import Records, Session, identity_of, method_of
 from fedgraph.federation.comparison import keep_own_scores
 from fedgraph.federation.config import ClientRunConfig
 from fedgraph.federation.flower import serde
-from fedgraph.federation.messages import Description, Order, Source, Work
+from fedgraph.federation.messages import ModelSource, PartitionStats, RoundRequest, RoundStats
 from fedgraph.federation.model_file import ModelFile, state_of
 from fedgraph.federation.state_files import own_model, run_folder
 from fedgraph.federation.updates.secure import Masker
@@ -41,7 +41,7 @@ from fedgraph.transport.wire import WireError
 log = logging.getLogger(__name__)
 
 
-class Results(Protocol):
+class ResultSink(Protocol):
     """What becomes of a finished model and its predictions. `folder` is the run's, in the state folder."""
 
     @property
@@ -55,7 +55,7 @@ class Results(Protocol):
     def keep_predictions(self, folder: Path, predictions: Predictions) -> None: ...
 
 
-class Earlier(NamedTuple):
+class EarlierStates(NamedTuple):
     """The state folders of the run that made a starting model: this client's, and all that it may read."""
 
     own: Path
@@ -68,16 +68,16 @@ class Client:
     def __init__(
         self,
         partition: Partition,
-        terms: Terms,
+        terms: Consent,
         hardware: Hardware,
         folder: Path,
         durable: bool,
-        results: Results | None = None,
+        results: ResultSink | None = None,
     ) -> None:
-        self.steward = Steward(partition, terms, folder, durable)
-        partition = self.steward.partition
+        self.enforcer = PolicyEnforcer(partition, terms, folder, durable)
+        partition = self.enforcer.partition
         self.name, self.partition = partition.name, partition
-        self.gate, self.tally = self.steward.gate, Tally()
+        self.gate, self.tally = self.enforcer.gate, Tally()
         self.desk = Desk(self.name, self.handle)
         self.channel: Channel | None = None
         self.round = 0
@@ -89,7 +89,7 @@ class Client:
         Tables.attach(self.owner.attached, folder, durable, self.tally)
         self._session: Session | None = None
         self._masker = Masker()
-        self.earlier = Earlier(folder, (folder,))
+        self.earlier = EarlierStates(folder, (folder,))
         self._plan: tuple[dict[str, Any], ClientRunConfig] | None = None
         self._stopping = threading.Event()
         self._context = serde.empty_context()
@@ -109,10 +109,10 @@ class Client:
         if sender != SERVER:
             return self.owner.answer(sender, payload)
         reply = self.app(serde.deserialise(payload), self._context)
-        return self.steward.release(serde.serialise(reply))
+        return self.enforcer.release(serde.serialise(reply))
 
     def _answering(
-        self, handle: Callable[[Message, Order, ClientRunConfig], Records]
+        self, handle: Callable[[Message, RoundRequest, ClientRunConfig], Records]
     ) -> Callable[[Message, Context], Message]:
         """An error becomes a reply whose code is the exit status that it calls for."""
 
@@ -120,10 +120,10 @@ class Client:
             try:
                 if self._stopping.is_set():
                     raise RunError(f"{self.name} is shutting down.")
-                order = messages.read_note(message.content, Order)
+                order = messages.read_note(message.content, RoundRequest)
                 self.round = order.round
                 plan = self._plan_of(order)
-                self.steward.accept(order, plan)
+                self.enforcer.accept(order, plan)
                 typed = len(self.partition.schema.nodes) > 1 or len(self.partition.schema.edges) > 1
                 if self._results is not None and self._results.embeddings and plan.task.name == "node" and not typed:
                     check_embeddings(plan.model)
@@ -153,16 +153,16 @@ class Client:
 
         return answer
 
-    def _plan_of(self, order: Order) -> ClientRunConfig:
+    def _plan_of(self, order: RoundRequest) -> ClientRunConfig:
         if self._plan is None or self._plan[0] != order.plan:
             require_inert(order.plan)
             self._plan = (order.plan, parse(ClientRunConfig, order.plan))
         return self._plan[1]
 
-    def _scaling(self, message: Message, order: Order, plan: ClientRunConfig) -> Records:
+    def _scaling(self, message: Message, order: RoundRequest, plan: ClientRunConfig) -> Records:
         return {messages.SUMS: serde.to_record({messages.SUMS: scaling_sums(self.partition)})}
 
-    def _describe(self, message: Message, order: Order, plan: ClientRunConfig) -> Records:
+    def _describe(self, message: Message, order: RoundRequest, plan: ClientRunConfig) -> Records:
         for name in plan.hooks:
             make_hook(name)
         method_of(order)
@@ -177,7 +177,7 @@ class Client:
         counts = zip(partition.clients, partition.edges_by_owner().tolist(), strict=True)
         plan.task.open(plan, self._context(order, plan))
         nodes, graphs = own_counts(partition)
-        description = Description(
+        description = PartitionStats(
             nodes=nodes,
             graphs=graphs,
             needs=plan.task.needs(plan, partition),
@@ -186,15 +186,15 @@ class Client:
             label_sums=tuple(plan.task.label_sums(plan, partition)),
             joined=self._membership.counts if self._membership else {},
         )
-        return messages.note(self.steward.description(description))
+        return messages.note(self.enforcer.description(description))
 
-    def _keys(self, message: Message, order: Order, plan: ClientRunConfig) -> Records:
+    def _keys(self, message: Message, order: RoundRequest, plan: ClientRunConfig) -> Records:
         return self._masker.keys(message, order)
 
-    def _work(self, message: Message, order: Order, plan: ClientRunConfig) -> Records:
+    def _work(self, message: Message, order: RoundRequest, plan: ClientRunConfig) -> Records:
         return self._session_for(order, plan).work(message, order, self._masker)
 
-    def _predict(self, message: Message, order: Order, plan: ClientRunConfig) -> Records:
+    def _predict(self, message: Message, order: RoundRequest, plan: ClientRunConfig) -> Records:
         if (delivery := order.delivery) is None or self._results is None:
             raise RunError("It was not set up to keep predictions.")
         session, partition, folder = self._session_for(order, plan), self._graph(order), self._run_folder(order)
@@ -213,7 +213,7 @@ class Client:
             objective, sums = session.objective, session.loop.evaluate()
             scores = {split: objective.scores(found, delivery.val) for split, found in sums.items()}
             keep_own_scores(self._folder, self.name, order.arm, plan.task.deciding_metric(objective), scores)
-            return messages.note(Work(counts=self.tally.take()))
+            return messages.note(RoundStats(counts=self.tally.take()))
         terms = (order.plan, partition.clients, partition.schema, order.label_sums)
         self._results.keep_model(folder, ModelFile(*terms, delivery.round, delivery.val, state))
         flag = isinstance(plan.exchange, CallingExchange) and plan.exchange.skips
@@ -222,9 +222,9 @@ class Client:
         self.undelivered = None
         if predictions.incomplete is not None:
             self.tally.add("incomplete", int(predictions.incomplete.sum()))
-        return messages.note(Work(counts=self.tally.take()))
+        return messages.note(RoundStats(counts=self.tally.take()))
 
-    def _graph(self, order: Order) -> Partition:
+    def _graph(self, order: RoundRequest) -> Partition:
         if not self.partition.pending:
             return self.partition
         if self._membership is None or self._membership.run != order.run:
@@ -234,7 +234,7 @@ class Client:
             )
         return self._membership.partition
 
-    def _run_folder(self, order: Order) -> Path:
+    def _run_folder(self, order: RoundRequest) -> Path:
         return run_folder(self._folder, order.run)
 
     def _peers(self, plan: ClientRunConfig) -> Peers | None:
@@ -244,7 +244,7 @@ class Client:
         view, half = plan.task.view(plan, self.partition.schema), plan.compression.features == "half"
         return Peers(self.channel, self.gate, plan.exchange, self.tally, self._stopping, view, half)
 
-    def _context(self, order: Order, plan: ClientRunConfig) -> ClientContext:
+    def _context(self, order: RoundRequest, plan: ClientRunConfig) -> ClientContext:
         return ClientContext(
             self._graph(order),
             self.owner,
@@ -260,14 +260,14 @@ class Client:
             order.unshown or 0,
         )
 
-    def _origin(self, source: Source) -> ModelOrigin:
+    def _origin(self, source: ModelSource) -> ModelOrigin:
         states = (self.earlier.own,) if source.own else self.earlier.readable
         number = (source.own or {}).get(self.name, source.round)
         return ModelOrigin(tuple(run_folder(state, source.run) for state in states), number)
 
-    def _session_for(self, order: Order, plan: ClientRunConfig) -> Session:
+    def _session_for(self, order: RoundRequest, plan: ClientRunConfig) -> Session:
         if self._session is None or self._session.identity != identity_of(order):
             self._session, context = None, self._context(order, plan)
             self._hardware.use_threads(len(context.partition.clients))
-            self._session = Session(order, plan, context, self.steward)
+            self._session = Session(order, plan, context, self.enforcer)
         return self._session

@@ -21,7 +21,7 @@ from fedgraph.transport.uplink import Route, Uplink
 log = logging.getLogger(__name__)
 
 
-class Dialling(Settings):
+class DialConfig(Settings):
     address: str
     certs: str | None
     insecure: bool
@@ -33,7 +33,7 @@ class Dialling(Settings):
         return Route(self.address, credentials, Proxy.to(self.address, self.proxy))
 
 
-class Joining(Dialling):
+class ConnectionConfig(DialConfig):
     listen: str | None
     advertise: str | None
     direct: bool
@@ -50,7 +50,7 @@ def _keyring(name: str, route: Route) -> Keyring:
     return Keyring(name, route.credentials, split_address(route.address)[0])
 
 
-def connect(client: Client, joining: Joining) -> None:
+def connect(client: Client, joining: ConnectionConfig) -> None:
     route = joining.route(client.name)
     keyring = _keyring(client.name, route)
     uplink = Uplink(route, client.name, Introduction.of(client.partition).plain(), keyring.card)
@@ -60,7 +60,7 @@ def connect(client: Client, joining: Joining) -> None:
     client.channel = SealedChannel(channel, keyring, uplink.card_of)
     desk = SealedDesk(client.desk, keyring, uplink.card_of)
     with ExitStack() as stack:
-        stack.callback(client.steward.ledger.save)
+        stack.callback(client.enforcer.ledger.save)
         stack.callback(client.close)
         advertised = joining.advertise
         if joining.listen:
@@ -77,7 +77,7 @@ def connect(client: Client, joining: Joining) -> None:
     log.info("%s: %s", client.name, ending.message)
 
 
-def check_connection(partition: Partition, folder: Path, dialling: Dialling) -> None:
+def check_connection(partition: Partition, folder: Path, dialling: DialConfig) -> None:
     """Take every step of joining but the last."""
     own = sum(nodes.own for nodes in partition.nodes.values())
     log.info("Folder: ok. %s holds the %d nodes of %s.", folder, own, partition.name)

@@ -13,7 +13,7 @@ from fedgraph.data.tables.join.resolve import join
 from fedgraph.errors import InputError
 from fedgraph.exchange.rpc.client import Peers
 from fedgraph.exchange.services.join import Arrays, meet, offer_and_answer
-from fedgraph.federation.messages import Joint
+from fedgraph.federation.messages import JoinSpec
 from fedgraph.files import make_folder
 from fedgraph.graph.array_files import group, grouped, load_arrays, save_arrays
 from fedgraph.graph.columns import spec_of
@@ -33,7 +33,7 @@ class _Terms(Settings):
 
     run: str
     tables: str
-    joint: Joint
+    joint: JoinSpec
     seed: Natural
     met: tuple[str, ...]
     missed: tuple[str, ...]
@@ -75,7 +75,7 @@ def _build(imported: Partition, terms: _Terms, replies: dict[str, Arrays]) -> Me
 
 
 def resolve(
-    imported: Partition, run: str, joint: Joint, seed: int, peers: Peers | None, folder: Path | None
+    imported: Partition, run: str, joint: JoinSpec, seed: int, peers: Peers | None, folder: Path | None
 ) -> Membership:
     """Meet the peers, unless the run exchanges nothing, and store what they said in `folder`."""
     others = [name for name in joint.clients if name != imported.name] if peers else []

@@ -21,7 +21,7 @@ from fedgraph.exchange.privacy.gate import OPEN, ROUND, Gate, Policy
 from fedgraph.exchange.privacy.ledger import Ledger
 from fedgraph.federation.client.blanking import blanked, withheld_columns
 from fedgraph.federation.config import ClientRunConfig
-from fedgraph.federation.messages import Description, Order
+from fedgraph.federation.messages import PartitionStats, RoundRequest
 from fedgraph.files import check_format, make_folder, write_file, write_json
 from fedgraph.graph.partition import Partition
 from fedgraph.settings import Settings, parse, suggest
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 _ALONE = "alone"  # the strategy under which no update leaves, so that there is none to protect
 
 
-class Terms(Settings):
+class Consent(Settings):
     allow: str | tuple[str, ...]
     policy: Policy
 
@@ -72,7 +72,7 @@ class Terms(Settings):
             yield "it sends activations only from a non-linear encoder (policy.require). Set exchange.encoder=nonlinear"
 
 
-def check_names(terms: Terms, partition: Partition) -> None:
+def check_names(terms: Consent, partition: Partition) -> None:
     """An imported partition does not know the other clients yet."""
     known = {"node_types": list(partition.nodes)} | ({} if partition.pending else {"peers": list(partition.clients)})
     for setting, names in known.items():
@@ -84,31 +84,31 @@ def check_names(terms: Terms, partition: Partition) -> None:
                 )
 
 
-class SimulatedTerms(Settings):
+class SimulatedConsent(Settings):
     """Simulated clients consent to the run. Those in `policy_of`, or all, take `allow` and `policy`."""
 
     allow: str | tuple[str, ...] | None = None
     policy: Policy = OPEN
     policy_of: str | tuple[str, ...] | None = None
 
-    def for_clients(self, names: list[str], plan: "ClientRunConfig") -> list[Terms]:
+    def for_clients(self, names: list[str], plan: "ClientRunConfig") -> list[Consent]:
         chosen = (self.policy_of,) if isinstance(self.policy_of, str) else self.policy_of
         for setting, listed in (("policy_of", chosen), ("policy.peers", self.policy.listed("peers"))):
             if unknown := [name for name in listed or () if name not in names]:
                 raise InputError(f"{setting} lists {unknown[0]}, and the clients are {', '.join(names[:20])}.")
         policy = replace(self.policy, min_group=self.policy.min_group or 1)
-        given = Terms(allow=plan.exchange.name if self.allow is None else self.allow, policy=policy)
-        consenting = Terms(allow=plan.exchange.name, policy=OPEN)
+        given = Consent(allow=plan.exchange.name if self.allow is None else self.allow, policy=policy)
+        consenting = Consent(allow=plan.exchange.name, policy=OPEN)
         return [given if chosen is None or name in chosen else consenting for name in names]
 
-    def blanking_only(self) -> "SimulatedTerms":
+    def blanking_only(self) -> "SimulatedConsent":
         """A model scores nodes on the columns that it was trained with."""
         if self.policy.columns is None:
             return CONSENTING
-        return SimulatedTerms(policy=replace(OPEN, columns=self.policy.columns), policy_of=self.policy_of)
+        return SimulatedConsent(policy=replace(OPEN, columns=self.policy.columns), policy_of=self.policy_of)
 
 
-CONSENTING = SimulatedTerms()
+CONSENTING = SimulatedConsent()
 
 
 log = logging.getLogger(__name__)
@@ -119,10 +119,10 @@ ACCEPTED, SECRET = "accepted.json", "noise.key"
 _SECRET_BYTES = 32
 
 
-class Steward:
+class PolicyEnforcer:
     """`partition` is the one to use: the columns that the owner withholds are blank in it."""
 
-    def __init__(self, partition: Partition, terms: Terms, folder: Path, durable: bool) -> None:
+    def __init__(self, partition: Partition, terms: Consent, folder: Path, durable: bool) -> None:
         check_names(terms, partition)
         self.name, self._terms, self._policy = partition.name, terms, terms.policy
         self._path = folder / ACCEPTED if durable else None
@@ -150,7 +150,7 @@ class Steward:
             raise InputError(str(error)) from None
         self.gate.running, self.gate.model, self.gate.closed = plan.exchange, plan.model.name, None
 
-    def accept(self, order: Order, plan: ClientRunConfig) -> None:
+    def accept(self, order: RoundRequest, plan: ClientRunConfig) -> None:
         """Called for each message of the server, before anything is done for it."""
         self.ledger.begin(order.run)
         self.gate.round = order.round
@@ -169,7 +169,7 @@ class Steward:
             self.ledger.flush()
         return reply
 
-    def description(self, description: Description) -> Description:
+    def description(self, description: PartitionStats) -> PartitionStats:
         """A client that shows no scores counts no held-out examples, so the server asks it for none."""
         if not self._policy.shows_metrics:
             examples = description.examples | dict.fromkeys(HELD_OUT, 0)

@@ -11,12 +11,12 @@ from flwr.app import ConfigRecord, Message, RecordDict
 
 from fedgraph.errors import InputError
 from fedgraph.federation import messages
-from fedgraph.federation.client.policy import Steward
+from fedgraph.federation.client.policy import PolicyEnforcer
 from fedgraph.federation.config import ClientRunConfig
 from fedgraph.federation.flower import serde
-from fedgraph.federation.messages import Order, Work
+from fedgraph.federation.messages import RoundRequest, RoundStats
 from fedgraph.federation.model_file import state_of
-from fedgraph.federation.state_files import OWN_MODEL, STATE, ByRound
+from fedgraph.federation.state_files import OWN_MODEL, STATE, RoundFiles
 from fedgraph.federation.strategies import payloads
 from fedgraph.federation.strategies.base import ClientRound, Method, is_personal, local_names, strategies
 from fedgraph.federation.updates import compressed
@@ -33,11 +33,11 @@ log = logging.getLogger(__name__)
 Records = dict[str, Any]
 
 
-def identity_of(order: Order) -> object:
+def identity_of(order: RoundRequest) -> object:
     return order.run, order.plan, order.label_sums, order.method, order.unshown
 
 
-def method_of(order: Order) -> Method | None:
+def method_of(order: RoundRequest) -> Method | None:
     if order.method is None:
         return None
     require_inert(order.method)
@@ -53,20 +53,22 @@ class Session:
     gives the same reply, and one that came too late leaves no trace.
     """
 
-    def __init__(self, order: Order, plan: ClientRunConfig, context: ClientContext, steward: Steward) -> None:
+    def __init__(
+        self, order: RoundRequest, plan: ClientRunConfig, context: ClientContext, enforcer: PolicyEnforcer
+    ) -> None:
         self.identity, self.data = identity_of(order), plan.task_data(context)
-        self._plan, self._context, self._steward, self._name = plan, context, steward, context.partition.name
+        self._plan, self._context, self._enforcer, self._name = plan, context, enforcer, context.partition.name
         self.objective = plan.task.objective(context.partition.schema, order.label_sums)
         self.loop, self.module = TrainLoop(self.data, self.objective), self.data.network.module
         self.blank, self._method = Weights.of(self.module), method_of(order)
         self._local = local_names(self._method, self.module)
         self._shared = self.blank.without(self._local)
-        self._states = ByRound(context.folder, STATE, context.durable)
+        self._states = RoundFiles(context.folder, STATE, context.durable)
         personal = is_personal(self._method, self._local)
-        self._own_models = ByRound(context.folder, OWN_MODEL, context.durable) if personal else None
+        self._own_models = RoundFiles(context.folder, OWN_MODEL, context.durable) if personal else None
         self._held: tuple[int, Arrays] = (-1, {})  # the parameters of the latest message, and its round
 
-    def begin(self, order: Order) -> None:
+    def begin(self, order: RoundRequest) -> None:
         if self._context.peers is not None:
             self._context.peers.begin_round(order.round, order.absent)
         self.data.begin(order.delivery.round + 1 if order.delivery else order.round, order.best_round)
@@ -77,7 +79,7 @@ class Session:
             raise InputError(f"The server's model is not the model={self._plan.model.name} registered here: {why}.")
         return like.updated(weights.arrays)
 
-    def work(self, message: Message, order: Order, masker: Masker) -> Records:
+    def work(self, message: Message, order: RoundRequest, masker: Masker) -> Records:
         training, content, tally = message.metadata.message_type == messages.TRAIN, message.content, self._context.tally
         if training and self._plan.privacy.secure_aggregation:
             masker.require(message, order)
@@ -95,7 +97,7 @@ class Session:
         if training:
             began = time.perf_counter()
             update, payload, fitted, kept = self._train(weights, state, content, order)
-            weight = self._steward.weight(self.loop.weight, self.data)
+            weight = self._enforcer.weight(self.loop.weight, self.data)
             base = None if content[messages.CONFIG].get(messages.WANTS_GRADIENT) else sent
             self._check_protected(update, sent, payload)
             if self._plan.privacy.secure_aggregation:
@@ -113,33 +115,35 @@ class Session:
             self._states.save(order.round, kept, order.last_trained)
             account = self._account(fitted, weight, order)
             tally.add("training_seconds", time.perf_counter() - began)
-        return records | messages.note(Work(**account, counts=tally.take()))
+        return records | messages.note(RoundStats(**account, counts=tally.take()))
 
-    def _receive(self, content: RecordDict, order: Order) -> Weights:
+    def _receive(self, content: RecordDict, order: RoundRequest) -> Weights:
         weights, (number, held) = messages.read_weights(content), self._held
         if messages.CHANGE in content:
             if number == order.round - 1:
                 vector, change = flatten(held), messages.read_arrays(content, messages.CHANGE)
                 held = unflatten(vector + compressed.decode(change, self._plan.compression.model, len(vector)), held)
             elif number != order.round:
-                raise messages.Stale("It does not hold the last round's model, and asks for the whole of this one.")
+                raise messages.StaleModel(
+                    "It does not hold the last round's model, and asks for the whole of this one."
+                )
             weights = Weights(held, weights.buffers)
         weights = self.check(weights, self._shared)
         self._held = (order.round, weights.parameters)
         return weights
 
-    def _evaluate(self, weights: Weights, state: Arrays, content: RecordDict, order: Order) -> Records:
+    def _evaluate(self, weights: Weights, state: Arrays, content: RecordDict, order: RoundRequest) -> Records:
         weights.load_into(self.module)
         if self._method is not None and self._method._overrides("personalise"):
             self._call(self._method.personalise, state, content, order)
             self.data.begin(order.round, order.best_round)  # what it gathered in training there is not the round's
         if self._own_models is not None:
             self._own_models.save(order.round - 1, state_of(self.module, Weights.of(self.module)), order.best_round)
-        shown = self._steward.evaluation(self.loop.evaluate(), self.objective)
+        shown = self._enforcer.evaluation(self.loop.evaluate(), self.objective)
         return {split: serde.to_record(sums) for split, sums in shown.items()}
 
     def _train(
-        self, weights: Weights, state: Arrays, content: RecordDict, order: Order
+        self, weights: Weights, state: Arrays, content: RecordDict, order: RoundRequest
     ) -> tuple[Weights, Arrays, list[FitResult], Arrays]:
         """The update, its payload, the spells of training, and the state to keep."""
         weights.load_into(self.module)
@@ -164,7 +168,7 @@ class Session:
         return trained.without(self._local), payload, fitted, grouped(kept)
 
     def _call(
-        self, part: Callable[[ClientRound], None], state: Arrays, content: RecordDict, order: Order
+        self, part: Callable[[ClientRound], None], state: Arrays, content: RecordDict, order: RoundRequest
     ) -> ClientRound:
         device, parameters = self.data.device, trained_parameters(self.module)
         received = payloads.unpack(messages.read_optional(content, messages.PAYLOAD), device)
@@ -194,10 +198,10 @@ class Session:
         packed = compressed.encode(change, kind)
         return packed, change - compressed.decode(packed, kind, len(change))
 
-    def _account(self, fitted: list[FitResult], weight: float, order: Order) -> dict[str, Any]:
+    def _account(self, fitted: list[FitResult], weight: float, order: RoundRequest) -> dict[str, Any]:
         """The loss is that of the first spell."""
         steps, loss = sum(one.steps for one in fitted), fitted[0].loss if fitted else math.nan
         if self._context.durable:
             log.info("Round %d: %s trained for %d steps.", order.round, self._name, steps)
-        shown = self._steward.loss(loss if math.isfinite(loss) else None)
+        shown = self._enforcer.loss(loss if math.isfinite(loss) else None)
         return {"weight": weight, "loss": shown, "steps": steps, "flops": self.loop.flops or 0}

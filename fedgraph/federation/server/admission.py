@@ -20,7 +20,7 @@ def _without_scaling(schema: Schema) -> Schema:
     return replace(schema, encoding=schema_of(schema.encoding).unscaled().encoding())
 
 
-class Roster:
+class Admission:
     """The first client to join sets the standard, which lapses if all leave before the run begins.
 
     `start` is what the run starts from. `names` are its clients, where they are known beforehand.

@@ -13,11 +13,11 @@ from fedgraph.errors import InputError
 from fedgraph.federation.comparison import Arm
 from fedgraph.federation.config import RunConfig
 from fedgraph.federation.flower import serde
-from fedgraph.federation.messages import Description, Introduction, Joint, Order
+from fedgraph.federation.messages import Introduction, JoinSpec, PartitionStats, RoundRequest
 from fedgraph.federation.model_file import ModelFile, state_of
 from fedgraph.federation.server import costs
 from fedgraph.federation.server.checkpoint import Checkpoint, Progress
-from fedgraph.federation.server.client_manager import Fleet, NoQuorum
+from fedgraph.federation.server.client_manager import ClientManager, NoQuorum
 from fedgraph.federation.server.delivery import deliver, source_of
 from fedgraph.federation.server.rounds import Rounds, out_of_patience
 from fedgraph.federation.server.setup import check_needs, describe, pool_scaling, report_withheld
@@ -69,22 +69,24 @@ class Server:
         self._settings, self._introduction, self._journal, self._start = settings, introduction, journal, start
         self._plan, self._delivering, self._arm = settings.plan(), delivering, arm
 
-    def run(self, fleet: Fleet) -> None:
+    def run(self, client_manager: ClientManager) -> None:
         """Run the rounds as a `ServerApp` on the fleet's grid."""
         app = ServerApp()
 
         @app.main()
         def main(grid: Grid, context: Context) -> None:
-            self._run(fleet)
+            self._run(client_manager)
 
-        app(fleet.grid, serde.empty_context())
+        app(client_manager.grid, serde.empty_context())
 
-    def _run(self, fleet: Fleet) -> None:
+    def _run(self, client_manager: ClientManager) -> None:
         settings, schema = self._settings, self._introduction.schema
-        self._fleet = fleet
+        self._client_manager = client_manager
         resumed = self._start if isinstance(self._start, Checkpoint) else None
         method = settings.strategy.plain() if isinstance(settings.strategy, Method) else None
-        order = Order(run=resumed.progress.run if resumed else secrets.token_hex(8), plan=self._plan, method=method)
+        order = RoundRequest(
+            run=resumed.progress.run if resumed else secrets.token_hex(8), plan=self._plan, method=method
+        )
         source = source_of(self._start) if isinstance(self._start, ModelFile) else None
         joint = resumed.progress.joint if resumed else self._joint(order)
         self._schema = schema = replace(schema, encoding=joint.encoding) if joint else schema
@@ -96,7 +98,7 @@ class Server:
         checkpoint = resumed or self._first_checkpoint(order.run, joint, descriptions, objective)
         unshown = sum(one.examples.get("train", 0) for one in descriptions.values() if "labels" in one.withheld)
         order = replace(order, label_sums=self._label_sums, unshown=unshown or None)
-        self._rounds = Rounds(settings, fleet, order, self._module, objective, checkpoint)
+        self._rounds = Rounds(settings, client_manager, order, self._module, objective, checkpoint)
         if checkpoint.progress.round == settings.rounds != checkpoint.progress.evaluated:
             checkpoint = replace(checkpoint, progress=replace(checkpoint.progress, open=True))
         self._journal.begin(checkpoint)
@@ -106,8 +108,10 @@ class Server:
                 self._journal.record(following, lines)
                 checkpoint = following
             if self._delivering and checkpoint.progress.delivery is None:
-                away = replace(order, round=checkpoint.progress.round, absent=tuple(fleet.absent([])), arm=self._arm)
-                delivery = deliver(fleet, away, self._models(checkpoint)[0], checkpoint.best_weights, needed=0)
+                away = replace(
+                    order, round=checkpoint.progress.round, absent=tuple(client_manager.absent([])), arm=self._arm
+                )
+                delivery = deliver(client_manager, away, self._models(checkpoint)[0], checkpoint.best_weights, needed=0)
                 checkpoint = replace(checkpoint, progress=replace(checkpoint.progress, delivery=delivery))
                 self._journal.record(checkpoint, [])
         except BaseException as problem:
@@ -119,31 +123,31 @@ class Server:
             raise
         self._journal.end(checkpoint, *self._models(checkpoint), None)
 
-    def _joint(self, order: Order) -> Joint | None:
+    def _joint(self, order: RoundRequest) -> JoinSpec | None:
         """An earlier model keeps the scaling that it was trained with."""
         introduction = self._introduction
         if not introduction.imported:
             return None
         if isinstance(self._start, ModelFile):
-            return Joint(clients=introduction.clients, encoding=self._start.schema.encoding)
-        encoding = pool_scaling(self._fleet, order, introduction.schema.encoding)
-        return Joint(clients=introduction.clients, encoding=encoding)
+            return JoinSpec(clients=introduction.clients, encoding=self._start.schema.encoding)
+        encoding = pool_scaling(self._client_manager, order, introduction.schema.encoding)
+        return JoinSpec(clients=introduction.clients, encoding=encoding)
 
-    def _open(self, order: Order, resumed: Progress | None) -> dict[str, Description]:
+    def _open(self, order: RoundRequest, resumed: Progress | None) -> dict[str, PartitionStats]:
         if resumed is None:
-            return describe(self._fleet, order, len(self._fleet.node_ids))
+            return describe(self._client_manager, order, len(self._client_manager.node_ids))
         if order.joint and not is_over(resumed, self._settings, self._delivering):
-            describe(self._fleet, replace(order, absent=tuple(self._fleet.absent([]))), needed=0)
+            describe(self._client_manager, replace(order, absent=tuple(self._client_manager.absent([]))), needed=0)
         return resumed.descriptions
 
-    def _pool_labels(self, descriptions: dict[str, Description]) -> tuple[float, ...]:
+    def _pool_labels(self, descriptions: dict[str, PartitionStats]) -> tuple[float, ...]:
         """An earlier regression model keeps the scale that its outputs are in."""
         start, target = self._start, self._schema.target
         if isinstance(start, ModelFile) and target and target.kind == "regression":
             return start.label_sums
         return tuple(np.sum([one.label_sums for one in descriptions.values()], axis=0).tolist())
 
-    def _check(self, descriptions: dict[str, Description]) -> None:
+    def _check(self, descriptions: dict[str, PartitionStats]) -> None:
         settings = self._settings
         check_needs(descriptions.values())
         report_withheld(descriptions, settings.task)
@@ -159,7 +163,7 @@ class Server:
         settings.trainer.check_labels(settings.task.target(self._schema))
 
     def _first_checkpoint(
-        self, run: str, joint: Joint | None, descriptions: dict[str, Description], objective: Objective
+        self, run: str, joint: JoinSpec | None, descriptions: dict[str, PartitionStats], objective: Objective
     ) -> Checkpoint:
         weights = Weights.of(self._module)
         if isinstance(self._start, ModelFile):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from fedgraph.federation.messages import Description, Introduction, Joint
+from fedgraph.federation.messages import Introduction, JoinSpec, PartitionStats
 from fedgraph.graph.array_files import group, grouped, load_arrays, save_arrays
 from fedgraph.settings import Settings, parse
 from fedgraph.training.weights import Arrays, Weights
@@ -39,8 +39,8 @@ class Progress(Settings):
 
     run: str
     introduction: Introduction
-    joint: Joint | None
-    descriptions: dict[str, Description]
+    joint: JoinSpec | None
+    descriptions: dict[str, PartitionStats]
     label_sums: tuple[float, ...]
     metric: str
     round: int

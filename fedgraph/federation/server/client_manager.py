@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 from fedgraph.errors import InputError, RunError
 from fedgraph.federation.config import RoundConfig
 from fedgraph.federation.flower import serde
-from fedgraph.federation.messages import Stale
+from fedgraph.federation.messages import StaleModel
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class Replies:
     bytes: int = 0
 
 
-class Fleet:
+class ClientManager:
     """`node_ids` is in name order. `wait` may return early when a reply comes."""
 
     def __init__(
@@ -88,7 +88,7 @@ class Fleet:
                 break
             for reply in self.grid.pull_messages(list(waiting)):
                 name = waiting.pop(reply.metadata.reply_to_message_id)
-                if whole and name not in resent and reply.has_error() and reply.error.code == Stale.status:
+                if whole and name not in resent and reply.has_error() and reply.error.code == StaleModel.status:
                     resent.add(name)
                     waiting |= self._push({name: whole(name)}, replies)
                 else:

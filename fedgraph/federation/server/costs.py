@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fedgraph.federation.messages import Work
+from fedgraph.federation.messages import RoundStats
 
 Account = dict[str, Any]
 
@@ -34,7 +34,7 @@ def combine(first: Account, second: Account) -> Account:
     return total
 
 
-def of_work(work: Work) -> Account:
+def of_work(work: RoundStats) -> Account:
     account: Account = {}
     for name, count in work.counts.items():
         if name.startswith("skipped/"):

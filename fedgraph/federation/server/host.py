@@ -10,10 +10,10 @@ from fedgraph.federation.config import ClientRunConfig, RoundConfig, RunConfig
 from fedgraph.federation.flower.grid import ChannelGrid
 from fedgraph.federation.messages import Introduction
 from fedgraph.federation.model_file import ModelFile
-from fedgraph.federation.server.admission import Roster
+from fedgraph.federation.server.admission import Admission
 from fedgraph.federation.server.app import Journal, Server, is_over
 from fedgraph.federation.server.checkpoint import Checkpoint
-from fedgraph.federation.server.client_manager import Fleet
+from fedgraph.federation.server.client_manager import ClientManager
 from fedgraph.federation.server.delivery import predict_only
 from fedgraph.kernels.runtime import keep_freed_memory
 from fedgraph.settings import Count, Seconds, Settings
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 _DISMISSAL_SECONDS = 30
 
 
-class Hosting(Settings):
+class HostConfig(Settings):
     clients: Count | None
     address: str
     certs: str | None
@@ -42,67 +42,67 @@ class Hosting(Settings):
         return credentials_for(self.certs, self.insecure, SERVER_NAME)
 
 
-Runtime = Callable[[Relay, Sequence[str], RoundConfig], AbstractContextManager[Fleet]]
+Runtime = Callable[[Relay, Sequence[str], RoundConfig], AbstractContextManager[ClientManager]]
 
 
 @contextmanager
-def over_relay(relay: Relay, names: Sequence[str], rules: RoundConfig) -> Iterator[Fleet]:
+def over_relay(relay: Relay, names: Sequence[str], rules: RoundConfig) -> Iterator[ClientManager]:
     """The default runtime: the server's messages share the connections that carry the peers' calls."""
     grid = ChannelGrid(relay, names)
-    yield Fleet(grid, grid.node_ids, rules, grid.wait)
+    yield ClientManager(grid, grid.node_ids, rules, grid.wait)
 
 
 def serve(
-    hosting: Hosting,
+    hosting: HostConfig,
     settings: RunConfig,
     journal: Journal,
     start: Checkpoint | ModelFile | None,
     runtime: Runtime = over_relay,
 ) -> None:
-    roster = Roster(hosting.clients, start)
+    admission = Admission(hosting.clients, start)
     over = isinstance(start, Checkpoint) and is_over(start.progress, settings, delivering=True)
 
     def enough(missing: int, present: int) -> bool:
-        return roster.settled and present >= settings.round.needed(missing + present)
+        return admission.settled and present >= settings.round.needed(missing + present)
 
-    with hosted(hosting, roster) as relay:
-        introduction = roster.settle(()) if over else gather(relay, roster, hosting.wait, enough)
-        with (over_relay if over else runtime)(relay, introduction.clients, settings.round) as fleet:
-            fleet.excuse(set(introduction.clients) - relay.connected())
-            Server(settings, introduction, journal, start, delivering=True).run(fleet)
+    with hosted(hosting, admission) as relay:
+        introduction = admission.settle(()) if over else gather(relay, admission, hosting.wait, enough)
+        with (over_relay if over else runtime)(relay, introduction.clients, settings.round) as client_manager:
+            client_manager.excuse(set(introduction.clients) - relay.connected())
+            Server(settings, introduction, journal, start, delivering=True).run(client_manager)
             patience = min(hosting.wait, _DISMISSAL_SECONDS) if over else 0
             relay.end(End(status=0, message="The run has finished."), len(introduction.clients), patience)
 
 
 @contextmanager
-def gathered(hosting: Hosting, rules: RoundConfig) -> Iterator[tuple[Introduction, Fleet]]:
+def gathered(hosting: HostConfig, rules: RoundConfig) -> Iterator[tuple[Introduction, ClientManager]]:
     """Clients that stay for several runs, and are dismissed at the end of the block."""
-    roster = Roster(hosting.clients, None)
-    with hosted(hosting, roster) as relay:
-        introduction = gather(relay, roster, hosting.wait, lambda missing, present: False)
-        with over_relay(relay, introduction.clients, rules) as fleet:
-            yield introduction, fleet
+    admission = Admission(hosting.clients, None)
+    with hosted(hosting, admission) as relay:
+        introduction = gather(relay, admission, hosting.wait, lambda missing, present: False)
+        with over_relay(relay, introduction.clients, rules) as client_manager:
+            yield introduction, client_manager
         relay.end(End(status=0, message="The comparison has finished."), len(introduction.clients), 0)
 
 
-def serve_predictions(hosting: Hosting, plan: ClientRunConfig, rules: RoundConfig, model: ModelFile) -> None:
+def serve_predictions(hosting: HostConfig, plan: ClientRunConfig, rules: RoundConfig, model: ModelFile) -> None:
     """A run in which the model's clients only score their nodes."""
-    roster = Roster(None, model, model.clients)
-    with hosted(hosting, roster) as relay:
-        introduction = gather(relay, roster, hosting.wait, lambda _, present: plan.exchange.skips and present > 0)
+    admission = Admission(None, model, model.clients)
+    with hosted(hosting, admission) as relay:
+        introduction = gather(relay, admission, hosting.wait, lambda _, present: plan.exchange.skips and present > 0)
         absent = set(introduction.clients) - relay.connected()
-        with over_relay(relay, introduction.clients, rules) as fleet:
-            missed = predict_only(fleet, introduction, plan, model, absent)["missed"]
+        with over_relay(relay, introduction.clients, rules) as client_manager:
+            missed = predict_only(client_manager, introduction, plan, model, absent)["missed"]
         log.info("%d of %d clients scored their nodes.", len(model.clients) - len(missed), len(model.clients))
         relay.end(End(status=0, message="The run has finished."), 0, 0)
 
 
 @contextmanager
-def hosted(hosting: Hosting, roster: Roster) -> Iterator[Relay]:
+def hosted(hosting: HostConfig, admission: Admission) -> Iterator[Relay]:
     """A failure dismisses the clients. An interrupt does not: they wait for the server to resume."""
 
     def admit(hello: Hello, connected: set[str]) -> None:
-        roster.admit(hello.name, hello.introduction, connected, hello.trial)
+        admission.admit(hello.name, hello.introduction, connected, hello.trial)
 
     keep_freed_memory()
     with ExitStack() as stack:
@@ -120,14 +120,14 @@ def hosted(hosting: Hosting, roster: Roster) -> Iterator[Relay]:
             raise
 
 
-def gather(relay: Relay, roster: Roster, wait: float, enough: Callable[[int, int], bool]) -> Introduction:
+def gather(relay: Relay, admission: Admission, wait: float, enough: Callable[[int, int], bool]) -> Introduction:
     """Wait for every client. At the deadline, `enough(missing, present)` decides whether to go on."""
     deadline = time.monotonic() + wait
     while True:
         connected, late = relay.connected(), time.monotonic() >= deadline
-        missing, who = roster.missing(connected)
+        missing, who = admission.missing(connected)
         if not missing or (late and enough(missing, len(connected))):
-            return roster.settle(connected)
+            return admission.settle(connected)
         if late:
             raise RunError(f"{who} did not join within wait={wait:g} s. Try `fedgraph check` at each client.")
         relay.wait_for(len(connected) + 1, min(0.5, max(0, deadline - time.monotonic())))

@@ -23,11 +23,11 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Answers:
+class CheckedReplies:
     """Each dictionary is by client, in name order."""
 
     cost: costs.Account
-    work: dict[str, messages.Work] = field(default_factory=dict)
+    work: dict[str, messages.RoundStats] = field(default_factory=dict)
     updates: dict[str, Contribution] = field(default_factory=dict)
     masked: dict[str, np.ndarray] = field(default_factory=dict)
     sums: dict[str, dict[str, Sums]] = field(default_factory=dict)
@@ -50,22 +50,24 @@ class Answers:
         }
 
 
-def why_dropped(answers: Answers) -> str:
+def why_dropped(answers: CheckedReplies) -> str:
     reasons = "".join(f"\n  {name}: {why}" for name, why in answers.dropped.items())
     return reasons and f"{reasons}\nIf training diverged, lower optimizer.lr."
 
 
 def check_replies(
     replies: Replies, sent: Mapping[str, Weights], settings: RunConfig, empty: Sums | None, when: str
-) -> Answers:
+) -> CheckedReplies:
     """`sent` has the model of each client that was to train. `empty` is the shape of an evaluation, if there was one.
 
     What does not fit is dropped and named.
     """
-    answers = Answers({"bytes": {"model": replies.bytes, "exchange": 0}, **costs.of_faults("missed", replies.missed)})
+    answers = CheckedReplies(
+        {"bytes": {"model": replies.bytes, "exchange": 0}, **costs.of_faults("missed", replies.missed)}
+    )
     for name, reply in replies.answers.items():
         try:
-            answers.work[name] = work = messages.read_note(reply.content, messages.Work)
+            answers.work[name] = work = messages.read_note(reply.content, messages.RoundStats)
             answers.cost = costs.combine(answers.cost, costs.of_work(work))
             if empty is not None:
                 answers.sums[name] = {split: _sums(reply, split, empty) for split in HELD_OUT}

@@ -17,11 +17,11 @@ from fedgraph.errors import InputError, RunError
 from fedgraph.federation import messages
 from fedgraph.federation.config import RunConfig
 from fedgraph.federation.flower.secagg import FEWEST_CLIENTS
-from fedgraph.federation.messages import Order
+from fedgraph.federation.messages import RoundRequest
 from fedgraph.federation.server import costs
 from fedgraph.federation.server.checkpoint import Checkpoint, Progress
-from fedgraph.federation.server.client_manager import Fleet
-from fedgraph.federation.server.replies import Answers, check_replies, why_dropped
+from fedgraph.federation.server.client_manager import ClientManager
+from fedgraph.federation.server.replies import CheckedReplies, check_replies, why_dropped
 from fedgraph.federation.server.secure_sum import SecureSum
 from fedgraph.federation.server.selection import best_of, leads, own_bests, score_round
 from fedgraph.federation.strategies.adapter import Aggregator, Contribution, FlowerAggregator, MethodAggregator
@@ -47,13 +47,13 @@ class Rounds:
     def __init__(
         self,
         settings: RunConfig,
-        fleet: Fleet,
-        order: Order,
+        client_manager: ClientManager,
+        order: RoundRequest,
         module: nn.Module,
         objective: Objective,
         start: Checkpoint,
     ) -> None:
-        self._settings, self._fleet, self._order, self._objective = settings, fleet, order, objective
+        self._settings, self._client_manager, self._order, self._objective = settings, client_manager, order, objective
         self._clock, strategy, described = time.perf_counter(), settings.strategy, start.progress.descriptions
         local = local_names(strategy, module)
         self.personal, shared = is_personal(strategy, local), start.weights.without(local)
@@ -128,17 +128,19 @@ class Rounds:
         ranked = sorted(self._examples, key=lambda name: (name in absent, stream("clients", seed, round_number, name)))
         return ranked[:count]
 
-    def _collect(self, progress: Progress, training: bool) -> tuple[Answers, Mapping[str, Contribution]]:
+    def _collect(self, progress: Progress, training: bool) -> tuple[CheckedReplies, Mapping[str, Contribution]]:
         """The replies, and the updates in them. Under secure aggregation that is their mean alone."""
-        fleet, number, settings = self._fleet, progress.round + 1, self._settings
-        absent = fleet.absent(list(fleet.node_ids))
+        client_manager, number, settings = self._client_manager, progress.round + 1, self._settings
+        absent = client_manager.absent(list(client_manager.node_ids))
         chosen = self._trainers(number, absent) if training else []
         if chosen and set(chosen) <= set(absent):
             absent = []
         order = replace(self._order, round=number, evaluate=progress.open, absent=tuple(absent))
-        config = self._aggregator.configure(number, [fleet.node_ids[name] for name in chosen]) if chosen else None
+        config = (
+            self._aggregator.configure(number, [client_manager.node_ids[name] for name in chosen]) if chosen else None
+        )
 
-        def ask(order: Order, more: Mapping[str, dict[str, Any]], lost: list[str]) -> Answers:
+        def ask(order: RoundRequest, more: Mapping[str, dict[str, Any]], lost: list[str]) -> CheckedReplies:
             trainers = {name: {messages.CONFIG: config, **more.get(name, {})} for name in chosen}
             return self._ask(progress, replace(order, absent=tuple(dict.fromkeys([*absent, *lost]))), trainers)
 
@@ -147,12 +149,12 @@ class Rounds:
             return answers, answers.updates
         alike = settings.privacy.dp.on
         scale = len(chosen) if alike or settings.exchange.in_step else sum(self._examples[name] for name in chosen)
-        secure = SecureSum(fleet, order, chosen, scale, ask)
+        secure = SecureSum(client_manager, order, chosen, scale, ask)
         answers = secure.run()
         weight = sum(1 if alike else answers.work[name].weight for name in answers.trained)
         return answers, {_POOLED: secure.mean(self._aggregator.weights, settings.strategy.gradients, weight)}
 
-    def _ask(self, progress: Progress, order: Order, trainers: Mapping[str, dict[str, Any]]) -> Answers:
+    def _ask(self, progress: Progress, order: RoundRequest, trainers: Mapping[str, dict[str, Any]]) -> CheckedReplies:
         """`trainers` are the clients that train, with the records that they need for it."""
 
         def request(name: str, whole: bool = False) -> Message:
@@ -162,13 +164,15 @@ class Rounds:
             records |= messages.optional_record(messages.PAYLOAD, self._aggregator.payload_for(name, name in trainers))
             records |= messages.note(replace(order, last_trained=last, best_round=best))
             kind = messages.TRAIN if name in trainers else messages.EVALUATE
-            return Message(RecordDict(records), self._fleet.node_ids[name], kind)
+            return Message(RecordDict(records), self._client_manager.node_ids[name], kind)
 
         asked = [
-            name for name in self._fleet.node_ids if name in trainers or (order.evaluate and name in self._evaluators)
+            name
+            for name in self._client_manager.node_ids
+            if name in trainers or (order.evaluate and name in self._evaluators)
         ]
         when = f"Round {order.round}" if trainers else "The last evaluation"
-        replies = self._fleet.ask(
+        replies = self._client_manager.ask(
             {name: request(name) for name in asked}, list(order.absent), when, whole=lambda name: request(name, True)
         )
         for name in replies.answers:
@@ -178,7 +182,7 @@ class Rounds:
             replies, sent, self._settings, self._objective.empty_sums() if order.evaluate else None, when
         )
 
-    def _score(self, checkpoint: Checkpoint, answers: Answers) -> tuple[Checkpoint, dict[str, Any]]:
+    def _score(self, checkpoint: Checkpoint, answers: CheckedReplies) -> tuple[Checkpoint, dict[str, Any]]:
         """Close the open line with the pooled metrics, and keep the model if it is the best so far."""
         progress, strategy = checkpoint.progress, self._settings.strategy
         without = [name for name in self._scorers if name not in answers.sums]
@@ -203,7 +207,9 @@ class Rounds:
         rounded = checkpoint.held.get(EVERYONE)
         return checkpoint.weights if rounded is None else checkpoint.weights.updated(unflatten(rounded, shared))
 
-    def _aggregate(self, checkpoint: Checkpoint, answers: Answers, updates: Mapping[str, Contribution]) -> Checkpoint:
+    def _aggregate(
+        self, checkpoint: Checkpoint, answers: CheckedReplies, updates: Mapping[str, Contribution]
+    ) -> Checkpoint:
         progress, number, aggregator = checkpoint.progress, checkpoint.progress.round + 1, self._aggregator
         if not (trained := answers.trained):
             raise RunError(f"Round {number} has no usable update.{why_dropped(answers)}")

@@ -17,10 +17,10 @@ from fedgraph.errors import RunError
 from fedgraph.federation import messages
 from fedgraph.federation.flower import secagg, serde
 from fedgraph.federation.flower.secagg import RECORD_KEY_CONFIGS, Key, Stage
-from fedgraph.federation.messages import Masking, Order
+from fedgraph.federation.messages import Masking, RoundRequest
 from fedgraph.federation.server import costs
-from fedgraph.federation.server.client_manager import Fleet, NoQuorum
-from fedgraph.federation.server.replies import Answers, why_dropped
+from fedgraph.federation.server.client_manager import ClientManager, NoQuorum
+from fedgraph.federation.server.replies import CheckedReplies, why_dropped
 from fedgraph.federation.strategies.adapter import Contribution
 from fedgraph.training.weights import Weights, cast_like, flatten, unflatten
 
@@ -29,24 +29,26 @@ log = logging.getLogger(__name__)
 _MOST_SHARES = 11  # in a larger round, a client exchanges keys with ten others
 
 # Sends the round's own messages, with these records for the clients that train, and without those that are lost.
-Ask = Callable[[Order, Mapping[str, dict[str, Any]], list[str]], Answers]
+Ask = Callable[[RoundRequest, Mapping[str, dict[str, Any]], list[str]], CheckedReplies]
 
 
 class SecureSum:
     """It is the grid and the strategy that the workflow is shown. `scale` is about the sum of the weights."""
 
-    def __init__(self, fleet: Fleet, order: Order, clients: list[str], scale: float, ask: Ask) -> None:
+    def __init__(
+        self, client_manager: ClientManager, order: RoundRequest, clients: list[str], scale: float, ask: Ask
+    ) -> None:
         present = [name for name in clients if name not in order.absent]
         clients = present if len(present) >= secagg.FEWEST_CLIENTS else clients
-        self._fleet, self._order, self._ask, self._scale = fleet, order, ask, scale
-        self._names = {fleet.node_ids[name]: name for name in clients}
+        self._client_manager, self._order, self._ask, self._scale = client_manager, order, ask, scale
+        self._names = {client_manager.node_ids[name]: name for name in clients}
         self._shares, self._base = min(len(clients), _MOST_SHARES), secagg.base_for(len(clients))
         self._threshold = self._shares // 2 + 1
         self._missed: dict[str, str] = {}
         self._bytes, self._sum = 0, np.zeros(0)
-        self._answers, self._unmasking = Answers({}), False
+        self._answers, self._unmasking = CheckedReplies({}), False
 
-    def run(self) -> Answers:
+    def run(self) -> CheckedReplies:
         """If the round cannot do without a client that restarted, it begins again, once. Nothing was unmasked."""
         try:
             return self._attempt()
@@ -58,7 +60,7 @@ class SecureSum:
         answers.cost = costs.combine(answers.cost, {"faults": {"retries": 1}})
         return answers
 
-    def _attempt(self) -> Answers:
+    def _attempt(self) -> CheckedReplies:
         self._order = replace(self._order, masking=Masking(attempt=secrets.token_hex(8), scale=self._scale))
         self._missed = {}
         workflow = SecAggPlusWorkflow(
@@ -119,16 +121,16 @@ class SecureSum:
         return None, {}
 
     def _relay(self, records: Mapping[str, dict[str, Any]], stage: object) -> dict[str, RecordDict]:
-        note, fleet = messages.note(self._order), self._fleet
+        note, client_manager = messages.note(self._order), self._client_manager
         requests = {
             name: Message(RecordDict(records[name] | note), node, messages.KEYS)
-            for name, node in fleet.node_ids.items()
+            for name, node in client_manager.node_ids.items()
             if name in records
         }
         # A client that is lost after it has sent its update still counts, so then the quorum does not apply.
         self._unmasking = stage == Stage.UNMASK
         needed = self._threshold if self._unmasking else None
-        replies = fleet.ask(requests, list(self._order.absent), f"Round {self._order.round}", needed)
+        replies = client_manager.ask(requests, list(self._order.absent), f"Round {self._order.round}", needed)
         self._missed, self._bytes = self._missed | replies.missed, self._bytes + replies.bytes
         return {name: reply.content for name, reply in replies.answers.items()}
 

@@ -11,7 +11,7 @@ from fedgraph.training.weights import Arrays
 
 
 @dataclass(frozen=True)
-class Scored:
+class RoundScores:
     """Pooled scores. The threshold that `val` chose is the one in `test` and at every client."""
 
     val: Scores
@@ -30,14 +30,14 @@ class Scored:
         }
 
 
-def score_round(objective: Objective, sums_by_client: dict[str, dict[str, Sums]]) -> Scored:
+def score_round(objective: Objective, sums_by_client: dict[str, dict[str, Sums]]) -> RoundScores:
     val = objective.pool(sums["val"] for sums in sums_by_client.values())
     test = objective.pool((sums["test"] for sums in sums_by_client.values()), val)
-    return Scored(val, test, objective, sums_by_client)
+    return RoundScores(val, test, objective, sums_by_client)
 
 
 def best_of(
-    scored: Scored, number: int, metric: str, expected: list[str], rounds: dict[str, int] | None = None
+    scored: RoundScores, number: int, metric: str, expected: list[str], rounds: dict[str, int] | None = None
 ) -> Best:
     return Best(
         round=number,
@@ -74,7 +74,7 @@ def own_bests(
     }
 
 
-def leads(scored: Scored, best: Best | None, metric: str) -> bool:
+def leads(scored: RoundScores, best: Best | None, metric: str) -> bool:
     """Whether a round beats the best so far. If other clients answered, only those in both are compared."""
     score = scored.val.get(metric)
     if best is None or best.score is None:

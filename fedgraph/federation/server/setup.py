@@ -12,8 +12,8 @@ from flwr.app import Message, RecordDict
 from fedgraph.data.tables.join.resolve import pooled_encoding
 from fedgraph.errors import InputError, RunError
 from fedgraph.federation import messages
-from fedgraph.federation.messages import Description, Order
-from fedgraph.federation.server.client_manager import Fleet, Replies
+from fedgraph.federation.messages import PartitionStats, RoundRequest
+from fedgraph.federation.server.client_manager import ClientManager, Replies
 from fedgraph.graph import small
 from fedgraph.training.interfaces import Task
 from fedgraph.transport.wire import WireError
@@ -21,18 +21,18 @@ from fedgraph.transport.wire import WireError
 log = logging.getLogger(__name__)
 
 
-def tell_all(fleet: Fleet, kind: str, order: Order, when: str, needed: int) -> Replies:
+def tell_all(client_manager: ClientManager, kind: str, order: RoundRequest, when: str, needed: int) -> Replies:
     """Send one message to every client that `order` does not list as absent."""
     content = RecordDict(messages.note(order))
-    requests = {name: Message(content, node, kind) for name, node in fleet.node_ids.items()}
-    return fleet.ask(requests, list(order.absent), when, needed)
+    requests = {name: Message(content, node, kind) for name, node in client_manager.node_ids.items()}
+    return client_manager.ask(requests, list(order.absent), when, needed)
 
 
-def pool_scaling(fleet: Fleet, order: Order, encoding: dict[str, Any]) -> dict[str, Any]:
+def pool_scaling(client_manager: ClientManager, order: RoundRequest, encoding: dict[str, Any]) -> dict[str, Any]:
     """The encoding of imported tables, with the scaling that their schema leaves to the pooled sums."""
     if small.ENCODING_KEY in encoding:  # molecules have no table schema
         return encoding
-    replies = tell_all(fleet, messages.SCALING, order, "The start", len(fleet.node_ids))
+    replies = tell_all(client_manager, messages.SCALING, order, "The start", len(client_manager.node_ids))
     try:
         sums = [messages.read_arrays(reply.content, messages.SUMS)[messages.SUMS] for reply in replies.answers.values()]
     except (WireError, KeyError) as error:
@@ -40,12 +40,12 @@ def pool_scaling(fleet: Fleet, order: Order, encoding: dict[str, Any]) -> dict[s
     return pooled_encoding(encoding, sums)
 
 
-def describe(fleet: Fleet, order: Order, needed: int) -> dict[str, Description]:
+def describe(client_manager: ClientManager, order: RoundRequest, needed: int) -> dict[str, PartitionStats]:
     """Clients with imported tables first resolve their cut edges, on the terms in `order.joint`."""
     descriptions = {}
-    for name, reply in tell_all(fleet, messages.DESCRIBE, order, "The start", needed).answers.items():
+    for name, reply in tell_all(client_manager, messages.DESCRIBE, order, "The start", needed).answers.items():
         try:
-            descriptions[name] = messages.read_note(reply.content, Description)
+            descriptions[name] = messages.read_note(reply.content, PartitionStats)
         except WireError as error:
             raise RunError(f"{name} described itself wrongly: {error}") from None
     if len({len(one.label_sums) for one in descriptions.values()}) > 1:
@@ -54,14 +54,14 @@ def describe(fleet: Fleet, order: Order, needed: int) -> dict[str, Description]:
     return descriptions
 
 
-def check_needs(descriptions: Iterable[Description]) -> None:
+def check_needs(descriptions: Iterable[PartitionStats]) -> None:
     """One message gives the values that do for all clients."""
     if needs := dict(sorted(item for one in descriptions for item in one.needs.items())):
         wanted = " ".join(f"{setting:.80}={least}" for setting, least in needs.items())
         raise InputError(f"A graph is over the budget of a pack. The largest need {wanted}: set that or more, or null.")
 
 
-def _report_left_out(descriptions: Iterable[Description]) -> None:
+def _report_left_out(descriptions: Iterable[PartitionStats]) -> None:
     counts = [found for one in descriptions for found in one.joined.values()]
     unknown, unresolved = (sum(found.get(key, 0) for found in counts) for key in ("unknown_there", "unresolved"))
     if unknown or unresolved:
@@ -72,7 +72,7 @@ def _report_left_out(descriptions: Iterable[Description]) -> None:
         )
 
 
-def report_withheld(descriptions: Mapping[str, Description], task: Task) -> None:
+def report_withheld(descriptions: Mapping[str, PartitionStats], task: Task) -> None:
     labels, metrics = (
         [name for name, one in descriptions.items() if what in one.withheld] for what in ("labels", "metrics")
     )

@@ -8,8 +8,8 @@ from fedgraph.errors import InputError
 from fedgraph.federation.config import RoundConfig
 from fedgraph.federation.flower.grid import ChannelGrid
 from fedgraph.federation.flower.superlink import ApiError, Endpoint, await_program, link_run
-from fedgraph.federation.server.client_manager import Fleet
-from fedgraph.federation.server.host import Hosting, Runtime
+from fedgraph.federation.server.client_manager import ClientManager
+from fedgraph.federation.server.host import HostConfig, Runtime
 from fedgraph.federation.superlink import programs
 from fedgraph.federation.superlink.channel import Link, NodeChannel
 from fedgraph.federation.superlink.front import fleet_front
@@ -25,7 +25,7 @@ _ANSWER_SECONDS = 20
 
 
 @contextmanager
-def over_superlink(settings: LinkSettings, hosting: Hosting) -> Iterator[Runtime]:
+def over_superlink(settings: LinkSettings, hosting: HostConfig) -> Iterator[Runtime]:
     """A SuperLink of our own starts at once, and comes up while the clients join."""
     credentials = hosting.credentials()
     assert credentials is not None
@@ -48,7 +48,7 @@ def over_superlink(settings: LinkSettings, hosting: Hosting) -> Iterator[Runtime
                 raise InputError(f"{error} Check superlink.address, superlink.ca and superlink.secret.") from None
 
         @contextmanager
-        def runtime(relay: Relay, names: Sequence[str], rules: RoundConfig) -> Iterator[Fleet]:
+        def runtime(relay: Relay, names: Sequence[str], rules: RoundConfig) -> Iterator[ClientManager]:
             await_program(endpoint, hosting.wait, ending)
             with link_run(endpoint) as run:
                 log.info("The rounds travel over the SuperLink, as its run %d.", run.id)
@@ -56,7 +56,7 @@ def over_superlink(settings: LinkSettings, hosting: Hosting) -> Iterator[Runtime
                 with closing(NodeChannel(relay, names, link, hosting.wait, rules.timeout)) as channel:
                     channel.await_nodes()
                     grid = ChannelGrid(channel, names)
-                    yield Fleet(grid, grid.node_ids, rules, grid.wait)
+                    yield ClientManager(grid, grid.node_ids, rules, grid.wait)
 
         yield runtime
 

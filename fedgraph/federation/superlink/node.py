@@ -14,7 +14,7 @@ from flwr.app import Error, Message
 
 from fedgraph.errors import InputError
 from fedgraph.federation.client.app import Client
-from fedgraph.federation.client.connection import Joining
+from fedgraph.federation.client.connection import ConnectionConfig
 from fedgraph.federation.flower import serde
 from fedgraph.federation.flower.superlink import APP_FAILED, ApiError, Endpoint, Tasks, await_program
 from fedgraph.federation.superlink import programs, protocol
@@ -35,10 +35,10 @@ _REDIAL_SECONDS = 20
 Ending = Callable[[], str | None]
 
 
-class NodeDesk(Desk):
+class NodeDispatcher(Desk):
     """Stands before a client's own desk. Peers' calls pass, and the server's only enrol a SuperNode."""
 
-    def __init__(self, client: Client, settings: NodeSettings, joining: Joining) -> None:
+    def __init__(self, client: Client, settings: NodeSettings, joining: ConnectionConfig) -> None:
         super().__init__(client.name, self._enrolment)
         self._desk, self._settings, self._joining = client.desk, settings, joining
         credentials = joining.route(client.name).credentials

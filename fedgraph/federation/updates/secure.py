@@ -12,7 +12,7 @@ from fedgraph.federation import messages
 from fedgraph.federation.config import DifferentialPrivacy
 from fedgraph.federation.flower import secagg, serde
 from fedgraph.federation.flower.secagg import RECORD_KEY_CONFIGS, Key, Stage
-from fedgraph.federation.messages import Order
+from fedgraph.federation.messages import RoundRequest
 from fedgraph.federation.updates.dp import clipped
 from fedgraph.training.weights import Weights, flatten
 
@@ -24,11 +24,11 @@ class Masker:
         self._context, self._base = serde.empty_context(), 0
         self._last: tuple[tuple[object, ...], dict[str, Any]] = ((), {})
 
-    def require(self, message: Message, order: Order) -> None:
+    def require(self, message: Message, order: RoundRequest) -> None:
         if self._stage(message, order) != Stage.COLLECT_MASKED_VECTORS:
             raise InputError("It sends no update but a masked one, as privacy.secure_aggregation=true says.")
 
-    def keys(self, message: Message, order: Order) -> dict[str, Any]:
+    def keys(self, message: Message, order: RoundRequest) -> dict[str, Any]:
         """The stages before and after training."""
         stage = self._stage(message, order)
         if stage not in (Stage.SETUP, Stage.SHARE_KEYS, Stage.UNMASK):
@@ -51,7 +51,7 @@ class Masker:
     def mask(
         self,
         message: Message,
-        order: Order,
+        order: RoundRequest,
         dp: DifferentialPrivacy,
         update: Weights,
         sent: Weights,
@@ -71,11 +71,11 @@ class Masker:
             return {messages.WITHHELD: ConfigRecord({"why": f"it changes a weight by more than {secagg.LIMIT:.0f}"})}
         return self._step(message, order, secagg.to_digits(vector, self._base))
 
-    def _stage(self, message: Message, order: Order) -> object:
+    def _stage(self, message: Message, order: RoundRequest) -> object:
         config = message.content.get(RECORD_KEY_CONFIGS)
         return config.get(Key.STAGE) if isinstance(config, ConfigRecord) and order.masking else None
 
-    def _step(self, message: Message, order: Order, digits: np.ndarray | None) -> dict[str, Any]:
+    def _step(self, message: Message, order: RoundRequest, digits: np.ndarray | None) -> dict[str, Any]:
         asked = (order.run, order.round, order.masking, self._stage(message, order))
         if self._last[0] == asked:  # sent again over a new connection
             return self._last[1]

@@ -23,17 +23,17 @@ class ByColumn(Partitioner):
             values = self._values(nodes)
             numbers[node_type], firsts = KeyTable().add(node_keys("", values))
             names[node_type] = take(values, firsts).tolist()
-        roster = in_name_order({name for of_type in names.values() for name in of_type})
-        if clients is not None and clients != len(roster):
+        admission = in_name_order({name for of_type in names.values() for name in of_type})
+        if clients is not None and clients != len(admission):
             raise InputError(
-                f"clients={clients}, but partition.column={self.column} names {len(roster)} owners. Leave clients out."
+                f"clients={clients}, but partition.column={self.column} names {len(admission)} owners. Leave clients out."
             )
-        index = {name: i for i, name in enumerate(roster)}
+        index = {name: i for i, name in enumerate(admission)}
         owners = {
             node_type: np.array([index[name] for name in names[node_type]], np.int64)[found]
             for node_type, found in numbers.items()
         }
-        return Assignment(roster, owners)
+        return Assignment(admission, owners)
 
     def _values(self, nodes: Nodes) -> Text:
         if nodes.owner_names and self.column not in nodes.owner_names:

@@ -12,10 +12,10 @@ from fedgraph.config import compose
 from fedgraph.errors import InputError
 from fedgraph.exchange.rpc.server import Owner
 from fedgraph.federation import messages
-from fedgraph.federation.client.policy import Steward, Terms
+from fedgraph.federation.client.policy import Consent, PolicyEnforcer
 from fedgraph.federation.config import ClientRunConfig, RunConfig
 from fedgraph.federation.flower import serde
-from fedgraph.federation.messages import Order
+from fedgraph.federation.messages import RoundRequest
 from fedgraph.graph.schema import EDGE, NODE
 from fedgraph.settings import parse, pick
 from fedgraph.transport.channel import CallError, Fault
@@ -37,12 +37,14 @@ class Site:
     """A client's steward and owner, as a process that starts on `folder` has them."""
 
     def __init__(self, folder, *overrides, partition=PART):
-        self.steward = Steward(partition, pick(Terms, settings_of("client", *overrides)), folder, durable=True)
-        self.owner = Owner(self.steward.partition, self.steward.gate)
+        self.enforcer = PolicyEnforcer(
+            partition, pick(Consent, settings_of("client", *overrides)), folder, durable=True
+        )
+        self.owner = Owner(self.enforcer.partition, self.enforcer.gate)
 
     def told(self, *overrides, run="first"):
         plan = pick(RunConfig, settings_of("server", *overrides)).plan()
-        self.steward.accept(Order(run=run, plan=plan), parse(ClientRunConfig, plan))
+        self.enforcer.accept(RoundRequest(run=run, plan=plan), parse(ClientRunConfig, plan))
         return self
 
     def pull(self, keys, peer="client-1", columns=("x",)):
@@ -68,9 +70,9 @@ def test_only_listed_peers_are_answered_or_called(tmp_path):
         Fault.WITHHELD,
         "client-0 does not deal with client-2 (policy.peers)",
     )
-    assert refusal(site.steward.gate.release, "pull", "client-2", b"a request")[0] == Fault.WITHHELD
+    assert refusal(site.enforcer.gate.release, "pull", "client-2", b"a request")[0] == Fault.WITHHELD
     assert "not among the clients" in refusal(Site(tmp_path, "allow=features").pull, KEYS[:1], "stranger")[1]
-    assert set(site.steward.gate.sent()) == {("client-1", "pull")}
+    assert set(site.enforcer.gate.sent()) == {("client-1", "pull")}
     with pytest.raises(InputError, match="Did you mean client-"):
         Site(tmp_path, "policy.peers=[client1]")
 
@@ -114,14 +116,14 @@ def test_peers_get_only_what_the_accepted_run_calls_for(tmp_path):
             site.told(*noisy, weak)
         assert refusal(site.pull, KEYS)[0] == Fault.FORBIDDEN
 
-    secret = site.told(*noisy).steward.gate.secret("noise")
+    secret = site.told(*noisy).enforcer.gate.secret("noise")
     for site in (site, Site(tmp_path, *terms)):  # noqa: B020
         assert "no calls of the kind pull" in refusal(site.pull, KEYS)[1]
         assert "fewer than 2 rows" in refusal(site.sums, KEYS, 1, 1, 0.5)[1]
         assert "policy.min_noise" in refusal(site.sums, KEYS, 2)[1]
         assert "another exchange.noise" in refusal(site.sums, KEYS, 2, 1, 0.6)[1]
-        assert "kept" in site.sums(KEYS, 2, 1, 0.5) and site.steward.gate.secret("noise") == secret
-    assert site.told(*noisy, run="second").steward.gate.secret("noise") != secret
+        assert "kept" in site.sums(KEYS, 2, 1, 0.5) and site.enforcer.gate.secret("noise") == secret
+    assert site.told(*noisy, run="second").enforcer.gate.secret("noise") != secret
     assert site.told("exchange=features").pull(KEYS)
 
 
@@ -154,7 +156,7 @@ def test_a_demand_keeps_the_gate_closed_until_a_run_meets_it(tmp_path, demand, w
     assert refusal(site.pull, KEYS)[0] == Fault.BUSY
     with pytest.raises(InputError, match=r"policy\.require"):
         site.told(*weak.split())
-    assert refusal(site.pull, KEYS)[0] == Fault.FORBIDDEN and site.told(*strong.split()).steward.gate.closed is None
+    assert refusal(site.pull, KEYS)[0] == Fault.FORBIDDEN and site.told(*strong.split()).enforcer.gate.closed is None
 
 
 def test_columns_go_by_the_owners_names_from_joining_to_predicting(command, tmp_path):

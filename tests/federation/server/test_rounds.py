@@ -15,7 +15,7 @@ from fedgraph.data.conversion import from_pyg
 from fedgraph.exchange.privacy.gate import OPEN
 from fedgraph.federation import messages
 from fedgraph.federation.client.app import Client
-from fedgraph.federation.client.policy import Terms
+from fedgraph.federation.client.policy import Consent
 from fedgraph.federation.config import RunConfig
 from fedgraph.federation.flower import serde
 from fedgraph.graph.storage import open_partition, save_partition
@@ -195,14 +195,14 @@ def test_init_refuses_another_schema_or_model(simulate, tmp_path):
 def test_a_client_takes_only_plain_settings_and_goes_on(parts, tmp_path):
     hardware = Hardware(device="cpu", threads=1, cache_mb=1)
     client = Client(
-        open_partition(parts / "client-0"), Terms(allow="features", policy=OPEN), hardware, tmp_path, durable=False
+        open_partition(parts / "client-0"), Consent(allow="features", policy=OPEN), hardware, tmp_path, durable=False
     )
     plan = pick(RunConfig, next(expand("simulate", [])).config).plan()
     serde.begin_run()
     client.channel = LocalChannel(client.name, {})
 
     def reply(**changes):
-        content = RecordDict(messages.note(messages.Order(run="1", plan=plan | changes)))
+        content = RecordDict(messages.note(messages.RoundRequest(run="1", plan=plan | changes)))
         request = serde.serialise(Message(content, 2, messages.DESCRIBE))
         return serde.deserialise(client.desk.submit(SERVER, request).result(60))
 
@@ -212,7 +212,7 @@ def test_a_client_takes_only_plain_settings_and_goes_on(parts, tmp_path):
     assert "Unknown setting plugins" in reply(plugins=["os"]).error.reason
     with pytest.raises(CallError, match="not a Flower message"):
         client.desk.submit(SERVER, b"\xff\xff").result(60)
-    assert messages.read_note(reply().content, messages.Description).nodes == 100
+    assert messages.read_note(reply().content, messages.PartitionStats).nodes == 100
 
 
 def test_patience_is_judged_only_on_evaluated_rounds(simulate):

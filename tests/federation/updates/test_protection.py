@@ -86,7 +86,7 @@ def test_a_client_lost_at_any_stage_leaves_the_sum_of_the_others(simulate, tap):
 
     def losing(when):
         def watch(name, message):
-            if name == "client-1" and when(messages.read_note(message.content, messages.Order).round, message):
+            if name == "client-1" and when(messages.read_note(message.content, messages.RoundRequest).round, message):
                 raise ConnectionError
 
         tap(watch)

@@ -55,9 +55,9 @@ def give_owners(nodes: dict[str, Nodes], ends: Ends, links: dict[EdgeType, Links
         places = KeyTable(node_keys("", nodes[name].ids)).find(node_keys("", to_text(pairs["id"])))
         given[name] = places[places >= 0], to_text(pairs["owner"].filter(places >= 0))
     listed = {name: column.tolist() for name, (_, column) in given.items()}  # type: ignore[union-attr]
-    if not (roster := in_name_order({owner for owners in listed.values() for owner in owners})):
+    if not (admission := in_name_order({owner for owners in listed.values() for owner in owners})):
         raise InputError("No row names an owner. Choose another partition.column or data.owner.")
-    index = {owner: i for i, owner in enumerate(roster)}
+    index = {owner: i for i, owner in enumerate(admission)}
     codes = {name: np.full(len(of_type), -1) for name, of_type in nodes.items()}
     for name, (places, _) in given.items():
         codes[name][places] = [index[owner] for owner in listed[name]]
@@ -66,7 +66,7 @@ def give_owners(nodes: dict[str, Nodes], ends: Ends, links: dict[EdgeType, Links
             log.info(
                 "%d nodes of the type %s have no owner, and go to that of most of their neighbours.", unnamed, name
             )
-        nodes[name].columns[OWNER] = take(Text.of(roster), _commonest(name, codes, links, len(roster)))
+        nodes[name].columns[OWNER] = take(Text.of(admission), _commonest(name, codes, links, len(admission)))
 
 
 def _commonest(name: str, codes: dict[str, np.ndarray], links: dict[EdgeType, Links], owners: int) -> np.ndarray:

@@ -60,10 +60,10 @@ class PeerCounts:
 class CutEdges:
     """Numbers other owners' nodes after the own ones, in the order in which they turn up."""
 
-    def __init__(self, imported: Partition, pending: Pending, roster: tuple[str, ...]) -> None:
-        self._imported, self._pending, self._roster = imported, pending, roster
+    def __init__(self, imported: Partition, pending: Pending, admission: tuple[str, ...]) -> None:
+        self._imported, self._pending, self._admission = imported, pending, admission
         self._tables = {name: KeyTable() for name in imported.nodes}
-        index = roster.index(imported.name)
+        index = admission.index(imported.name)
         self._books = {
             name: [Book(nodes.book.keys, np.full(nodes.own, index, np.int32), nodes.book.ids)]
             for name, nodes in imported.nodes.items()
@@ -87,7 +87,7 @@ class CutEdges:
         ]
         ends = find_ends(self._imported, peer, offered, confirm)
         theirs = [self._offered(peer, one, near) for one, near in zip(offered, ends, strict=True)]
-        first, edges = self._roster.index(self._imported.name) < self._roster.index(peer), 0
+        first, edges = self._admission.index(self._imported.name) < self._admission.index(peer), 0
         for i, (name, found) in enumerate(self.links.items()):
             (our_out, our_in), (their_out, their_in) = ours[2 * i : 2 * i + 2], theirs[2 * i : 2 * i + 2]
             ranked = [our_out, their_out, our_in, their_in] if first else [their_out, our_out, their_in, our_in]
@@ -108,7 +108,7 @@ class CutEdges:
     def _numbers(self, node_type: str, peer: str, ids: Text, ends: np.ndarray) -> np.ndarray:
         """The numbers of `peer`'s nodes `ids[ends]`."""
         needed, ends = np.unique(ends, return_inverse=True)
-        ids, index = take(ids, needed), self._roster.index(peer)
+        ids, index = take(ids, needed), self._admission.index(peer)
         keys = keys_at(self._pending.schema, node_type, peer, ids)
         numbers, firsts = self._tables[node_type].add(combine(keys, np.uint64(index)))
         self._books[node_type].append(Book(keys[firsts], np.full(len(firsts), index, np.int32), take(ids, firsts)))
@@ -190,13 +190,13 @@ def join(
     unresolved. `encoding` is `pooled_encoding`'s or a finished run's. `seed` draws a random split again.
     `confirm` is what this owner gave `answer_offer`.
     """
-    roster, pending = in_name_order(set(clients)), Pending.of(imported)
-    if imported.name not in roster:
+    admission, pending = in_name_order(set(clients)), Pending.of(imported)
+    if imported.name not in admission:
         raise InputError(f"{imported.name} is not among the clients of this run.")
     schema = _agreed(imported, encoding)
-    cuts, counts = CutEdges(imported, pending, roster), {}
-    for peer in in_name_order({*roster, *pending.peers.tolist()} - {imported.name}):
-        if peer in roster and peer in offers and peer in answers:
+    cuts, counts = CutEdges(imported, pending, admission), {}
+    for peer in in_name_order({*admission, *pending.peers.tolist()} - {imported.name}):
+        if peer in admission and peer in offers and peer in answers:
             found = cuts.add(peer, offers[peer], answers[peer], confirm)
         else:
             listed = sum(len(one.rows) for one in listed_with(imported, peer, pending))
@@ -230,9 +230,9 @@ def join(
             columns[SPLIT] = random_split(own.book.keys, schema.shares, seed) * labelled(np.asarray(columns[LABEL]))
         hops = (np.arange(len(books[name])) >= own.own).astype(np.uint8)
         nodes[name] = NodePart(books[name], hops, own.rows, columns)
-    mark = hashlib.sha256(json.dumps([roster, schema.plain()]).encode()).hexdigest()[:16]
+    mark = hashlib.sha256(json.dumps([admission, schema.plain()]).encode()).hexdigest()[:16]
     partition = Partition(
-        imported.name, roster, mark, 1, replace(imported.schema, encoding=schema.encoding()), nodes, parts
+        imported.name, admission, mark, 1, replace(imported.schema, encoding=schema.encoding()), nodes, parts
     )
     return Joined(partition, counts)
 
