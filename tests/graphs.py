@@ -7,10 +7,10 @@ import numpy as np
 
 from fedgraph.config import compose
 from fedgraph.exchange.base import FeatureExchange
-from fedgraph.exchange.dist_graph import Asker
+from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.privacy.gate import Gate
-from fedgraph.exchange.rpc.client import Peers, Tally
-from fedgraph.exchange.rpc.server import Owner
+from fedgraph.exchange.rpc.client import Counters, RpcClient
+from fedgraph.exchange.rpc.server import RpcServer
 from fedgraph.graph.columns import SparseRows
 from fedgraph.graph.graph import Edges, Graph, Nodes
 from fedgraph.graph.schema import EDGE, NODE, EdgeType, Target
@@ -111,13 +111,13 @@ class Network:
         settings = FeatureExchange(name="features", timeout=timeout, on_failure=on_failure)
         self.desks, self.gates, self.tallies, self.peers, self.askers = {}, [], [], [], []
         for partition in partitions:
-            gate, tally = Gate(partition.name, ["features"]), Tally()
-            self.desks[partition.name] = Desk(partition.name, Owner(partition, gate).answer)
-            peers = Peers(LocalChannel(partition.name, self.desks), gate, settings, tally, threading.Event())
+            gate, counters = Gate(partition.name, ["features"]), Counters()
+            self.desks[partition.name] = Desk(partition.name, RpcServer(partition, gate).answer)
+            peers = RpcClient(LocalChannel(partition.name, self.desks), gate, settings, counters, threading.Event())
             self.gates.append(gate)
-            self.tallies.append(tally)
+            self.tallies.append(counters)
             self.peers.append(peers)
-            self.askers.append(Asker(partition, peers, columns, cache))
+            self.askers.append(DistGraph(partition, peers, columns, cache))
 
     def __enter__(self):
         return self
@@ -130,8 +130,8 @@ class Network:
 def bench_for(partition, *overrides):
     """The workbench of a lone client, with the settings of `fedgraph simulate`."""
     (job,) = compose.expand("simulate", ["exchange=none", *overrides])
-    owner, hardware = Owner(partition, Gate(partition.name, [])), pick(Hardware, job.config)
-    site = ClientContext(partition, owner, None, Tally(), hardware, Path("unused"), False, threading.Event())
+    owner, hardware = RpcServer(partition, Gate(partition.name, [])), pick(Hardware, job.config)
+    site = ClientContext(partition, owner, None, Counters(), hardware, Path("unused"), False, threading.Event())
     return pick(TrainConfig, job.config).task_data(site)
 
 

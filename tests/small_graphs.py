@@ -14,8 +14,8 @@ from fedgraph.config.compose import expand
 from fedgraph.data.graphs import from_list
 from fedgraph.data.graphs.importing import alone
 from fedgraph.exchange.privacy.gate import Gate
-from fedgraph.exchange.rpc.client import Tally
-from fedgraph.exchange.rpc.server import Owner
+from fedgraph.exchange.rpc.client import Counters
+from fedgraph.exchange.rpc.server import RpcServer
 from fedgraph.federation.config import ClientRunConfig
 from fedgraph.settings import pick
 from fedgraph.training.hardware import Hardware
@@ -65,7 +65,7 @@ def bench_of(graphs, plan, shares=(1, 0, 0)):
     partition = alone(from_list(graphs, shares, 0), "lab")
     hardware = pick(Hardware, config_of())
     site = ClientContext(
-        partition, Owner(partition, Gate("lab", [])), None, Tally(), hardware, Path(), False, threading.Event()
+        partition, RpcServer(partition, Gate("lab", [])), None, Counters(), hardware, Path(), False, threading.Event()
     )
     return plan.task_data(site)
 

@@ -13,7 +13,7 @@ from benchmarks.speed.hooks import TRAINING, sizes_of
 from benchmarks.speed.turns import BATCHES, FANOUT
 from fedgraph.config import compose
 from fedgraph.data.base import sources
-from fedgraph.exchange.dist_graph import Asker
+from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.graph.columns import SparseRows
 from fedgraph.graph.graph import Graph
 from fedgraph.graph.partition import Partition
@@ -50,11 +50,11 @@ def save_weights(path: Path, module: torch.nn.Module) -> None:
 def sampling(folder: Path) -> None:
     keep_freed_memory()  # as every client does
     partition = pooled(folder)
-    asker, local = Asker(partition, None, [FEATURES], 0), np.argsort(partition.nodes[NODE].rows)
+    dist_graph, local = DistGraph(partition, None, [FEATURES], 0), np.argsort(partition.nodes[NODE].rows)
 
     def work(turn: int) -> dict[str, Any]:
         batches = enumerate(local[turns.seed_batches(len(local), turn)])
-        sizes = [sizes_of(sample(asker, NODE, seeds, FANOUT, step=(turn, step)))[1:] for step, seeds in batches]
+        sizes = [sizes_of(sample(dist_graph, NODE, seeds, FANOUT, step=(turn, step)))[1:] for step, seeds in batches]
         return {"sizes": np.mean(sizes, 0).tolist()}
 
     turns.take_turns(work, BATCHES)
@@ -114,8 +114,8 @@ def gat(folder: Path) -> None:
     (partition,) = split(graph, Assignment(("pooled",), {NODE: np.zeros(len(dense), int)}))
     network = models.parse(config["model"]).build(partition.schema, 0)
     save_weights(folder / "gat.npz", network.module)
-    asker = Asker(partition, None, network.columns, 0)
-    inputs = network.inputs(fetch_columns(asker, sample(asker, NODE, np.arange(len(dense)), [-1, -1])), CPU)
+    dist_graph = DistGraph(partition, None, network.columns, 0)
+    inputs = network.inputs(fetch_columns(dist_graph, sample(dist_graph, NODE, np.arange(len(dense)), [-1, -1])), CPU)
     own_labels = torch.tensor(partition.nodes[NODE].columns[LABEL])
     turns.gat_turns(network.module, lambda: network.forward(inputs, 0), own_labels)
 

@@ -11,10 +11,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from fedgraph.exchange.rpc.client import Caller, NodeRefs, Peers, Places
+from fedgraph.exchange.rpc.client import Caller, NodeRefs, Places, RpcClient
 from fedgraph.exchange.services.features import RowFetcher, Rows
 from fedgraph.exchange.services.neighbors import ask_neighbours, in_order
-from fedgraph.exchange.services.nodes import Census
+from fedgraph.exchange.services.nodes import NodeDirectory
 from fedgraph.graph.neighbors import (
     PLAIN,
     Context,
@@ -146,22 +146,22 @@ class NodeTimes:
         return times, short
 
 
-class Asker:
+class DistGraph:
     """Both calls also return the places of the nodes whose owner was skipped.
 
     `peers` is None when the partition has no cut edges. Many threads may ask for neighbours at once, and
     one at a time for rows.
     """
 
-    def __init__(self, partition: Partition, peers: Peers | None, columns: Sequence[str], cache_bytes: int) -> None:
+    def __init__(self, partition: Partition, peers: RpcClient | None, columns: Sequence[str], cache_bytes: int) -> None:
         self.partition, self.caller = partition, Caller(partition, peers)
         self.fetcher = RowFetcher(self.caller, columns, cache_bytes)
-        self.census = Census(self.caller)
+        self.directory = NodeDirectory(self.caller)
         self._node_times = NodeTimes(self.caller, lambda nodes: self.for_columns([TIME]).rows(nodes))
 
-    def for_columns(self, columns: Sequence[str]) -> "Asker":
+    def for_columns(self, columns: Sequence[str]) -> "DistGraph":
         """An asker for other columns, without a cache."""
-        return Asker(self.partition, self.caller.peers, columns, 0)
+        return DistGraph(self.partition, self.caller.peers, columns, 0)
 
     def neighbours(
         self, nodes: Mapping[str, NodeRefs], draws: Mapping[EdgeType, Draw], context: Context = PLAIN

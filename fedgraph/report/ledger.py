@@ -7,7 +7,7 @@ from pathlib import Path
 from jinja2.filters import do_filesizeformat
 
 from fedgraph.exchange.privacy import ledger_file
-from fedgraph.exchange.privacy.ledger_file import Account, Entry
+from fedgraph.exchange.privacy.ledger_file import LedgerEntry, RunLedger
 from fedgraph.graph.partition import in_name_order
 from fedgraph.report.sections import spans
 from fedgraph.transport.channel import SERVER
@@ -44,8 +44,8 @@ class Line:
     rounds: str
 
     @classmethod
-    def of(cls, kind: str, entries: dict[str, Entry]) -> "Line":
-        total = Entry()
+    def of(cls, kind: str, entries: dict[str, LedgerEntry]) -> "Line":
+        total = LedgerEntry()
         for entry in entries.values():
             total.add_counts(entry)
         counts = (total.bytes, total.payloads, spans(sorted(total.rounds)))
@@ -56,30 +56,30 @@ class Line:
         return f"{len(self.recipients)} peers" if len(self.recipients) > 1 else self.recipients[0] or "server"
 
 
-def told(entries: Iterable[Entry]) -> int:
+def told(entries: Iterable[LedgerEntry]) -> int:
     return sum(map(len, ledger_file.distinct(entry.nodes for entry in entries).values()))
 
 
-def _grouped(account: Account) -> dict[str, dict[str, Entry]]:
-    kinds: dict[str, dict[str, Entry]] = {}
+def _grouped(account: RunLedger) -> dict[str, dict[str, LedgerEntry]]:
+    kinds: dict[str, dict[str, LedgerEntry]] = {}
     for (kind, recipient), entry in sorted(account.entries.items()):
         kinds.setdefault(kind, {})[recipient] = entry
     return {kind: {name: found[name] for name in in_name_order(found)} for kind, found in kinds.items()}
 
 
-def by_kind(account: Account) -> list[Line]:
+def by_kind(account: RunLedger) -> list[Line]:
     return [Line.of(kind, entries) for kind, entries in _grouped(account).items()]
 
 
-def by_recipient(account: Account) -> list[Line]:
+def by_recipient(account: RunLedger) -> list[Line]:
     return [Line.of(kind, {to: entry}) for kind, found in _grouped(account).items() for to, entry in found.items()]
 
 
-def bytes_to_peers(account: Account) -> int:
+def bytes_to_peers(account: RunLedger) -> int:
     return sum(entry.bytes for (_, recipient), entry in account.entries.items() if recipient != SERVER)
 
 
-def of_simulation(clients: Path) -> list[Account]:
+def of_simulation(clients: Path) -> list[RunLedger]:
     """`clients` holds a state folder for each. In name order."""
     accounts = [one for folder in clients.glob(f"*/{ledger_file.FOLDER}") for one in ledger_file.load_all(folder)]
     places = {name: place for place, name in enumerate(in_name_order({one.client for one in accounts}))}

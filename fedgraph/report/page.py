@@ -8,7 +8,7 @@ from pathlib import Path
 import jinja2
 import numpy as np
 
-from fedgraph.exchange.privacy.ledger_file import Account
+from fedgraph.exchange.privacy.ledger_file import RunLedger
 from fedgraph.report import charts, ledger, sections
 from fedgraph.report.sections import Json
 
@@ -46,7 +46,7 @@ def template(name: str) -> jinja2.Template:
     return environment.get_template(name)
 
 
-def render(title: str, summary: Json, lines: list[Json], accounts: Sequence[Account] = ()) -> str:
+def render(title: str, summary: Json, lines: list[Json], accounts: Sequence[RunLedger] = ()) -> str:
     """`accounts` are the ledgers of simulated clients."""
     names = sorted(summary["clients"], key=_naturally)
     summary = summary | {"clients": {name: summary["clients"][name] for name in names}}

@@ -15,11 +15,11 @@ from fedgraph.api import as_overrides
 from fedgraph.config import compose
 from fedgraph.errors import InputError, RunError
 from fedgraph.exchange.base import FEATURES, CallingExchange, FeatureExchange
-from fedgraph.exchange.dist_graph import Asker
+from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.kvstore.store import TensorStore
 from fedgraph.exchange.privacy.gate import Gate
-from fedgraph.exchange.rpc.client import Peers, Tally
-from fedgraph.exchange.rpc.server import Owner
+from fedgraph.exchange.rpc.client import Counters, RpcClient
+from fedgraph.exchange.rpc.server import RpcServer
 from fedgraph.federation.client.app import Client
 from fedgraph.federation.client.connection import ConnectionConfig, connect
 from fedgraph.federation.client.policy import Consent
@@ -42,15 +42,15 @@ from fedgraph.workers import Workers
 _BEGIN = b"own loop 1"
 
 
-def _sampler(owner: Owner, channel: Channel, exchange: CallingExchange, cache_mb: float, seed: int) -> Sampler:
-    def peers(view: View) -> Peers:
-        return Peers(channel, owner.gate, exchange, Tally(), threading.Event(), view)
+def _sampler(owner: RpcServer, channel: Channel, exchange: CallingExchange, cache_mb: float, seed: int) -> Sampler:
+    def peers(view: View) -> RpcClient:
+        return RpcClient(channel, owner.gate, exchange, Counters(), threading.Event(), view)
 
     @cache
-    def asker(view: View) -> Asker:
-        return Asker(owner.viewed(view), peers(view), (schema.FEATURES, schema.TIME), int(cache_mb * 2**20))
+    def dist_graph(view: View) -> DistGraph:
+        return DistGraph(owner.viewed(view), peers(view), (schema.FEATURES, schema.TIME), int(cache_mb * 2**20))
 
-    return Sampler(asker, cache(lambda: TensorStore(owner, peers(WHOLE))), seed)
+    return Sampler(dist_graph, cache(lambda: TensorStore(owner, peers(WHOLE))), seed)
 
 
 def _require_whole(partition: Partition) -> None:
@@ -69,7 +69,7 @@ def local_samplers(
     samplers = []
     for partition in partitions:
         _require_whole(partition)
-        owner = Owner(partition, Gate(partition.name, [FEATURES]))
+        owner = RpcServer(partition, Gate(partition.name, [FEATURES]))
         desks[partition.name] = LocalDesk(partition.name, owner.answer, threading.Semaphore())
         samplers.append(_sampler(owner, LocalChannel(partition.name, desks), exchange, cache_mb, seed))
     return samplers

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from fedgraph.errors import InputError
-from fedgraph.exchange.dist_graph import Asker
+from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.rpc.client import NodeRefs
 from fedgraph.graph.neighbors import Context, Draw, dense
 from fedgraph.graph.partition import Partition
@@ -24,7 +24,7 @@ _REDRAWS = 5
 
 
 def negatives(
-    asker: Asker,
+    dist_graph: DistGraph,
     node_type: str,
     anchors: np.ndarray,
     amount: int,
@@ -45,23 +45,27 @@ def negatives(
         anchors = combine(anchors, times.view(np.int64))
     draws = combine(np.repeat(anchors, amount), np.tile(np.arange(amount), len(anchors)))
     shares = uniform(draws, stream("negatives", seed, step, node_type))
-    if times is None or TIME not in asker.partition.schema.nodes[node_type]:
-        return asker.census.draw(node_type, shares)
-    return asker.census.draw_until(node_type, shares, np.repeat(times, amount))
+    if times is None or TIME not in dist_graph.partition.schema.nodes[node_type]:
+        return dist_graph.directory.draw(node_type, shares)
+    return dist_graph.directory.draw_until(node_type, shares, np.repeat(times, amount))
 
 
-def are_edges(asker: Asker, edge_type: EdgeType, sources: NodeRefs, targets: NodeRefs) -> np.ndarray:
+def are_edges(dist_graph: DistGraph, edge_type: EdgeType, sources: NodeRefs, targets: NodeRefs) -> np.ndarray:
     """Marks for the pairs that an edge of the asker's view joins, at any time."""
     _, firsts = KeyTable().add(targets.keys)
     distinct = NodeRefs(targets.keys[firsts], targets.owners[firsts])
-    among = {name: sources.keys if name == edge_type.source else sources.keys[:0] for name in asker.partition.nodes}
-    found = asker.neighbours({edge_type.target: distinct}, {edge_type: Draw(-1, False, 0)}, Context(among=among))[0]
+    among = {
+        name: sources.keys if name == edge_type.source else sources.keys[:0] for name in dist_graph.partition.nodes
+    }
+    found = dist_graph.neighbours({edge_type.target: distinct}, {edge_type: Draw(-1, False, 0)}, Context(among=among))[
+        0
+    ]
     real = combine(found[edge_type].keys, np.repeat(distinct.keys, found[edge_type].counts))
     return KeyTable(real).find(combine(sources.keys, targets.keys)) >= 0
 
 
 def negative_pairs(
-    asker: Asker,
+    dist_graph: DistGraph,
     edge_type: EdgeType,
     anchors: np.ndarray,
     sources: NodeRefs | None,
@@ -79,19 +83,19 @@ def negative_pairs(
     for attempt in range(_REDRAWS + 1):
         for end in (1,) if sources else (0, 1):
             node_type, until = edge_type[2 * end], None if times is None else times[pending]
-            drawn = negatives(asker, node_type, anchors[pending], 1, until, seed=seed, step=(step, end, attempt))
+            drawn = negatives(dist_graph, node_type, anchors[pending], 1, until, seed=seed, step=(step, end, attempt))
             ends[end].keys[pending], ends[end].owners[pending] = drawn
         if attempt < _REDRAWS:
             first, second = (NodeRefs(end.keys[pending], end.owners[pending]) for end in ends)
-            pending = pending[are_edges(asker, edge_type, first, second) | (first.keys == second.keys)]
+            pending = pending[are_edges(dist_graph, edge_type, first, second) | (first.keys == second.keys)]
         if not len(pending):
             break
     return ends[0], ends[1]
 
 
-def all_nodes(asker: Asker, node_type: str) -> NodeRefs:
+def all_nodes(dist_graph: DistGraph, node_type: str) -> NodeRefs:
     """Every owner's nodes of one type, in key order."""
-    return asker.census.all_nodes(node_type)
+    return dist_graph.directory.all_nodes(node_type)
 
 
 class Pairs(NamedTuple):
@@ -154,7 +158,13 @@ class Negatives:
 
 
 def around_pairs(
-    asker: Asker, edge_type: EdgeType, pairs: Pairs, options: Sampling, wanted: Negatives, seed: int, step: object
+    dist_graph: DistGraph,
+    edge_type: EdgeType,
+    pairs: Pairs,
+    options: Sampling,
+    wanted: Negatives,
+    seed: int,
+    step: object,
 ) -> tuple[MiniBatch, dict[Any, dict[str, Any]]]:
     """The batch, and PyG's attributes for its seeds. A pair, or a triplet, shares one disjoint subgraph."""
     count, amount, source, target = len(pairs.ids), wanted.amount, edge_type.source, edge_type.target
@@ -164,7 +174,7 @@ def around_pairs(
         anchors = combine(combine(*pairs.keys)[each], np.tile(np.arange(amount), count))
         fixed = NodeRefs(*(array[each] for array in ends[0])) if wanted.mode == "triplet" else None
         drawn = negative_pairs(
-            asker, edge_type, anchors, fixed, None if times is None else times[each], seed=seed, step=step
+            dist_graph, edge_type, anchors, fixed, None if times is None else times[each], seed=seed, step=step
         )
         for end in (1,) if fixed else (0, 1):
             ends[end] = NodeRefs(*map(np.concatenate, zip(ends[end], drawn[end], strict=True)))
@@ -178,7 +188,7 @@ def around_pairs(
     if source == target:
         joined: list[Any] = [None if of[0] is None else np.concatenate(of) for of in zip(*given, strict=True)]
         seeds[source] = Seeds(*joined)
-    batch = sample_from(asker, seeds, options, seed=seed, step=step)
+    batch = sample_from(dist_graph, seeds, options, seed=seed, step=step)
     sources, targets = batch.places[source][: len(groups[0])], batch.places[target][-len(groups[1]) :]
 
     more: dict[Any, dict[str, Any]] = {source: {}, target: {}, edge_type: {"input_id": pairs.ids}}

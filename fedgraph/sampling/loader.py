@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from fedgraph.errors import InputError
-from fedgraph.exchange.dist_graph import Asker
+from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.kvstore.store import TensorStore
 from fedgraph.exchange.rpc.client import NodeRefs
 from fedgraph.graph.columns import take
@@ -33,13 +33,13 @@ if TYPE_CHECKING:
 EDGE_NAMES = {FEATURES: "edge_attr", TIME: "edge_time", WEIGHT: "edge_weight"}
 
 
-def _nodes(asker: Asker, node_type: str, nodes: SampledNodes) -> dict[str, Any]:
+def _nodes(dist_graph: DistGraph, node_type: str, nodes: SampledNodes) -> dict[str, Any]:
     """Labels and masks are those of own nodes. Other owners' nodes are unlabelled, and in no split."""
-    part = asker.partition.nodes[node_type]
+    part = dist_graph.partition.nodes[node_type]
     copies, firsts = KeyTable().add(nodes.keys)
     found: dict[str, Any] = {name: dense(column) for name, column in nodes.columns.items()}
     found |= {
-        "n_id": asker.census.positions(node_type, nodes.refs(firsts))[copies],
+        "n_id": dist_graph.directory.positions(node_type, nodes.refs(firsts))[copies],
         "n_key": nodes.keys,
         "owner": nodes.owners.astype(np.int64),
         "batch": nodes.batch,
@@ -67,11 +67,11 @@ def _edges(edges: SampledEdges) -> dict[str, Any]:
     } | {EDGE_NAMES[name]: column for name, column in edges.columns.items()}
 
 
-def as_pyg(asker: Asker, batch: MiniBatch, more: dict[Any, dict[str, Any]]) -> "Data | HeteroData":
+def as_pyg(dist_graph: DistGraph, batch: MiniBatch, more: dict[Any, dict[str, Any]]) -> "Data | HeteroData":
     """`more` has further attributes by type of node or edge. One type of each gives a `Data`."""
     from torch_geometric.data import Data, HeteroData
 
-    stores: dict[Any, dict[str, Any]] = {name: _nodes(asker, name, nodes) for name, nodes in batch.nodes.items()}
+    stores: dict[Any, dict[str, Any]] = {name: _nodes(dist_graph, name, nodes) for name, nodes in batch.nodes.items()}
     stores |= {tuple(name): _edges(edges) for name, edges in batch.edges.items()}
     data = Data() if len(batch.nodes) == len(batch.edges) == 1 else HeteroData()
     for name, attributes in stores.items():
@@ -149,12 +149,12 @@ class Sampler:
     """
 
     def __init__(
-        self, askers: Callable[[View], Asker], store: Callable[[], TensorStore], seed: int, view: View = WHOLE
+        self, askers: Callable[[View], DistGraph], store: Callable[[], TensorStore], seed: int, view: View = WHOLE
     ) -> None:
         self._store = store
         self._askers, self._seed, self._view, self._fetching = askers, seed, view, threading.Lock()
-        self._asker = askers(view)
-        self._whole = self._asker.partition if view == WHOLE else askers(WHOLE).partition
+        self._dist_graph = askers(view)
+        self._whole = self._dist_graph.partition if view == WHOLE else askers(WHOLE).partition
         self.name, self.clients = self._whole.name, self._whole.clients
         self.node_types, self.edge_types = list(self._whole.nodes), [tuple(name) for name in self._whole.edges]
 
@@ -203,7 +203,7 @@ class Sampler:
 
         def make(rows: np.ndarray, step: object) -> "Data | HeteroData":
             chosen = Seeds(given.keys[rows], given.owners[rows], None if given.times is None else given.times[rows])
-            batch = sample_from(self._asker, {name: chosen}, sampling, seed=self._seed, step=step)
+            batch = sample_from(self._dist_graph, {name: chosen}, sampling, seed=self._seed, step=step)
             return self._pyg(batch, {name: {"input_id": rows, "batch_size": len(rows), "seed_time": chosen.times}})
 
         return Loader(given.keys, batch_size, shuffle, self._seed, make)
@@ -242,7 +242,7 @@ class Sampler:
         wanted.check(labels)
 
         def make(rows: np.ndarray, step: object) -> "Data | HeteroData":
-            return self._pyg(*around_pairs(self._asker, name, pairs.at(rows), sampling, wanted, self._seed, step))
+            return self._pyg(*around_pairs(self._dist_graph, name, pairs.at(rows), sampling, wanted, self._seed, step))
 
         return Loader(combine(combine(*pairs.keys), pairs.ids), batch_size, shuffle, self._seed, make)
 
@@ -262,19 +262,19 @@ class Sampler:
         """Random walks from `seeds`, against the edges' direction. Another `step` gives other walks."""
         name, given = self._seeds(seeds, node_type, times)
         options = Walking(hops, traces, restart, weight, metapath, edge_ids=True)
-        walks = walk(self._asker, name, given, options, seed=self._seed, step=step)
+        walks = walk(self._dist_graph, name, given, options, seed=self._seed, step=step)
         positions = np.full(walks.keys.shape, -1)
         for place, (of_type, refs) in enumerate(walks.nodes(self._whole.schema).items()):
             copies, firsts = KeyTable().add(refs.keys)
             distinct = NodeRefs(refs.keys[firsts], refs.owners[firsts])
-            positions[walks.types == place] = self._asker.census.positions(of_type, distinct)[copies]
+            positions[walks.types == place] = self._dist_graph.directory.positions(of_type, distinct)[copies]
         arrays = positions, walks.types, walks.edge_ids, walks.edge_types
         return Traces(*(torch.from_numpy(np.ascontiguousarray(array, np.int64)) for array in arrays))
 
     def _pyg(self, batch: MiniBatch, more: dict[Any, dict[str, Any]]) -> "Data | HeteroData":
         with self._fetching:
-            batch = fetch_columns(self._asker, batch)
-        return as_pyg(self._asker, batch, more)
+            batch = fetch_columns(self._dist_graph, batch)
+        return as_pyg(self._dist_graph, batch, more)
 
     def _sampling(self, fanout: Any, options: dict[str, Any], timed: bool) -> Sampling:
         if unknown := sorted(options.keys() - _OPTIONS):
@@ -309,7 +309,7 @@ class Sampler:
         if array.ndim != 1 or (len(array) and array.dtype.kind not in "biu"):
             raise InputError("Seeds are positions in the input, as integers or as a mask.")
         array = np.flatnonzero(array) if array.dtype == bool else array.astype(np.int64)
-        refs = self._asker.census.at(node_type, array)
+        refs = self._dist_graph.directory.at(node_type, array)
         if (refs.owners < 0).any():
             raise InputError(f"No client has a node of the type {node_type} at position {array[refs.owners < 0][0]}.")
         return refs
@@ -321,7 +321,9 @@ class Sampler:
             if TIME not in self._whole.schema.nodes[name]:
                 raise InputError(f"times=True needs times on the nodes of the type {name}. Give a time for each seed.")
             copies, firsts = KeyTable().add(refs.keys)
-            rows, _ = self._asker.for_columns([TIME]).rows({name: NodeRefs(refs.keys[firsts], refs.owners[firsts])})
+            rows, _ = self._dist_graph.for_columns([TIME]).rows(
+                {name: NodeRefs(refs.keys[firsts], refs.owners[firsts])}
+            )
             times = dense(rows[name][TIME])[copies]
         return name, Seeds(*refs, None if times is None or times is False else _array(times, "times", len(refs.keys)))
 

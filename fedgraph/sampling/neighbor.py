@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 
 from fedgraph.errors import InputError
-from fedgraph.exchange.dist_graph import Asker
+from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.rpc.client import NodeRefs, Places
 from fedgraph.graph.columns import take
 from fedgraph.graph.neighbors import PLAIN, Context, Draw, Neighbours
@@ -288,7 +288,7 @@ def sample(
     return sample_from(structure, given, Sampling(fanout, with_replacement), seed=seed, step=step)
 
 
-def fetch_columns(asker: Asker, batch: MiniBatch) -> MiniBatch:
+def fetch_columns(dist_graph: DistGraph, batch: MiniBatch) -> MiniBatch:
     """A node that is in several disjoint subgraphs is asked for once."""
     wanted, copies = {}, {}
     for node_type, nodes in batch.nodes.items():
@@ -296,7 +296,7 @@ def fetch_columns(asker: Asker, batch: MiniBatch) -> MiniBatch:
         if nodes.batch is not None:
             copies[node_type], firsts = KeyTable().add(nodes.keys)
             wanted[node_type] = nodes.refs(firsts)
-    rows, lost = asker.rows(wanted)
+    rows, lost = dist_graph.rows(wanted)
     filled = {}
     for node_type, nodes in batch.nodes.items():
         columns, marks = rows[node_type], np.zeros(len(wanted[node_type].keys), bool)

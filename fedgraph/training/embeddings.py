@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedgraph.exchange.kvstore.embeddings import Recipe, Table, Tables
+from fedgraph.exchange.kvstore.embeddings import EmbeddingSpec, EmbeddingTable, EmbeddingTables
 from fedgraph.exchange.kvstore.push import Pusher
-from fedgraph.exchange.rpc.client import Caller, NodeRefs, Tally
+from fedgraph.exchange.rpc.client import Caller, Counters, NodeRefs
 from fedgraph.exchange.services.features import pull_tensor, rows_a_call
 from fedgraph.kernels.hashing import KeyTable
 from fedgraph.models.ops.spmm import is_counting
@@ -55,10 +55,12 @@ class Embeddings:
         self._context, self._partition, self._device = context, context.partition, context.hardware.torch_device()
         self._caller = Caller(context.partition, context.peers)
         self._pusher, self._run = Pusher(self._caller), context.folder.name
-        tables = Tables.attach(context.owner.attached, context.folder.parent, context.durable, context.tally)
-        self._tables: dict[str, Table] = {}
+        tables = EmbeddingTables.attach(
+            context.owner.attached, context.folder.parent, context.durable, context.counters
+        )
+        self._tables: dict[str, EmbeddingTable] = {}
         for name in node_types:
-            recipe = Recipe(node_type=name, width=width, seed=run_seed, lr=lr, clients=context.partition.clients)
+            recipe = EmbeddingSpec(node_type=name, width=width, seed=run_seed, lr=lr, clients=context.partition.clients)
             nodes = context.partition.nodes[name]
             self._tables[name] = tables.open(self._run, recipe, np.asarray(nodes.book.keys[: nodes.own]))
         self.begin(1, 0)
@@ -91,7 +93,7 @@ class Embeddings:
             used.gradients[numbers], used.trained[numbers] = 0, False
             if not np.isfinite(gradients).all():
                 log.warning("Round %d: %s drops gradients of embeddings that overflowed.", self._round, self._name)
-                self._context.tally.add("dropped_pushes")
+                self._context.counters.add("dropped_pushes")
                 continue
             most = rows_a_call(table.spec)
             for part, start in enumerate(range(0, len(numbers), most)):
@@ -108,7 +110,7 @@ class Embeddings:
         found: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
         for folder in folders:
             for path in sorted(folder.glob("embeddings/*/table.safetensors")):
-                table = Table(path.parent, False, Tally())
+                table = EmbeddingTable(path.parent, False, Counters())
                 found.setdefault(table.recipe.node_type, []).append((table.keys, table.peek(round_number)))
         return {
             name: (np.concatenate([keys for keys, _ in parts]), np.concatenate([rows for _, rows in parts]))

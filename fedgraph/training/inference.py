@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from fedgraph.errors import InputError
-from fedgraph.exchange.dist_graph import Asker
+from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.services.nodes import horizon
 from fedgraph.files import make_folder, writing
 from fedgraph.graph.columns import Piece, merge, size_of, spec_of
@@ -39,13 +39,13 @@ if TYPE_CHECKING:
     from fedgraph.training.interfaces import TaskData
 
 
-def incomplete(data: "TaskData", asker: Asker, batch: MiniBatch) -> dict[str, np.ndarray]:
+def incomplete(data: "TaskData", dist_graph: DistGraph, batch: MiniBatch) -> dict[str, np.ndarray]:
     """Marks for the seeds that read a lost node, or a node whose edges to an absent owner were never resolved."""
     short = {name: np.zeros(len(nodes.keys), bool) for name, nodes in batch.nodes.items()}
     for name, nodes in batch.nodes.items():
-        if UNRESOLVED in asker.partition.schema.nodes[name]:
+        if UNRESOLVED in dist_graph.partition.schema.nodes[name]:
             _, firsts, places = np.unique(nodes.keys, return_index=True, return_inverse=True)
-            rows, _ = asker.for_columns([UNRESOLVED]).rows({name: nodes.refs(firsts)})
+            rows, _ = dist_graph.for_columns([UNRESOLVED]).rows({name: nodes.refs(firsts)})
             short[name] = np.asarray(rows[name][UNRESOLVED])[places]
     # A missing edge changes a node's first layer, and also its input if the model reads degrees.
     marked = {name: nodes.lost | short[name] & (DEGREE in data.network.columns) for name, nodes in batch.nodes.items()}
@@ -146,7 +146,7 @@ class Inference:
         self._budget = settings.chunk_mb * 2**20
         self._structure: MiniBatch | None = None
         self._inputs: Any = None
-        features = data.asker.partition.nodes[data.node_type].columns[FEATURES]
+        features = data.dist_graph.partition.nodes[data.node_type].columns[FEATURES]
         if isinstance(data.network, LayeredNetwork):
             self._row_bytes = size_of(features) / max(len(features), 1) + 8 * data.network.hidden
             self._edge_bytes = _BYTES_AN_EDGE
@@ -162,13 +162,15 @@ class Inference:
         if self._structure is None or not self._structure.complete:
             if len(self._seeds) >= _MANY_SEEDS:
                 release_spare_memory()
-            self._structure = sample(data.asker, data.node_type, self._seeds, self._fanout, seed=data.seed, step="eval")
+            self._structure = sample(
+                data.dist_graph, data.node_type, self._seeds, self._fanout, seed=data.seed, step="eval"
+            )
         structure = self._structure
         lost = structure.nodes[structure.seed_type].lost
         if self._fits(structure) and not embed:
             inputs = self._inputs
             if inputs is None:
-                batch = fetch_columns(data.asker, structure)
+                batch = fetch_columns(data.dist_graph, structure)
                 inputs, lost = network.inputs(batch, data.device), batch.nodes[batch.seed_type].lost
                 self._inputs = inputs if batch.complete else None
             return Inferred(network.forward(inputs, 0).cpu(), None, structure, lost)
@@ -184,14 +186,14 @@ class Inference:
     def _by_seeds(self, structure: MiniBatch) -> Inferred:
         """A module that cannot be taken apart is run whole, on as many seeds at a time as fit."""
         data, nodes = self._data, structure.nodes[structure.seed_type]
-        known, outputs, lost = Remembered(data.asker.partition, structure), [], nodes.lost.copy()
+        known, outputs, lost = Remembered(data.dist_graph.partition, structure), [], nodes.lost.copy()
         start, size = 0, len(self._seeds)
         while start < len(self._seeds):
             batch = sample(known, data.node_type, self._seeds[start : start + size], self._fanout)
             if size > 1 and not self._fits(batch):
                 size = -(-size // 2)
                 continue
-            batch = fetch_columns(data.asker, batch)
+            batch = fetch_columns(data.dist_graph, batch)
             if not batch.complete:
                 part = batch.nodes[batch.seed_type]
                 lost |= np.isin(nodes.keys, part.keys[part.lost])
@@ -211,7 +213,7 @@ class Inference:
                 layers.append(stack.enter_context(closing(rows_of_layer)))
                 for rows, chunk in self._chunks(edges, nodes.within[hop], nodes.within[hop + 1]):
                     if layer == 0:
-                        fetched, missing = data.asker.rows({structure.seed_type: nodes.refs(rows)})
+                        fetched, missing = data.dist_graph.rows({structure.seed_type: nodes.refs(rows)})
                         lost[rows[missing.get(structure.seed_type, [])]] = True
                         x = as_input(fetched[structure.seed_type][FEATURES], data.device)
                         if degrees is not None:
@@ -243,7 +245,7 @@ class Inference:
 
 
 if TYPE_CHECKING:
-    from fedgraph.exchange.dist_graph import Asker
+    from fedgraph.exchange.dist_graph import DistGraph
     from fedgraph.training.tasks.sampled import SampledData
 
 _BYTES_AN_EDGE_WITH_FEATURES = 512
@@ -271,15 +273,20 @@ class Encoding:
     """
 
     def __init__(
-        self, data: "SampledData", node_type: str, seeds: Seeds, asker: "Asker | None" = None, capped: bool = False
+        self,
+        data: "SampledData",
+        node_type: str,
+        seeds: Seeds,
+        dist_graph: "DistGraph | None" = None,
+        capped: bool = False,
     ) -> None:
-        self._data, self._type, self._asker = data, node_type, asker or data.asker
+        self._data, self._type, self._dist_graph = data, node_type, dist_graph or data.dist_graph
         self._budget = data.run.eval.chunk_mb * 2**20
         self._kept: list[_Chunk] = []
         self._kept_bytes = 0.0
         times = seeds.times
         if times is not None and (late := ~np.isfinite(times) | capped).any():
-            times = np.where(late, np.fmin(times, horizon(self._asker.caller)), times)
+            times = np.where(late, np.fmin(times, horizon(self._dist_graph.caller)), times)
         numbers, firsts = KeyTable().add(seeds.keys if times is None else combine(seeds.keys, times.view(np.int64)))
         order = np.arange(len(firsts)) if times is None else np.argsort(times[firsts], kind="stable")
         self.places, rows = np.argsort(order)[numbers], firsts[order]
@@ -305,7 +312,7 @@ class Encoding:
             if (chunk := next(kept, None)) is None:
                 batch, end, size = self._sample(start, size)
                 chunk = self._prepare(batch, start, end)
-                marks += [incomplete(self._data, self._asker, batch)[self._type][chunk.places]] if flag else []
+                marks += [incomplete(self._data, self._dist_graph, batch)[self._type][chunk.places]] if flag else []
             if isinstance(encoder, RelationalNetwork):
                 last: Any = encoder.hidden_rows(chunk.inputs, 0)
                 out = encoder.module.outputs(last)[self._type]
@@ -330,10 +337,10 @@ class Encoding:
             times = None if self._times is None else self._times[rows]
             groups = None if times is None else np.unique(times, return_inverse=True)[1]
             seeds = {self._type: Seeds(self._keys[rows], self._owners[rows], times, groups)}
-            batch = sample_from(self._asker, seeds, self._options, seed=self._data.seed, step="eval")
+            batch = sample_from(self._dist_graph, seeds, self._options, seed=self._data.seed, step="eval")
             share, size = self._bytes(batch) / self._budget, rows.stop - start
             if share <= 1 or size == 1:
-                return fetch_columns(self._asker, batch), rows.stop, max(1, int(size * min(4, 0.7 / (share or 1))))
+                return fetch_columns(self._dist_graph, batch), rows.stop, max(1, int(size * min(4, 0.7 / (share or 1))))
             size = max(1, int(size / max(2, share)))
 
     def _prepare(self, batch: MiniBatch, start: int, end: int) -> _Chunk:

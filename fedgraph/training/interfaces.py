@@ -24,9 +24,9 @@ from torch import Tensor, nn
 
 from fedgraph.errors import InputError, RunError
 from fedgraph.exchange.base import Exchange, exchanges
-from fedgraph.exchange.dist_graph import Asker
-from fedgraph.exchange.rpc.client import Peers, Tally
-from fedgraph.exchange.rpc.server import Owner
+from fedgraph.exchange.dist_graph import DistGraph
+from fedgraph.exchange.rpc.client import Counters, RpcClient
+from fedgraph.exchange.rpc.server import RpcServer
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import SPLITS, Schema, Target
 from fedgraph.graph.views import WHOLE, View
@@ -63,9 +63,9 @@ class ClientContext:
     """
 
     partition: Partition
-    owner: Owner
-    peers: Peers | None
-    tally: Tally
+    owner: RpcServer
+    peers: RpcClient | None
+    counters: Counters
     hardware: Hardware
     folder: Path
     durable: bool
@@ -102,7 +102,7 @@ class TaskData:
         self.labels = run.task.labels(run, context.partition)
         self.examples = {split: run.task.examples(run, context.partition, split) for split in SPLITS}
         visible = run.exchange.visible(context.owner.viewed(run.task.view(run, context.partition.schema)))
-        self.asker = Asker(visible, context.peers, network.columns, int(context.hardware.cache_mb * 2**20))
+        self.dist_graph = DistGraph(visible, context.peers, network.columns, int(context.hardware.cache_mb * 2**20))
         network.module.to(self.device)
 
     def loader(self) -> "BatchLoader":

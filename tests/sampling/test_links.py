@@ -3,9 +3,9 @@ import pytest
 from scipy.stats import chisquare
 
 from fedgraph.errors import InputError
-from fedgraph.exchange.dist_graph import Asker
+from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.privacy.gate import Gate
-from fedgraph.exchange.rpc.server import Owner
+from fedgraph.exchange.rpc.server import RpcServer
 from fedgraph.graph.schema import NODE
 from fedgraph.sampling.links import all_nodes, negatives
 from fedgraph.transport.wire import Packet, WireError, encode
@@ -59,7 +59,7 @@ def test_negatives_come_from_the_owners_that_can_be_reached(timed):
     graph = graph_with(timed)
     parts, times = partitions_of(graph, OWNERS), np.full(3000, 99.0)
     exists = np.arange(COUNT) < COUNT - timed
-    assert_uniform(graph, negatives(Asker(parts[3], None, [], 0), NODE, ANCHORS, 1, times), exists & (OWNERS == 3))
+    assert_uniform(graph, negatives(DistGraph(parts[3], None, [], 0), NODE, ANCHORS, 1, times), exists & (OWNERS == 3))
     with Network(parts, on_failure="skip") as many:
         negatives(many.askers[0], NODE, ANCHORS[:1], 1, times[:1])
         many.peers[0].begin_round(1, ["client-1"])
@@ -82,4 +82,4 @@ def test_a_malformed_question_is_refused(fields, given):
     partition = partitions_of(graph_with(times=True), OWNERS)[1]
     request = Packet({"kind": "census", "type": NODE, "bits": 0} | fields, {"given": np.array(given)})
     with pytest.raises(WireError):
-        Owner(partition, Gate(partition.name, ["features"])).answer("client-0", encode(request))
+        RpcServer(partition, Gate(partition.name, ["features"])).answer("client-0", encode(request))

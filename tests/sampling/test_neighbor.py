@@ -13,9 +13,9 @@ from tests.graph.test_splitting import typed_graph
 from tests.graphs import Network, dense, graph_of, partitions_of, random_graph
 
 
-def batch_at(asker, ids, fanout, node_type=NODE, **options):
-    seeds = asker.partition.nodes[node_type].book.find_ids(ids)
-    return sample(asker, node_type, seeds, fanout, **options)
+def batch_at(dist_graph, ids, fanout, node_type=NODE, **options):
+    seeds = dist_graph.partition.nodes[node_type].book.find_ids(ids)
+    return sample(dist_graph, node_type, seeds, fanout, **options)
 
 
 def assert_same_structure(found, expected):
@@ -37,9 +37,9 @@ def test_many_clients_sample_what_one_does(case):
     parts = partitions_of(graph, owners, halo_hops=int(rng.integers(1, 4)))
     with Network(partitions_of(graph, owners * 0)) as one, Network(parts, cache=int(rng.integers(800))) as many:
         expected = batch_at(one.askers[0], ids, fanout, **options)
-        asker = many.askers[owners[0]]
+        dist_graph = many.askers[owners[0]]
         for _ in range(2):  # the second time, partly from the cache
-            batch = fetch_columns(asker, batch_at(asker, ids, fanout, **options))
+            batch = fetch_columns(dist_graph, batch_at(dist_graph, ids, fanout, **options))
             assert_same_structure(batch, expected)
             check_against_brute_force(graph, owners, batch, ids, options["with_replacement"])
 
@@ -69,8 +69,8 @@ def test_typed_graphs_take_the_same_path():
     pooled = {name: of_type * 0 for name, of_type in owners.items()}
     with Network(partitions_of(graph, pooled), ["x"]) as one, Network(partitions_of(graph, owners), ["x"]) as many:
         found, expected = (
-            fetch_columns(asker, batch_at(asker, graph.nodes["item"].ids[:6:2], [3, 2, 2], "item"))
-            for asker in (many.askers[0], one.askers[0])
+            fetch_columns(dist_graph, batch_at(dist_graph, graph.nodes["item"].ids[:6:2], [3, 2, 2], "item"))
+            for dist_graph in (many.askers[0], one.askers[0])
         )
     assert_same_structure(found, expected)
     assert expected.nodes["user"].within[-1] > expected.nodes["user"].within[1] > 0

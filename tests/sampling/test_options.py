@@ -169,8 +169,8 @@ def test_every_combination(typed, node_times, edge_times):
 def sampled_alike(options, graph, many, one, owners, at, times, groups, case):
     pooled = {name: of_type * 0 for name, of_type in owners.items()}
     found, expected = (
-        sample_from(asker, seeds_of(graph, of, at, times, groups), options, seed=case, step=(1, 2))
-        for asker, of in ((many.askers[case % 3], owners), (one.askers[0], pooled))
+        sample_from(dist_graph, seeds_of(graph, of, at, times, groups), options, seed=case, step=(1, 2))
+        for dist_graph, of in ((many.askers[case % 3], owners), (one.askers[0], pooled))
     )
     assert comparable(found) == comparable(expected)
     for name, nodes in found.nodes.items():

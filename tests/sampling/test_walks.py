@@ -11,7 +11,7 @@ from scipy.stats import chisquare
 
 import fedgraph
 from fedgraph.errors import InputError
-from fedgraph.exchange.dist_graph import Asker
+from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.graph.schema import EDGE, NODE, Target
 from fedgraph.kernels.segments import segment_ids
 from fedgraph.sampling.base import Seeds
@@ -53,8 +53,8 @@ def test_every_combination_of_walks(typed, node_times, edge_times):
                     walk(many.askers[0], start, seeds_at(graph, owners, start, at, times), options)
                 continue
             found, expected = (
-                walk(asker, start, seeds_at(graph, of, start, at, times), options, seed=3)
-                for asker, of in ((many.askers[1], owners), (one.askers[0], pooled))
+                walk(dist_graph, start, seeds_at(graph, of, start, at, times), options, seed=3)
+                for dist_graph, of in ((many.askers[1], owners), (one.askers[0], pooled))
             )
             np.testing.assert_equal(found._replace(owners=None), expected._replace(owners=None))
             assert (found.keys[:, :, 0] == graph.keys[start][at, None]).all() and found.lengths.max() > 1
@@ -78,13 +78,13 @@ def test_a_step_is_uniform_over_all_types_and_restarts_end_walks_geometrically()
     graph = rich_graph(rng := np.random.default_rng(0), typed=True)
     owners = scattered(rng, graph, 3)
     with Network(partitions_of(graph, owners)) as many:
-        asker, seeds = many.askers[0], seeds_at(graph, owners, "user", [0])
-        steps = walk(asker, "user", seeds, Walking(1, 4000, edge_ids=True))
+        dist_graph, seeds = many.askers[0], seeds_at(graph, owners, "user", [0])
+        steps = walk(dist_graph, "user", seeds, Walking(1, 4000, edge_ids=True))
         many.tallies[0].take()
-        lengths = walk(asker, "user", seeds, Walking(3, 4000, 0.4, metapath=("rev_buys", "buys"))).lengths
+        lengths = walk(dist_graph, "user", seeds, Walking(3, 4000, 0.4, metapath=("rev_buys", "buys"))).lengths
         assert many.tallies[0].take()["calls"] <= 3 * 2
         with pytest.raises(InputError, match="Step 2 of metapath"):
-            walk(asker, "user", seeds, Walking(2, metapath=("rev_buys",)))
+            walk(dist_graph, "user", seeds, Walking(2, metapath=("rev_buys",)))
     counts = Counter(zip(steps.edge_types.ravel(), steps.edge_ids.ravel(), strict=True))
     assert len(counts) == sum((of.targets == 0).sum() for name, of in graph.edges.items() if name.target == "user")
     assert len({kind for kind, _ in counts}) == 2 and chisquare(list(counts.values())).pvalue > 1e-3
@@ -98,11 +98,11 @@ def test_many_clients_take_the_layers_and_subgraphs_that_one_does(typed):
     at, batches = np.flatnonzero(owners[name] == 0), []
     one, many = networks(graph, owners)
     with one, many:
-        for asker in (one.askers[0], many.askers[0]):
-            book = asker.partition.nodes[name].book
+        for dist_graph in (one.askers[0], many.askers[0]):
+            book = dist_graph.partition.nodes[name].book
             rows = book.find(graph.keys[name][at])
-            layers = sample_layers(asker, {name: Seeds(book.keys[rows[:3]], book.owners[rows[:3]])}, [3, 2], ["x"])
-            batches.append([layers, walked_subgraph(asker, name, rows[:3], np.sort(rows), Walking(2), 2, ["x"])])
+            layers = sample_layers(dist_graph, {name: Seeds(book.keys[rows[:3]], book.owners[rows[:3]])}, [3, 2], ["x"])
+            batches.append([layers, walked_subgraph(dist_graph, name, rows[:3], np.sort(rows), Walking(2), 2, ["x"])])
     np.testing.assert_equal(*(list(map(comparable, pair)) for pair in batches))
     layers, subgraph = batches[1]
     assert np.sum([nodes.counts for nodes in layers.nodes.values()], axis=0).tolist() == [3, 3, 2]
@@ -171,7 +171,7 @@ def test_a_layer_counts_a_message_by_its_scale(model):
     seeds, keys = twice.nodes[NODE].book.find_ids(np.array([0])), graph_of(3, [], []).keys[NODE]
 
     def output(partition, scales=None):
-        batch = sample(Asker(partition, None, [], 0), NODE, seeds, [-1])
+        batch = sample(DistGraph(partition, None, [], 0), NODE, seeds, [-1])
         if scales:
             doubled = batch.nodes[NODE].keys[batch.edges[EDGE].sources] == keys[2]
             batch = replace(batch, edges={EDGE: replace(batch.edges[EDGE], scales=np.float32(scales)[doubled * 1])})

@@ -9,10 +9,10 @@ import torch
 
 from fedgraph.errors import RunError
 from fedgraph.exchange.base import FeatureExchange
-from fedgraph.exchange.kvstore.embeddings import Tables
+from fedgraph.exchange.kvstore.embeddings import EmbeddingTables
 from fedgraph.exchange.privacy.gate import Gate
-from fedgraph.exchange.rpc.client import NodeRefs, Peers, Tally
-from fedgraph.exchange.rpc.server import Owner
+from fedgraph.exchange.rpc.client import Counters, NodeRefs, RpcClient
+from fedgraph.exchange.rpc.server import RpcServer
 from fedgraph.graph.schema import NODE
 from fedgraph.models.ops.spmm import count_flops
 from fedgraph.training.embeddings import Embeddings
@@ -33,14 +33,14 @@ class Clients:
 
     def start(self, partition):
         """A new process: it has its state folder, and has not heard of a run."""
-        name, tally, stopping = partition.name, Tally(), threading.Event()
-        owner = Owner(partition, Gate(name, ["features"]))
-        Tables.attach(owner.attached, self.folder / name, False, tally)
+        name, counters, stopping = partition.name, Counters(), threading.Event()
+        owner = RpcServer(partition, Gate(name, ["features"]))
+        EmbeddingTables.attach(owner.attached, self.folder / name, False, counters)
         self.desks[name] = LocalDesk(name, owner.answer, threading.Semaphore())
         settings = FeatureExchange(name="features", timeout=0.2, on_failure="fail")
-        peers = Peers(LocalChannel(name, self.desks), owner.gate, settings, tally, stopping)
+        peers = RpcClient(LocalChannel(name, self.desks), owner.gate, settings, counters, stopping)
         hardware = Hardware(device="cpu", threads=1, cache_mb=1)
-        return ClientContext(partition, owner, peers, tally, hardware, self.folder / name / "run-a", False, stopping)
+        return ClientContext(partition, owner, peers, counters, hardware, self.folder / name / "run-a", False, stopping)
 
     def open(self):
         return [Embeddings(site, 7, [NODE], WIDTH, LR) for site in self.sites]
@@ -119,7 +119,7 @@ def test_a_late_push_is_counted_and_a_peer_opens_no_table(tmp_path):
     train(clients, first, 1, 0)
     before = clients.table(first, 1)
     train(clients, second, 1, 1)
-    assert torch.equal(clients.table(first, 1), before) and clients.sites[0].tally.take()["late_pushes"] == 1
+    assert torch.equal(clients.table(first, 1), before) and clients.sites[0].counters.take()["late_pushes"] == 1
 
 
 def test_stored_rows_and_waiting_pushes_still_open(tmp_path):

@@ -8,7 +8,7 @@ from typing import Any
 from fedgraph.config.compose import Job
 from fedgraph.errors import InputError
 from fedgraph.exchange.privacy import ledger_file
-from fedgraph.exchange.privacy.ledger_file import Account
+from fedgraph.exchange.privacy.ledger_file import RunLedger
 from fedgraph.graph.storage import MANIFEST, open_partition
 from fedgraph.report import ledger
 from fedgraph.report.console import printable
@@ -29,7 +29,7 @@ class _Audit(Settings):
     json: bool
 
 
-def _accounts(path: Path, client: str | None) -> list[Account]:
+def _accounts(path: Path, client: str | None) -> list[RunLedger]:
     if not path.is_dir():
         raise InputError(f"{path} is not a folder. Give a simulated run, or a client's state folder (its out=).")
     accounts = ledger_file.load_all(path / ledger_file.FOLDER) or ledger.of_simulation(path / "clients")
@@ -45,7 +45,7 @@ def _accounts(path: Path, client: str | None) -> list[Account]:
     return [one for one in accounts if client in (None, one.client)]
 
 
-def _ledger_data(account: Account) -> dict[str, Any]:
+def _ledger_data(account: RunLedger) -> dict[str, Any]:
     entries = [
         {
             "kind": kind,
@@ -62,7 +62,7 @@ def _ledger_data(account: Account) -> dict[str, Any]:
     return {"client": account.client, "run": account.run, "nodes": account.own, **totals, "entries": entries}
 
 
-def _ledger_text(accounts: list[Account]) -> Iterator[str]:
+def _ledger_text(accounts: list[RunLedger]) -> Iterator[str]:
     for account in accounts:
         began = time.strftime("%Y-%m-%d %H:%M", time.localtime(account.started))
         yield f"{account.client}, run {account.run or 'not known'}, from {began}"

@@ -13,9 +13,9 @@ from typing import Any, Self
 import numpy as np
 
 from fedgraph.errors import InputError
-from fedgraph.exchange.kvstore.registry import Shelf
+from fedgraph.exchange.kvstore.registry import TensorRegistry
 from fedgraph.exchange.kvstore.shard import TensorSpec, Type
-from fedgraph.exchange.rpc.client import Tally
+from fedgraph.exchange.rpc.client import Counters
 from fedgraph.files import folder_name, make_folder
 from fedgraph.graph.array_files import Arrays, load_arrays, save_arrays
 from fedgraph.kernels.hashing import combine, stream
@@ -32,7 +32,7 @@ _BETAS, _EPS = (0.9, 0.999), 1e-8
 _FIRST_DEVIATION = 0.1
 
 
-class Recipe(Settings):
+class EmbeddingSpec(Settings):
     """`clients` is in name order."""
 
     node_type: str
@@ -49,25 +49,25 @@ class Recipe(Settings):
         return rows * np.float32(_FIRST_DEVIATION * math.sqrt(3))
 
 
-class Table:
+class EmbeddingTable:
     """A version is named after the round whose pushes made it. The last two are kept, and the best round's."""
 
-    def __init__(self, folder: Path, durable: bool, tally: Tally) -> None:
+    def __init__(self, folder: Path, durable: bool, counters: Counters) -> None:
         header, arrays = load_arrays(folder / "table.safetensors", FORMAT)
-        self.recipe, self.keys = parse(Recipe, header), arrays["keys"]
+        self.recipe, self.keys = parse(EmbeddingSpec, header), arrays["keys"]
         self.spec = TensorSpec(name=EMBEDDING, of=self.recipe.node_type, dtype="float32", shape=(self.recipe.width,))
-        self._folder, self._durable, self._tally, self._lock = folder, durable, tally, threading.Lock()
+        self._folder, self._durable, self._counters, self._lock = folder, durable, counters, threading.Lock()
         self._versions = [0, *sorted(number for (number,) in self._numbered("rows"))]
         self._waiting = {push for push in self._numbered("push") if push[0] > self._versions[-1]}
         self._loaded: tuple[int, Arrays] | None = None
         self._best = 0
 
     @classmethod
-    def open(cls, folder: Path, recipe: Recipe, keys: np.ndarray, durable: bool, tally: Tally) -> Self:
+    def open(cls, folder: Path, recipe: EmbeddingSpec, keys: np.ndarray, durable: bool, counters: Counters) -> Self:
         if not (folder / "table.safetensors").exists():
             make_folder(folder)
             save_arrays(folder / "table.safetensors", FORMAT, recipe.plain(), {"keys": keys}, durable)
-        table = cls(folder, durable, tally)
+        table = cls(folder, durable, counters)
         if table.recipe != recipe or not np.array_equal(table.keys, keys):
             raise InputError(f"{folder} holds embeddings of other nodes or settings. Give this client another out=.")
         return table
@@ -104,7 +104,7 @@ class Table:
         with self._lock:
             if push[0] <= self._versions[-1]:
                 log.warning("Round %d: the gradients of embeddings from %s came too late.", push[0], sender)
-                self._tally.add("late_pushes")
+                self._counters.add("late_pushes")
                 return
             self._save("push", push, {"places": places, "gradients": values})
             self._waiting.add(push)
@@ -168,32 +168,34 @@ def table_folder(run_folder: Path, node_type: str) -> Path:
     return run_folder / "embeddings" / folder_name(node_type)
 
 
-class Tables:
+class EmbeddingTables:
     """The tables of the latest run in a client's state folder. Peers reach only those that the owner opened."""
 
-    def __init__(self, folder: Path, durable: bool, tally: Tally) -> None:
-        self._folder, self._durable, self._tally, self._lock = folder, durable, tally, threading.Lock()
-        self._run, self._tables = "", dict[Type, Table]()
+    def __init__(self, folder: Path, durable: bool, counters: Counters) -> None:
+        self._folder, self._durable, self._counters, self._lock = folder, durable, counters, threading.Lock()
+        self._run, self._tables = "", dict[Type, EmbeddingTable]()
 
     @classmethod
-    def attach(cls, attached: dict[str, Any], folder: Path, durable: bool, tally: Tally) -> "Tables":
+    def attach(cls, attached: dict[str, Any], folder: Path, durable: bool, counters: Counters) -> "EmbeddingTables":
         """`attached` is the owner's, and `folder` the client's state folder."""
         if EMBEDDING not in attached:
-            attached[EMBEDDING] = tables = cls(folder, durable, tally)
-            Shelf.of(attached).finders[EMBEDDING] = tables.find
+            attached[EMBEDDING] = tables = cls(folder, durable, counters)
+            TensorRegistry.of(attached).finders[EMBEDDING] = tables.find
         return attached[EMBEDDING]
 
-    def open(self, run: str, recipe: Recipe, keys: np.ndarray) -> Table:
+    def open(self, run: str, recipe: EmbeddingSpec, keys: np.ndarray) -> EmbeddingTable:
         """`run` is the name of the run's folder."""
         with self._lock:
             if run != self._run:
                 self._run, self._tables = run, {}
             if recipe.node_type not in self._tables:
                 folder = table_folder(self._folder / run, recipe.node_type)
-                self._tables[recipe.node_type] = Table.open(folder, recipe, keys, self._durable, self._tally)
+                self._tables[recipe.node_type] = EmbeddingTable.open(
+                    folder, recipe, keys, self._durable, self._counters
+                )
             return self._tables[recipe.node_type]
 
-    def find(self, node_type: Type, fields: dict[str, Any]) -> Table:
+    def find(self, node_type: Type, fields: dict[str, Any]) -> EmbeddingTable:
         if not isinstance(run := fields.get("run"), str) or not re.fullmatch(r"\w[\w%.~-]{0,200}", run):
             raise WireError("the call names no run")
         with self._lock:
@@ -203,5 +205,5 @@ class Tables:
             if run != self._run or not (node_type in self._tables or (folder / "table.safetensors").exists()):
                 raise CallError(Fault.BUSY, "it has not opened embeddings for this run")
             if node_type not in self._tables:
-                self._tables[node_type] = Table(folder, self._durable, self._tally)
+                self._tables[node_type] = EmbeddingTable(folder, self._durable, self._counters)
             return self._tables[node_type]

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from fedgraph.exchange.base import FEATURES
-from fedgraph.exchange.kvstore.registry import Shelf, labels
+from fedgraph.exchange.kvstore.registry import TensorRegistry, labels
 from fedgraph.exchange.kvstore.shard import TensorSpec
 from fedgraph.exchange.rpc.client import Caller, NodeRefs
-from fedgraph.exchange.rpc.server import Visit, service
+from fedgraph.exchange.rpc.server import RequestContext, service
 from fedgraph.exchange.services.features import ask_about
 from fedgraph.transport.channel import CallError, Fault
 from fedgraph.transport.wire import Packet, WireError
@@ -20,8 +20,8 @@ PUSH = "push"
 
 
 @service(PUSH, FEATURES)
-def _serve(visit: Visit, request: Packet) -> Packet:
-    shelf, name = Shelf.of(visit.attached), request.fields.get("tensor")
+def _serve(visit: RequestContext, request: Packet) -> Packet:
+    shelf, name = TensorRegistry.of(visit.attached), request.fields.get("tensor")
     if (reached := shelf.reach(visit, name, request)) is None:
         raise CallError(Fault.FORBIDDEN, f"{visit.partition.name} has opened no tensor {name!r:.50} for pushes.")
     held, places, *_ = reached

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from fedgraph.exchange.kvstore.shard import BUILT_IN, Handler, Shard, TensorSpec, Type
-from fedgraph.exchange.rpc.server import Visit
+from fedgraph.exchange.rpc.server import RequestContext
 from fedgraph.graph.schema import EdgeType, Schema
 from fedgraph.transport import limits
 from fedgraph.transport.channel import CallError, Fault
@@ -36,7 +36,7 @@ class Held(Protocol):
 
 
 @dataclass
-class Entry:
+class RegisteredTensor:
     """`opened` says, for each kind of push, which peers may make it. `nodes` has each row's own node."""
 
     shard: Shard
@@ -86,22 +86,24 @@ class Receipts:
                 applied.add(number)
 
 
-class Shelf:
+class TensorRegistry:
     """`finders` stand for tensors that are looked up by a call's fields, such as a run's embeddings."""
 
     def __init__(self) -> None:
-        self.entries: dict[tuple[str, Type], Entry] = {}
+        self.entries: dict[tuple[str, Type], RegisteredTensor] = {}
         self.finders: dict[str, Callable[[Type, dict[str, Any]], Held]] = {}
         self.receipts = Receipts()
 
     @staticmethod
-    def of(attached: dict[str, Any]) -> "Shelf":
-        return attached.get("shelf") or attached.setdefault("shelf", Shelf())
+    def of(attached: dict[str, Any]) -> "TensorRegistry":
+        return attached.get("shelf") or attached.setdefault("shelf", TensorRegistry())
 
     def shown(self) -> list[TensorSpec]:
         return [entry.spec for entry in list(self.entries.values()) if not entry.private]
 
-    def reach(self, visit: Visit, name: Any, request: Packet) -> tuple[Held, np.ndarray, str, np.ndarray] | None:
+    def reach(
+        self, visit: RequestContext, name: Any, request: Packet
+    ) -> tuple[Held, np.ndarray, str, np.ndarray] | None:
         """The tensor that a call names and its rows, then the type and local ids of the own nodes concerned.
 
         None if there is no such tensor. A private one looks the same to a peer.

@@ -21,13 +21,13 @@ from fedgraph.exchange.base import FEATURES
 from fedgraph.exchange.base import FEATURES as SHARING
 from fedgraph.exchange.kvstore.embeddings import EMBEDDING
 from fedgraph.exchange.kvstore.push import Pusher
-from fedgraph.exchange.kvstore.registry import Entry, Shelf, labels
+from fedgraph.exchange.kvstore.registry import RegisteredTensor, TensorRegistry, labels
 from fedgraph.exchange.kvstore.shard import BUILT_IN, Handler, Shard, TensorSpec, Type, dtype_name, id_vector
-from fedgraph.exchange.rpc.client import Caller, NodeRefs, Peers
-from fedgraph.exchange.rpc.mailbox import Late, Post, Tag, take_letter
-from fedgraph.exchange.rpc.server import Owner, Visit, service
+from fedgraph.exchange.rpc.client import Caller, NodeRefs, RpcClient
+from fedgraph.exchange.rpc.mailbox import Collectives, Late, Tag, take_letter
+from fedgraph.exchange.rpc.server import RequestContext, RpcServer, service
 from fedgraph.exchange.services.features import SERVED, RowFetcher, pull_tensor, served_specs
-from fedgraph.exchange.services.nodes import Census
+from fedgraph.exchange.services.nodes import NodeDirectory
 from fedgraph.graph.columns import SparseRows
 from fedgraph.graph.partition import EdgePart, Partition
 from fedgraph.graph.schema import EdgeType
@@ -59,7 +59,7 @@ def _edge_places(partition: Partition, edge_type: EdgeType, ids: np.ndarray) -> 
 
 
 @service(LOCATE, FEATURES)
-def _serve_locate(visit: Visit, request: Packet) -> Packet:
+def _serve_locate(visit: RequestContext, request: Packet) -> Packet:
     """Which of the edges are stored here."""
     partition, found = visit.partition, {}
     for of, label in labels(partition.schema).items():
@@ -92,7 +92,7 @@ def locate(caller: Caller, of: Type, ids: Any) -> NodeRefs:
         return NodeRefs(keys, owners.astype(np.int32))
     table = KeyTable()
     numbers, _ = table.add(id_vector(ids))
-    found = _edges_at(caller, of, table.keys) if isinstance(of, EdgeType) else Census(caller).at(of, table.keys)
+    found = _edges_at(caller, of, table.keys) if isinstance(of, EdgeType) else NodeDirectory(caller).at(of, table.keys)
     if (found.owners < 0).any():
         kind = "an edge" if isinstance(of, EdgeType) else "a node"
         raise InputError(f"No client has {kind} of that type at position {table.keys[found.owners < 0][0]}.")
@@ -126,8 +126,8 @@ def _columns(partition: Partition) -> list[TensorSpec]:
 
 
 @service(LIST, SHARING)
-def _serve(visit: Visit, request: Packet) -> Packet:
-    specs = [*_columns(visit.partition), *Shelf.of(visit.attached).shown()]
+def _serve(visit: RequestContext, request: Packet) -> Packet:
+    specs = [*_columns(visit.partition), *TensorRegistry.of(visit.attached).shown()]
     return Packet({"tensors": [spec.plain() for spec in specs]})
 
 
@@ -144,10 +144,14 @@ class TensorStore:
     `of` is a node type or an edge type, and may be left out where only one fits. `ids` are positions in the input.
     """
 
-    def __init__(self, owner: Owner, peers: Peers) -> None:
+    def __init__(self, owner: RpcServer, peers: RpcClient) -> None:
         self._partition = partition = owner.viewed(WHOLE)
-        self._peers, self._caller, self._shelf = peers, Caller(partition, peers), Shelf.of(owner.attached)
-        self._pusher, self._post, self._barriers = Pusher(self._caller), Post(peers, owner.attached, keep=False), 0
+        self._peers, self._caller, self._shelf = peers, Caller(partition, peers), TensorRegistry.of(owner.attached)
+        self._pusher, self._post, self._barriers = (
+            Pusher(self._caller),
+            Collectives(peers, owner.attached, keep=False),
+            0,
+        )
         self._folder = Path(tempfile.mkdtemp(prefix="fedgraph-store-"))
         self._remove = weakref.finalize(self._shelf, _remove, self._folder, os.getpid())
 
@@ -181,7 +185,7 @@ class TensorStore:
         if not self._remove.alive:
             raise InputError("The store is closed.")
         shard = Shard.create(Path(tempfile.mkdtemp(dir=self._folder)), spec, ids, rows)
-        entries[name, of] = Entry(shard, nodes, private)
+        entries[name, of] = RegisteredTensor(shard, nodes, private)
         return shard
 
     def shard(self, name: str, of: Any = None) -> Shard:
@@ -281,13 +285,13 @@ class TensorStore:
             name, of, next((one for one in owners if name in (s.name for s in self.tensors(one))), None)
         )
 
-    def _entry(self, name: str, of: Any) -> Entry:
+    def _entry(self, name: str, of: Any) -> RegisteredTensor:
         if name in SERVED:
             raise InputError(f"{name} is a column of the partition, which is read-only.")
         return self._shelf.entries[name, self.describe(name, of).of]
 
     @staticmethod
-    def _handler(entry: Entry, how: str) -> Handler:
+    def _handler(entry: RegisteredTensor, how: str) -> Handler:
         if how not in entry.handlers:
             raise InputError(f"{entry.spec.name} takes the pushes {', '.join(entry.handlers)}. Register {how!r} first.")
         return entry.handlers[how]

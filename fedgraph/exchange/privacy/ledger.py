@@ -11,7 +11,7 @@ import numpy as np
 
 from fedgraph.errors import RunError
 from fedgraph.exchange.privacy import ledger_file
-from fedgraph.exchange.privacy.ledger_file import Account, Address, Entry
+from fedgraph.exchange.privacy.ledger_file import Address, LedgerEntry, RunLedger
 from fedgraph.files import make_folder, write_file, writing
 from fedgraph.graph.partition import Partition
 
@@ -77,7 +77,7 @@ class Ledger:
             for account in ledger_file.load_all(folder):
                 for entry in account.entries.values():
                     self._told.add_keys(entry.nodes)
-        self._entries: dict[Address, Entry] = {}
+        self._entries: dict[Address, LedgerEntry] = {}
         self._marks: dict[Address, _Marks] = {}
         self._run, self._started = "", time.time()
         self._take_up()
@@ -113,7 +113,7 @@ class Ledger:
                 self._count += first
             if self._durable:
                 keys = self._partition.nodes[node_type].book.keys[new]
-                self._append(address, Entry(columns=set(columns), nodes={node_type: keys}), sync=first > 0)
+                self._append(address, LedgerEntry(columns=set(columns), nodes={node_type: keys}), sync=first > 0)
             marks.add(node_type, new)
             entry.columns.update(columns)
             return True
@@ -121,7 +121,7 @@ class Ledger:
     def count(self, address: Address, size: int, round_number: int) -> None:
         with self._lock:
             if self._durable:
-                self._append(address, Entry(size, 1, {round_number}))
+                self._append(address, LedgerEntry(size, 1, {round_number}))
             entry, _ = self._entry(address)
             entry.bytes, entry.payloads = entry.bytes + size, entry.payloads + 1
             entry.rounds.add(round_number)
@@ -130,7 +130,7 @@ class Ledger:
         with self._lock:
             return {address: entry.bytes for address, entry in self._entries.items() if entry.payloads}
 
-    def account(self) -> Account:
+    def account(self) -> RunLedger:
         with self._lock:
             return self._account()
 
@@ -147,9 +147,9 @@ class Ledger:
         with self._lock:
             self._write()
 
-    def _entry(self, address: Address) -> tuple[Entry, _Marks]:
+    def _entry(self, address: Address) -> tuple[LedgerEntry, _Marks]:
         if address not in self._entries:
-            self._entries[address], self._marks[address] = Entry(), _Marks(self._partition)
+            self._entries[address], self._marks[address] = LedgerEntry(), _Marks(self._partition)
         return self._entries[address], self._marks[address]
 
     def _take_up(self) -> None:
@@ -164,14 +164,14 @@ class Ledger:
                 self._told.add_keys(stored.nodes)
         self._count = len(self._told)
 
-    def _account(self) -> Account:
+    def _account(self) -> RunLedger:
         entries = {
             address: replace(entry, nodes=self._marks[address].keys())
             for address, entry in self._entries.items()
             if entry.payloads or len(self._marks[address])
         }
         own = sum(nodes.own for nodes in self._partition.nodes.values())
-        return Account(self._partition.name, self._run, own, self._started, entries)
+        return RunLedger(self._partition.name, self._run, own, self._started, entries)
 
     def _write(self, even_empty: bool = False) -> None:
         self._close()
@@ -181,7 +181,7 @@ class Ledger:
             write_file(path, ledger_file.dump(self._account()), sync=self._durable)
         self._appended, self._saved = 0, time.monotonic()
 
-    def _append(self, address: Address, entry: Entry, sync: bool = False) -> None:
+    def _append(self, address: Address, entry: LedgerEntry, sync: bool = False) -> None:
         if self._folder is None:
             return
         path, content = ledger_file.path_of(self._folder, self._run), ledger_file.record(address, entry)

@@ -25,7 +25,7 @@ Address = tuple[str, str]  # the kind of payload, and its recipient
 
 
 @dataclass
-class Entry:
+class LedgerEntry:
     """What went to one recipient in payloads of one kind. `nodes` holds keys of the sender's nodes, by type."""
 
     bytes: int = 0
@@ -34,7 +34,7 @@ class Entry:
     columns: set[str] = field(default_factory=set)
     nodes: dict[str, np.ndarray] = field(default_factory=dict)
 
-    def add_counts(self, other: "Entry") -> None:
+    def add_counts(self, other: "LedgerEntry") -> None:
         self.bytes += other.bytes
         self.payloads += other.payloads
         self.rounds |= other.rounds
@@ -42,14 +42,14 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Account:
+class RunLedger:
     """One client's ledger of one run. `run` is empty for what left before the server named one."""
 
     client: str
     run: str
     own: int
     started: float
-    entries: dict[Address, Entry]
+    entries: dict[Address, LedgerEntry]
 
 
 def path_of(folder: Path, run: str) -> Path:
@@ -69,14 +69,14 @@ def _framed(packet: Packet) -> bytes:
     return _PREFIX.pack(len(body), zlib.crc32(len(body).to_bytes(4, "little")), zlib.crc32(body)) + body
 
 
-def record(address: Address, entry: Entry) -> bytes:
+def record(address: Address, entry: LedgerEntry) -> bytes:
     fields = {"kind": address[0], "to": address[1], "bytes": entry.bytes, "payloads": entry.payloads}
     fields |= {"columns": sorted(entry.columns), "types": list(entry.nodes)}
     arrays = {str(i): keys for i, keys in enumerate(entry.nodes.values())}
     return _framed(Packet(fields, arrays | {"rounds": np.array(sorted(entry.rounds), np.uint32)}))
 
 
-def dump(account: Account) -> bytes:
+def dump(account: RunLedger) -> bytes:
     header = {"format": FORMAT, "client": account.client, "run": account.run}
     header |= {"own": account.own, "started": account.started}
     return b"".join([_MAGIC, _framed(Packet(header)), *(record(*item) for item in account.entries.items())])
@@ -101,8 +101,8 @@ def _packets(content: bytes, path: Path) -> Iterator[Packet]:
         log.warning("The last record of %s is cut short, and is left out.", path)
 
 
-def load(path: Path) -> Account:
-    entries: dict[Address, Entry] = {}
+def load(path: Path) -> RunLedger:
+    entries: dict[Address, LedgerEntry] = {}
     nodes: dict[Address, list[dict[str, np.ndarray]]] = {}
     try:
         packets = _packets(path.read_bytes(), path)
@@ -111,14 +111,16 @@ def load(path: Path) -> Account:
         for packet in packets:
             said, rounds = packet.fields, set(packet.integers("rounds").tolist())
             address = (str(said["kind"]), str(said["to"]))
-            counts = Entry(int(said["bytes"]), int(said["payloads"]), rounds, set(map(str, said["columns"])))
-            entries.setdefault(address, Entry()).add_counts(counts)
+            counts = LedgerEntry(int(said["bytes"]), int(said["payloads"]), rounds, set(map(str, said["columns"])))
+            entries.setdefault(address, LedgerEntry()).add_counts(counts)
             nodes.setdefault(address, []).append(
                 {name: packet.integers(str(i)) for i, name in enumerate(said["types"])}
             )
         for address, entry in entries.items():
             entry.nodes = distinct(nodes[address])
-        return Account(str(header["client"]), str(header["run"]), int(header["own"]), float(header["started"]), entries)
+        return RunLedger(
+            str(header["client"]), str(header["run"]), int(header["own"]), float(header["started"]), entries
+        )
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except (WireError, StopIteration, KeyError, TypeError, ValueError) as error:
@@ -128,6 +130,6 @@ def load(path: Path) -> Account:
         ) from None
 
 
-def load_all(folder: Path) -> list[Account]:
+def load_all(folder: Path) -> list[RunLedger]:
     """The oldest run first."""
     return sorted(map(load, folder.glob(f"*{SUFFIX}")), key=lambda account: account.started)

@@ -29,7 +29,7 @@ from fedgraph.transport.channel import CallError, Channel, Fault, failed, giving
 from fedgraph.transport.wire import Packet, WireError, decode, encode
 
 
-class Tally:
+class Counters:
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
         self._lock = threading.Lock()
@@ -75,7 +75,7 @@ class _Round:
     down: set[str] = field(default_factory=set)
 
 
-class Peers:
+class RpcClient:
     """`stopping` ends retries when the client shuts down. Owners answer from `view` of their partitions.
 
     With `half`, they are asked to send features in half precision.
@@ -86,14 +86,14 @@ class Peers:
         channel: Channel,
         gate: Gate,
         settings: CallingExchange,
-        tally: Tally,
+        counters: Counters,
         stopping: threading.Event,
         view: View = WHOLE,
         half: bool = False,
     ) -> None:
         self._view = {} if view == WHOLE else {"view": view.plain()}
         self._channel, self.gate, self._settings, self.stopping = channel, gate, settings, stopping
-        self.name, self.tally, self.half = gate.name, tally, half
+        self.name, self.counters, self.half = gate.name, counters, half
         self._round = _Round()
 
     def viewing(self, view: View) -> Self:
@@ -122,7 +122,7 @@ class Peers:
         try:
             payload = self._wait(call)
             # The owner's gate counted these bytes too. The asker reports them, as only it knows their round.
-            self.tally.add("exchange_bytes", len(payload))
+            self.counters.add("exchange_bytes", len(payload))
             return unpack(decode(payload))
         except WireError as error:
             problem = f"sent a malformed reply: {error}"
@@ -139,7 +139,7 @@ class Peers:
             else:
                 problem = f"{'failed' if error.fault == Fault.FAILED else 'refused'} a call: {error}"
         finally:
-            self.tally.add("waiting_seconds", time.monotonic() - began)
+            self.counters.add("waiting_seconds", time.monotonic() - began)
         if not self._settings.skips or self.stopping.is_set():
             raise RunError(f"The peer {call.peer} {problem}.{self._or_skip('it')}")
         if call.peer not in self._round.down:
@@ -154,12 +154,12 @@ class Peers:
         error = call.future.exception()
         if not isinstance(error, CallError) or not error.passing:
             return True
-        self.tally.add("retries")
+        self.counters.add("retries")
         self._send(call)
         return False
 
     def skipped(self, peer: str, nodes: int) -> None:
-        self.tally.add(f"skipped/{peer}", nodes)
+        self.counters.add(f"skipped/{peer}", nodes)
 
     def _or_skip(self, what: str) -> str:
         return "" if self._settings.in_step else f" To go on without {what}, set exchange.on_failure=skip."
@@ -171,8 +171,8 @@ class Peers:
             call.future = failed(error.fault, str(error))
             return
         call.future = self._channel.call(call.peer, payload)
-        self.tally.add("exchange_bytes", len(call.payload))
-        self.tally.add("calls")
+        self.counters.add("exchange_bytes", len(call.payload))
+        self.counters.add("calls")
 
     def _pause(self, seconds: float) -> bool:
         """Whether the client is shutting down."""
@@ -191,7 +191,7 @@ class Peers:
                 if pause == _FIRST_PAUSE:
                     log.warning("Round %d: %s tries %s again: %s.", self._round.number, self.name, call.peer, error)
             pause = min(2 * pause, _LONGEST_PAUSE)
-            self.tally.add("retries")
+            self.counters.add("retries")
             self._send(call)
 
 
@@ -216,7 +216,7 @@ class Caller:
     """`peers` is None when the partition has no cut edges."""
 
     partition: Partition
-    peers: Peers | None
+    peers: RpcClient | None
 
     def ask(
         self,

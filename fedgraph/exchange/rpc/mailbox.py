@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedgraph.errors import RunError
-from fedgraph.exchange.rpc.client import Call, Peers
-from fedgraph.exchange.rpc.server import Visit
+from fedgraph.exchange.rpc.client import Call, RpcClient
+from fedgraph.exchange.rpc.server import RequestContext
 from fedgraph.transport import limits
 from fedgraph.transport.channel import CallError, Fault, giving_way
 from fedgraph.transport.wire import Packet, WireError
@@ -75,7 +75,7 @@ class Mailbox:
             self.changed.notify_all()
 
 
-def take_letter(visit: Visit, request: Packet) -> Packet:
+def take_letter(visit: RequestContext, request: Packet) -> Packet:
     if visit.peer not in visit.partition.clients:
         raise WireError(f"{visit.peer} is not among the clients")
     mailbox = Mailbox.of(visit.attached)
@@ -83,7 +83,7 @@ def take_letter(visit: Visit, request: Packet) -> Packet:
     return Packet({"token": mailbox.token})
 
 
-def send_again(visit: Visit, request: Packet) -> Packet:
+def send_again(visit: RequestContext, request: Packet) -> Packet:
     """The next of this round's letters that went to an earlier process of the peer, or nothing."""
     mailbox, wanted, skip = Mailbox.of(visit.attached), Tag.read(request.fields), request.fields.get("skip")
     if type(skip) is not int or skip < 0:
@@ -103,10 +103,10 @@ class Late(RunError):
         self.peers = peers
 
 
-class Post:
+class Collectives:
     """With `keep`, letters stay at both ends until their round is over, so that either end can repeat that round."""
 
-    def __init__(self, peers: Peers, attached: dict[str, Any], keep: bool) -> None:
+    def __init__(self, peers: RpcClient, attached: dict[str, Any], keep: bool) -> None:
         self.mailbox, self._peers, self._keep = Mailbox.of(attached), peers, keep
 
     def swap(
@@ -138,7 +138,7 @@ class Post:
             waiting = time.monotonic()
             with giving_way(), mailbox.changed:
                 mailbox.changed.wait_for(ready, min(_TICK, left))
-            peers.tally.add("waiting_seconds", time.monotonic() - waiting)
+            peers.counters.add("waiting_seconds", time.monotonic() - waiting)
         with mailbox.changed:
             held = mailbox.letters
             return {peer: held[peer][tag] if self._keep else held[peer].pop(tag) for peer in senders}

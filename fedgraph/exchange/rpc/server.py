@@ -23,7 +23,7 @@ from fedgraph.transport.wire import Packet, WireError, decode, encode
 
 
 @dataclass(frozen=True)
-class Visit:
+class RequestContext:
     """One call at its owner. `partition` is in the view that the call names, and `stored` is as it was opened.
 
     `attached` holds, by name, the objects of services that keep state.
@@ -78,7 +78,7 @@ def _bordering(partition: Partition, peer: str, node_type: str) -> np.ndarray:
     return known[peer, node_type]
 
 
-Service = Callable[[Visit, Packet], Packet]
+Service = Callable[[RequestContext, Packet], Packet]
 
 SERVICES: dict[str, Service] = {}
 
@@ -101,7 +101,7 @@ def check_size(size: int) -> None:
         raise oversized(size, "the reply")
 
 
-class Owner:
+class RpcServer:
     """`attached` holds, by name, the objects of services that keep state."""
 
     def __init__(self, partition: Partition, gate: Gate) -> None:
@@ -137,7 +137,7 @@ class Owner:
             view = parse(View, request.fields["view"]) if "view" in request.fields else WHOLE
         except InputError:
             raise WireError("the view is malformed") from None
-        visit = Visit(peer, kind, self.viewed(view), self._stored, self.gate, self.attached)
+        visit = RequestContext(peer, kind, self.viewed(view), self._stored, self.gate, self.attached)
         return self.gate.release(kind, peer, encode(SERVICES[kind](visit, request)), _round_of(request))
 
 

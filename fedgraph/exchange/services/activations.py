@@ -8,9 +8,9 @@ import numpy as np
 
 from fedgraph.errors import InputError
 from fedgraph.exchange.base import ACTIVATIONS, CallingExchange, exchanges
-from fedgraph.exchange.rpc.client import Peers
+from fedgraph.exchange.rpc.client import RpcClient
 from fedgraph.exchange.rpc.mailbox import send_again, take_letter
-from fedgraph.exchange.rpc.server import Owner, Visit, check_size, service
+from fedgraph.exchange.rpc.server import RequestContext, RpcServer, check_size, service
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import EdgeType
 from fedgraph.kernels.segments import filter_offsets, offsets
@@ -56,7 +56,7 @@ class ActivationExchange(CallingExchange):
                 raise InputError(f"{setting} does not combine with exchange=activations, which {why}.")
 
 
-class Cut(NamedTuple):
+class CutBlock(NamedTuple):
     """The edges of one type from one owner's nodes to another's, as CSC over the targets that have any.
 
     `sources` are this client's local ids, in key order, and `indices` point into them. Only their owner
@@ -72,7 +72,7 @@ class Cut(NamedTuple):
         return len(self.indptr) - 1
 
 
-def cut_from(partition: Partition, edge_type: EdgeType, owner: int) -> Cut:
+def cut_from(partition: Partition, edge_type: EdgeType, owner: int) -> CutBlock:
     """The edges from `owner`'s nodes to own ones."""
     edges, book = partition.edges[edge_type], partition.nodes[edge_type.source].book
     indptr = edges.indptr[: partition.nodes[edge_type.target].own + 1]
@@ -82,11 +82,11 @@ def cut_from(partition: Partition, edge_type: EdgeType, owner: int) -> Cut:
     sources = sources[np.argsort(book.keys[sources], kind="stable")]
     places = np.empty(len(book), np.int32)
     places[sources] = np.arange(len(sources))
-    return Cut(offsets(counts[counts > 0]), places[ends], sources, np.flatnonzero(counts))
+    return CutBlock(offsets(counts[counts > 0]), places[ends], sources, np.flatnonzero(counts))
 
 
 @service(CUT, ACTIVATIONS)
-def _serve(visit: Visit, request: Packet) -> Packet:
+def _serve(visit: RequestContext, request: Packet) -> Packet:
     """Which of the peer's nodes share a target here. The targets are not named."""
     partition, arrays = visit.partition, dict[str, np.ndarray]()
     if visit.peer not in partition.clients or visit.peer == partition.name:
@@ -101,7 +101,7 @@ def _serve(visit: Visit, request: Packet) -> Packet:
     return Packet({}, arrays)
 
 
-def _unpack(visit: Visit, reply: Packet) -> dict[EdgeType, Cut]:
+def _unpack(visit: RequestContext, reply: Packet) -> dict[EdgeType, CutBlock]:
     cuts = {}
     for i, edges in enumerate(visit.partition.schema.edges):
         if f"{i}.keys" in reply.arrays:
@@ -109,18 +109,18 @@ def _unpack(visit: Visit, reply: Packet) -> dict[EdgeType, Cut]:
             if not len(counts) or not counts.all() or (keys[1:] <= keys[:-1]).any():
                 raise WireError("the cut edges are out of order, or a target has none")
             indices = reply.integers(f"{i}.indices", int(counts.sum()), below=len(keys)).astype(np.int32)
-            cuts[edges.type] = Cut(offsets(counts), indices, visit.find(edges.type.source, keys), None)
+            cuts[edges.type] = CutBlock(offsets(counts), indices, visit.find(edges.type.source, keys), None)
     return cuts
 
 
 class Border(NamedTuple):
     """A client's cut edges in both directions, by type and then by peer in name order."""
 
-    incoming: Mapping[EdgeType, Mapping[str, Cut]]
-    outgoing: Mapping[EdgeType, Mapping[str, Cut]]
+    incoming: Mapping[EdgeType, Mapping[str, CutBlock]]
+    outgoing: Mapping[EdgeType, Mapping[str, CutBlock]]
 
     @classmethod
-    def ask(cls, partition: Partition, owner: Owner, peers: Peers) -> "Border":
+    def ask(cls, partition: Partition, owner: RpcServer, peers: RpcClient) -> "Border":
         """An edge is stored with its target, so each peer is asked for those that leave own nodes."""
         others = {name: number for number, name in enumerate(partition.clients) if name != partition.name}
         calls = {name: peers.start(name, Packet({"kind": CUT})) for name in others}
@@ -130,9 +130,9 @@ class Border(NamedTuple):
             }
             for edge_type in partition.edges
         }
-        outgoing: dict[EdgeType, dict[str, Cut]] = {edge_type: {} for edge_type in partition.edges}
+        outgoing: dict[EdgeType, dict[str, CutBlock]] = {edge_type: {} for edge_type in partition.edges}
         for name, call in calls.items():
-            visit = Visit(name, ACTIVATIONS, partition, partition, owner.gate, owner.attached)
+            visit = RequestContext(name, ACTIVATIONS, partition, partition, owner.gate, owner.attached)
             for edge_type, cut in (peers.finish(call, partial(_unpack, visit)) or {}).items():
                 outgoing[edge_type][name] = cut
         return cls(incoming, outgoing)

@@ -14,8 +14,8 @@ import numpy as np
 from fedgraph.errors import InputError
 from fedgraph.exchange.base import AGGREGATES, CallingExchange, exchanges
 from fedgraph.exchange.privacy.noise import gaussian_epsilon, keyed_normal
-from fedgraph.exchange.rpc.client import Peers
-from fedgraph.exchange.rpc.server import Visit, check_size, service
+from fedgraph.exchange.rpc.client import RpcClient
+from fedgraph.exchange.rpc.server import RequestContext, check_size, service
 from fedgraph.graph.columns import SparseRows
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import FEATURES
@@ -36,7 +36,7 @@ SUMS = "sums"
 _VALUES_A_CALL = 1 << 24
 
 
-class Terms(Settings):
+class SumOptions(Settings):
     """With `normalised`, each row is first divided by the root of its degree plus one, as GCN does."""
 
     min_group: Count
@@ -77,8 +77,8 @@ class AggregateExchange(CallingExchange):
         if run.task.window is not None:
             raise InputError("exchange=aggregates takes no task.window: two windows' sums could be subtracted.")
 
-    def terms(self, model: str) -> Terms:
-        return Terms(min_group=self.min_group, clip=self.clip, noise=self.noise, normalised=_normalises(model))
+    def terms(self, model: str) -> SumOptions:
+        return SumOptions(min_group=self.min_group, clip=self.clip, noise=self.noise, normalised=_normalises(model))
 
     def guarantee(self) -> dict[str, float] | None:
         """For replacing one node's features by any others, over all sums of a run."""
@@ -105,7 +105,7 @@ def own_features(partition: Partition) -> Any:
     return csr_array((x.values, x.indices, x.indptr), shape=(len(x), x.width)) if isinstance(x, SparseRows) else x
 
 
-def _factors(partition: Partition, terms: Terms, edges: "csr_array") -> np.ndarray:
+def _factors(partition: Partition, terms: SumOptions, edges: "csr_array") -> np.ndarray:
     """What each own row is multiplied by."""
     x, (degrees,) = own_features(partition), partition.degrees.values()
     factors = (degrees + 1.0) ** -0.5 if terms.normalised else np.ones(len(degrees))
@@ -116,12 +116,12 @@ def _factors(partition: Partition, terms: Terms, edges: "csr_array") -> np.ndarr
 
 
 @service(SUMS, AGGREGATES)
-def _serve(visit: Visit, request: Packet) -> Packet:
+def _serve(visit: RequestContext, request: Packet) -> Packet:
     """The asker lists each target's sources. Any protection holds only for the groups that the owner sees too."""
     from scipy.sparse import csr_array, issparse
 
     try:
-        terms = parse(Terms, request.fields.get("terms"))
+        terms = parse(SumOptions, request.fields.get("terms"))
     except InputError:
         raise WireError("the terms are malformed") from None
     visit.gate.require_sums(terms.min_group, terms.clip, terms.noise)
@@ -201,7 +201,7 @@ class Received(NamedTuple):
     edges: np.ndarray
 
 
-def ask_sums(partition: Partition, peers: Peers, terms: Terms) -> Iterator[Received]:
+def ask_sums(partition: Partition, peers: RpcClient, terms: SumOptions) -> Iterator[Received]:
     """In the order of the owners' names."""
     ((nodes,), (edges,)) = partition.nodes.values(), partition.edges.values()
     width, indptr = own_features(partition).shape[1], edges.indptr[: nodes.own + 1]
@@ -226,7 +226,7 @@ def ask_sums(partition: Partition, peers: Peers, terms: Terms) -> Iterator[Recei
             else:
                 kept, sums, refused = reply
                 unconfirmed += refused
-                peers.tally.add("withheld_edges", len(members) - int(counts[part][kept].sum()))
+                peers.counters.add("withheld_edges", len(members) - int(counts[part][kept].sum()))
                 yield Received(name, rows[part][kept], sums, counts[part][kept])
     if unconfirmed:
         log.warning(

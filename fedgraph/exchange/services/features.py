@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fedgraph.exchange import base
-from fedgraph.exchange.kvstore.registry import Shelf, labels
+from fedgraph.exchange.kvstore.registry import TensorRegistry, labels
 from fedgraph.exchange.kvstore.shard import TensorSpec
 from fedgraph.exchange.rpc.client import Caller, Keys, NodeRefs, Places, request_for
-from fedgraph.exchange.rpc.server import Visit, check_size, service
+from fedgraph.exchange.rpc.server import RequestContext, check_size, service
 from fedgraph.graph.columns import Column, ColumnSpec, Piece, SparseRows, from_arrays, merge, spec_of, take, to_arrays
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import DEGREE, FEATURES, TIME, UNRESOLVED, Schema
@@ -182,7 +182,7 @@ def _unpack_column(reply: Packet, name: str, spec: ColumnSpec, count: int, half:
 
 
 @service(PULL, base.FEATURES)
-def _serve(visit: Visit, request: Packet) -> Packet:
+def _serve(visit: RequestContext, request: Packet) -> Packet:
     partition, names, found, size = visit.partition, request.fields.get("columns"), {}, 0
     if not isinstance(names, list) or not all(name in SERVED for name in names):
         return _serve_tensor(visit, request, names)
@@ -196,9 +196,9 @@ def _serve(visit: Visit, request: Packet) -> Packet:
     return _pack(partition.schema, found, request.fields.get("half") is True)
 
 
-def _serve_tensor(visit: Visit, request: Packet, names: Any) -> Packet:
+def _serve_tensor(visit: RequestContext, request: Packet, names: Any) -> Packet:
     name = names[0] if isinstance(names, list) and len(names) == 1 else None
-    if (reached := Shelf.of(visit.attached).reach(visit, name, request)) is None:
+    if (reached := TensorRegistry.of(visit.attached).reach(visit, name, request)) is None:
         raise WireError(f"only the columns {', '.join(SERVED)} and the tensors that it lists are served")
     held, places, node_type, nodes = reached
     check_size(len(places) * _row_bytes(held.spec))

@@ -20,8 +20,8 @@ from fedgraph.data.tables.join.protocol import (
 from fedgraph.errors import FedgraphError, InputError
 from fedgraph.exchange.base import ACTIVATIONS, AGGREGATES, FEATURES
 from fedgraph.exchange.privacy.gate import Gate
-from fedgraph.exchange.rpc.client import Peers
-from fedgraph.exchange.rpc.server import MEET, Visit, service
+from fedgraph.exchange.rpc.client import RpcClient
+from fedgraph.exchange.rpc.server import MEET, RequestContext, service
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import TIME, WEIGHT
 from fedgraph.transport.channel import CallError
@@ -47,7 +47,7 @@ def _offer(imported: Partition, peer: str, gate: Gate) -> Arrays:
 
 
 @service(MEET, FEATURES, ACTIVATIONS, AGGREGATES)
-def _serve(visit: Visit, request: Packet) -> Packet:
+def _serve(visit: RequestContext, request: Packet) -> Packet:
     imported, peer = visit.stored, visit.peer
     try:
         answer = answer_offer(imported, peer, request.arrays, visit.gate.policy.confirm_ids)
@@ -61,7 +61,7 @@ def offer_and_answer(reply: Arrays) -> tuple[Arrays, Arrays]:
     return offer, {name: array for name, array in reply.items() if name == _ANSWER}
 
 
-def meet(imported: Partition, others: Iterable[str], peers: Peers) -> dict[str, Arrays]:
+def meet(imported: Partition, others: Iterable[str], peers: RpcClient) -> dict[str, Arrays]:
     """The reply of each peer that is not skipped."""
     try:
         offers = {peer: _offer(imported, peer, peers.gate) for peer in others}

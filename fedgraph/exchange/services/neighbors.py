@@ -10,7 +10,7 @@ import numpy as np
 from fedgraph.errors import InputError
 from fedgraph.exchange.base import FEATURES
 from fedgraph.exchange.rpc.client import Caller, Keys, NodeRefs, Places, request_for
-from fedgraph.exchange.rpc.server import Visit, check_size, service
+from fedgraph.exchange.rpc.server import RequestContext, check_size, service
 from fedgraph.graph.neighbors import PLAIN, SERVED, Context, Draw, Neighbours, by_time, local_neighbours, stored_order
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import TIME, EdgeSchema, EdgeType, Schema
@@ -115,7 +115,7 @@ def _unpack(partition: Partition, draws: Draws, reply: Packet, asked: Keys) -> d
 
 
 @service(SAMPLE, FEATURES)
-def _serve(visit: Visit, request: Packet) -> Packet:
+def _serve(visit: RequestContext, request: Packet) -> Packet:
     partition, rows, found, size = visit.partition, visit.own_rows(request), {}, 0
     draws, context = _draws_of(partition.schema, request), _context_of(partition.schema, request, rows)
     for node_type, asked_rows in rows.items():

@@ -17,7 +17,7 @@ import numpy as np
 from fedgraph.errors import InputError, RunError
 from fedgraph.exchange.base import FEATURES
 from fedgraph.exchange.rpc.client import Caller, NodeRefs
-from fedgraph.exchange.rpc.server import Visit, check_size, service
+from fedgraph.exchange.rpc.server import RequestContext, check_size, service
 from fedgraph.exchange.services.neighbors import array_in
 from fedgraph.graph.neighbors import dense
 from fedgraph.graph.partition import NodePart, Partition
@@ -97,7 +97,7 @@ def _answer(nodes: NodePart, request: Packet, disclose: Callable[[np.ndarray], N
 
 
 @service(CENSUS, FEATURES)
-def _serve_directory(visit: Visit, request: Packet) -> Packet:
+def _serve_directory(visit: RequestContext, request: Packet) -> Packet:
     name = request.fields.get("type")
     if not isinstance(name, str) or name not in visit.partition.nodes:
         raise WireError("there is no such type of node")
@@ -110,7 +110,7 @@ def _serve_directory(visit: Visit, request: Packet) -> Packet:
     return Packet({}, {"found": found})
 
 
-class Census:
+class NodeDirectory:
     """An owner that is skipped has no nodes for the draw. Safe for many threads."""
 
     def __init__(self, caller: Caller) -> None:
@@ -235,7 +235,7 @@ def _latest(partition: Partition) -> float:
 
 
 @service(HORIZON, FEATURES)
-def _serve_horizon(visit: Visit, request: Packet) -> Packet:
+def _serve_horizon(visit: RequestContext, request: Packet) -> Packet:
     visit.gate.permit(None, [TIME])
     return Packet({}, {TIME: np.array(_latest(visit.partition), np.float64)})
 

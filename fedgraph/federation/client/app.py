@@ -12,9 +12,9 @@ from flwr.clientapp import ClientApp
 from fedgraph.data.tables.join.resolve import scaling_sums
 from fedgraph.errors import FedgraphError, InputError, RunError
 from fedgraph.exchange.base import CallingExchange
-from fedgraph.exchange.kvstore.embeddings import Tables
-from fedgraph.exchange.rpc.client import Peers, Tally
-from fedgraph.exchange.rpc.server import Owner
+from fedgraph.exchange.kvstore.embeddings import EmbeddingTables
+from fedgraph.exchange.rpc.client import Counters, RpcClient
+from fedgraph.exchange.rpc.server import RpcServer
 from fedgraph.federation import messages
 from fedgraph.federation.client.membership import recall, resolve
 from fedgraph.federation.client.policy import Consent, PolicyEnforcer
@@ -77,16 +77,16 @@ class Client:
         self.enforcer = PolicyEnforcer(partition, terms, folder, durable)
         partition = self.enforcer.partition
         self.name, self.partition = partition.name, partition
-        self.gate, self.tally = self.enforcer.gate, Tally()
+        self.gate, self.counters = self.enforcer.gate, Counters()
         self.desk = Desk(self.name, self.handle)
         self.channel: Channel | None = None
         self.round = 0
         self.undelivered: str | None = None  # why the latest predictions could not be made
         self._hardware, self._folder, self._durable, self._results = hardware, folder, durable, results
         self._membership = recall(partition, folder) if partition.pending and durable else None
-        self.owner = Owner(partition, self.gate)
+        self.owner = RpcServer(partition, self.gate)
         self.owner.serve(self._membership.partition if self._membership else partition)
-        Tables.attach(self.owner.attached, folder, durable, self.tally)
+        EmbeddingTables.attach(self.owner.attached, folder, durable, self.counters)
         self._session: Session | None = None
         self._masker = Masker()
         self.earlier = EarlierStates(folder, (folder,))
@@ -129,9 +129,9 @@ class Client:
                     check_embeddings(plan.model)
                 if self._results and plan.task.name != "link" and self._results.query != LinkQuery():
                     raise InputError(f"{self.name} has pairs= or top=, which are for task=link. Leave that out.")
-                left = self.tally.take()  # of the set-up, or of a message that failed
+                left = self.counters.take()  # of the set-up, or of a message that failed
                 if late := left.get("late_pushes"):
-                    self.tally.add("late_pushes", late)
+                    self.counters.add("late_pushes", late)
                 return Message(RecordDict(handle(message, order, plan)), reply_to=message)
             except (FedgraphError, CallError, WireError) as error:
                 status, reason = (
@@ -213,7 +213,7 @@ class Client:
             objective, sums = session.objective, session.loop.evaluate()
             scores = {split: objective.scores(found, delivery.val) for split, found in sums.items()}
             keep_own_scores(self._folder, self.name, order.arm, plan.task.deciding_metric(objective), scores)
-            return messages.note(RoundStats(counts=self.tally.take()))
+            return messages.note(RoundStats(counts=self.counters.take()))
         terms = (order.plan, partition.clients, partition.schema, order.label_sums)
         self._results.keep_model(folder, ModelFile(*terms, delivery.round, delivery.val, state))
         flag = isinstance(plan.exchange, CallingExchange) and plan.exchange.skips
@@ -221,8 +221,8 @@ class Client:
         self._results.keep_predictions(folder, predictions)
         self.undelivered = None
         if predictions.incomplete is not None:
-            self.tally.add("incomplete", int(predictions.incomplete.sum()))
-        return messages.note(RoundStats(counts=self.tally.take()))
+            self.counters.add("incomplete", int(predictions.incomplete.sum()))
+        return messages.note(RoundStats(counts=self.counters.take()))
 
     def _graph(self, order: RoundRequest) -> Partition:
         if not self.partition.pending:
@@ -237,19 +237,19 @@ class Client:
     def _run_folder(self, order: RoundRequest) -> Path:
         return run_folder(self._folder, order.run)
 
-    def _peers(self, plan: ClientRunConfig) -> Peers | None:
+    def _peers(self, plan: ClientRunConfig) -> RpcClient | None:
         if not isinstance(plan.exchange, CallingExchange):
             return None
         assert self.channel is not None
         view, half = plan.task.view(plan, self.partition.schema), plan.compression.features == "half"
-        return Peers(self.channel, self.gate, plan.exchange, self.tally, self._stopping, view, half)
+        return RpcClient(self.channel, self.gate, plan.exchange, self.counters, self._stopping, view, half)
 
     def _context(self, order: RoundRequest, plan: ClientRunConfig) -> ClientContext:
         return ClientContext(
             self._graph(order),
             self.owner,
             self._peers(plan),
-            self.tally,
+            self.counters,
             self._hardware,
             self._run_folder(order),
             self._durable,

@@ -56,7 +56,7 @@ def connect(client: Client, joining: ConnectionConfig) -> None:
     uplink = Uplink(route, client.name, Introduction.of(client.partition).plain(), keyring.card)
     channel: Channel = uplink
     if joining.direct:
-        channel = direct.DirectChannel(client.name, uplink, route.credentials, joining.proxy, client.tally.add)
+        channel = direct.DirectChannel(client.name, uplink, route.credentials, joining.proxy, client.counters.add)
     client.channel = SealedChannel(channel, keyring, uplink.card_of)
     desk = SealedDesk(client.desk, keyring, uplink.card_of)
     with ExitStack() as stack:

@@ -11,7 +11,7 @@ from fedgraph.data.graphs import importing
 from fedgraph.data.tables.join.protocol import nodes_listed_with
 from fedgraph.data.tables.join.resolve import join
 from fedgraph.errors import InputError
-from fedgraph.exchange.rpc.client import Peers
+from fedgraph.exchange.rpc.client import RpcClient
 from fedgraph.exchange.services.join import Arrays, meet, offer_and_answer
 from fedgraph.federation.messages import JoinSpec
 from fedgraph.files import make_folder
@@ -75,7 +75,7 @@ def _build(imported: Partition, terms: _Terms, replies: dict[str, Arrays]) -> Me
 
 
 def resolve(
-    imported: Partition, run: str, joint: JoinSpec, seed: int, peers: Peers | None, folder: Path | None
+    imported: Partition, run: str, joint: JoinSpec, seed: int, peers: RpcClient | None, folder: Path | None
 ) -> Membership:
     """Meet the peers, unless the run exchanges nothing, and store what they said in `folder`."""
     others = [name for name in joint.clients if name != imported.name] if peers else []

@@ -80,7 +80,11 @@ class Session:
         return like.updated(weights.arrays)
 
     def work(self, message: Message, order: RoundRequest, masker: Masker) -> Records:
-        training, content, tally = message.metadata.message_type == messages.TRAIN, message.content, self._context.tally
+        training, content, counters = (
+            message.metadata.message_type == messages.TRAIN,
+            message.content,
+            self._context.counters,
+        )
         if training and self._plan.privacy.secure_aggregation:
             masker.require(message, order)
         sent = self._receive(content, order)
@@ -93,7 +97,7 @@ class Session:
         if order.evaluate:
             began = time.perf_counter()
             records = self._evaluate(weights, state, content, order)
-            tally.add("evaluation_seconds", time.perf_counter() - began)
+            counters.add("evaluation_seconds", time.perf_counter() - began)
         if training:
             began = time.perf_counter()
             update, payload, fitted, kept = self._train(weights, state, content, order)
@@ -111,11 +115,11 @@ class Session:
             records |= messages.optional_record(messages.PAYLOAD, payload)
             if kept and earlier < order.last_trained:
                 log.warning("Round %d: %s has no state from round %d.", order.round, self._name, order.last_trained)
-                tally.add("lost_states")
+                counters.add("lost_states")
             self._states.save(order.round, kept, order.last_trained)
             account = self._account(fitted, weight, order)
-            tally.add("training_seconds", time.perf_counter() - began)
-        return records | messages.note(RoundStats(**account, counts=tally.take()))
+            counters.add("training_seconds", time.perf_counter() - began)
+        return records | messages.note(RoundStats(**account, counts=counters.take()))
 
     def _receive(self, content: RecordDict, order: RoundRequest) -> Weights:
         weights, (number, held) = messages.read_weights(content), self._held

@@ -60,7 +60,7 @@ class _InStep(SampledData):
     """
 
     def join(self, network: Network) -> None:
-        run, visible = self.run, self.asker.partition
+        run, visible = self.run, self.dist_graph.partition
         assert isinstance(run.exchange, ActivationExchange) and isinstance(run.model, LayeredModel)
         self.network = network
         network.module.to(self.device)

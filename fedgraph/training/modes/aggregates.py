@@ -10,8 +10,15 @@ from scipy import sparse
 from torch import Tensor, nn
 
 from fedgraph.errors import InputError
-from fedgraph.exchange.dist_graph import Asker
-from fedgraph.exchange.services.aggregates import AggregateExchange, Received, Terms, adjacency, ask_sums, own_features
+from fedgraph.exchange.dist_graph import DistGraph
+from fedgraph.exchange.services.aggregates import (
+    AggregateExchange,
+    Received,
+    SumOptions,
+    adjacency,
+    ask_sums,
+    own_features,
+)
 from fedgraph.graph.columns import SPARSE_BELOW, Column, SparseRows, spec_of
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import FEATURES, UNRESOLVED, Schema
@@ -40,7 +47,7 @@ class _Summed(nn.Module):
         return project(head(x, block.targets), torch.cat([self.lin_l.weight, self.lin_r.weight], 1)) + self.lin_l.bias
 
 
-def first_layer_inputs(partition: Partition, received: Iterable[Received], terms: Terms) -> Column:
+def first_layer_inputs(partition: Partition, received: Iterable[Received], terms: SumOptions) -> Column:
     """GCN's normalised sum, or GraphSAGE's mean beside the node's own row.
 
     The neighbours that were heard stand in for those whose sums were withheld.
@@ -81,7 +88,7 @@ class _Bench(NodeData):
 
     def _take_sums(self) -> list[Received]:
         """Put the first layer's inputs in place of the features, and return what was skipped."""
-        exchange, peers, local = self.run.exchange, self.context.peers, self.asker.partition
+        exchange, peers, local = self.run.exchange, self.context.peers, self.dist_graph.partition
         assert isinstance(exchange, AggregateExchange) and peers is not None
         terms, nodes, skipped = exchange.terms(self.run.model.name), local.nodes[self.node_type], []
 
@@ -103,7 +110,7 @@ class _Bench(NodeData):
             nodes={self.node_type: replace(nodes, columns=nodes.columns | columns)},
             schema=replace(local.schema, nodes={self.node_type: specs}),
         )
-        self.asker = Asker(local, None, self.network.columns, 0)
+        self.dist_graph = DistGraph(local, None, self.network.columns, 0)
         return skipped
 
 

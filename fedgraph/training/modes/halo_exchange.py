@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fedgraph.errors import RunError
 from fedgraph.exchange.base import ACTIVATIONS
-from fedgraph.exchange.rpc.mailbox import Late, Post, Tag
-from fedgraph.exchange.services.activations import GRADIENTS, RESEND, Border, Cut
+from fedgraph.exchange.rpc.mailbox import Collectives, Late, Tag
+from fedgraph.exchange.services.activations import GRADIENTS, RESEND, Border, CutBlock
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import FEATURES, EdgeType
 from fedgraph.kernels.segments import filter_offsets, offsets, segment_ids
@@ -58,7 +58,10 @@ class HaloExchange:
             timeout,
             context.hardware.torch_device(),
         )
-        self._peers, self._post = context.peers, Post(context.peers, context.owner.attached, keep=context.durable)
+        self._peers, self._post = (
+            context.peers,
+            Collectives(context.peers, context.owner.attached, keep=context.durable),
+        )
         self._border: Border | None = None
         self._routes: dict[object, _Route] = {}
         self._round, self._pass, self._swaps, self._link = 0, "", 0, torch.zeros(())
@@ -164,7 +167,7 @@ class HaloExchange:
     def _copying(self, border: Border, types: tuple[EdgeType, ...]) -> _Route:
         nodes = self._partition.nodes[types[0].source]
 
-        def ends(side: Mapping[EdgeType, Mapping[str, Cut]]) -> dict[str, np.ndarray]:
+        def ends(side: Mapping[EdgeType, Mapping[str, CutBlock]]) -> dict[str, np.ndarray]:
             found = {}
             for peer in self._partition.clients:
                 if parts := [side[name][peer].sources for name in types if peer in side[name]]:
@@ -186,9 +189,9 @@ class HaloExchange:
         return tensor(np.concatenate([np.empty(0, np.int64), *parts]), self._device)
 
 
-def _sources(edge_type: EdgeType, cuts: Mapping[str, Cut]) -> list[tuple[str, str, np.ndarray]]:
+def _sources(edge_type: EdgeType, cuts: Mapping[str, CutBlock]) -> list[tuple[str, str, np.ndarray]]:
     return [(peer, edge_type.source, cut.sources) for peer, cut in cuts.items()]
 
 
-def _targets(edge_type: EdgeType, cuts: Mapping[str, Cut]) -> list[tuple[str, str, np.ndarray]]:
+def _targets(edge_type: EdgeType, cuts: Mapping[str, CutBlock]) -> list[tuple[str, str, np.ndarray]]:
     return [(peer, edge_type.target, cut.targets) for peer, cut in cuts.items() if cut.targets is not None]

@@ -184,7 +184,9 @@ class LinkData(PairData):
         node_type = self.relation.target if forward else self.relation.source
         spare = 1 + (_REDRAWS if step is not None else 0)
         seed = self.run.held_out_seed if step is None else self.seed
-        drawn = negatives(self.asker, node_type, keys, amount * spare + _REDRAWS, pairs.times, seed=seed, step=step)
+        drawn = negatives(
+            self.dist_graph, node_type, keys, amount * spare + _REDRAWS, pairs.times, seed=seed, step=step
+        )
         far, owners = (part.reshape(len(keys), -1) for part in drawn)
         near = np.broadcast_to((pairs.sources if forward else pairs.targets).keys, far.shape)
         wrong = (far == near) | (far == getattr(pairs, self._far).keys)

@@ -13,7 +13,7 @@ import torch
 
 from fedgraph.data.pairs import PairList
 from fedgraph.errors import InputError
-from fedgraph.exchange.dist_graph import Asker
+from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.rpc.client import NodeRefs
 from fedgraph.graph.columns import Text, concatenate, take
 from fedgraph.graph.keys import node_keys
@@ -43,10 +43,10 @@ def known_nodes(partition: Partition, together: Sequence[Partition], node_type: 
 
 
 def find_nodes(
-    asker: Asker, together: Sequence[Partition], node_type: str, ids: Text, owners: Text | None, end: str
+    dist_graph: DistGraph, together: Sequence[Partition], node_type: str, ids: Text, owners: Text | None, end: str
 ) -> NodeRefs:
     """An id that is nobody's has the owner -1. An owner's name may be empty where the id is unique."""
-    book, wanted = known_nodes(asker.partition, together, node_type), node_keys(node_type, ids)
+    book, wanted = known_nodes(dist_graph.partition, together, node_type), node_keys(node_type, ids)
     named = np.zeros(len(ids), bool) if owners is None else np.diff(owners.indptr) > 0
     bare, rows = node_keys(node_type, book.ids), book.find_ids(ids)
     if not np.array_equal(bare, book.keys):  # ids are per owner
@@ -54,11 +54,11 @@ def find_nodes(
     distinct, counts = np.unique(bare, return_counts=True)
     doubtful = np.isin(wanted, distinct[counts > 1]) & ~named
     found = NodeRefs(np.append(book.keys, 0)[rows], np.append(book.owners, np.int32(-1))[rows])
-    if not together and asker.caller.peers is not None and (rows < 0).any():
+    if not together and dist_graph.caller.peers is not None and (rows < 0).any():
         keys = [wanted, np.where(named, node_keys(node_type, ids, owners), 0)]
-        for name in asker.partition.clients:
+        for name in dist_graph.partition.clients:
             keys.append(np.where(named, 0, node_keys(node_type, ids, take(Text.of([name]), np.zeros_like(rows)))))
-        everyone = _everyone(asker, node_type)
+        everyone = _everyone(dist_graph, node_type)
         places = KeyTable(everyone.keys).find(np.concatenate(keys)).reshape(len(keys), -1)
         doubtful |= (places >= 0).sum(axis=0) > 1
         new = (rows < 0) & (places.max(axis=0) >= 0)
@@ -69,11 +69,11 @@ def find_nodes(
     return found
 
 
-def _everyone(asker: Asker, node_type: str) -> NodeRefs:
+def _everyone(dist_graph: DistGraph, node_type: str) -> NodeRefs:
     try:
-        return all_nodes(asker, node_type)
+        return all_nodes(dist_graph, node_type)
     except InputError as refusal:
-        log.warning("%s finds only its own nodes and their neighbours: %s", asker.partition.name, refusal)
+        log.warning("%s finds only its own nodes and their neighbours: %s", dist_graph.partition.name, refusal)
         return NodeRefs(np.empty(0, np.int64), np.empty(0, np.int32))
 
 
@@ -89,11 +89,11 @@ def predict_links(data: "PairData", objective: Objective, val: dict[str, Any], e
     context, run = data.context, data.run
     view = replace(run.task.view(run, context.partition.schema), hidden=None)
     visible, peers = run.exchange.visible(view.of(context.partition)), context.peers and context.peers.viewing(view)
-    asker = Asker(visible, peers, data.network.columns, int(context.hardware.cache_mb * 2**20))
+    dist_graph = DistGraph(visible, peers, data.network.columns, int(context.hardware.cache_mb * 2**20))
     if context.query.pairs is not None:
-        return _score_pairs(data, asker, context.query.pairs, objective, val, embed, flag)
+        return _score_pairs(data, dist_graph, context.query.pairs, objective, val, embed, flag)
     if isinstance(data.network.head, LinkHead):
-        return _list_top(data, asker, context.query.top or _TOP, objective, embed, flag)
+        return _list_top(data, dist_graph, context.query.top or _TOP, objective, embed, flag)
     if context.query.top is not None:
         raise InputError("top= ranks links by whether they exist, and this model learned their labels. Give pairs=.")
     rows = np.flatnonzero(data.stored.is_primary())
@@ -102,7 +102,7 @@ def predict_links(data: "PairData", objective: Objective, val: dict[str, Any], e
     sources, targets = data.sources[rows], data.targets[rows]
     times = None if data.times is None else data.times[rows]
     pairs = Candidates(data.refs(relation.source, sources), data.refs(relation.target, targets), times, None)
-    scored = _scored(data, asker, pairs, embed, flag)
+    scored = _scored(data, dist_graph, pairs, embed, flag)
     ends = {
         "source": take(nodes[relation.source].book.ids, sources),
         "target": take(nodes[relation.target].book.ids, targets),
@@ -111,15 +111,15 @@ def predict_links(data: "PairData", objective: Objective, val: dict[str, Any], e
     return Predictions(None, [], np.arange(len(rows)), columns, scored.embeddings, scored.incomplete)
 
 
-def _scored(data: "PairData", asker: Asker, pairs: Candidates, embed: bool, flag: bool) -> PairScores:
+def _scored(data: "PairData", dist_graph: DistGraph, pairs: Candidates, embed: bool, flag: bool) -> PairScores:
     if not len(pairs):
         return PairScores(torch.empty(0, len(data.target.names)), None, None)
-    return PairScorer(data, pairs, asker).run(embed, flag)
+    return PairScorer(data, pairs, dist_graph).run(embed, flag)
 
 
 def _score_pairs(
     data: "PairData",
-    asker: Asker,
+    dist_graph: DistGraph,
     pairs: PairList,
     objective: Objective,
     val: dict[str, Any],
@@ -131,8 +131,8 @@ def _score_pairs(
     Where all clients write one file, a pair is its source's owner's, and those unknown go with the first that is not.
     """
     together, index = data.context.query.together, data.partition.index
-    sources = find_nodes(asker, together, data.relation.source, pairs.sources, pairs.source_owners, "source")
-    targets = find_nodes(asker, together, data.relation.target, pairs.targets, pairs.target_owners, "target")
+    sources = find_nodes(dist_graph, together, data.relation.source, pairs.sources, pairs.source_owners, "source")
+    targets = find_nodes(dist_graph, together, data.relation.target, pairs.targets, pairs.target_owners, "target")
     known = (sources.owners >= 0) & (targets.owners >= 0)
     if not known.any():
         raise InputError(f"No pair in {pairs.path} has two ends that are nodes of the graph. Check its columns.")
@@ -146,7 +146,7 @@ def _score_pairs(
     times = np.full(len(writers), np.inf) if pairs.times is None else pairs.times
     times, at = np.where(np.isfinite(times), np.nextafter(times, -np.inf), np.inf), rows[known]
     near, far = (NodeRefs(end.keys[at, None], end.owners[at, None]) for end in (sources, targets))
-    scored = _scored(data, asker, Candidates(near, far, times[at] if data.timing else None, None), embed, flag)
+    scored = _scored(data, dist_graph, Candidates(near, far, times[at] if data.timing else None, None), embed, flag)
 
     def spread(values: Any) -> Any:
         values = np.asarray(values, None if isinstance(values, np.ndarray) else object)
@@ -161,12 +161,16 @@ def _score_pairs(
     return Predictions(None, [], rows, columns, embeddings, marks)
 
 
-def _encode(data: "PairData", asker: Asker, node_type: str, book: Book, rows: np.ndarray, flag: bool) -> NodeOutputs:
+def _encode(
+    data: "PairData", dist_graph: DistGraph, node_type: str, book: Book, rows: np.ndarray, flag: bool
+) -> NodeOutputs:
     seeds = Seeds(book.keys[rows], book.owners[rows], np.full(len(rows), np.inf) if data.timing else None)
-    return Encoding(data, node_type, seeds, asker).run(flag=flag)
+    return Encoding(data, node_type, seeds, dist_graph).run(flag=flag)
 
 
-def _list_top(data: "PairData", asker: Asker, top: int, objective: Objective, embed: bool, flag: bool) -> Predictions:
+def _list_top(
+    data: "PairData", dist_graph: DistGraph, top: int, objective: Objective, embed: bool, flag: bool
+) -> Predictions:
     """Targets are the nodes that this client can name and reach. Links that exist are left out."""
     relation, head, partition = data.relation, data.network.head, data.partition
     near, together = partition.nodes[relation.source], data.context.query.together
@@ -175,8 +179,8 @@ def _list_top(data: "PairData", asker: Asker, top: int, objective: Objective, em
     if not len(anchors) or not known:
         return Predictions(None, [], anchors[:0], {"source": [], "target": []}, None, None)
     assert isinstance(head, LinkHead)
-    sources = _encode(data, asker, relation.source, near.book, anchors, flag)
-    targets = _encode(data, asker, relation.target, far, np.arange(known), flag)
+    sources = _encode(data, dist_graph, relation.source, near.book, anchors, flag)
+    targets = _encode(data, dist_graph, relation.target, far, np.arange(known), flag)
     left, right = head.source(sources.rows.to(data.device)), head.target(targets.rows.to(data.device))
     taken = [(data.sources, data.targets)]
     if relation.source == relation.target:

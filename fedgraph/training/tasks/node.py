@@ -91,11 +91,13 @@ class NodeData(SampledData):
         return Seeds(self.keys(examples), self._nodes.book.owners[examples], times)
 
     def draw(self, examples: np.ndarray, options: Sampling, step: object) -> MiniBatch:
-        batch = sample_from(self.asker, {self.node_type: self._seeds(examples)}, options, seed=self.seed, step=step)
+        batch = sample_from(
+            self.dist_graph, {self.node_type: self._seeds(examples)}, options, seed=self.seed, step=step
+        )
         return replace(batch, seed_type=self.node_type, seeds=examples)
 
     def prepare(self, drawn: MiniBatch) -> TrainBatch:
-        batch = fetch_columns(self.asker, drawn)
+        batch = fetch_columns(self.dist_graph, drawn)
         return TrainBatch(batch, self.network.inputs(batch, self.device), tensor(self.labels[batch.seeds], self.device))
 
     def evaluate(self) -> dict[str, EvalOutput]:
@@ -134,4 +136,6 @@ class NodeData(SampledData):
             return Encoding(self, self.node_type, self._seeds(own)).run(embed, flag)
         outputs, hidden, structure, lost = Inference(self, own, self.run.eval).run(embed)
         structure = replace(structure, nodes={self.node_type: replace(structure.nodes[self.node_type], lost=lost)})
-        return NodeOutputs(outputs, hidden, incomplete(self, self.asker, structure)[self.node_type] if flag else None)
+        return NodeOutputs(
+            outputs, hidden, incomplete(self, self.dist_graph, structure)[self.node_type] if flag else None
+        )

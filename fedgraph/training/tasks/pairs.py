@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedgraph.exchange.dist_graph import Asker
+from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.rpc.client import NodeRefs
 from fedgraph.graph.columns import Column, concatenate
 from fedgraph.graph.partition import Partition
@@ -209,7 +209,7 @@ class PairData(SampledData):
         seeds, places = self.seeds(pairs)
         if pairs.times is None and not options.disjoint:
             seeds = {node_type: one._replace(groups=None) for node_type, one in seeds.items()}
-        batch = sample_from(self.asker, seeds, options, seed=self.seed, step=step)
+        batch = sample_from(self.dist_graph, seeds, options, seed=self.seed, step=step)
         starts = np.cumsum([0, *(batch.nodes[node_type].within[0] for node_type in seeds)])
         rows = np.concatenate([*(start + batch.places[name] for start, name in zip(starts, seeds, strict=False)), [-1]])
         features = None if pairs.features is None else tensor(pairs.features, self.device)
@@ -217,7 +217,7 @@ class PairData(SampledData):
         return SampledPairs(batch, Pairs(sources, targets, features), examples)
 
     def prepare(self, drawn: SampledPairs) -> TrainBatch:
-        batch = fetch_columns(self.asker, drawn.batch)
+        batch = fetch_columns(self.dist_graph, drawn.batch)
         inputs = PairInputs(self.encoder.inputs(batch, self.device), drawn.pairs)
         return TrainBatch(batch, inputs, tensor(self.labels[drawn.examples], self.device))
 
@@ -244,10 +244,14 @@ class PairScores(NamedTuple):
 class PairScorer:
     """The network's outputs for fixed pairs, from the whole neighbourhood of their ends."""
 
-    def __init__(self, data: PairData, pairs: Candidates, asker: Asker | None = None, capped: bool = False) -> None:
+    def __init__(
+        self, data: PairData, pairs: Candidates, dist_graph: DistGraph | None = None, capped: bool = False
+    ) -> None:
         self._data, self._features = data, pairs.features
         seeds, places = data.seeds(pairs)
-        self._encodings = [Encoding(data, name, one, asker, capped) for name, one in seeds.items() if len(one.keys)]
+        self._encodings = [
+            Encoding(data, name, one, dist_graph, capped) for name, one in seeds.items() if len(one.keys)
+        ]
         starts = np.cumsum([0, *map(len, self._encodings)])
         rows = np.concatenate([*(at + one.places for at, one in zip(starts, self._encodings, strict=False)), [-1]])
         self._sources, self._targets = (rows[at] for at in places)

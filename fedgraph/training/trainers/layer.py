@@ -44,6 +44,8 @@ class _Layers:
         def structure(step: int) -> MiniBatch:
             given = Seeds(data.keys(seeds[step]), np.full(len(seeds[step]), data.partition.index))
             how = sizes, data.network.edge_columns
-            return sample_layers(data.asker, {data.node_type: given}, *how, seed=data.seed, step=(round_number, step))
+            return sample_layers(
+                data.dist_graph, {data.node_type: given}, *how, seed=data.seed, step=(round_number, step)
+            )
 
         yield from prefetched(range(steps), structure, data.prepare, self.settings.prefetch)

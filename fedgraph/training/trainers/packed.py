@@ -92,6 +92,6 @@ class _Epochs:
         data = self.data
         used = [*data.sizes[batch.members].sum(axis=0).tolist(), len(batch.members)]
         for name, count, room in zip(Budget._fields, used, data.budget, strict=True):
-            data.context.tally.add(f"packed_{name}", count)
-            data.context.tally.add(f"packed_{name[:-1]}_slots", room * len(batch))
-        data.context.tally.add("packed_batches")
+            data.context.counters.add(f"packed_{name}", count)
+            data.context.counters.add(f"packed_{name[:-1]}_slots", room * len(batch))
+        data.context.counters.add("packed_batches")

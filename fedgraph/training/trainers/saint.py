@@ -65,12 +65,12 @@ class _Subgraphs:
 
     def _subgraph(self, roots: np.ndarray, step: object, columns: tuple[str, ...] = ()) -> MiniBatch:
         data = self._data
-        where = data.asker, data.node_type, roots, self._examples
+        where = data.dist_graph, data.node_type, roots, self._examples
         return walked_subgraph(*where, self._walking, data.hops, columns, seed=data.seed, step=step)
 
     def _presample(self) -> Frequencies:
         """The same in any round, so a restarted client goes on as it would have. Kept unless a peer was skipped."""
-        settings, partition, complete = self._settings, self._data.asker.partition, True
+        settings, partition, complete = self._settings, self._data.dist_graph.partition, True
         frequencies = Frequencies(list(partition.nodes), list(partition.edges))
         roots = list(islice(settings.seeds(self._data, self._examples, -1), settings.coverage * len(self)))
         drawn = prefetched(

@@ -12,8 +12,8 @@ from fedgraph.errors import InputError, RunError
 from fedgraph.exchange.base import FeatureExchange
 from fedgraph.exchange.kvstore.store import TensorStore
 from fedgraph.exchange.privacy.gate import Gate
-from fedgraph.exchange.rpc.client import Caller, NodeRefs, Peers, Tally
-from fedgraph.exchange.rpc.server import Owner
+from fedgraph.exchange.rpc.client import Caller, Counters, NodeRefs, RpcClient
+from fedgraph.exchange.rpc.server import RpcServer
 from fedgraph.exchange.services.features import RowFetcher
 from fedgraph.graph.schema import EDGE, NODE
 from fedgraph.transport import limits
@@ -37,10 +37,10 @@ class Clients(list):
         self.desks, self.peers = {}, []
         settings = FeatureExchange(name="features", timeout=10, on_failure="fail")
         for partition in partitions:
-            owner = Owner(partition, Gate(partition.name, ["features"]))
+            owner = RpcServer(partition, Gate(partition.name, ["features"]))
             self.desks[partition.name] = Desk(partition.name, owner.answer)
             channel = LocalChannel(partition.name, self.desks)
-            self.peers.append(Peers(channel, owner.gate, settings, Tally(), threading.Event(), half=half))
+            self.peers.append(RpcClient(channel, owner.gate, settings, Counters(), threading.Event(), half=half))
             self.append(TensorStore(owner, self.peers[-1]))
 
     def create(self, name, *arguments, how=("assign", "add"), **options):
@@ -228,4 +228,4 @@ def test_features_travel_in_half_precision_if_they_fit(scale, halved):
     rows, _ = RowFetcher(Caller(partitions[0], peers), ["x"], 0).rows({NODE: refs()})
     expected = np.where(OWNERS[:, None] == 0, features, features.astype(np.float16)) if halved else features
     assert rows[NODE]["x"].dtype == np.float32 and np.array_equal(dense(rows[NODE]["x"]), expected)
-    assert (peers.tally.take()["exchange_bytes"] < 20 * 64 * 3) == halved
+    assert (peers.counters.take()["exchange_bytes"] < 20 * 64 * 3) == halved

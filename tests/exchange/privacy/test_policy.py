@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 import fedgraph
 from fedgraph.config import compose
 from fedgraph.errors import InputError
-from fedgraph.exchange.rpc.server import Owner
+from fedgraph.exchange.rpc.server import RpcServer
 from fedgraph.federation import messages
 from fedgraph.federation.client.policy import Consent, PolicyEnforcer
 from fedgraph.federation.config import ClientRunConfig, RunConfig
@@ -40,7 +40,7 @@ class Site:
         self.enforcer = PolicyEnforcer(
             partition, pick(Consent, settings_of("client", *overrides)), folder, durable=True
         )
-        self.owner = Owner(self.enforcer.partition, self.enforcer.gate)
+        self.owner = RpcServer(self.enforcer.partition, self.enforcer.gate)
 
     def told(self, *overrides, run="first"):
         plan = pick(RunConfig, settings_of("server", *overrides)).plan()

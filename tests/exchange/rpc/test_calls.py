@@ -5,7 +5,7 @@ import pytest
 
 from fedgraph.errors import InputError, RunError
 from fedgraph.exchange.privacy.gate import Gate
-from fedgraph.exchange.rpc.server import Owner
+from fedgraph.exchange.rpc.server import RpcServer
 from fedgraph.exchange.services.features import RowCache
 from fedgraph.graph.schema import EDGE, NODE
 from fedgraph.sampling.neighbor import fetch_columns, sample
@@ -21,8 +21,10 @@ def partitions():
 
 
 def whole_batch(network):
-    asker = network.askers[0]
-    return fetch_columns(asker, sample(asker, NODE, np.arange(asker.partition.nodes[NODE].own), [-1, -1]))
+    dist_graph = network.askers[0]
+    return fetch_columns(
+        dist_graph, sample(dist_graph, NODE, np.arange(dist_graph.partition.nodes[NODE].own), [-1, -1])
+    )
 
 
 @pytest.fixture
@@ -69,7 +71,7 @@ def test_a_peer_that_comes_back_in_time_is_retried(partitions):
 def test_an_owner_without_consent_serves_nothing_even_under_skip(partitions):
     gate = Gate("client-1", ["none"])
     with Network(partitions, on_failure="skip") as network:
-        network.desks["client-1"] = Desk("client-1", Owner(partitions[1], gate).answer)
+        network.desks["client-1"] = Desk("client-1", RpcServer(partitions[1], gate).answer)
         with pytest.raises(InputError, match=r"client-1 does not allow exchange=features.*allow=features"):
             whole_batch(network)
     assert not gate.sent()

@@ -9,7 +9,7 @@ from scipy import sparse, stats
 import fedgraph
 from fedgraph.exchange.privacy.gate import Gate
 from fedgraph.exchange.privacy.noise import gaussian_epsilon, keyed_normal
-from fedgraph.exchange.rpc.server import Owner
+from fedgraph.exchange.rpc.server import RpcServer
 from fedgraph.exchange.services.aggregates import AggregateExchange
 from fedgraph.graph.columns import SparseRows
 from fedgraph.graph.schema import NODE
@@ -76,7 +76,7 @@ def owner_of(x):
     rows = sparse.csr_array(np.array(x, np.float32)[mine.nodes[NODE].rows])
     column = SparseRows(rows.indptr.astype(np.int64), rows.indices.astype(np.int32), rows.data, rows.shape[1])
     mine = replace(mine, nodes={NODE: replace(mine.nodes[NODE], columns={"x": column})})
-    owner = Owner(mine, Gate(mine.name, ["aggregates"]))
+    owner = RpcServer(mine, Gate(mine.name, ["aggregates"]))
     owner.gate.model = "sage"
 
     def ask(normalised=False):
@@ -102,7 +102,7 @@ def test_one_way_edges_are_warned_of(tmp_path, caplog):
 
 
 def test_a_skipped_peer_is_counted_in_every_round_and_flagged(tmp_path, monkeypatch):
-    answer = Owner.answer
+    answer = RpcServer.answer
 
     def refusing(owner, peer, payload):
         if owner.gate.name == "client-2":
@@ -114,7 +114,7 @@ def test_a_skipped_peer_is_counted_in_every_round_and_flagged(tmp_path, monkeypa
         data, *ONE_LAYER, "exchange.min_group=1", "exchange.on_failure=skip", out=tmp_path / "a", quiet=True
     )
     fedgraph.predict(data, run=tmp_path / "a", out=tmp_path / "whole.csv", quiet=True)
-    monkeypatch.setattr(Owner, "answer", refusing)
+    monkeypatch.setattr(RpcServer, "answer", refusing)
     monkeypatch.setattr(AggregateExchange, "skips", True)  # only a deployed prediction takes that setting
     fedgraph.predict(data, run=tmp_path / "a", out=tmp_path / "short.csv", quiet=True)
     whole, short = (pl.read_csv(tmp_path / f"{name}.csv") for name in ("whole", "short"))
