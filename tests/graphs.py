@@ -18,7 +18,7 @@ from fedgraph.graph.splitting import Assignment, split
 from fedgraph.settings import pick
 from fedgraph.training.hardware import Hardware
 from fedgraph.training.interfaces import ClientContext, TrainConfig
-from fedgraph.transport.channel import Desk, LocalChannel
+from fedgraph.transport.channel import Dispatcher, LocalChannel
 
 
 def graph_of(count, sources, targets, sparse=False):
@@ -109,11 +109,13 @@ class Network:
 
     def __init__(self, partitions, columns=("x", "degree"), cache=1 << 20, timeout=30, on_failure="fail"):
         settings = FeatureExchange(name="features", timeout=timeout, on_failure=on_failure)
-        self.desks, self.gates, self.tallies, self.peers, self.askers = {}, [], [], [], []
+        self.dispatchers, self.gates, self.tallies, self.peers, self.askers = {}, [], [], [], []
         for partition in partitions:
             gate, counters = Gate(partition.name, ["features"]), Counters()
-            self.desks[partition.name] = Desk(partition.name, RpcServer(partition, gate).answer)
-            peers = RpcClient(LocalChannel(partition.name, self.desks), gate, settings, counters, threading.Event())
+            self.dispatchers[partition.name] = Dispatcher(partition.name, RpcServer(partition, gate).answer)
+            peers = RpcClient(
+                LocalChannel(partition.name, self.dispatchers), gate, settings, counters, threading.Event()
+            )
             self.gates.append(gate)
             self.tallies.append(counters)
             self.peers.append(peers)
@@ -123,8 +125,8 @@ class Network:
         return self
 
     def __exit__(self, *_):
-        for desk in self.desks.values():
-            desk.close()
+        for dispatcher in self.dispatchers.values():
+            dispatcher.close()
 
 
 def bench_for(partition, *overrides):

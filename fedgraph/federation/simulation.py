@@ -30,7 +30,7 @@ from fedgraph.federation.server.delivery import predict_only
 from fedgraph.files import folder_name
 from fedgraph.graph.partition import Partition
 from fedgraph.training.hardware import Hardware, cores
-from fedgraph.transport.channel import SERVER, Desk, LocalChannel, LocalDesk
+from fedgraph.transport.channel import SERVER, Dispatcher, LocalChannel, LocalDispatcher
 
 # Work shorter than this is mostly Python, and a second thread would only fight the first for the GIL.
 _BRIEF_SECONDS = 0.05
@@ -115,16 +115,16 @@ def _client_manager(
         Client(part, own, hardware, state / folder_name(part.name), False, results)
         for part, own in zip(partitions, terms.for_clients([part.name for part in partitions], plan), strict=True)
     ]
-    desks: dict[str, Desk] = {}
+    dispatchers: dict[str, Dispatcher] = {}
     turns = threading.Semaphore(len(clients)) if plan.exchange.in_step else Turns(max(2, cores()))
     earlier = start.states if isinstance(start, ModelFile) else None
     for client in clients:
         if earlier is not None:
             client.earlier = EarlierStates(earlier / folder_name(client.name), tuple(sorted(earlier.glob("*"))))
         client.enforcer.consent(plan)  # a peer may call before the client has had its turn
-        desks[client.name] = client.desk = LocalDesk(client.name, client.handle, turns)
-        client.channel = LocalChannel(client.name, desks)
-    grid = ChannelGrid(LocalChannel(SERVER, desks), list(desks))
+        dispatchers[client.name] = client.dispatcher = LocalDispatcher(client.name, client.handle, turns)
+        client.channel = LocalChannel(client.name, dispatchers)
+    grid = ChannelGrid(LocalChannel(SERVER, dispatchers), list(dispatchers))
     try:
         yield ClientManager(grid, grid.node_ids, rules, grid.wait), clients
     finally:

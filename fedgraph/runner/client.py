@@ -56,7 +56,7 @@ def run_client(job: Job) -> None:
     if choice.runtime == "superlink":
         from fedgraph.federation.superlink.node import NodeDispatcher  # takes a second to import
 
-        client.desk = NodeDispatcher(client, choice.supernode, joining)
+        client.dispatcher = NodeDispatcher(client, choice.supernode, joining)
     connect(client, joining)
 
 

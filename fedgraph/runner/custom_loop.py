@@ -33,7 +33,7 @@ from fedgraph.runner.partition import Splitting
 from fedgraph.sampling.loader import Sampler
 from fedgraph.settings import Natural, Seconds, parse, pick
 from fedgraph.training.hardware import Hardware
-from fedgraph.transport.channel import SERVER, CallError, Channel, Desk, Fault, LocalChannel, LocalDesk
+from fedgraph.transport.channel import SERVER, CallError, Channel, Dispatcher, Fault, LocalChannel, LocalDispatcher
 from fedgraph.transport.frames import End
 from fedgraph.transport.wire import WireError
 from fedgraph.workers import Workers
@@ -65,13 +65,13 @@ def local_samplers(
     partitions: Sequence[Partition], exchange: CallingExchange, cache_mb: float, seed: int
 ) -> list[Sampler]:
     """A call is answered on the caller's thread, so nothing needs closing."""
-    desks: dict[str, Desk] = {}
+    dispatchers: dict[str, Dispatcher] = {}
     samplers = []
     for partition in partitions:
         _require_whole(partition)
         owner = RpcServer(partition, Gate(partition.name, [FEATURES]))
-        desks[partition.name] = LocalDesk(partition.name, owner.answer, threading.Semaphore())
-        samplers.append(_sampler(owner, LocalChannel(partition.name, desks), exchange, cache_mb, seed))
+        dispatchers[partition.name] = LocalDispatcher(partition.name, owner.answer, threading.Semaphore())
+        samplers.append(_sampler(owner, LocalChannel(partition.name, dispatchers), exchange, cache_mb, seed))
     return samplers
 
 
@@ -101,7 +101,7 @@ def joined_sampler(
             raise CallError(Fault.FAILED, "its loop raised an error")
         return b""
 
-    client.desk, worker = Desk(client.name, handle), Workers(1, f"{client.name} connection")
+    client.dispatcher, worker = Dispatcher(client.name, handle), Workers(1, f"{client.name} connection")
     connection, well = worker.submit(connect, client, joining), False
     try:
         wait([begun, connection], 2 * joining.wait, return_when="FIRST_COMPLETED")

@@ -56,7 +56,7 @@ def oversized(size: int, what: str) -> CallError:
     return CallError(Fault.REFUSED, f"{what} has {size} bytes, and the limit is {limits.MESSAGE_BYTES}")
 
 
-class Desk:
+class Dispatcher:
     """Where a client's incoming calls land.
 
     The server's are handled one at a time, in order. Peers' are handled on other threads, so that a client
@@ -123,7 +123,7 @@ def giving_way() -> Iterator[None]:
         _held.turns = turns
 
 
-class LocalDesk(Desk):
+class LocalDispatcher(Dispatcher):
     """A desk among hundreds in one process, whose threads would otherwise spend their time fighting for the GIL.
 
     Clients take `turns` at the server's messages, and a peer's call is answered on the caller's thread. That
@@ -158,12 +158,12 @@ class LocalChannel:
     """The channel of `sender`. All parties share one dictionary of desks."""
 
     sender: str
-    desks: dict[str, Desk]
+    dispatchers: dict[str, Dispatcher]
 
     def call(self, to: str, payload: bytes) -> Future[bytes]:
-        if to not in self.desks:
+        if to not in self.dispatchers:
             return failed(Fault.UNREACHABLE, "it is not part of this simulation")
-        return self.desks[to].submit(self.sender, payload)
+        return self.dispatchers[to].submit(self.sender, payload)
 
     def connected(self) -> set[str]:
-        return set(self.desks)
+        return set(self.dispatchers)

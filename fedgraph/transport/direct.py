@@ -27,7 +27,7 @@ _ANSWER_SECONDS = 3600  # a backstop; the caller's own deadline cancels the call
 _RELAY_SECONDS = 300  # before a direct route that failed is tried again
 
 
-def listen(address: str, credentials: Credentials | None, uplink: Uplink, desk: Receiver) -> Listener:
+def listen(address: str, credentials: Credentials | None, uplink: Uplink, dispatcher: Receiver) -> Listener:
     """Answer the peers that the server has admitted, so that a revocation closes this door too."""
 
     def answer(chunks: Iterator[bytes], context: Any) -> Iterator[bytes]:
@@ -43,7 +43,7 @@ def listen(address: str, credentials: Credentials | None, uplink: Uplink, desk: 
         if member is None or member.certificate != (shown and fingerprint(shown)):
             yield from frame.answer(CallError(Fault.UNREACHABLE, "it does not know the caller as a member")).chunks()
             return
-        outcome = desk.submit(frame.party, frame.payload)
+        outcome = dispatcher.submit(frame.party, frame.payload)
         outcome.exception(_ANSWER_SECONDS)
         yield from frame.answer(outcome).chunks()
 

@@ -12,7 +12,7 @@ from fedgraph.errors import InputError
 from fedgraph.settings import Settings, parse
 from fedgraph.transport import limits
 from fedgraph.transport.channel import SERVER, CallError, Fault
-from fedgraph.transport.signed_keys import Card
+from fedgraph.transport.signed_keys import SignedKey
 from fedgraph.transport.wire import WireError, load_json
 
 _HEADER = struct.Struct("<BQQH")  # kind, call, size of the payload, length of the name
@@ -101,7 +101,7 @@ class Hello(Settings):
     address: str | None
     trial: bool
     introduction: dict[str, Any]
-    card: Card | None = None
+    card: SignedKey | None = None
 
 
 class Member(Settings):
@@ -116,7 +116,7 @@ class Directory(Settings):
     """Who is connected. The first one that a client gets is its welcome. `cards` are those that it has not had."""
 
     members: dict[str, Member]
-    cards: dict[str, Card]
+    cards: dict[str, SignedKey]
 
 
 class End(Settings):

@@ -26,7 +26,7 @@ from fedgraph.transport.channel import SERVER, CallError, Channel, Fault, failed
 from fedgraph.transport.credentials import Credentials
 from fedgraph.transport.frames import Frame, Kind
 from fedgraph.transport.link import Receiver
-from fedgraph.transport.signed_keys import Card, Examiner, make_card
+from fedgraph.transport.signed_keys import KeyVerifier, SignedKey, sign_key
 from fedgraph.transport.wire import WireError
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ def _nonce(kind: Kind, number: bytes) -> bytes:
     return kind.to_bytes(4, "little") + number
 
 
-class Session:
+class PeerCipher:
     """What two processes share. It must last as long as they do: a second one would use its nonces again."""
 
     def __init__(self, secret: bytes, own: tuple[str, str], other: tuple[str, str]) -> None:
@@ -91,9 +91,9 @@ class Keyring:
 
     def __init__(self, name: str, credentials: Credentials | None, server_host: str) -> None:
         self.name, self._key = name, X25519PrivateKey.generate()
-        self.card = make_card(name, self._key.public_key().public_bytes_raw(), credentials)
-        self._examiner = Examiner(credentials, server_host) if credentials else None
-        self._sessions: dict[tuple[str, str], Session] = {}
+        self.card = sign_key(name, self._key.public_key().public_bytes_raw(), credentials)
+        self._examiner = KeyVerifier(credentials, server_host) if credentials else None
+        self._sessions: dict[tuple[str, str], PeerCipher] = {}
         self._lock = threading.Lock()
 
     def check_own(self) -> None:
@@ -104,7 +104,7 @@ class Keyring:
         except WireError as error:
             raise InputError(f"Peers would not accept {self.name}: {error}. See docs/deployment.md.") from None
 
-    def session(self, peer: str, card: Card | None) -> Session:
+    def session(self, peer: str, card: SignedKey | None) -> PeerCipher:
         if card is None or peer == self.name:
             raise WireError("it is not connected to the server")
         with self._lock:
@@ -115,11 +115,11 @@ class Keyring:
                     secret = self._key.exchange(X25519PublicKey.from_public_bytes(bytes.fromhex(card.key)))
                 except ValueError:
                     raise WireError("its key is not a usable one") from None
-                self._sessions[other] = Session(secret, (self.name, self.card.key), other)
+                self._sessions[other] = PeerCipher(secret, (self.name, self.card.key), other)
             return self._sessions[other]
 
 
-Cards = Callable[[str], Card | None]
+Cards = Callable[[str], SignedKey | None]
 
 
 def _then(inner: Future[bytes], step: Callable[[Future[bytes]], bytes]) -> Future[bytes]:
@@ -166,7 +166,7 @@ class SealedChannel:
 
 
 @dataclass(frozen=True)
-class SealedDesk:
+class SealedDispatcher:
     """The server's own calls pass as they are: TLS ends there."""
 
     inner: Receiver

@@ -22,7 +22,7 @@ _CONTEXT = b"fedgraph peer key 1\0"
 _REVIEW_SECONDS = 1
 
 
-class Card(Settings):
+class SignedKey(Settings):
     """`key` is an X25519 public key and `signature` covers it and the name, both in hex. `chain` is PEM.
 
     Under insecure=true the last two are empty.
@@ -41,28 +41,28 @@ def _scheme(key: Any) -> tuple[Any, ...]:
     raise InputError("A client's certificate needs an RSA or elliptic-curve (P-256, P-384) key.")
 
 
-def make_card(name: str, public: bytes, credentials: Credentials | None) -> Card:
+def sign_key(name: str, public: bytes, credentials: Credentials | None) -> SignedKey:
     if credentials is None:
-        return Card(key=public.hex(), chain="", signature="")
+        return SignedKey(key=public.hex(), chain="", signature="")
     key: Any = serialization.load_pem_private_key(credentials.key, None)
     signature = key.sign(_CONTEXT + public + name.encode(), *_scheme(key))
     # Only the certificates: a file from other tools may hold the private key too.
     chain = [one.public_bytes(serialization.Encoding.PEM) for one in x509.load_pem_x509_certificates(credentials.chain)]
-    return Card(key=public.hex(), chain=b"".join(chain).decode(), signature=signature.hex())
+    return SignedKey(key=public.hex(), chain=b"".join(chain).decode(), signature=signature.hex())
 
 
-class Examiner:
+class KeyVerifier:
     """Checks cards against this client's own `ca.pem` and `crl.pem`, so the server need not be believed."""
 
     def __init__(self, credentials: Credentials, server_host: str) -> None:
         self._credentials, self._reserved = credentials, {SERVER_NAME, server_host}
         self._store = verification.Store(x509.load_pem_x509_certificates(credentials.authority))
-        self._genuine: dict[tuple[str, Card], list[x509.Certificate]] = {}
-        self._in_force: set[tuple[str, Card]] = set()
+        self._genuine: dict[tuple[str, SignedKey], list[x509.Certificate]] = {}
+        self._in_force: set[tuple[str, SignedKey]] = set()
         self._revoked, self._reviewed = credentials.revoked(), time.monotonic()
         self._problem: str | None = None
 
-    def check(self, name: str, card: Card) -> None:
+    def check(self, name: str, card: SignedKey) -> None:
         """Raises `WireError` with the reason why this is not the key of the client `name`."""
         if time.monotonic() > self._reviewed + _REVIEW_SECONDS:
             self._review()
@@ -85,7 +85,7 @@ class Examiner:
                 log.warning("%s The previous list stays in force.", error)
             self._problem = str(error)
 
-    def _verify(self, name: str, card: Card) -> list[x509.Certificate]:
+    def _verify(self, name: str, card: SignedKey) -> list[x509.Certificate]:
         # TLS has checked what the certificates are for. An issuer must still be a CA, which the verifier checks.
         anything = verification.ExtensionPolicy.permit_all()
         issuer = anything.require_present(x509.BasicConstraints, verification.Criticality.AGNOSTIC, None)

@@ -17,7 +17,7 @@ from fedgraph.transport.diagnosis import diagnose
 from fedgraph.transport.frames import Directory, End, Frame, Hello, Kind, Member, notify, read_frames
 from fedgraph.transport.link import Calls, Outbox, Receiver
 from fedgraph.transport.relay import CONNECT
-from fedgraph.transport.signed_keys import Card
+from fedgraph.transport.signed_keys import SignedKey
 from fedgraph.transport.sockets import Proxy, dial
 from fedgraph.transport.wire import WireError
 
@@ -37,9 +37,9 @@ class Route:
 class Uplink:
     """As a `Channel`, it reaches peers through the server's relay."""
 
-    def __init__(self, route: Route, name: str, introduction: dict[str, Any], card: Card | None = None) -> None:
+    def __init__(self, route: Route, name: str, introduction: dict[str, Any], card: SignedKey | None = None) -> None:
         self._route, self._name, self._introduction, self._card = route, name, introduction, card
-        self._cards: dict[str, Card] = {}
+        self._cards: dict[str, SignedKey] = {}
         self._instance = secrets.token_hex(16)
         self._calls = Calls()
         self._outbox: Outbox | None = None
@@ -50,21 +50,21 @@ class Uplink:
     def connected(self) -> bool:
         return self._outbox is not None
 
-    def card_of(self, peer: str) -> Card | None:
+    def card_of(self, peer: str) -> SignedKey | None:
         """As the server gave it, unchecked."""
         return self._cards.get(peer) if peer in self.members else None
 
     def call(self, to: str, payload: bytes) -> Future[bytes]:
         return self._calls.start(self._outbox, to, to, payload)
 
-    def serve(self, desk: Receiver, advertise: str | None, wait: float) -> End:
+    def serve(self, dispatcher: Receiver, advertise: str | None, wait: float) -> End:
         """Answer calls until the server ends the run, or has been out of reach for `wait` seconds."""
         pause, reported = _FIRST_PAUSE, None
         self._last_contact = time.monotonic()
         while True:
             began = time.monotonic()
             patience = min(_WELCOME_SECONDS, max(1.0, self._last_contact + wait - began))
-            if (ending := self._session(self._hello(advertise, trial=False), desk, patience)) is not None:
+            if (ending := self._session(self._hello(advertise, trial=False), dispatcher, patience)) is not None:
                 return ending
             if self._last_contact > began:
                 log.warning("%s lost its connection to the server, and will try again for %g s.", self._name, wait)
@@ -95,7 +95,7 @@ class Uplink:
             card=self._card,
         )
 
-    def _session(self, hello: Hello, desk: Receiver | None, patience: float) -> End | None:
+    def _session(self, hello: Hello, dispatcher: Receiver | None, patience: float) -> End | None:
         outbox = Outbox()
         outbox.put(notify(Kind.HELLO, hello))
         with dial(self._route.address, self._route.credentials, self._route.proxy) as channel:
@@ -108,7 +108,7 @@ class Uplink:
                     timer.cancel()
                     if frame.kind == Kind.END:
                         return frame.notice(End)
-                    self._receive(frame, outbox, desk)
+                    self._receive(frame, outbox, dispatcher)
             except WireError as error:
                 log.warning("%s refused a frame from the server: %s", self._name, error)
             except grpc.RpcError as error:
@@ -122,7 +122,7 @@ class Uplink:
                 self._calls.abandon(lambda _: True, "the connection to the server was lost")
         return None
 
-    def _receive(self, frame: Frame, outbox: Outbox, desk: Receiver | None) -> None:
+    def _receive(self, frame: Frame, outbox: Outbox, dispatcher: Receiver | None) -> None:
         if frame.kind == Kind.DIRECTORY:
             directory = frame.notice(Directory)
             self._cards |= directory.cards
@@ -134,8 +134,8 @@ class Uplink:
             if not self.connected:
                 log.info("%s joined the server at %s.", self._name, self._route.address)
             self._outbox = outbox
-        elif frame.kind == Kind.CALL and desk is not None:
-            desk.submit(frame.party, frame.payload).add_done_callback(lambda done: outbox.put(frame.answer(done)))
+        elif frame.kind == Kind.CALL and dispatcher is not None:
+            dispatcher.submit(frame.party, frame.payload).add_done_callback(lambda done: outbox.put(frame.answer(done)))
         elif frame.kind in (Kind.REPLY, Kind.FAULT):
             self._calls.settle(frame.party, frame)
         else:

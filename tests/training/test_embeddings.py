@@ -18,7 +18,7 @@ from fedgraph.models.ops.spmm import count_flops
 from fedgraph.training.embeddings import Embeddings
 from fedgraph.training.hardware import Hardware
 from fedgraph.training.interfaces import ClientContext
-from fedgraph.transport.channel import LocalChannel, LocalDesk
+from fedgraph.transport.channel import LocalChannel, LocalDispatcher
 from tests.graphs import partitions_of, random_graph
 
 COUNT, WIDTH, LR = 24, 3, 0.05
@@ -27,7 +27,7 @@ GRAPH = random_graph(np.random.default_rng(0), COUNT, 60)
 
 class Clients:
     def __init__(self, folder, owners):
-        self.folder, self.owners, self.desks = folder, np.asarray(owners), {}
+        self.folder, self.owners, self.dispatchers = folder, np.asarray(owners), {}
         self.partitions = partitions_of(GRAPH, self.owners)
         self.sites = [self.start(partition) for partition in self.partitions]
 
@@ -36,9 +36,9 @@ class Clients:
         name, counters, stopping = partition.name, Counters(), threading.Event()
         owner = RpcServer(partition, Gate(name, ["features"]))
         EmbeddingTables.attach(owner.attached, self.folder / name, False, counters)
-        self.desks[name] = LocalDesk(name, owner.answer, threading.Semaphore())
+        self.dispatchers[name] = LocalDispatcher(name, owner.answer, threading.Semaphore())
         settings = FeatureExchange(name="features", timeout=0.2, on_failure="fail")
-        peers = RpcClient(LocalChannel(name, self.desks), owner.gate, settings, counters, stopping)
+        peers = RpcClient(LocalChannel(name, self.dispatchers), owner.gate, settings, counters, stopping)
         hardware = Hardware(device="cpu", threads=1, cache_mb=1)
         return ClientContext(partition, owner, peers, counters, hardware, self.folder / name / "run-a", False, stopping)
 

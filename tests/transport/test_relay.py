@@ -19,13 +19,13 @@ import pytest
 from fedgraph.errors import InputError, RunError
 from fedgraph.transport import direct, limits
 from fedgraph.transport.authority import Authority
-from fedgraph.transport.channel import SERVER, CallError, Desk, Fault
+from fedgraph.transport.channel import SERVER, CallError, Dispatcher, Fault
 from fedgraph.transport.credentials import Credentials
 from fedgraph.transport.diagnosis import diagnose
 from fedgraph.transport.frames import End, Frame, Kind, read_frames
 from fedgraph.transport.health import is_healthy
 from fedgraph.transport.relay import CONNECT, Relay
-from fedgraph.transport.sealing import Keyring, SealedChannel, SealedDesk
+from fedgraph.transport.sealing import Keyring, SealedChannel, SealedDispatcher
 from fedgraph.transport.sockets import Proxy, dial
 from fedgraph.transport.uplink import Route, Uplink
 from fedgraph.workers import Workers
@@ -35,7 +35,7 @@ from tests.processes import eventually, free_port
 @dataclass
 class Member:
     uplink: Uplink
-    desk: Desk
+    dispatcher: Dispatcher
     ended: Future
 
 
@@ -57,13 +57,13 @@ class Federation:
     def join(self, name, credentials=None, proxy=None, listen=False, advertise=None, wait=20):
         """A client that answers with its name, its caller's and the payload."""
         credentials = credentials or self.credentials(name)
-        desk = Desk(name, lambda sender, payload: f"{name}<{sender}:".encode() + payload)
+        dispatcher = Dispatcher(name, lambda sender, payload: f"{name}<{sender}:".encode() + payload)
         uplink = Uplink(Route(self.address, credentials, proxy), name, {})
         if listen:
-            listener = direct.listen("127.0.0.1:0", credentials, uplink, desk)
+            listener = direct.listen("127.0.0.1:0", credentials, uplink, dispatcher)
             self.stack.callback(listener.stop)
             advertise = f"127.0.0.1:{listener.port}"
-        member = Member(uplink, desk, Workers(1, name).submit(uplink.serve, desk, advertise, wait))
+        member = Member(uplink, dispatcher, Workers(1, name).submit(uplink.serve, dispatcher, advertise, wait))
         eventually(lambda: uplink.connected or member.ended.done(), 60)
         return member
 
@@ -251,8 +251,8 @@ def test_sealed_calls_outlast_a_reconnection_and_a_restart(federation):
         credentials = federation.credentials(name)
         keyring = Keyring(name, credentials, "127.0.0.1")
         uplink = Uplink(Route(federation.address, credentials, None), name, {}, keyring.card)
-        desk = SealedDesk(Desk(name, lambda _, payload: payload[::-1]), keyring, uplink.card_of)
-        Workers(1, name).submit(uplink.serve, desk, None, 20)
+        dispatcher = SealedDispatcher(Dispatcher(name, lambda _, payload: payload[::-1]), keyring, uplink.card_of)
+        Workers(1, name).submit(uplink.serve, dispatcher, None, 20)
         return SealedChannel(uplink, keyring, uplink.card_of)
 
     def answers(channel, to):

@@ -15,9 +15,9 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from fedgraph.transport import authority as issuing
 from fedgraph.transport import sealing
 from fedgraph.transport.authority import Authority
-from fedgraph.transport.channel import CallError, Desk, Fault, failed
+from fedgraph.transport.channel import CallError, Dispatcher, Fault, failed
 from fedgraph.transport.credentials import Credentials
-from fedgraph.transport.sealing import Keyring, SealedChannel, SealedDesk
+from fedgraph.transport.sealing import Keyring, SealedChannel, SealedDispatcher
 
 PEM = serialization.Encoding.PEM
 
@@ -28,7 +28,7 @@ class Parties:
     def __init__(self, folder):
         self.folder, self.authority = folder, Authority.open(folder, None, create=True)
         self.authority.issue("server", 1, ["127.0.0.1"])
-        self.cards, self.desks, self.keyrings, self.carried, self.heard = {}, {}, {}, [], []
+        self.cards, self.dispatchers, self.keyrings, self.carried, self.heard = {}, {}, {}, [], []
         for name in "abc":
             self.authority.issue(name, 30)
             self.start(name)
@@ -38,7 +38,7 @@ class Parties:
             name, Credentials.load(self.folder, name) if certified else None, "host"
         )
         self.cards[name] = keyring.card
-        self.desks[name] = SealedDesk(Desk(name, self.answer), keyring, self.cards.get)
+        self.dispatchers[name] = SealedDispatcher(Dispatcher(name, self.answer), keyring, self.cards.get)
 
     def answer(self, sender, payload):
         self.heard.append(payload)
@@ -49,7 +49,7 @@ class Parties:
     def call(self, sender, to, payload, carry=None):
         class Relay:
             def call(_, to, sealed):
-                reply = self.desks[to].submit(sender, sealed).result(30)
+                reply = self.dispatchers[to].submit(sender, sealed).result(30)
                 self.carried += [sealed, reply]
                 return done(reply)
 
@@ -59,7 +59,7 @@ class Parties:
         return SealedChannel(relay, self.keyrings[sender], self.cards.get).call(to, payload).result(30)
 
     def refusal(self, sender, to, sealed):
-        return str(self.desks[to].submit(sender, sealed).exception(30))
+        return str(self.dispatchers[to].submit(sender, sealed).exception(30))
 
 
 def done(payload):
@@ -111,7 +111,7 @@ def test_calls_may_overtake_each_other_and_old_ones_stay_refused(parties, monkey
     calls = [session.seal_call(b"x")[1] for _ in range(40)]
     for at in range(0, 40, 4):
         for sealed in reversed(calls[at : at + 4]):
-            parties.desks["b"].submit("a", sealed).result(30)
+            parties.dispatchers["b"].submit("a", sealed).result(30)
     assert all("replay" in parties.refusal("a", "b", sealed) for sealed in calls) and len(parties.heard) == 40
 
 
@@ -130,7 +130,7 @@ def test_giving_up_cancels_the_call_and_a_reply_is_freed_at_once(parties):
         "b", b""
     ).cancel()
     assert pending.cancelled()
-    relay = SimpleNamespace(call=lambda to, sealed: done(parties.desks[to].submit("a", sealed).result(30)))
+    relay = SimpleNamespace(call=lambda to, sealed: done(parties.dispatchers[to].submit("a", sealed).result(30)))
     reply = weakref.ref(SealedChannel(relay, parties.keyrings["a"], parties.cards.get).call("b", b""))
     assert reply() is None
 

@@ -35,7 +35,7 @@ from fedgraph.training.inference import check_embeddings
 from fedgraph.training.interfaces import ClientContext, ModelOrigin
 from fedgraph.training.loop import make_hook
 from fedgraph.training.prediction import LinkQuery, Predictions
-from fedgraph.transport.channel import SERVER, CallError, Channel, Desk
+from fedgraph.transport.channel import SERVER, CallError, Channel, Dispatcher
 from fedgraph.transport.wire import WireError
 
 log = logging.getLogger(__name__)
@@ -78,7 +78,7 @@ class Client:
         partition = self.enforcer.partition
         self.name, self.partition = partition.name, partition
         self.gate, self.counters = self.enforcer.gate, Counters()
-        self.desk = Desk(self.name, self.handle)
+        self.dispatcher = Dispatcher(self.name, self.handle)
         self.channel: Channel | None = None
         self.round = 0
         self.undelivered: str | None = None  # why the latest predictions could not be made
@@ -103,7 +103,7 @@ class Client:
 
     def close(self, patience: float = 0) -> None:
         self._stopping.set()
-        self.desk.close(patience)
+        self.dispatcher.close(patience)
 
     def handle(self, sender: str, payload: bytes) -> bytes:
         if sender != SERVER:

@@ -14,7 +14,7 @@ from fedgraph.transport.channel import Channel
 from fedgraph.transport.credentials import credentials_for
 from fedgraph.transport.diagnosis import diagnose
 from fedgraph.transport.health import health_port
-from fedgraph.transport.sealing import Keyring, SealedChannel, SealedDesk
+from fedgraph.transport.sealing import Keyring, SealedChannel, SealedDispatcher
 from fedgraph.transport.sockets import Proxy, split_address
 from fedgraph.transport.uplink import Route, Uplink
 
@@ -58,18 +58,18 @@ def connect(client: Client, joining: ConnectionConfig) -> None:
     if joining.direct:
         channel = direct.DirectChannel(client.name, uplink, route.credentials, joining.proxy, client.counters.add)
     client.channel = SealedChannel(channel, keyring, uplink.card_of)
-    desk = SealedDesk(client.desk, keyring, uplink.card_of)
+    dispatcher = SealedDispatcher(client.dispatcher, keyring, uplink.card_of)
     with ExitStack() as stack:
         stack.callback(client.enforcer.ledger.save)
         stack.callback(client.close)
         advertised = joining.advertise
         if joining.listen:
-            listener = direct.listen(joining.listen, route.credentials, uplink, desk)
+            listener = direct.listen(joining.listen, route.credentials, uplink, dispatcher)
             stack.callback(listener.stop)
             advertised = advertised or f"{joining.listen.rpartition(':')[0]}:{listener.port}"
         if joining.health:
             stack.callback(health_port(joining.health, lambda: uplink.connected).stop)
-        ending = uplink.serve(desk, advertised, joining.wait)
+        ending = uplink.serve(dispatcher, advertised, joining.wait)
     if ending.status:
         raise error_for(ending.status, ending.message)
     if client.undelivered:

@@ -21,7 +21,7 @@ from fedgraph.federation.superlink import programs, protocol
 from fedgraph.federation.superlink.protocol import Duty, Offer
 from fedgraph.federation.superlink.settings import NodeSettings, read_authority, read_secret
 from fedgraph.files import write_file
-from fedgraph.transport.channel import SERVER, CallError, Desk
+from fedgraph.transport.channel import SERVER, CallError, Dispatcher
 from fedgraph.transport.sockets import Proxy
 from fedgraph.transport.wire import WireError
 
@@ -35,12 +35,12 @@ _REDIAL_SECONDS = 20
 Ending = Callable[[], str | None]
 
 
-class NodeDispatcher(Desk):
+class NodeDispatcher(Dispatcher):
     """Stands before a client's own desk. Peers' calls pass, and the server's only enrol a SuperNode."""
 
     def __init__(self, client: Client, settings: NodeSettings, joining: ConnectionConfig) -> None:
         super().__init__(client.name, self._enrolment)
-        self._desk, self._settings, self._joining = client.desk, settings, joining
+        self._dispatcher, self._settings, self._joining = client.dispatcher, settings, joining
         credentials = joining.route(client.name).credentials
         assert credentials is not None
         self._authority = read_authority(settings.ca) or credentials.authority
@@ -58,7 +58,7 @@ class NodeDispatcher(Desk):
 
     def submit(self, sender: str, payload: bytes) -> Future[bytes]:
         if sender != SERVER:
-            return self._desk.submit(sender, payload)
+            return self._dispatcher.submit(sender, payload)
         # A duty holds the thread of the server's calls until it is told that another has come.
         self._supersede(payload)
         return super().submit(sender, payload)
@@ -66,7 +66,7 @@ class NodeDispatcher(Desk):
     def close(self, patience: float = 0) -> None:
         self._supersede(None)
         super().close(_CLOSING_SECONDS)
-        self._desk.close(patience)
+        self._dispatcher.close(patience)
 
     def _supersede(self, call: bytes | None) -> None:
         with self._lock:
@@ -115,7 +115,7 @@ class NodeDispatcher(Desk):
             if message.metadata.run_id != duty.run or not message.has_content():
                 raise WireError("it belongs to another run")
             payload = duty.unseal(message.content)
-            answer = self._desk.submit(SERVER, payload)
+            answer = self._dispatcher.submit(SERVER, payload)
             while not wait([answer], _POLL_SECONDS).done:
                 if self._superseded.is_set():
                     return Message(Error(0, "The client has stopped."), reply_to=message)

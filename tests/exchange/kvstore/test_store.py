@@ -17,7 +17,7 @@ from fedgraph.exchange.rpc.server import RpcServer
 from fedgraph.exchange.services.features import RowFetcher
 from fedgraph.graph.schema import EDGE, NODE
 from fedgraph.transport import limits
-from fedgraph.transport.channel import CallError, Desk, Fault, LocalChannel
+from fedgraph.transport.channel import CallError, Dispatcher, Fault, LocalChannel
 from fedgraph.transport.wire import Packet, encode
 from tests.graphs import dense, partitions_of, random_graph
 
@@ -34,12 +34,12 @@ class Clients(list):
     """A store for each partition."""
 
     def __init__(self, partitions, half=False):
-        self.desks, self.peers = {}, []
+        self.dispatchers, self.peers = {}, []
         settings = FeatureExchange(name="features", timeout=10, on_failure="fail")
         for partition in partitions:
             owner = RpcServer(partition, Gate(partition.name, ["features"]))
-            self.desks[partition.name] = Desk(partition.name, owner.answer)
-            channel = LocalChannel(partition.name, self.desks)
+            self.dispatchers[partition.name] = Dispatcher(partition.name, owner.answer)
+            channel = LocalChannel(partition.name, self.dispatchers)
             self.peers.append(RpcClient(channel, owner.gate, settings, Counters(), threading.Event(), half=half))
             self.append(TensorStore(owner, self.peers[-1]))
 
@@ -53,9 +53,9 @@ class Clients(list):
 def stores():
     clients = Clients(partitions_of(GRAPH, OWNERS))
     yield clients
-    for store, desk in zip(clients, clients.desks.values(), strict=True):
+    for store, dispatcher in zip(clients, clients.dispatchers.values(), strict=True):
         store.close()
-        desk.close()
+        dispatcher.close()
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int16", np.int32, torch.int64, "float16", torch.float32, float])
@@ -136,7 +136,7 @@ def test_a_peer_makes_only_the_pushes_that_were_opened_to_it(stores):
         "no ticket": Packet(header | {"ticket": None}, arrays),
     }.items():
         with pytest.raises(CallError, match=cause):
-            stores.desks["client-1"].submit("client-0", encode(request)).result(30)
+            stores.dispatchers["client-1"].submit("client-0", encode(request)).result(30)
     assert shard.rows.max() == 9
 
 
@@ -163,19 +163,19 @@ def test_mistakes_are_named(stores):
 
 def test_a_push_whose_reply_is_lost_applies_once(stores):
     stores.create("t", dtype="int64")
-    desk, calls = stores.desks["client-1"], []
+    dispatcher, calls = stores.dispatchers["client-1"], []
 
     def losing(sender, payload):
         calls.append(payload)
-        reply = desk.submit(sender, payload).result(30)
+        reply = dispatcher.submit(sender, payload).result(30)
         if len(calls) < 3:
             raise CallError(Fault.UNREACHABLE, "the connection broke")
         return reply
 
-    stores.desks["client-1"] = Desk("client-1", losing)
+    stores.dispatchers["client-1"] = Dispatcher("client-1", losing)
     for _ in range(2):
         stores[0].push("t", refs([1]), 1, "add")
-    desk.submit("client-0", calls[0]).result(30)  # a copy that was held up on its way
+    dispatcher.submit("client-0", calls[0]).result(30)  # a copy that was held up on its way
     assert len(calls) == 4 and stores[1].pull("t", [1]) == [2]
 
 

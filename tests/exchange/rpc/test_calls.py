@@ -10,7 +10,7 @@ from fedgraph.exchange.services.features import RowCache
 from fedgraph.graph.schema import EDGE, NODE
 from fedgraph.sampling.neighbor import fetch_columns, sample
 from fedgraph.transport import limits
-from fedgraph.transport.channel import CallError, Desk, Fault
+from fedgraph.transport.channel import CallError, Dispatcher, Fault
 from fedgraph.transport.wire import Packet, decode, encode
 from tests.graphs import Network, partitions_of, random_graph
 
@@ -41,14 +41,14 @@ def misbehaving():
 def test_a_peer_that_misbehaves_is_named(partitions, misbehaving):
     for problem, handle in misbehaving.items():
         with Network(partitions, timeout=2) as network:
-            network.desks["client-2"] = Desk("client-2", handle)
+            network.dispatchers["client-2"] = Dispatcher("client-2", handle)
             with pytest.raises(RunError, match=f"The peer client-2 {problem}"):
                 whole_batch(network)
 
 
 def test_a_skipped_peers_nodes_send_no_message_and_are_counted(partitions, caplog):
     with Network(partitions, timeout=2, on_failure="skip") as network:
-        desk = network.desks.pop("client-2")
+        dispatcher = network.dispatchers.pop("client-2")
         batch = whole_batch(network).without_lost()
         nodes, counts = batch.nodes[NODE], network.tallies[0].take()
         assert np.array_equal(nodes.lost, nodes.owners == 2) and nodes.lost.any()
@@ -56,14 +56,14 @@ def test_a_skipped_peers_nodes_send_no_message_and_are_counted(partitions, caplo
         assert counts["skipped/client-2"] >= nodes.lost.sum() and counts["retries"] > 0
         assert caplog.text.count("goes on without client-2") == 1
 
-        network.desks["client-2"] = desk
+        network.dispatchers["client-2"] = dispatcher
         network.peers[0].begin_round(2)
         assert whole_batch(network).complete
 
 
 def test_a_peer_that_comes_back_in_time_is_retried(partitions):
     with Network(partitions) as network:
-        timer = threading.Timer(0.3, network.desks.__setitem__, ("client-2", network.desks.pop("client-2")))
+        timer = threading.Timer(0.3, network.dispatchers.__setitem__, ("client-2", network.dispatchers.pop("client-2")))
         timer.start()
         assert whole_batch(network).complete
 
@@ -71,7 +71,7 @@ def test_a_peer_that_comes_back_in_time_is_retried(partitions):
 def test_an_owner_without_consent_serves_nothing_even_under_skip(partitions):
     gate = Gate("client-1", ["none"])
     with Network(partitions, on_failure="skip") as network:
-        network.desks["client-1"] = Desk("client-1", RpcServer(partitions[1], gate).answer)
+        network.dispatchers["client-1"] = Dispatcher("client-1", RpcServer(partitions[1], gate).answer)
         with pytest.raises(InputError, match=r"client-1 does not allow exchange=features.*allow=features"):
             whole_batch(network)
     assert not gate.sent()
@@ -94,20 +94,20 @@ def test_bad_requests_are_refused_and_the_owner_goes_on(partitions):
         "cannot join imported ones": Packet({"kind": "meet"}),
     }
     with Network(partitions) as network:
-        desk = network.desks["client-1"]
+        dispatcher = network.dispatchers["client-1"]
         for cause, request in refused.items():
             with pytest.raises(CallError, match=cause) as caught:
-                desk.submit("client-0", encode(request)).result(30)
+                dispatcher.submit("client-0", encode(request)).result(30)
             assert caught.value.fault == Fault.REFUSED
-        reply = decode(desk.submit("client-0", encode(Packet(pull, {"0": own}))).result(30))
+        reply = decode(dispatcher.submit("client-0", encode(Packet(pull, {"0": own}))).result(30))
     assert list(reply.arrays) == ["0.x"] and np.array_equal(reply.arrays["0.x"], nodes.columns["x"][:2])
 
 
 def test_calls_in_flight_are_limited_for_each_caller():
     release = threading.Event()
-    desk = Desk("owner", lambda *_: release.wait(60) and b"done")
-    calls = [desk.submit("greedy", b"") for _ in range(limits.CALLS_IN_FLIGHT + 1)]
-    other = desk.submit("modest", b"")
+    dispatcher = Dispatcher("owner", lambda *_: release.wait(60) and b"done")
+    calls = [dispatcher.submit("greedy", b"") for _ in range(limits.CALLS_IN_FLIGHT + 1)]
+    other = dispatcher.submit("modest", b"")
     assert calls.pop().exception(0).fault == Fault.BUSY
     release.set()
     assert {call.result(30) for call in [*calls, other]} == {b"done"}

@@ -204,14 +204,14 @@ def test_a_client_takes_only_plain_settings_and_goes_on(parts, tmp_path):
     def reply(**changes):
         content = RecordDict(messages.note(messages.RoundRequest(run="1", plan=plan | changes)))
         request = serde.serialise(Message(content, 2, messages.DESCRIBE))
-        return serde.deserialise(client.desk.submit(SERVER, request).result(60))
+        return serde.deserialise(client.dispatcher.submit(SERVER, request).result(60))
 
     assert "_target_" in reply(model=plan["model"] | {"_target_": "os.system"}).error.reason
     assert "interpolation" in reply(hooks=["${oc.env:HOME}"]).error.reason
     assert "not registered on this machine" in reply(model={"name": "torch.nn.Linear"}).error.reason
     assert "Unknown setting plugins" in reply(plugins=["os"]).error.reason
     with pytest.raises(CallError, match="not a Flower message"):
-        client.desk.submit(SERVER, b"\xff\xff").result(60)
+        client.dispatcher.submit(SERVER, b"\xff\xff").result(60)
     assert messages.read_note(reply().content, messages.PartitionStats).nodes == 100
 
 
