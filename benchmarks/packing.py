@@ -25,9 +25,9 @@ from fedgraph.data.graphs.importing import alone
 from fedgraph.federation.config import ClientRunConfig
 from fedgraph.graph.small import GRAPH, SmallGraphs, small_graphs
 from fedgraph.kernels.hashing import stream
-from fedgraph.models.graph_level.inputs import Inputs, Stock
+from fedgraph.models.graph_level.inputs import Collator, PackedInputs
 from fedgraph.models.graph_level.module import SUM_SCALE
-from fedgraph.models.graph_level.ops import FusedWiring, Wiring
+from fedgraph.models.graph_level.ops import FusedPackedOps, PackedOps
 from fedgraph.sampling.packing import Budget, Packs
 from fedgraph.settings import pick
 
@@ -64,12 +64,14 @@ def as_data(graphs: SmallGraphs, row: int, label: np.ndarray) -> Data:
     return Data(*(torch.from_numpy(array).long() for array in arrays), y=torch.tensor(label[None]))
 
 
-def as_inputs(batch: Any) -> Inputs:
+def as_inputs(batch: Any) -> PackedInputs:
     """PyG's batch for our module and kernels, with no padding."""
     counts = Budget(batch.num_nodes, batch.num_edges, batch.num_graphs)
     (nodes, edges, graphs), ends = (np.ones(count, bool) for count in counts), batch.edge_index.numpy()
     packs = Packs(counts, nodes, nodes, batch.batch.numpy(), edges, edges, *ends, graphs, graphs)
-    return Inputs(packs, FusedWiring(packs, CPU), graphs, nodes, {"atoms": batch.x, "bonds": batch.edge_attr}, {})
+    return PackedInputs(
+        packs, FusedPackedOps(packs, CPU), graphs, nodes, {"atoms": batch.x, "bonds": batch.edge_attr}, {}
+    )
 
 
 def main(root: str, *arguments: str) -> None:
@@ -80,7 +82,7 @@ def main(root: str, *arguments: str) -> None:
     graphs, labels = small_graphs(partition), np.array(plan.task.labels(plan, partition))
     train, sizes = plan.task.examples(plan, partition, "train"), graphs.sizes
     objective = plan.task.objective(partition.schema, tuple(plan.task.label_sums(plan, partition)))
-    stock, first = Stock(graphs, partition.nodes[GRAPH].book.keys, plan.model), plan.network(partition.schema).module
+    stock, first = Collator(graphs, partition.nodes[GRAPH].book.keys, plan.model), plan.network(partition.schema).module
 
     for strategy in ("pad_to_max", "streaming", "best_fit"):
         budget, (packing,) = replace(plan.trainer, strategy=strategy).pack(sizes, [train])
@@ -91,11 +93,11 @@ def main(root: str, *arguments: str) -> None:
     loader = DataLoader([as_data(graphs, row, labels[row]) for row in train], round(mean), shuffle=True)
     print(f"{len(train)} graphs; {packs} packs and {mean:.1f} graphs a batch; DataLoader takes {round(mean)}")
 
-    def packed(run: Callable[[Inputs], Any], wiring: type[Wiring]) -> Steps:
+    def packed(run: Callable[[PackedInputs], Any], wiring: type[PackedOps]) -> Steps:
         def steps(epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
             for batch in packing.epoch(sizes, stock.keys, packs, stream(epoch)):
                 inputs = stock.inputs(Packs.of(graphs, batch, budget, packs), CPU)
-                inputs = inputs if wiring is FusedWiring else replace(inputs, wiring=wiring(inputs.packs, CPU))
+                inputs = inputs if wiring is FusedPackedOps else replace(inputs, wiring=wiring(inputs.packs, CPU))
                 yield run(inputs).outputs[: len(batch.members)], torch.from_numpy(labels[batch.members])
 
         return steps
@@ -106,11 +108,11 @@ def main(root: str, *arguments: str) -> None:
     arms: dict[str, tuple[nn.Module, Steps]] = {
         "DataLoader, PyG's layers": (peer, lambda _: ((peer(one), one.y) for one in loader)),
         "DataLoader, our kernels": (loaded, lambda _: ((loaded.run(as_inputs(one)).outputs, one.y) for one in loader)),
-        "packed, our kernels": (fused, packed(fused.run, FusedWiring)),
+        "packed, our kernels": (fused, packed(fused.run, FusedPackedOps)),
     }
     if "--compile" in arguments:
-        arms["packed, torch's operations"] = (plain, packed(plain.run, Wiring))
-        arms["packed, torch.compile"] = (compiled, packed(torch.compile(compiled.run, dynamic=False), Wiring))
+        arms["packed, torch's operations"] = (plain, packed(plain.run, PackedOps))
+        arms["packed, torch.compile"] = (compiled, packed(torch.compile(compiled.run, dynamic=False), PackedOps))
 
     seconds: dict[str, list[float]] = {name: [] for name in arms}
     states: dict[str, dict[str, Tensor]] = {name: {} for name in arms}

@@ -24,7 +24,7 @@ from fedgraph.kernels.runtime import keep_freed_memory
 from fedgraph.kernels.segments import segment_ids
 from fedgraph.models.base import models
 from fedgraph.models.ops import messages
-from fedgraph.models.ops.spmm import Pattern
+from fedgraph.models.ops.spmm import CSR
 from fedgraph.sampling.neighbor import fetch_columns, sample
 
 CPU = torch.device("cpu")
@@ -99,7 +99,7 @@ def step(folder: Path) -> None:
 def spmm(folder: Path) -> None:
     partition = pooled(folder)
     edges, rows = partition.edges[EDGE], partition.nodes[NODE].rows
-    pattern = Pattern(edges.indptr, edges.sources, len(rows), CPU)
+    pattern = CSR(edges.indptr, edges.sources, len(rows), CPU)
     operands = (x[rows.copy()] for x in turns.spmm_operands(len(rows)))
     turns.spmm_turns(lambda x: messages.spmm(pattern, x, reduce="mean"), *operands)
 

@@ -17,10 +17,10 @@ from fedgraph.exchange.services.neighbors import ask_neighbours, in_order
 from fedgraph.exchange.services.nodes import NodeDirectory
 from fedgraph.graph.neighbors import (
     PLAIN,
-    Context,
-    Draw,
+    DrawContext,
+    DrawOptions,
     EdgeOrder,
-    Neighbours,
+    Neighbors,
     dense,
     draw_keys,
     local_neighbours,
@@ -41,12 +41,12 @@ class NodeTimes:
         self._orders: dict[tuple[EdgeType, str | None], EdgeOrder] = {}
         self._lock = threading.RLock()
 
-    def decide(self, edge_type: EdgeType, draw: Draw, context: Context) -> bool:
+    def decide(self, edge_type: EdgeType, draw: DrawOptions, context: DrawContext) -> bool:
         return (draw.last or context.times is not None) and TIME in self._partition.schema.nodes[edge_type.source]
 
     def neighbours(
-        self, nodes: Mapping[str, NodeRefs], draws: Mapping[EdgeType, Draw], context: Context
-    ) -> tuple[dict[EdgeType, Neighbours], Places]:
+        self, nodes: Mapping[str, NodeRefs], draws: Mapping[EdgeType, DrawOptions], context: DrawContext
+    ) -> tuple[dict[EdgeType, Neighbors], Places]:
         partition = self._partition
         own, own_rows, others, list_rows, distinct = {}, {}, {}, {}, {}
         for name in dict.fromkeys(edge_type.target for edge_type in draws):
@@ -80,10 +80,10 @@ class NodeTimes:
             found[edge_type] = merged._replace(short=short or partial)
         return found, {name: others[name][np.isin(list_rows[name], at)] for name, at in lost.items()}
 
-    def _whole(self, edge_type: EdgeType, draw: Draw) -> Draw:
+    def _whole(self, edge_type: EdgeType, draw: DrawOptions) -> DrawOptions:
         has = self._partition.schema.edge_columns[edge_type]
         columns = dict.fromkeys(name for name in (*draw.columns, TIME, draw.weight) if name and name in has)
-        return Draw(-1, False, 0, columns=tuple(columns), ids=draw.ids)
+        return DrawOptions(-1, False, 0, columns=tuple(columns), ids=draw.ids)
 
     def _pulled(self, nodes: Mapping[str, NodeRefs]) -> tuple[dict[str, np.ndarray], bool]:
         """NaN where the owner was skipped, and whether one was."""
@@ -120,7 +120,7 @@ class NodeTimes:
                 self._orders[edge_type, weight] = order
             return order, short
 
-    def _times_of(self, lists: Mapping[EdgeType, Neighbours]) -> tuple[dict[EdgeType, np.ndarray], bool]:
+    def _times_of(self, lists: Mapping[EdgeType, Neighbors]) -> tuple[dict[EdgeType, np.ndarray], bool]:
         """The time of every source, with one call to each owner for those outside the book."""
         tables: dict[str, KeyTable] = {}
         owners: dict[str, list[np.ndarray]] = {}
@@ -164,8 +164,8 @@ class DistGraph:
         return DistGraph(self.partition, self.caller.peers, columns, 0)
 
     def neighbours(
-        self, nodes: Mapping[str, NodeRefs], draws: Mapping[EdgeType, Draw], context: Context = PLAIN
-    ) -> tuple[dict[EdgeType, Neighbours], Places]:
+        self, nodes: Mapping[str, NodeRefs], draws: Mapping[EdgeType, DrawOptions], context: DrawContext = PLAIN
+    ) -> tuple[dict[EdgeType, Neighbors], Places]:
         late = {name: draw for name, draw in draws.items() if self._node_times.decide(name, draw, context)}
         rest = {name: draw for name, draw in draws.items() if name not in late}
         found, lost = ask_neighbours(self.caller, nodes, rest, context)

@@ -21,7 +21,7 @@ WEIGHT = "weight"
 SERVED = (FEATURES, TIME, WEIGHT)
 
 
-class Draw(NamedTuple):
+class DrawOptions(NamedTuple):
     """How to choose among the incoming edges of one type, and what to tell of those chosen.
 
     `last` takes the latest. `weight` and `columns` name columns that the type has.
@@ -36,7 +36,7 @@ class Draw(NamedTuple):
     ids: bool = False
 
 
-class Context(NamedTuple):
+class DrawContext(NamedTuple):
     """By node type. `streams` and `times` have an entry for each node that is asked about.
 
     Nodes with different streams draw independently, even if they are one node. No edge later than its
@@ -47,15 +47,15 @@ class Context(NamedTuple):
     times: Mapping[str, np.ndarray] | None = None
     among: Mapping[str, np.ndarray] | None = None
 
-    def at(self, places: Mapping[str, np.ndarray]) -> "Context":
+    def at(self, places: Mapping[str, np.ndarray]) -> "DrawContext":
         streams, times = (of and {name: of[name][at] for name, at in places.items()} for of in self[:2])
-        return Context(streams, times, self.among)
+        return DrawContext(streams, times, self.among)
 
 
-PLAIN = Context()
+PLAIN = DrawContext()
 
 
-class Neighbours(NamedTuple):
+class Neighbors(NamedTuple):
     """For each node asked about, `counts` of the `keys` and `owners`, end to end.
 
     `degrees` are the edges that each could have drawn from. `ids` and the dense `columns` go with `keys`.
@@ -70,12 +70,12 @@ class Neighbours(NamedTuple):
     columns: Mapping[str, np.ndarray] = {}
     short: bool = False
 
-    def taking(self, counts: np.ndarray, edges: np.ndarray, degrees: np.ndarray | None) -> "Neighbours":
+    def taking(self, counts: np.ndarray, edges: np.ndarray, degrees: np.ndarray | None) -> "Neighbors":
         ids, columns = None if self.ids is None else self.ids[edges], self.columns
         columns = {name: column[edges] for name, column in columns.items()}
-        return Neighbours(counts, self.keys[edges], self.owners[edges], degrees, ids, columns, self.short)
+        return Neighbors(counts, self.keys[edges], self.owners[edges], degrees, ids, columns, self.short)
 
-    def keeping(self, keep: np.ndarray) -> "Neighbours":
+    def keeping(self, keep: np.ndarray) -> "Neighbors":
         return self.taking(np.diff(filter_offsets(offsets(self.counts), keep)), np.flatnonzero(keep), self.degrees)
 
 
@@ -116,13 +116,13 @@ class EdgeOrder(NamedTuple):
             return cls(indptr, positions, times)
         return cls(indptr, positions, times, weights[positions], running_sums(indptr, weights[positions]))
 
-    def choice(self, rows: np.ndarray, until: np.ndarray | None, draw: Draw) -> Choice:
+    def choice(self, rows: np.ndarray, until: np.ndarray | None, draw: DrawOptions) -> Choice:
         starts, degrees = spans(self.indptr, rows)
         if self.times is not None and until is not None:
             degrees = count_until(self.times, starts, degrees, until)
         return Choice(starts, degrees, sample_counts(degrees, draw.fanout, draw.replace))
 
-    def draw(self, choice: Choice, keys: np.ndarray, draw: Draw) -> np.ndarray:
+    def draw(self, choice: Choice, keys: np.ndarray, draw: DrawOptions) -> np.ndarray:
         """Positions among the stored edges."""
         how = keys, draw.replace and draw.fanout >= 0, np.uint64(draw.seed)
         if draw.last and self.times is not None:
@@ -138,12 +138,12 @@ def dense(column: Column) -> np.ndarray:
     return column.dense() if isinstance(column, SparseRows) else np.asarray(column)
 
 
-def by_time(partition: Partition, edge_type: EdgeType, draw: Draw, context: Context) -> bool:
+def by_time(partition: Partition, edge_type: EdgeType, draw: DrawOptions, context: DrawContext) -> bool:
     """Whether the edges' own times decide."""
     return (draw.last or context.times is not None) and TIME in partition.edges[edge_type].columns
 
 
-def draw_keys(keys: np.ndarray, node_type: str, context: Context) -> np.ndarray:
+def draw_keys(keys: np.ndarray, node_type: str, context: DrawContext) -> np.ndarray:
     return keys if context.streams is None else keys ^ context.streams[node_type]
 
 
@@ -164,7 +164,7 @@ def own_order(
     return EdgeOrder.of(indptr, times, None if weight is None else dense(edges.columns[weight]))
 
 
-def stored_order(partition: Partition, edge_type: EdgeType, draw: Draw, context: Context) -> EdgeOrder:
+def stored_order(partition: Partition, edge_type: EdgeType, draw: DrawOptions, context: DrawContext) -> EdgeOrder:
     """Sorted on first use, and kept for as long as the partition is."""
     edges, kind = partition.edges[edge_type], (by_time(partition, edge_type, draw, context), draw.weight)
     if kind == (False, None):
@@ -180,11 +180,11 @@ def local_neighbours(
     partition: Partition,
     edge_type: EdgeType,
     rows: np.ndarray,
-    draw: Draw,
-    context: Context = PLAIN,
+    draw: DrawOptions,
+    context: DrawContext = PLAIN,
     order: EdgeOrder | None = None,
     choice: Choice | None = None,
-) -> Neighbours:
+) -> Neighbors:
     """`context` goes with `rows`. `order` and `choice` are for a caller that has them already."""
     edges, book, target = partition.edges[edge_type], partition.nodes[edge_type.source].book, edge_type.target
     order = order or stored_order(partition, edge_type, draw, context)
@@ -194,7 +194,7 @@ def local_neighbours(
     if context.among is not None:
         keep = KeyTable(context.among[edge_type.source]).find(book.keys.take(sources)) >= 0
         counts, chosen, sources = np.diff(filter_offsets(offsets(counts), keep)), chosen[keep], sources[keep]
-    return Neighbours(
+    return Neighbors(
         counts,
         pick(book.keys, sources),
         pick(book.owners, sources),

@@ -19,7 +19,7 @@ from fedgraph.kernels.segments import filter_offsets, segment_ids
 
 
 @dataclass(frozen=True, eq=False)
-class Book:
+class PartitionBook:
     """The key, owner and original id of each node or edge that a client knows, indexed by local id."""
 
     keys: np.ndarray
@@ -66,7 +66,7 @@ class NodePart:
     `rows` (positions in the input) and `columns` cover own nodes only.
     """
 
-    book: Book
+    book: PartitionBook
     hops: np.ndarray
     rows: np.ndarray
     columns: dict[str, Column]
@@ -129,12 +129,12 @@ class Partition:
             counts += np.bincount(owners, minlength=len(counts))
         return counts
 
-    def edge_book(self, edge_type: EdgeType) -> Book:
+    def edge_book(self, edge_type: EdgeType) -> PartitionBook:
         """An edge belongs to the owner of its target, and its original id is its position in the input."""
         edges, targets = self.edges[edge_type], segment_ids(self.edges[edge_type].indptr)
         source_book, target_book = self.nodes[edge_type.source].book, self.nodes[edge_type.target].book
         keys = edge_keys(edge_type, source_book.keys[edges.sources], target_book.keys[targets])
-        return Book(keys, target_book.owners[targets], edges.rows)
+        return PartitionBook(keys, target_book.owners[targets], edges.rows)
 
     @cached_property
     def degrees(self) -> dict[str, np.ndarray]:

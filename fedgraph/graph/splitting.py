@@ -13,7 +13,7 @@ from fedgraph.errors import InputError
 from fedgraph.graph.columns import Column, Piece, Text, merge, take, to_arrays
 from fedgraph.graph.graph import Edges, Graph, Nodes
 from fedgraph.graph.keys import node_keys
-from fedgraph.graph.partition import Book, EdgePart, NodePart, Partition
+from fedgraph.graph.partition import EdgePart, NodePart, Partition, PartitionBook
 from fedgraph.graph.schema import OWNER, EdgeType
 from fedgraph.kernels.segments import offsets, segment_ids, segment_positions
 
@@ -109,7 +109,7 @@ def split(graph: Graph, assignment: Assignment, halo_hops: int = 1) -> Iterator[
         nodes = {}
         for name, known in ranks.items():
             rows, hop, whole = orders[name][known], hops[name][known], graph.nodes[name]
-            book = Book(graph.keys[name][rows], owners[name][known], take(whole.ids, rows))
+            book = PartitionBook(graph.keys[name][rows], owners[name][known], take(whole.ids, rows))
             nodes[name] = NodePart(book, hop, rows[hop == 0], _take_all(whole.columns, rows[hop == 0]))
         edges = {}
         for edge_type, csc in cscs.items():
@@ -175,7 +175,7 @@ def assemble(partitions: Sequence[Partition]) -> Graph:
         named = columns.get(OWNER)
         scopes = named if isinstance(named, Text) else take(Text.of(partitions[0].clients), owners)
         nodes[name] = Nodes(ids, columns, scopes if scoped else None)
-        rows[name] = Book(keys, owners, ids)
+        rows[name] = PartitionBook(keys, owners, ids)
 
     edges = {}
     for spec in schema.edges:

@@ -12,7 +12,7 @@ import numpy as np
 from fedgraph.errors import InputError
 from fedgraph.files import check_format, new_folder, write_json
 from fedgraph.graph.columns import Column, ColumnSpec, Text, from_arrays, to_arrays
-from fedgraph.graph.partition import Book, EdgePart, NodePart, Partition, in_name_order
+from fedgraph.graph.partition import EdgePart, NodePart, Partition, PartitionBook, in_name_order
 from fedgraph.graph.schema import Schema
 from fedgraph.settings import Count, Settings, parse
 
@@ -145,7 +145,7 @@ def open_partition(folder: Path) -> Partition:
     try:
         for i, (node_type, specs) in enumerate(manifest.schema.nodes.items()):
             keys, owners, ids, hops, rows = fixed(f"nodes{i}", "keys", "owners", "ids", "hops", "rows")
-            nodes[node_type] = NodePart(Book(keys, owners, ids), hops, rows, columns(f"nodes{i}", specs))
+            nodes[node_type] = NodePart(PartitionBook(keys, owners, ids), hops, rows, columns(f"nodes{i}", specs))
         for i, spec in enumerate(manifest.schema.edges):
             indptr, sources, rows = fixed(f"edges{i}", "indptr", "sources", "rows")
             edges[spec.type] = EdgePart(indptr, sources, rows, columns(f"edges{i}", spec.columns))

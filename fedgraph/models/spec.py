@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Reading:
+class ModelSpec:
     """A row of `outputs` numbers for nodes of `seed_types`.
 
     `embedded` gives the width of each type's learnable rows. `structural` allows the features that were made up

@@ -25,7 +25,7 @@ from fedgraph.transport.channel import SERVER
 Marks = dict[str, np.ndarray]  # node type -> a mark for each own node
 
 
-class Cut(NamedTuple):
+class CutEnds(NamedTuple):
     """Cut edges with one peer: the local ids of the own ends, and numbers for the far ends."""
 
     node_type: str
@@ -54,15 +54,15 @@ class Preview:
     notes: list[str]
 
 
-def _cuts(partition: Partition) -> dict[str, list[Cut]]:
-    cuts: dict[str, list[Cut]] = {}
+def _cuts(partition: Partition) -> dict[str, list[CutEnds]]:
+    cuts: dict[str, list[CutEnds]] = {}
     if holds_small_graphs(partition.schema):
         return cuts
     if partition.pending:
         pending = Pending.of(partition)
         for peer in pending.peers.tolist():
             listed = listed_with(partition, peer, pending)
-            cuts[peer] = [Cut(one.way.near_type, one.near, one.far) for one in listed if len(one.near)]
+            cuts[peer] = [CutEnds(one.way.near_type, one.near, one.far) for one in listed if len(one.near)]
     for edge_type, edges in partition.edges.items():
         sources = edges.sources[: partition.own_edges(edge_type)]
         places = np.flatnonzero(sources >= partition.nodes[edge_type.source].own)
@@ -70,7 +70,7 @@ def _cuts(partition: Partition) -> dict[str, list[Cut]]:
         owners = partition.nodes[edge_type.source].book.owners[far]
         for owner in np.unique(owners):
             theirs = owners == owner
-            cuts.setdefault(partition.clients[owner], []).append(Cut(edge_type.target, near[theirs], far[theirs]))
+            cuts.setdefault(partition.clients[owner], []).append(CutEnds(edge_type.target, near[theirs], far[theirs]))
     others = () if partition.pending else set(partition.clients) - {partition.name}
     return {peer: cuts.get(peer, []) for peer in in_name_order({*cuts, *others})}
 
@@ -94,7 +94,7 @@ def _two_way(partition: Partition) -> bool:
     return True
 
 
-def _ends(partition: Partition, cuts: list[Cut], everything: bool = False) -> Marks:
+def _ends(partition: Partition, cuts: list[CutEnds], everything: bool = False) -> Marks:
     marks = {name: np.full(nodes.own, everything) for name, nodes in partition.nodes.items()}
     for cut in cuts:
         marks[cut.node_type][cut.near] = True

@@ -17,7 +17,7 @@ from fedgraph.data.graphs.importing import alone
 from fedgraph.data.pairs import read_pairs
 from fedgraph.data.partitions import Partitions
 from fedgraph.data.pyg import GivenGraph
-from fedgraph.data.tables import Tables
+from fedgraph.data.tables import TableSource
 from fedgraph.errors import InputError
 from fedgraph.exchange.base import AGGREGATES, NONE
 from fedgraph.federation.client.policy import SimulatedConsent
@@ -177,7 +177,7 @@ def _partitions(
         return source.open()
     if holds_small_graphs(model.schema):
         return graph_partitions(source, settings, stored, model.schema, data)
-    if isinstance(source, Tables):
+    if isinstance(source, TableSource):
         from fedgraph.data.tables.build.graph import encode_tables
 
         graph = encode_tables(source, model.schema.encoding, plan.held_out_seed)

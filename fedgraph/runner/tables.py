@@ -9,7 +9,7 @@ from fedgraph.config.compose import Job
 from fedgraph.data.base import Source, sources
 from fedgraph.data.graphs import GraphSet
 from fedgraph.data.graphs.importing import import_graphs
-from fedgraph.data.tables import Tables
+from fedgraph.data.tables import TableSource
 from fedgraph.data.tables.join.local import import_tables
 from fedgraph.data.tables.schema.infer import draft_schema
 from fedgraph.data.tables.schema.merge import merge_schemas
@@ -35,10 +35,10 @@ class TableCommand(Settings):
     run: str | None
     overwrite: bool
 
-    def tables(self) -> Tables:
+    def tables(self) -> TableSource:
         if isinstance(self.data, GraphSet):
             raise InputError("Molecules need no schema. Owners agree by giving the same data.label and data.classes.")
-        if not isinstance(self.data, Tables):
+        if not isinstance(self.data, TableSource):
             raise InputError("This command reads data=tables. `fedgraph partition` splits the other data sets.")
         return self.data
 

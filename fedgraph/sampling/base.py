@@ -14,7 +14,7 @@ from pydantic import Field
 from fedgraph.errors import InputError
 from fedgraph.exchange.rpc.client import NodeRefs
 from fedgraph.graph.columns import Column
-from fedgraph.graph.neighbors import SERVED, Draw
+from fedgraph.graph.neighbors import SERVED, DrawOptions
 from fedgraph.graph.schema import TIME, EdgeType, Schema
 from fedgraph.kernels.segments import filter_offsets, offsets
 from fedgraph.settings import suggest
@@ -158,7 +158,7 @@ class Seeds(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplerOptions:
     """`fanout` has an entry a hop, -1 for all, or maps edge types (see `edge_types_named`) or `default` to such.
 
     An edge type that lacks the column `weight` is drawn uniformly, and so is one without times under `last`.
@@ -243,11 +243,13 @@ class Sampling:
                         f"subgraph=bidirectional needs {one.relation} and its reverse to have the same edge columns."
                     )
 
-    def draw(self, schema: Schema, edge_type: EdgeType, fanout: int, seed: np.uint64) -> Draw:
+    def draw(self, schema: Schema, edge_type: EdgeType, fanout: int, seed: np.uint64) -> DrawOptions:
         has = schema.edge_columns[edge_type]
         weight, columns = (
             self.weight if self.weight in has else None,
             (name for name in self.edge_columns if name in has),
         )
         last = self.strategy == "last"
-        return Draw(int(fanout), self.replace, int(seed), last, weight, tuple(dict.fromkeys(columns)), self.edge_ids)
+        return DrawOptions(
+            int(fanout), self.replace, int(seed), last, weight, tuple(dict.fromkeys(columns)), self.edge_ids
+        )

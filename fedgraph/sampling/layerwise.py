@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedgraph.graph.neighbors import Neighbours
+from fedgraph.graph.neighbors import Neighbors
 from fedgraph.graph.schema import EdgeType
 from fedgraph.kernels.hashing import KeyTable, stream, uniform
 from fedgraph.kernels.segments import segment_ids
-from fedgraph.sampling.base import MiniBatch, Sampling, Seeds
-from fedgraph.sampling.neighbor import Growing, Structure
+from fedgraph.sampling.base import MiniBatch, SamplerOptions, Seeds
+from fedgraph.sampling.neighbor import NeighborSource, SubgraphBuilder
 
 
 def sample_layers(
-    structure: Structure,
+    structure: NeighborSource,
     seeds: Mapping[str, Seeds],
     sizes: Sequence[int],
     edge_columns: Sequence[str] = (),
@@ -27,8 +27,8 @@ def sample_layers(
     The frontier keeps every edge from a node in the batch. Scales undo the nodes' unequal chances, and average 1
     over the edges of one type into one node.
     """
-    schema, growing = structure.partition.schema, Growing(structure, seeds)
-    every_edge = Sampling((-1,) * len(sizes), edge_columns=edge_columns)
+    schema, growing = structure.partition.schema, SubgraphBuilder(structure, seeds)
+    every_edge = SamplerOptions((-1,) * len(sizes), edge_columns=edge_columns)
     draws = {name: every_edge.draw(schema, name, -1, np.uint64(0)) for name in schema.edge_columns}
     weights: dict[EdgeType, list[np.ndarray]] = {name: [] for name in draws}
     for hop, size in enumerate(sizes):
@@ -46,7 +46,7 @@ def sample_layers(
 
 
 def _inverse_chances(
-    growing: Growing, found: Mapping[EdgeType, Neighbours], size: int, seed: np.uint64
+    growing: SubgraphBuilder, found: Mapping[EdgeType, Neighbors], size: int, seed: np.uint64
 ) -> dict[EdgeType, np.ndarray]:
     """For each edge, 1 over the chance of its source, or 0 if that is left out.
 

@@ -11,13 +11,13 @@ import numpy as np
 from fedgraph.errors import InputError
 from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.rpc.client import NodeRefs
-from fedgraph.graph.neighbors import Context, Draw, dense
+from fedgraph.graph.neighbors import DrawContext, DrawOptions, dense
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import LABEL, SPLITS, TIME, EdgeType
 from fedgraph.graph.views import EdgeSplit
 from fedgraph.kernels.hashing import KeyTable, combine, stream, uniform
 from fedgraph.kernels.segments import segment_ids
-from fedgraph.sampling.base import MiniBatch, Sampling, Seeds
+from fedgraph.sampling.base import MiniBatch, SamplerOptions, Seeds
 from fedgraph.sampling.neighbor import sample_from
 
 _REDRAWS = 5
@@ -57,9 +57,9 @@ def are_edges(dist_graph: DistGraph, edge_type: EdgeType, sources: NodeRefs, tar
     among = {
         name: sources.keys if name == edge_type.source else sources.keys[:0] for name in dist_graph.partition.nodes
     }
-    found = dist_graph.neighbours({edge_type.target: distinct}, {edge_type: Draw(-1, False, 0)}, Context(among=among))[
-        0
-    ]
+    found = dist_graph.neighbours(
+        {edge_type.target: distinct}, {edge_type: DrawOptions(-1, False, 0)}, DrawContext(among=among)
+    )[0]
     real = combine(found[edge_type].keys, np.repeat(distinct.keys, found[edge_type].counts))
     return KeyTable(real).find(combine(sources.keys, targets.keys)) >= 0
 
@@ -98,7 +98,7 @@ def all_nodes(dist_graph: DistGraph, node_type: str) -> NodeRefs:
     return dist_graph.directory.all_nodes(node_type)
 
 
-class Pairs(NamedTuple):
+class SeedEdges(NamedTuple):
     """`keys` and `owners` are [2, pairs], sources first. `ids` are what a batch gives as `input_id`.
 
     `own_times` says that the times are those of the edges themselves, so a batch may see only what is earlier.
@@ -111,12 +111,12 @@ class Pairs(NamedTuple):
     times: np.ndarray | None
     own_times: bool = False
 
-    def at(self, rows: np.ndarray) -> "Pairs":
+    def at(self, rows: np.ndarray) -> "SeedEdges":
         labels, times = (None if array is None else array[rows] for array in self[3:5])
-        return Pairs(self.keys[:, rows], self.owners[:, rows], self.ids[rows], labels, times, self.own_times)
+        return SeedEdges(self.keys[:, rows], self.owners[:, rows], self.ids[rows], labels, times, self.own_times)
 
 
-def own_pairs(partition: Partition, edge_type: EdgeType, held: EdgeSplit | None, split: str | None) -> Pairs:
+def own_pairs(partition: Partition, edge_type: EdgeType, held: EdgeSplit | None, split: str | None) -> SeedEdges:
     """The edges into own nodes or, if the type has labels, those whose label is here."""
     target, parts = partition.schema.target, []
     labelled = target is not None and target.level == "edge" and target.edge_type == edge_type
@@ -133,10 +133,12 @@ def own_pairs(partition: Partition, edge_type: EdgeType, held: EdgeSplit | None,
         books = [(partition.nodes[end].book, rows) for end, rows in (ends if name == edge_type else ends[::-1])]
         keys, owners = np.stack([b.keys[rows] for b, rows in books]), np.stack([b.owners[rows] for b, rows in books])
         times = dense(edges.columns[TIME]) if TIME in edges.columns else None
-        parts.append(Pairs(keys, owners, edges.rows[:count].astype(np.int64), labels, times).at(np.flatnonzero(keep)))
+        parts.append(
+            SeedEdges(keys, owners, edges.rows[:count].astype(np.int64), labels, times).at(np.flatnonzero(keep))
+        )
     columns: list[Any] = list(zip(*parts, strict=True))
     rest: list[Any] = [None if of[0] is None else np.concatenate(of) for of in columns[2:5]]
-    return Pairs(np.concatenate(columns[0], 1), np.concatenate(columns[1], 1), *rest)
+    return SeedEdges(np.concatenate(columns[0], 1), np.concatenate(columns[1], 1), *rest)
 
 
 @dataclass(frozen=True)
@@ -160,8 +162,8 @@ class Negatives:
 def around_pairs(
     dist_graph: DistGraph,
     edge_type: EdgeType,
-    pairs: Pairs,
-    options: Sampling,
+    pairs: SeedEdges,
+    options: SamplerOptions,
     wanted: Negatives,
     seed: int,
     step: object,

@@ -21,10 +21,10 @@ from fedgraph.graph.schema import FEATURES, LABEL, SPLIT, SPLITS, TIME, EdgeType
 from fedgraph.graph.views import WHOLE, EdgeSplit, View
 from fedgraph.kernels.hashing import KeyTable, combine, shuffled, stream
 from fedgraph.kernels.segments import segment_ids
-from fedgraph.sampling.base import MiniBatch, SampledEdges, SampledNodes, Sampling, Seeds, edge_types_named
-from fedgraph.sampling.links import Negatives, Pairs, around_pairs, own_pairs
+from fedgraph.sampling.base import MiniBatch, SampledEdges, SampledNodes, SamplerOptions, Seeds, edge_types_named
+from fedgraph.sampling.links import Negatives, SeedEdges, around_pairs, own_pairs
 from fedgraph.sampling.neighbor import fetch_columns, sample_from
-from fedgraph.sampling.walks import Walking, walk
+from fedgraph.sampling.walks import WalkOptions, walk
 from fedgraph.settings import parse
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def as_pyg(dist_graph: DistGraph, batch: MiniBatch, more: dict[Any, dict[str, An
 if TYPE_CHECKING:
     from torch_geometric.data import Data, HeteroData
 
-_OPTIONS = [field.name for field in fields(Sampling) if field.name not in ("fanout", "edge_ids")]
+_OPTIONS = [field.name for field in fields(SamplerOptions) if field.name not in ("fanout", "edge_ids")]
 
 
 class Loader:
@@ -261,7 +261,7 @@ class Sampler:
     ) -> Traces:
         """Random walks from `seeds`, against the edges' direction. Another `step` gives other walks."""
         name, given = self._seeds(seeds, node_type, times)
-        options = Walking(hops, traces, restart, weight, metapath, edge_ids=True)
+        options = WalkOptions(hops, traces, restart, weight, metapath, edge_ids=True)
         walks = walk(self._dist_graph, name, given, options, seed=self._seed, step=step)
         positions = np.full(walks.keys.shape, -1)
         for place, (of_type, refs) in enumerate(walks.nodes(self._whole.schema).items()):
@@ -276,12 +276,12 @@ class Sampler:
             batch = fetch_columns(self._dist_graph, batch)
         return as_pyg(self._dist_graph, batch, more)
 
-    def _sampling(self, fanout: Any, options: dict[str, Any], timed: bool) -> Sampling:
+    def _sampling(self, fanout: Any, options: dict[str, Any], timed: bool) -> SamplerOptions:
         if unknown := sorted(options.keys() - _OPTIONS):
             raise InputError(f"A loader has no option {unknown[0]}. Those of sampling are {', '.join(_OPTIONS)}.")
         if not all(np.ndim(hops) == 1 for hops in (fanout.values() if isinstance(fanout, Mapping) else [fanout])):
             raise InputError(f"fanout={fanout} must be a list with a number for each hop, or one for each edge type.")
-        sampling = Sampling(fanout, **{"edge_columns": SERVED, **options}, edge_ids=True)
+        sampling = SamplerOptions(fanout, **{"edge_columns": SERVED, **options}, edge_ids=True)
         sampling.check(self._whole.schema, timed)
         return sampling
 
@@ -327,7 +327,7 @@ class Sampler:
             times = dense(rows[name][TIME])[copies]
         return name, Seeds(*refs, None if times is None or times is False else _array(times, "times", len(refs.keys)))
 
-    def _pairs(self, seeds: Any, name: EdgeType) -> Pairs:
+    def _pairs(self, seeds: Any, name: EdgeType) -> SeedEdges:
         held = self._view.hidden
         if isinstance(seeds, str) and (seeds not in SPLITS or held is None or name not in held.types(self._whole)):
             raise InputError(
@@ -339,4 +339,4 @@ class Sampler:
             raise InputError("Seed edges are [2, pairs] positions in the input, sources first.")
         ends = [self._located(end, positions) for end, positions in zip((name.source, name.target), seeds, strict=True)]
         keys, owners = (np.stack(arrays) for arrays in zip(*ends, strict=True))
-        return Pairs(keys, owners, np.arange(keys.shape[1]), None, None)
+        return SeedEdges(keys, owners, np.arange(keys.shape[1]), None, None)

@@ -15,22 +15,31 @@ from fedgraph.errors import InputError
 from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.rpc.client import NodeRefs, Places
 from fedgraph.graph.columns import take
-from fedgraph.graph.neighbors import PLAIN, Context, Draw, Neighbours
+from fedgraph.graph.neighbors import PLAIN, DrawContext, DrawOptions, Neighbors
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import EdgeType
 from fedgraph.kernels.hashing import KeyTable, combine, stream
 from fedgraph.kernels.segments import offsets, pick, segment_ids, segment_positions
-from fedgraph.sampling.base import Fanout, MiniBatch, SampledEdges, SampledNodes, Sampling, Seeds, TypedFanout, per_hop
+from fedgraph.sampling.base import (
+    Fanout,
+    MiniBatch,
+    SampledEdges,
+    SampledNodes,
+    SamplerOptions,
+    Seeds,
+    TypedFanout,
+    per_hop,
+)
 
 
-class Structure(Protocol):
+class NeighborSource(Protocol):
     """Whatever can name the neighbours of nodes."""
 
     partition: Partition
 
     def neighbours(
-        self, nodes: Mapping[str, NodeRefs], draws: Mapping[EdgeType, Draw], context: Context = PLAIN
-    ) -> tuple[dict[EdgeType, Neighbours], Places]: ...
+        self, nodes: Mapping[str, NodeRefs], draws: Mapping[EdgeType, DrawOptions], context: DrawContext = PLAIN
+    ) -> tuple[dict[EdgeType, Neighbors], Places]: ...
 
 
 def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
@@ -115,10 +124,10 @@ class Reached:
         return SampledNodes(self._keys, self._owners, tuple(within), lost, {}, self.groups(slice(None)), times, counts)
 
 
-class Growing:
+class SubgraphBuilder:
     """The frontier is the nodes that the last hop added, at first the seeds."""
 
-    def __init__(self, structure: Structure, seeds: Mapping[str, Seeds], disjoint: bool = False) -> None:
+    def __init__(self, structure: NeighborSource, seeds: Mapping[str, Seeds], disjoint: bool = False) -> None:
         self.partition = partition = structure.partition
         if not seeds or not seeds.keys() <= partition.nodes.keys():
             raise InputError(f"Give seeds of the graph's types of node: {', '.join(partition.nodes)}.")
@@ -129,7 +138,7 @@ class Growing:
             name: self.nodes[name].add(given.keys, given.owners, groups.of_seeds[name] if groups else None)
             for name, given in seeds.items()
         }
-        self._hops: dict[EdgeType, list[tuple[Neighbours, np.ndarray]]] = {name: [] for name in partition.edges}
+        self._hops: dict[EdgeType, list[tuple[Neighbors, np.ndarray]]] = {name: [] for name in partition.edges}
         self._end_hop()
 
     def _end_hop(self) -> None:
@@ -137,7 +146,7 @@ class Growing:
             nodes.ends.append(len(nodes))
         self._frontier = {name: slice(*nodes.ends[-2:]) for name, nodes in self.nodes.items()}
 
-    def ask(self, draws: Mapping[EdgeType, Draw], whole: bool = False) -> dict[EdgeType, Neighbours]:
+    def ask(self, draws: Mapping[EdgeType, DrawOptions], whole: bool = False) -> dict[EdgeType, Neighbors]:
         """The neighbours of the frontier. With `whole`, those of all nodes, and only sources that are in the batch."""
         rows = dict.fromkeys(self.nodes, slice(0, None)) if whole else self._frontier
         refs, context = {name: self.nodes[name].refs(at) for name, at in rows.items()}, PLAIN
@@ -146,7 +155,7 @@ class Growing:
             streams, times = (
                 None if of is None else {name: of[at] for name, at in numbers.items()} for of in groups[1:]
             )
-            context = Context(streams, times)
+            context = DrawContext(streams, times)
         if whole:
             context = context._replace(among={name: KeyTable(of.keys).keys for name, of in refs.items()})
         found, lost = self._structure.neighbours(refs, draws, context)
@@ -155,11 +164,11 @@ class Growing:
         self._short |= any(neighbours.short for neighbours in found.values())
         return found
 
-    def _groups_of(self, edge_type: EdgeType, rows: slice, found: Neighbours) -> np.ndarray | None:
+    def _groups_of(self, edge_type: EdgeType, rows: slice, found: Neighbors) -> np.ndarray | None:
         groups = self.nodes[edge_type.target].groups(rows)
         return None if groups is None else np.repeat(groups, found.counts)
 
-    def extend(self, found: Mapping[EdgeType, Neighbours]) -> None:
+    def extend(self, found: Mapping[EdgeType, Neighbors]) -> None:
         """Take a hop, with edges of every type into the frontier."""
         for edge_type, neighbours in found.items():
             groups = self._groups_of(edge_type, self._frontier[edge_type.target], neighbours)
@@ -173,7 +182,7 @@ class Growing:
             self.nodes[name].add(*refs, None)
         self._end_hop()
 
-    def induce(self, draws: Mapping[EdgeType, Draw]) -> None:
+    def induce(self, draws: Mapping[EdgeType, DrawOptions]) -> None:
         """Put all edges among the nodes in place of those that the hops took."""
         for edge_type, neighbours in self.ask(draws, whole=True).items():
             groups = self._groups_of(edge_type, slice(None), neighbours)
@@ -190,7 +199,7 @@ class Growing:
         return MiniBatch(self._seed_type, seeds, fanout, nodes, edges, self._places, self._short)
 
 
-def _edges(hops: list[tuple[Neighbours, np.ndarray]], layered: bool) -> SampledEdges:
+def _edges(hops: list[tuple[Neighbors, np.ndarray]], layered: bool) -> SampledEdges:
     found = [neighbours for neighbours, _ in hops]
     if not found:
         return SampledEdges(np.zeros(1, np.int64), np.empty(0, np.int64))
@@ -234,9 +243,9 @@ def mirrored(batch: MiniBatch) -> MiniBatch:
 __all__ = [
     "Fanout",
     "Remembered",
-    "Sampling",
+    "SamplerOptions",
     "Seeds",
-    "Structure",
+    "NeighborSource",
     "TypedFanout",
     "fetch_columns",
     "per_hop",
@@ -246,7 +255,7 @@ __all__ = [
 
 
 def sample_from(
-    structure: Structure, seeds: Mapping[str, Seeds], options: Sampling, *, seed: int = 0, step: object = 0
+    structure: NeighborSource, seeds: Mapping[str, Seeds], options: SamplerOptions, *, seed: int = 0, step: object = 0
 ) -> MiniBatch:
     """The structure around `seeds`. It does not depend on who owns which node.
 
@@ -255,7 +264,7 @@ def sample_from(
     schema = structure.partition.schema
     timed = any(given.times is not None for given in seeds.values())
     options.check(schema, timed)
-    fanouts, growing = options.fanouts(schema), Growing(structure, seeds, options.disjoint or timed)
+    fanouts, growing = options.fanouts(schema), SubgraphBuilder(structure, seeds, options.disjoint or timed)
     induced = options.subgraph == "induced"
     finding = replace(options, edge_columns=(), edge_ids=False) if induced else options
     for hop in range(options.hops):
@@ -273,7 +282,7 @@ def sample_from(
 
 
 def sample(
-    structure: Structure,
+    structure: NeighborSource,
     seed_type: str,
     seeds: np.ndarray,
     fanout: Sequence[int] | Mapping[EdgeType | str, Sequence[int]],
@@ -285,7 +294,7 @@ def sample(
     """The same for distinct local ids."""
     book = structure.partition.nodes[seed_type].book
     given = {seed_type: Seeds(book.keys[seeds], book.owners[seeds])}
-    return sample_from(structure, given, Sampling(fanout, with_replacement), seed=seed, step=step)
+    return sample_from(structure, given, SamplerOptions(fanout, with_replacement), seed=seed, step=step)
 
 
 def fetch_columns(dist_graph: DistGraph, batch: MiniBatch) -> MiniBatch:
@@ -318,8 +327,8 @@ class Remembered:
         self._tables = {node_type: KeyTable(nodes.keys) for node_type, nodes in batch.nodes.items()}
 
     def neighbours(
-        self, nodes: Mapping[str, NodeRefs], draws: Mapping[EdgeType, Draw], context: Context = PLAIN
-    ) -> tuple[dict[EdgeType, Neighbours], Places]:
+        self, nodes: Mapping[str, NodeRefs], draws: Mapping[EdgeType, DrawOptions], context: DrawContext = PLAIN
+    ) -> tuple[dict[EdgeType, Neighbors], Places]:
         rows = {node_type: self._tables[node_type].find(refs.keys) for node_type, refs in nodes.items()}
         found = {}
         for edge_type, edges in self._batch.edges.items():
@@ -327,5 +336,5 @@ class Remembered:
             part = edges.taking(indptr, positions)
             keys, owners = self._batch.nodes[edge_type.source].refs(part.sources)
             degrees = None if edges.degrees is None else edges.degrees[rows[edge_type.target]]
-            found[edge_type] = Neighbours(np.diff(indptr), keys, owners, degrees, part.ids, part.columns)
+            found[edge_type] = Neighbors(np.diff(indptr), keys, owners, degrees, part.ids, part.columns)
         return found, {name: np.flatnonzero(self._batch.nodes[name].lost[at]) for name, at in rows.items()}

@@ -8,17 +8,17 @@ import numpy as np
 from fedgraph.graph.schema import EdgeType
 from fedgraph.kernels.hashing import KeyTable, combine
 from fedgraph.kernels.segments import segment_ids
-from fedgraph.sampling.base import MiniBatch, Sampling, Seeds
-from fedgraph.sampling.neighbor import Growing, Structure
-from fedgraph.sampling.walks import Walking, walk
+from fedgraph.sampling.base import MiniBatch, SamplerOptions, Seeds
+from fedgraph.sampling.neighbor import NeighborSource, SubgraphBuilder
+from fedgraph.sampling.walks import WalkOptions, walk
 
 
 def walked_subgraph(
-    structure: Structure,
+    structure: NeighborSource,
     node_type: str,
     roots: np.ndarray,
     examples: np.ndarray,
-    options: Walking,
+    options: WalkOptions,
     layers: int,
     edge_columns: Sequence[str] = (),
     *,
@@ -35,10 +35,10 @@ def walked_subgraph(
     visited = walks.nodes(schema)
     rows = np.unique(book.find(visited[node_type].keys))
     rows = rows[examples[np.searchsorted(examples, rows).clip(max=len(examples) - 1)] == rows]
-    growing, whole = Growing(structure, {node_type: Seeds(book.keys[rows], book.owners[rows])}), (-1,) * layers
+    growing, whole = SubgraphBuilder(structure, {node_type: Seeds(book.keys[rows], book.owners[rows])}), (-1,) * layers
     for hop in range(layers):
         growing.include({} if hop else visited)
-    every_edge = Sampling(whole, edge_columns=edge_columns)
+    every_edge = SamplerOptions(whole, edge_columns=edge_columns)
     growing.induce({name: every_edge.draw(schema, name, -1, np.uint64(0)) for name in partition.edges})
     batch = growing.finish(whole, layered=False)
     return replace(batch, short=batch.short or walks.short)

@@ -8,15 +8,15 @@ import numpy as np
 
 from fedgraph.errors import InputError
 from fedgraph.exchange.rpc.client import NodeRefs
-from fedgraph.graph.neighbors import Context
+from fedgraph.graph.neighbors import DrawContext
 from fedgraph.graph.schema import EdgeType, Schema
 from fedgraph.kernels.hashing import combine, stream, uniform
-from fedgraph.sampling.base import Sampling, Seeds, edge_types_named
-from fedgraph.sampling.neighbor import Groups, Structure
+from fedgraph.sampling.base import SamplerOptions, Seeds, edge_types_named
+from fedgraph.sampling.neighbor import Groups, NeighborSource
 
 
 @dataclass(frozen=True)
-class Walking:
+class WalkOptions:
     """`traces` walks from each seed, of at most `hops` steps. Before each step a walk ends with the chance `restart`.
 
     A step takes any incoming edge of any type, or of the type that is next in `metapath`, which repeats.
@@ -76,13 +76,16 @@ class Walks(NamedTuple):
 
 
 def walk(
-    structure: Structure, node_type: str, seeds: Seeds, options: Walking, *, seed: int = 0, step: object = 0
+    structure: NeighborSource, node_type: str, seeds: Seeds, options: WalkOptions, *, seed: int = 0, step: object = 0
 ) -> Walks:
     """All walks take a step together, with one call to each owner.
 
     A walk follows its seed's key, its number and its time, and takes no edge later than that.
     """
-    schema, one_step = structure.partition.schema, Sampling((1,), weight=options.weight, edge_ids=options.edge_ids)
+    schema, one_step = (
+        structure.partition.schema,
+        SamplerOptions((1,), weight=options.weight, edge_ids=options.edge_ids),
+    )
     one_step.check(schema, seeds.times is not None)
     names, count, traces = list(schema.nodes), len(seeds.keys), options.traces
     groups = Groups.of({node_type: seeds._replace(groups=None)})
@@ -103,7 +106,7 @@ def walk(
         found, lost = structure.neighbours(
             {name: NodeRefs(keys[hop, rows], owners[hop, rows]) for name, rows in at.items()},
             {name: one_step.draw(schema, name, 1, stream("walk", seed, step, hop, name)) for name in allowed},
-            Context(dict.fromkeys(names, streams), None if times is None else dict.fromkeys(names, times)).at(at),
+            DrawContext(dict.fromkeys(names, streams), None if times is None else dict.fromkeys(names, times)).at(at),
         )
         short |= any(map(len, lost.values())) or any(offer.short for offer in found.values())
         # Each type offers one edge, which replaces the choice so far with its share of the edges seen so far.

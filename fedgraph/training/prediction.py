@@ -7,7 +7,7 @@ import numpy as np
 
 from fedgraph.data.pairs import PairList
 from fedgraph.graph.columns import Text
-from fedgraph.graph.partition import Book, Partition
+from fedgraph.graph.partition import Partition, PartitionBook
 from fedgraph.graph.schema import OWNER
 
 
@@ -41,7 +41,7 @@ class Predictions:
     spare: np.ndarray | None = None
 
 
-def owner_names(partition: Partition, node_type: str, rows: np.ndarray, book: Book | None = None) -> list[str]:
+def owner_names(partition: Partition, node_type: str, rows: np.ndarray, book: PartitionBook | None = None) -> list[str]:
     """For own nodes, as the data names them if it does. `book` may extend the partition's."""
     nodes = partition.nodes[node_type]
     named = nodes.columns.get(OWNER)

@@ -11,10 +11,10 @@ from scipy.stats import chisquare
 from fedgraph.errors import InputError, RunError
 from fedgraph.exchange.rpc.client import NodeRefs
 from fedgraph.graph.graph import Edges, Graph
-from fedgraph.graph.neighbors import Draw, EdgeOrder
+from fedgraph.graph.neighbors import DrawOptions, EdgeOrder
 from fedgraph.graph.schema import EDGE, NODE
 from fedgraph.kernels.segments import segment_ids
-from fedgraph.sampling.base import Sampling, Seeds
+from fedgraph.sampling.base import SamplerOptions, Seeds
 from fedgraph.sampling.neighbor import fetch_columns, sample_from
 from tests.graphs import Network, partitions_of, positions_of, rich_graph, scattered
 
@@ -141,9 +141,9 @@ def test_every_combination(typed, node_times, edge_times):
             arguments = graph, many, one, owners, at, times, groups, case
             if (strategy == "last" and (again or weight or not has_times)) or (timed and not has_times):
                 with pytest.raises(InputError, match=r"strategy=last|A time for each seed"):
-                    sampled_alike(Sampling(*settings), *arguments)
+                    sampled_alike(SamplerOptions(*settings), *arguments)
                 continue
-            options = Sampling(*settings, edge_columns=("x", "time"), edge_ids=True)
+            options = SamplerOptions(*settings, edge_columns=("x", "time"), edge_ids=True)
             directional = sampled_alike(options, *arguments)
             check_directional(graph, fetch_columns(many.askers[case % 3], directional), options)
             for name, given in at.items():
@@ -194,7 +194,7 @@ def test_a_subgraph_ignores_later_events_and_the_rest_of_its_batch(how, node_tim
     earlier = times_of(graph, EDGE) <= 6
     columns = {name: column[earlier] for name, column in edges.columns.items()}
     past = Graph(graph.nodes, {EDGE: Edges(edges.sources[earlier], edges.targets[earlier], columns)})
-    options = Sampling((3, 2), edge_columns=("x",), **how)
+    options = SamplerOptions((3, 2), edge_columns=("x",), **how)
     with Network(partitions_of(graph, owners)) as whole, Network(partitions_of(past, owners)) as cut:
         crowd = seeds_of(graph, owners, {NODE: np.array([3, 1, 0])}, {NODE: np.array([9, 2, 6])})
         alone = seeds_of(graph, owners, {NODE: np.array([0])}, {NODE: np.array([6])})
@@ -206,7 +206,7 @@ def test_a_subgraph_ignores_later_events_and_the_rest_of_its_batch(how, node_tim
 @pytest.mark.parametrize("again", BOTH)
 def test_weighted_draws_follow_the_weights(weights, again):
     weights, count = np.array(weights, float), 20_000
-    order, draw = EdgeOrder.of(np.array([0, 5]), None, weights), Draw(3, again, 7)
+    order, draw = EdgeOrder.of(np.array([0, 5]), None, weights), DrawOptions(3, again, 7)
     drawn = order.draw(order.choice(np.zeros(count, np.int64), None, draw), np.arange(count), draw)
     if again:
         found, expected = Counter(drawn.tolist()), {edge: weights[edge] for edge in np.flatnonzero(weights)}
@@ -220,18 +220,18 @@ def test_weighted_draws_follow_the_weights(weights, again):
     assert chisquare([found[key] for key in expected], shares * found.total()).pvalue > 1e-3
 
 
-@pytest.mark.parametrize("draw", [Draw(1, False, 0, columns=("y",)), Draw(1, False, 0, weight="y")])
+@pytest.mark.parametrize("draw", [DrawOptions(1, False, 0, columns=("y",)), DrawOptions(1, False, 0, weight="y")])
 def test_an_owner_neither_serves_labels_nor_draws_by_them(draw):
     graph, owners = rich_graph(np.random.default_rng(0)), np.arange(20) % 2
     with pytest.raises(InputError, match="never leaves its owner"):
-        Sampling((1,), weight=draw.weight, edge_columns=draw.columns)
+        SamplerOptions((1,), weight=draw.weight, edge_columns=draw.columns)
     with Network(partitions_of(graph, owners)) as network, pytest.raises(RunError, match="only the edge columns"):
         network.askers[0].neighbours({NODE: NodeRefs(graph.keys[NODE][1:2], owners[1:2])}, {EDGE: draw})
 
 
 def test_fanouts_by_relation():
     schema = rich_graph(np.random.default_rng(0), typed=True).schema
-    found = Sampling({"default": (1, 1), ("user", "buys", "item"): (4, 5), "buys": (2, 3)}).fanouts(schema)
+    found = SamplerOptions({"default": (1, 1), ("user", "buys", "item"): (4, 5), "buys": (2, 3)}).fanouts(schema)
     assert {name.relation: hops for name, hops in found.items()} == {
         "buys": (4, 5),
         "rev_buys": (1, 1),
@@ -239,7 +239,7 @@ def test_fanouts_by_relation():
     }
     for fanout, message in [({"buy": (1,)}, "Did you mean buys"), ({"buys": (1,)}, "no entry for rev_buys, knows")]:
         with pytest.raises(InputError, match=message):
-            Sampling(fanout).fanouts(schema)
+            SamplerOptions(fanout).fanouts(schema)
 
 
 def test_a_skipped_owners_nodes_have_no_time_and_the_batch_says_so():
@@ -248,8 +248,8 @@ def test_a_skipped_owners_nodes_have_no_time_and_the_batch_says_so():
     seeds = seeds_of(graph, owners, {NODE: np.array([0])}, {NODE: np.array([9])})
     with Network(partitions_of(graph, owners), on_failure="skip") as network:
         network.peers[0].begin_round(1, ["client-2"])
-        short = sample_from(network.askers[0], seeds, Sampling((-1,)))
+        short = sample_from(network.askers[0], seeds, SamplerOptions((-1,)))
         network.peers[0].begin_round(2)
-        whole = sample_from(network.askers[0], seeds, Sampling((-1,)))
+        whole = sample_from(network.askers[0], seeds, SamplerOptions((-1,)))
     assert whole.complete and set(whole.nodes[NODE].owners) == {0, 1, 2}
     assert not short.complete and set(short.nodes[NODE].owners) == {0, 1}

@@ -18,7 +18,7 @@ from fedgraph.sampling.base import Seeds
 from fedgraph.sampling.layerwise import sample_layers
 from fedgraph.sampling.neighbor import sample
 from fedgraph.sampling.saint import Frequencies, walked_subgraph
-from fedgraph.sampling.walks import Walking, walk
+from fedgraph.sampling.walks import WalkOptions, walk
 from tests.graphs import (
     Network,
     bench_for,
@@ -47,7 +47,7 @@ def test_every_combination_of_walks(typed, node_times, edge_times):
     with one, many:
         for timed, restart, weight, path in product(BOTH, (0, 0.3), (None, "weight"), paths):
             at, times = rng.integers(14, size=4), rng.integers(10, size=4) if timed else None
-            options = Walking(3, 2, restart, weight, path, edge_ids=True)
+            options = WalkOptions(3, 2, restart, weight, path, edge_ids=True)
             if (timed and not (node_times or edge_times)) or (typed and weight and not path):
                 with pytest.raises(InputError, match=r"A time for each seed|weight cannot choose"):
                     walk(many.askers[0], start, seeds_at(graph, owners, start, at, times), options)
@@ -79,12 +79,12 @@ def test_a_step_is_uniform_over_all_types_and_restarts_end_walks_geometrically()
     owners = scattered(rng, graph, 3)
     with Network(partitions_of(graph, owners)) as many:
         dist_graph, seeds = many.askers[0], seeds_at(graph, owners, "user", [0])
-        steps = walk(dist_graph, "user", seeds, Walking(1, 4000, edge_ids=True))
+        steps = walk(dist_graph, "user", seeds, WalkOptions(1, 4000, edge_ids=True))
         many.tallies[0].take()
-        lengths = walk(dist_graph, "user", seeds, Walking(3, 4000, 0.4, metapath=("rev_buys", "buys"))).lengths
+        lengths = walk(dist_graph, "user", seeds, WalkOptions(3, 4000, 0.4, metapath=("rev_buys", "buys"))).lengths
         assert many.tallies[0].take()["calls"] <= 3 * 2
         with pytest.raises(InputError, match="Step 2 of metapath"):
-            walk(dist_graph, "user", seeds, Walking(2, metapath=("rev_buys",)))
+            walk(dist_graph, "user", seeds, WalkOptions(2, metapath=("rev_buys",)))
     counts = Counter(zip(steps.edge_types.ravel(), steps.edge_ids.ravel(), strict=True))
     assert len(counts) == sum((of.targets == 0).sum() for name, of in graph.edges.items() if name.target == "user")
     assert len({kind for kind, _ in counts}) == 2 and chisquare(list(counts.values())).pvalue > 1e-3
@@ -102,7 +102,9 @@ def test_many_clients_take_the_layers_and_subgraphs_that_one_does(typed):
             book = dist_graph.partition.nodes[name].book
             rows = book.find(graph.keys[name][at])
             layers = sample_layers(dist_graph, {name: Seeds(book.keys[rows[:3]], book.owners[rows[:3]])}, [3, 2], ["x"])
-            batches.append([layers, walked_subgraph(dist_graph, name, rows[:3], np.sort(rows), Walking(2), 2, ["x"])])
+            batches.append(
+                [layers, walked_subgraph(dist_graph, name, rows[:3], np.sort(rows), WalkOptions(2), 2, ["x"])]
+            )
     np.testing.assert_equal(*(list(map(comparable, pair)) for pair in batches))
     layers, subgraph = batches[1]
     assert np.sum([nodes.counts for nodes in layers.nodes.values()], axis=0).tolist() == [3, 3, 2]
@@ -133,7 +135,7 @@ def test_saints_scales_undo_its_bias():
         everyone, rng, frequencies = np.arange(30), np.random.default_rng(0), Frequencies([NODE], [EDGE])
         roots = [rng.permutation(30)[:6] for _ in range(500)]
         drawn = [
-            walked_subgraph(one.askers[0], NODE, of, everyone, Walking(2), 1, step=i) for i, of in enumerate(roots)
+            walked_subgraph(one.askers[0], NODE, of, everyone, WalkOptions(2), 1, step=i) for i, of in enumerate(roots)
         ]
     for batch in drawn[:250]:
         frequencies.add(batch)

@@ -7,7 +7,7 @@ import numpy as np
 from fedgraph.data.graphs import GraphSet
 from fedgraph.errors import InputError
 from fedgraph.graph.graph import Graph
-from fedgraph.graph.partition import Book, Partition
+from fedgraph.graph.partition import Partition, PartitionBook
 from fedgraph.graph.schema import Schema
 from fedgraph.graph.splitting import Assignment, split
 
@@ -29,7 +29,7 @@ def joined(imported: Partition, clients: tuple[str, ...]) -> Partition:
     """The imported partition as one of those of `clients`."""
     index = clients.index(imported.name)
     nodes = {
-        name: replace(part, book=Book(part.book.keys, np.full_like(part.book.owners, index), part.book.ids))
+        name: replace(part, book=PartitionBook(part.book.keys, np.full_like(part.book.owners, index), part.book.ids))
         for name, part in imported.nodes.items()
     }
     return replace(imported, clients=clients, nodes=nodes, pending={})

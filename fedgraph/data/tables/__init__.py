@@ -14,7 +14,7 @@ ByType = str | dict[str, str] | None
 
 
 @sources.register("tables")
-class Tables(Source):
+class TableSource(Source):
     """The settings of `data=tables`, which conf/data/tables.yaml describes."""
 
     nodes: str | dict[str, str] | None

@@ -11,23 +11,32 @@ from fedgraph.errors import InputError
 from fedgraph.exchange.base import FEATURES
 from fedgraph.exchange.rpc.client import Caller, Keys, NodeRefs, Places, request_for
 from fedgraph.exchange.rpc.server import RequestContext, check_size, service
-from fedgraph.graph.neighbors import PLAIN, SERVED, Context, Draw, Neighbours, by_time, local_neighbours, stored_order
+from fedgraph.graph.neighbors import (
+    PLAIN,
+    SERVED,
+    DrawContext,
+    DrawOptions,
+    Neighbors,
+    by_time,
+    local_neighbours,
+    stored_order,
+)
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import TIME, EdgeSchema, EdgeType, Schema
 from fedgraph.kernels.segments import copy_segments, offsets
 from fedgraph.transport import limits
 from fedgraph.transport.wire import Packet, WireError, narrow
 
-__all__ = ["Draw", "Neighbours", "ask_neighbours", "in_order"]
+__all__ = ["DrawOptions", "Neighbors", "ask_neighbours", "in_order"]
 
 SAMPLE = "sample"
 
 _BYTES_A_NEIGHBOUR = 10
 
-Draws = Mapping[EdgeType, Draw]
+Draws = Mapping[EdgeType, DrawOptions]
 
 
-def _draw_of(edges: EdgeSchema, given: Any) -> Draw:
+def _draw_of(edges: EdgeSchema, given: Any) -> DrawOptions:
     if isinstance(given, list) and len(given) == 3:
         given = [*given, False, None, [], False]
     match given:
@@ -40,7 +49,7 @@ def _draw_of(edges: EdgeSchema, given: Any) -> Draw:
             list() as names,
             bool() as ids,
         ]:
-            draw = Draw(int(fanout), replace, seed, last, weight, tuple(names), ids)
+            draw = DrawOptions(int(fanout), replace, seed, last, weight, tuple(names), ids)
         case _:
             raise WireError("a draw is malformed")
     if not 0 <= seed < 2**64 or (last and (replace or weight is not None)):
@@ -56,7 +65,7 @@ def _draw_of(edges: EdgeSchema, given: Any) -> Draw:
     return draw
 
 
-def _draws_of(schema: Schema, request: Packet) -> dict[EdgeType, Draw]:
+def _draws_of(schema: Schema, request: Packet) -> dict[EdgeType, DrawOptions]:
     given = request.fields.get("draws")
     if not isinstance(given, list) or len(given) != len(schema.edges):
         raise WireError("the request needs one draw for each edge type")
@@ -64,7 +73,7 @@ def _draws_of(schema: Schema, request: Packet) -> dict[EdgeType, Draw]:
     return {edges.type: _draw_of(edges, draw) for edges, draw in pairs if draw is not None}
 
 
-def _context_of(schema: Schema, request: Packet, rows: Keys) -> Context:
+def _context_of(schema: Schema, request: Packet, rows: Keys) -> DrawContext:
     def has(name: str) -> bool:
         return any(key.endswith(f".{name}") for key in request.arrays)
 
@@ -76,7 +85,7 @@ def _context_of(schema: Schema, request: Packet, rows: Keys) -> Context:
         times = {name: array_in(request, f"{places[name]}.times", "float64", len(at)) for name, at in rows.items()}
     if has("among"):
         among = {name: request.integers(f"{i}.among") for name, i in places.items()}
-    return Context(streams, times, among)
+    return DrawContext(streams, times, among)
 
 
 def array_in(packet: Packet, name: str, dtype: str, *shape: int) -> np.ndarray:
@@ -86,7 +95,7 @@ def array_in(packet: Packet, name: str, dtype: str, *shape: int) -> np.ndarray:
     return array
 
 
-def _pack(schema: Schema, found: Mapping[EdgeType, Neighbours]) -> Packet:
+def _pack(schema: Schema, found: Mapping[EdgeType, Neighbors]) -> Packet:
     arrays: dict[str, np.ndarray] = {}
     for i, edges in enumerate(schema.edges):
         if (of_type := found.get(edges.type)) is not None:
@@ -96,14 +105,14 @@ def _pack(schema: Schema, found: Mapping[EdgeType, Neighbours]) -> Packet:
     return Packet({}, arrays)
 
 
-def _unpack(partition: Partition, draws: Draws, reply: Packet, asked: Keys) -> dict[EdgeType, Neighbours]:
+def _unpack(partition: Partition, draws: Draws, reply: Packet, asked: Keys) -> dict[EdgeType, Neighbors]:
     found, clients = {}, len(partition.clients)
     for i, edges in enumerate(partition.schema.edges):
         if edges.type.target in asked and (draw := draws.get(edges.type)):
             counts = reply.integers(f"{i}.counts", len(asked[edges.type.target]), below=2**31)
             keys = reply.integers(f"{i}.keys", int(counts.sum()))
             specs = {name: edges.columns[name] for name in draw.columns}
-            found[edges.type] = Neighbours(
+            found[edges.type] = Neighbors(
                 counts,
                 keys,
                 reply.integers(f"{i}.owners", len(keys), clients),
@@ -142,8 +151,8 @@ def _serve(visit: RequestContext, request: Packet) -> Packet:
 
 
 def ask_neighbours(
-    caller: Caller, nodes: Mapping[str, NodeRefs], draws: Draws, context: Context = PLAIN
-) -> tuple[dict[EdgeType, Neighbours], Places]:
+    caller: Caller, nodes: Mapping[str, NodeRefs], draws: Draws, context: DrawContext = PLAIN
+) -> tuple[dict[EdgeType, Neighbors], Places]:
     """Sample the incoming edges of `nodes`, in their order. Only the edges' own times count here.
 
     Stored halo structure saves the call, unless a draw needs a column, which only the owner has.
@@ -187,7 +196,7 @@ def ask_neighbours(
     return found, lost
 
 
-def in_order(count: int, pieces: list[tuple[np.ndarray, Neighbours]]) -> Neighbours:
+def in_order(count: int, pieces: list[tuple[np.ndarray, Neighbors]]) -> Neighbors:
     """Merge the neighbours of rising places among `count` nodes. A node that no piece names has none."""
     first = pieces[0][1]
     if len(pieces[0][0]) == count:
@@ -205,7 +214,7 @@ def in_order(count: int, pieces: list[tuple[np.ndarray, Neighbours]]) -> Neighbo
         return out
 
     parts = [part for _, part in pieces]
-    return Neighbours(
+    return Neighbors(
         counts,
         merged([part.keys for part in parts]),
         merged([part.owners for part in parts]),

@@ -7,7 +7,7 @@ from fedgraph.kernels.hashing import stream
 
 
 @partitioners.register("scaffold")
-class Scaffold(Partitioner):
+class ByScaffold(Partitioner):
     """Molecules with one scaffold stay together. The largest groups go first, each to the client that has least."""
 
     def owners(self, nodes: Untyped, clients: int, seed: int) -> np.ndarray:

@@ -22,7 +22,7 @@ from fedgraph.models.conv.stack import glorot_linear
 from fedgraph.models.ops.linear import Dropout, Input, aggregate_projected, head, project
 from fedgraph.models.ops.messages import spmm
 from fedgraph.models.ops.softmax import softmax
-from fedgraph.models.ops.spmm import Pattern, tensor
+from fedgraph.models.ops.spmm import CSR, tensor
 from fedgraph.sampling.base import MiniBatch
 
 RELATIONAL = ("sage", "gcn", "gat", "mlp")
@@ -175,7 +175,7 @@ class RelationalModule(nn.Module):
             if widths.timed:
                 known = age_features(ages[stored].cpu().numpy() if stored in ages else np.full(len(order), np.nan))
                 parts.append(tensor(known, device))
-            pattern = Pattern(offsets(degrees), sources[order], len(x[name.source]), device)
+            pattern = CSR(offsets(degrees), sources[order], len(x[name.source]), device)
             relations[name] = Relation(pattern, degrees, torch.cat(parts, 1)[order].float() if parts else None)
         block = TypedBlock(relations, {name: np.arange(len(rows)) for name, rows in x.items()})
         features: Rows = {name: x[name].float() for name, width in widths.nodes.items() if width}

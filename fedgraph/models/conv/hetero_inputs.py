@@ -13,7 +13,7 @@ from fedgraph.graph.columns import Column, SparseRows
 from fedgraph.graph.schema import FEATURES, TIME, EdgeType
 from fedgraph.kernels.segments import segment_ids
 from fedgraph.models.ops.linear import Input, as_input
-from fedgraph.models.ops.spmm import Pattern, tensor
+from fedgraph.models.ops.spmm import CSR, tensor
 from fedgraph.sampling.base import MiniBatch
 
 # An edge's age is read as soft steps at these values of its logarithm, so any unit of time will do.
@@ -41,7 +41,7 @@ class Relation:
     `scales` where a sampler weights its messages.
     """
 
-    pattern: Pattern
+    pattern: CSR
     degrees: np.ndarray
     features: Tensor | None
     scales: np.ndarray | None = None
@@ -108,7 +108,7 @@ def typed_inputs(batch: MiniBatch, widths: Widths, device: torch.device) -> Type
             indptr = edges.indptr[: batch.nodes[name.target].within[hop] + 1]
             used, rows = slice(indptr[-1]), features[name]
             relations[name] = Relation(
-                Pattern(indptr, edges.sources[used], batch.nodes[name.source].within[hop + 1], device),
+                CSR(indptr, edges.sources[used], batch.nodes[name.source].within[hop + 1], device),
                 np.diff(indptr) if edges.degrees is None else edges.degrees[: len(indptr) - 1],
                 None if rows is None else tensor(rows[used], device),
                 None if edges.scales is None else edges.scales[used],

@@ -18,7 +18,7 @@ from fedgraph.kernels.hashing import combine
 from fedgraph.kernels.segments import filter_offsets, segment_ids
 from fedgraph.models.base import Model, Network
 from fedgraph.models.ops.linear import Dropout, Input, as_input
-from fedgraph.models.ops.spmm import Pattern, tensor
+from fedgraph.models.ops.spmm import CSR, tensor
 from fedgraph.sampling.base import MiniBatch, SampledEdges
 from fedgraph.settings import Count, Rate
 
@@ -41,8 +41,8 @@ class Block:
         return len(self.edges.indptr) - 1
 
     @cached_property
-    def pattern(self) -> Pattern:
-        return Pattern(self.edges.indptr, self.edges.sources, len(self.keys), self.device)
+    def pattern(self) -> CSR:
+        return CSR(self.edges.indptr, self.edges.sources, len(self.keys), self.device)
 
     @cached_property
     def mean_weights(self) -> Tensor:
@@ -51,12 +51,12 @@ class Block:
         return tensor(weights if self.edges.scales is None else weights * self.edges.scales, self.device)
 
     @cached_property
-    def looped(self) -> Pattern:
+    def looped(self) -> CSR:
         """The edges with exactly one self-loop a target, as its last entry. PyG's GCN and GAT do the same."""
         keep = self.edges.sources != segment_ids(self.edges.indptr)
         indptr, targets = filter_offsets(self.edges.indptr, keep), np.arange(self.targets)
         sources = np.insert(self.edges.sources[keep], indptr[1:], targets)
-        return Pattern(indptr + np.arange(len(indptr)), sources, len(self.keys), self.device)
+        return CSR(indptr + np.arange(len(indptr)), sources, len(self.keys), self.device)
 
     @cached_property
     def looped_scales(self) -> np.ndarray | None:

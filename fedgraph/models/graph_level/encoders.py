@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from fedgraph.graph.small import Form
 from fedgraph.models.graph_level.base import OF_NODES, GraphModel
-from fedgraph.models.graph_level.inputs import Inputs
-from fedgraph.models.graph_level.ops import Wiring
+from fedgraph.models.graph_level.inputs import PackedInputs
+from fedgraph.models.graph_level.ops import PackedOps
 from fedgraph.models.graph_level.positional import UNREACHABLE
 
 _MOST_HOPS = 20  # longer paths share one bias
@@ -26,7 +26,7 @@ class FeatureEncoder(nn.Module):
         self.weight = nn.Parameter(torch.randn(sum(form.sizes) or 1, hidden) * 0.1 / math.sqrt(terms or 1))
         self.register_buffer("firsts", torch.tensor([0, *form.sizes]).cumsum(0)[:-1].int(), persistent=False)
 
-    def forward(self, rows: Tensor, wiring: Wiring) -> Tensor:
+    def forward(self, rows: Tensor, wiring: PackedOps) -> Tensor:
         if self.form.categorical:
             return wiring.embedded(rows, self.firsts, self.weight)
         return rows.to(self.weight.dtype) @ self.weight if self.form.sizes else self.weight.expand(len(rows), -1)
@@ -37,7 +37,7 @@ def _widths(model: GraphModel) -> dict[str, int]:
     return {name: widths[name] for name in OF_NODES if name in model.inputs}
 
 
-def _masked(rows: Tensor, inputs: Inputs, group: str, graphs: Tensor) -> Tensor:
+def _masked(rows: Tensor, inputs: PackedInputs, group: str, graphs: Tensor) -> Tensor:
     return rows * inputs.shown[group][graphs].unsqueeze(1) if group in inputs.shown else rows
 
 
@@ -50,7 +50,7 @@ class NodeEncoder(nn.ModuleDict):
         extras = {name: _numbers(width, model.hidden) for name, width in _widths(model).items()}
         super().__init__({"atoms": FeatureEncoder(form, model.hidden), **extras})
 
-    def forward(self, inputs: Inputs) -> Tensor:
+    def forward(self, inputs: PackedInputs) -> Tensor:
         wiring = inputs.wiring
         first, *rest = (
             _masked(encoder(inputs.groups[group], wiring), inputs, group, wiring.node_graphs)
@@ -68,7 +68,7 @@ class EdgeEncoder(nn.ModuleDict):
         extras = {name: _numbers(width, model.hidden) for name, width in widths.items()}
         super().__init__({"bonds": FeatureEncoder(form, model.hidden), **extras})
 
-    def forward(self, inputs: Inputs) -> Tensor:
+    def forward(self, inputs: PackedInputs) -> Tensor:
         wiring, parts = inputs.wiring, []
         graphs = wiring.node_graphs[wiring.targets]
         for group, encoder in self.items():
@@ -90,7 +90,7 @@ class PairEncoder(nn.Module):
             {name: nn.Parameter(0.1 * torch.randn(size, heads)) for name, size in sizes.items() if name in model.inputs}
         )
 
-    def forward(self, inputs: Inputs, like: Tensor) -> Tensor:
+    def forward(self, inputs: PackedInputs, like: Tensor) -> Tensor:
         wiring, size = inputs.wiring, inputs.wiring.pack_size
         # A padding slot attends to itself alone, so that no row of the softmax is empty.
         graphs = wiring.node_graphs.where(wiring.node_mask, -1 - torch.arange(len(like), device=like.device))

@@ -14,15 +14,15 @@ from fedgraph.kernels.hashing import combine, stream
 from fedgraph.kernels.segments import segment_ids
 from fedgraph.models.base import Model
 from fedgraph.models.graph_level.base import SPATIAL, GraphModel
-from fedgraph.models.graph_level.ops import Wiring, wiring_of
-from fedgraph.models.graph_level.positional import Structure
+from fedgraph.models.graph_level.ops import PackedOps, packed_ops
+from fedgraph.models.graph_level.positional import PositionalInputs
 from fedgraph.models.ops.linear import Dropout
 from fedgraph.models.ops.spmm import tensor
 from fedgraph.sampling.packing import Packs
 
 
 @dataclass(frozen=True, eq=False)
-class Inputs:
+class PackedInputs:
     """`groups` holds a row for each node or edge slot, or for shortest paths [packs, nodes, nodes], by group.
 
     `shown` has a factor of 0 or 1 for each graph slot, for those groups that some graphs go without. `clean` holds the
@@ -30,7 +30,7 @@ class Inputs:
     """
 
     packs: Packs
-    wiring: Wiring
+    wiring: PackedOps
     graph_keys: np.ndarray
     node_keys: np.ndarray
     groups: dict[str, Tensor]
@@ -39,7 +39,7 @@ class Inputs:
     kept: Tensor | None = None
 
 
-class Stock:
+class Collator:
     """A set of graphs, with all that `model` reads of them computed once. `keys` has one for each graph."""
 
     def __init__(self, graphs: SmallGraphs, keys: np.ndarray, model: Model) -> None:
@@ -48,7 +48,7 @@ class Stock:
         self._of_nodes, self._of_edges = {"atoms": graphs.node_features}, {}
         self._structure, self._spatial = None, set()
         if isinstance(model, GraphModel):
-            self._structure = Structure.of(graphs, model.inputs, model.eigenvectors, model.walk_steps)
+            self._structure = PositionalInputs.of(graphs, model.inputs, model.eigenvectors, model.walk_steps)
             self._of_nodes |= self._structure.nodes
             self._of_edges = {"bonds": graphs.edge_features, **self._structure.edges} if model.reads_edges else {}
             self._spatial = set(SPATIAL) & set(model.inputs)
@@ -58,14 +58,14 @@ class Stock:
             self._placed = np.bincount(segment_ids(graphs.node_starts), unplaced, len(graphs)) == 0
             self._of_nodes |= {"distances": np.nan_to_num(graphs.positions)} if "distances" in self._spatial else {}
 
-    def inputs(self, packs: Packs, device: torch.device) -> Inputs:
+    def inputs(self, packs: Packs, device: torch.device) -> PackedInputs:
         groups = {name: _rows(column, packs.node_rows) for name, column in self._of_nodes.items()}
         groups |= {name: _rows(column, packs.edge_rows) for name, column in self._of_edges.items()}
         if self._structure is not None and self._structure.hops is not None:
             groups["shortest_paths"] = self._structure.packed_hops(self.graphs, packs)
-        return Inputs(
+        return PackedInputs(
             packs,
-            wiring_of(packs, device),
+            packed_ops(packs, device),
             self.keys[packs.graph_rows],
             self._node_keys[packs.node_rows],
             {name: tensor(rows, device) for name, rows in groups.items()},
@@ -91,7 +91,7 @@ def _corrupted(codes: Tensor, sizes: tuple[int, ...], keys: np.ndarray, rate: fl
     return moved.to(codes.dtype).where(codes >= 0, codes)
 
 
-def regularised(inputs: Inputs, model: GraphModel, forms: Forms, noise: int) -> Inputs:
+def regularised(inputs: PackedInputs, model: GraphModel, forms: Forms, noise: int) -> PackedInputs:
     """The inputs of the training step that `noise` stands for."""
     packs, groups, shown, clean = inputs.packs, dict(inputs.groups), dict(inputs.shown), {}
     device, kept = inputs.wiring.node_mask.device, None

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from fedgraph.kernels import gin
-from fedgraph.models.graph_level.ops import FusedWiring, Wiring
+from fedgraph.models.graph_level.ops import FusedPackedOps, PackedOps
 from fedgraph.models.ops.spmm import add_flops, array, on_kernels
 
 
@@ -46,7 +46,7 @@ class _FusedLayer(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, wiring: FusedWiring, norm: MaskedBatchNorm, x: Tensor, edges: Tensor | None, *weights: Tensor
+        ctx: Any, wiring: FusedPackedOps, norm: MaskedBatchNorm, x: Tensor, edges: Tensor | None, *weights: Tensor
     ) -> Tensor:
         inner, weight, bias, outer = weights
         given, scale = array(x), array(weight)
@@ -86,10 +86,10 @@ class GinLayer(nn.Module):
         self.norm = {"batch": MaskedBatchNorm, "layer": nn.LayerNorm, "none": nn.Identity}[norm](hidden)
         self.outer = nn.Linear(hidden, hidden, bias=False)
 
-    def forward(self, x: Tensor, edges: Tensor | None, wiring: Wiring) -> Tensor:
+    def forward(self, x: Tensor, edges: Tensor | None, wiring: PackedOps) -> Tensor:
         batched = isinstance(norm := self.norm, MaskedBatchNorm)
         exact = on_kernels(x) and not torch.is_autocast_enabled("cpu")
-        if batched and self.training and isinstance(wiring, FusedWiring) and exact:
+        if batched and self.training and isinstance(wiring, FusedPackedOps) and exact:
             return _FusedLayer.apply(
                 wiring, norm, x, edges, self.inner.weight, norm.weight, norm.bias, self.outer.weight
             )

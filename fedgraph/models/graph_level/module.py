@@ -11,7 +11,7 @@ from fedgraph.models.base import Model, Network
 from fedgraph.models.graph_level.base import GraphModel
 from fedgraph.models.graph_level.encoders import EdgeEncoder, FeatureEncoder, NodeEncoder, PairEncoder
 from fedgraph.models.graph_level.gin import Gps
-from fedgraph.models.graph_level.inputs import Inputs, Stock, regularised
+from fedgraph.models.graph_level.inputs import Collator, PackedInputs, regularised
 from fedgraph.models.graph_level.layers import Attention, GinLayer
 from fedgraph.models.ops.torch_modes import OwnRandomness, seeded
 from fedgraph.sampling.packing import Packs
@@ -36,10 +36,10 @@ class GraphModule(nn.Module):
         super().__init__()
         self.settings, self.forms = model, forms
 
-    def run(self, inputs: Inputs) -> Result:
+    def run(self, inputs: PackedInputs) -> Result:
         raise NotImplementedError
 
-    def step(self, inputs: Inputs, noise: int) -> Result:
+    def step(self, inputs: PackedInputs, noise: int) -> Result:
         """`run`, with whatever `noise` draws if the module is training."""
         raise NotImplementedError
 
@@ -59,13 +59,13 @@ class GraphModule(nn.Module):
         if not (whole := np.flatnonzero(graphs.sizes[:, 0])).size:
             raise ValueError("None of these graphs has a node.")
         graphs = graphs.take(whole)
-        inputs = Stock(graphs, whole, self.settings).inputs(Packs.unpadded(graphs), device)
+        inputs = Collator(graphs, whole, self.settings).inputs(Packs.unpadded(graphs), device)
         outputs = self.step(inputs, int(torch.randint(2**62, ())) if self.training else 0).outputs
         blank = outputs.new_full((len(given), outputs.shape[1]), torch.nan)
         return blank.index_copy(0, torch.from_numpy(whole).to(device), outputs)
 
 
-class Gin(GraphModule):
+class GinModule(GraphModule):
     """GIN, GINE or GPS. Each layer adds its result to the nodes' rows."""
 
     settings: GraphModel
@@ -83,10 +83,10 @@ class Gin(GraphModule):
         rates = {"atoms": model.noisy_nodes, "bonds": model.noisy_edges}
         self.decoders = nn.ModuleDict({key: nn.Linear(hidden, sum(self.sizes[key])) for key in rates if rates[key]})
 
-    def step(self, inputs: Inputs, noise: int) -> Result:
+    def step(self, inputs: PackedInputs, noise: int) -> Result:
         return self.run(regularised(inputs, self.settings, self.forms, noise) if self.training else inputs)
 
-    def run(self, inputs: Inputs) -> Result:
+    def run(self, inputs: PackedInputs) -> Result:
         wiring, x = inputs.wiring, self.nodes(inputs)
         edges = None if self.edges is None else self.edges(inputs)
         biases = None if self.pairs is None else self.pairs(inputs, x)
@@ -98,7 +98,7 @@ class Gin(GraphModule):
         outputs = self.head(hidden if inputs.kept is None else hidden * inputs.kept)
         return Result(outputs, pooled, {group: self._reconstruction(x, inputs, group) for group in inputs.clean})
 
-    def _reconstruction(self, x: Tensor, inputs: Inputs, group: str) -> Tensor:
+    def _reconstruction(self, x: Tensor, inputs: PackedInputs, group: str) -> Tensor:
         """Cross-entropy with the clean codes: the mean over the features, summed over the real nodes or edges."""
         wiring, sizes = inputs.wiring, self.sizes[group]
         logits, mask = self.decoders[group](x), wiring.node_mask
@@ -119,11 +119,11 @@ class Adapted(GraphModule):
         self.atoms, self.body = FeatureEncoder(forms.nodes, width), model.pyg_module(width, width)
         self.head = nn.Linear(width, outputs)
 
-    def step(self, inputs: Inputs, noise: int) -> Result:
+    def step(self, inputs: PackedInputs, noise: int) -> Result:
         with OwnRandomness(inputs.wiring.node_mask.device, noise):
             return self.run(inputs)
 
-    def run(self, inputs: Inputs) -> Result:
+    def run(self, inputs: PackedInputs) -> Result:
         wiring, x = inputs.wiring, self.atoms(inputs.groups["atoms"], inputs.wiring)
         slots, real = wiring.node_mask.nonzero()[:, 0], wiring.node_mask.cumsum(0) - 1
         edge_index = real[torch.stack([wiring.sources, wiring.targets])[:, wiring.edge_mask]]
@@ -141,8 +141,10 @@ class GraphNetwork(Network):
 
     def __init__(self, model: Model, forms: Forms, outputs: int, seed: int) -> None:
         with seeded(torch.device("cpu"), "weights", seed):
-            module = Gin(model, forms, outputs) if isinstance(model, GraphModel) else Adapted(model, forms, outputs)
+            module = (
+                GinModule(model, forms, outputs) if isinstance(model, GraphModel) else Adapted(model, forms, outputs)
+            )
         self.module = module.float()
 
-    def forward(self, inputs: list[Inputs], noise: int) -> Tensor:
+    def forward(self, inputs: list[PackedInputs], noise: int) -> Tensor:
         return torch.cat([self.module.step(one, noise).outputs[: len(one.packs.members)] for one in inputs])

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from fedgraph.kernels.segments import offsets
-from fedgraph.models.ops.spmm import Pattern, product, tensor
+from fedgraph.models.ops.spmm import CSR, product, tensor
 from fedgraph.sampling.packing import Packs
 
 
-class Wiring:
+class PackedOps:
     """In torch's own operations, on tensors of a fixed shape."""
 
     def __init__(self, packs: Packs, device: torch.device) -> None:
@@ -47,7 +47,7 @@ class Wiring:
         return total if how == "sum" else total / self.graph_sums(x.new_ones(len(x), 1)).clamp(min=1)
 
 
-class FusedWiring(Wiring):
+class FusedPackedOps(PackedOps):
     """The same through our kernels, for the CPU. They pass over the padding."""
 
     def __init__(self, packs: Packs, device: torch.device) -> None:
@@ -57,24 +57,24 @@ class FusedWiring(Wiring):
         self.indptr = offsets(np.bincount(packs.targets[: self._edges], minlength=len(packs.node_mask)))
 
     @cached_property
-    def _of_sources(self) -> Pattern:
-        return Pattern(self.indptr, self.packs.sources[: self._edges], len(self.node_mask), self._device)
+    def _of_sources(self) -> CSR:
+        return CSR(self.indptr, self.packs.sources[: self._edges], len(self.node_mask), self._device)
 
     @cached_property
-    def _of_edges(self) -> Pattern:
-        return Pattern(self.indptr, np.arange(self._edges), len(self.edge_mask), self._device)
+    def _of_edges(self) -> CSR:
+        return CSR(self.indptr, np.arange(self._edges), len(self.edge_mask), self._device)
 
     @cached_property
-    def _of_graphs(self) -> Pattern:
+    def _of_graphs(self) -> CSR:
         slots = np.flatnonzero(self.packs.node_mask)
         indptr = offsets(np.bincount(self.packs.node_graphs[slots], minlength=self.graph_slots))
-        return Pattern(indptr, slots, len(self.node_mask), self._device)
+        return CSR(indptr, slots, len(self.node_mask), self._device)
 
     def embedded(self, codes: Tensor, firsts: Tensor, table: Tensor) -> Tensor:
         if (given := codes.numpy()).min(initial=0) < 0:
             return super().embedded(codes, firsts, table)
         indptr = np.arange(0, given.size + 1, given.shape[1])
-        return product(Pattern(indptr, (given + firsts.numpy()).ravel(), len(table), self._device), None, table)
+        return product(CSR(indptr, (given + firsts.numpy()).ravel(), len(table), self._device), None, table)
 
     def received(self, messages: Tensor) -> Tensor:
         return product(self._of_edges, None, messages)
@@ -86,5 +86,5 @@ class FusedWiring(Wiring):
         return product(self._of_graphs, None, x)
 
 
-def wiring_of(packs: Packs, device: torch.device) -> Wiring:
-    return (FusedWiring if device.type == "cpu" else Wiring)(packs, device)
+def packed_ops(packs: Packs, device: torch.device) -> PackedOps:
+    return (FusedPackedOps if device.type == "cpu" else PackedOps)(packs, device)

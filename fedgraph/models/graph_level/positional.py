@@ -74,7 +74,7 @@ def bond_lengths(graphs: SmallGraphs) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False)
-class Structure:
+class PositionalInputs:
     """`nodes` and `edges` hold float32 rows by the name of their input. `hops` has n * n entries for each graph."""
 
     nodes: dict[str, np.ndarray]

@@ -17,8 +17,8 @@ from fedgraph.kernels.hashing import stream
 from fedgraph.kernels.runtime import frozen
 from fedgraph.kernels.spmm import transposed
 from fedgraph.models.ops.spmm import (
+    CSR,
     LARGE,
-    Pattern,
     array,
     check_rows,
     fresh,
@@ -34,12 +34,12 @@ from fedgraph.models.ops.spmm import (
 class SparseInput:
     """Sparse feature rows. They are never made dense: the first layer multiplies them as they are."""
 
-    pattern: Pattern
+    pattern: CSR
     values: Tensor
 
     def head(self, count: int) -> Self:
         indptr = self.pattern.indptr[: count + 1]
-        pattern = Pattern(indptr, self.pattern.indices[: indptr[-1]], self.pattern.width, self.pattern.device)
+        pattern = CSR(indptr, self.pattern.indices[: indptr[-1]], self.pattern.width, self.pattern.device)
         return type(self)(pattern, self.values[: indptr[-1]])
 
 
@@ -48,7 +48,7 @@ Input = Tensor | SparseInput
 
 def as_input(features: Column, device: torch.device) -> Input:
     if isinstance(features, SparseRows):
-        pattern = Pattern(features.indptr, features.indices, features.width, device)
+        pattern = CSR(features.indptr, features.indices, features.width, device)
         return SparseInput(pattern, tensor(features.values, device).float())
     return tensor(np.asarray(features), device).float()
 
@@ -72,7 +72,7 @@ class _Linear(torch.autograd.Function):
 
 
 class _Factor(NamedTuple):
-    pattern: Pattern
+    pattern: CSR
     values: Tensor | None
     mean: bool
 
@@ -127,7 +127,7 @@ def project(x: Input, weight: Tensor, onto: Tensor | None = None) -> Tensor:
     return _Linear.apply(x, weight) if large else torch.nn.functional.linear(x, weight)
 
 
-def aggregates_first(pattern: Pattern, x: Input, weight: Tensor) -> bool:
+def aggregates_first(pattern: CSR, x: Input, weight: Tensor) -> bool:
     """Whether (A @ x) @ weight.T takes fewer operations than A @ (x @ weight.T)."""
     (outputs, inputs), edges = weight.shape, len(pattern.indices)
     before, after = (edges + len(pattern) * outputs) * inputs, (edges + pattern.width * inputs) * outputs
@@ -135,7 +135,7 @@ def aggregates_first(pattern: Pattern, x: Input, weight: Tensor) -> bool:
 
 
 def aggregate_projected(
-    pattern: Pattern, values: Tensor | None, x: Input, weight: Tensor, mean: bool = False, bias: Tensor | None = None
+    pattern: CSR, values: Tensor | None, x: Input, weight: Tensor, mean: bool = False, bias: Tensor | None = None
 ) -> Tensor:
     """`product(pattern, values, x, mean) @ weight.T + bias`, in whichever order takes fewer operations."""
     if isinstance(x, SparseInput):

@@ -1,6 +1,6 @@
 """Generalised SpMM, SDDMM and segment reduction, with autograd.
 
-A tensor has a row for each source, edge or target of a `Pattern`, and rows broadcast against each other. On the CPU
+A tensor has a row for each source, edge or target of a `CSR`, and rows broadcast against each other. On the CPU
 no row is held per edge, unless it is the result. Empty neighbourhoods and segments give zeros. Among equal
 messages, the first gets the gradient of a maximum or minimum.
 """
@@ -16,7 +16,7 @@ from torch import Tensor
 from fedgraph.kernels import edgewise
 from fedgraph.kernels.edgewise import Shape, spread
 from fedgraph.models.ops.spmm import (
-    Pattern,
+    CSR,
     Place,
     Role,
     array,
@@ -37,7 +37,7 @@ _CODES = {"add": edgewise.ADD, "sub": edgewise.SUBTRACT, "mul": edgewise.MULTIPL
 
 
 def spmm(
-    pattern: Pattern,
+    pattern: CSR,
     source: Tensor | None = None,
     edge: Tensor | None = None,
     op: Operation = "mul",
@@ -61,7 +61,7 @@ def spmm(
 
 
 def sddmm(
-    pattern: Pattern,
+    pattern: CSR,
     op: Operation | Literal["dot", "copy"],
     a: Tensor,
     b: Tensor | None = None,
@@ -80,7 +80,7 @@ def sddmm(
 
 def segment_reduce(indptr: np.ndarray, x: Tensor, reduce: Reduction = "sum") -> Tensor:
     """Row i reduces `x[indptr[i]:indptr[i + 1]]`."""
-    return spmm(Pattern(indptr, np.arange(len(x)), len(x), x.device), x, reduce=reduce)
+    return spmm(CSR(indptr, np.arange(len(x)), len(x), x.device), x, reduce=reduce)
 
 
 def _check_choice(name: str, given: str, *choices: str) -> None:
@@ -89,7 +89,7 @@ def _check_choice(name: str, given: str, *choices: str) -> None:
 
 
 def _aligned(
-    pattern: Pattern, a: Tensor, a_at: Place, b: Tensor | None, b_at: Place
+    pattern: CSR, a: Tensor, a_at: Place, b: Tensor | None, b_at: Place
 ) -> tuple[Tensor, Tensor | None, Shape]:
     """The two with one type and equally many dimensions, and the shape to which their rows broadcast."""
     check_rows(pattern, a, a_at)
@@ -101,7 +101,7 @@ def _aligned(
     return a, b, shape
 
 
-def _combined(pattern: Pattern, result: Role, a: Tensor, a_at: Place, op: str, b: Tensor | None, b_at: Place) -> Tensor:
+def _combined(pattern: CSR, result: Role, a: Tensor, a_at: Place, op: str, b: Tensor | None, b_at: Place) -> Tensor:
     if b is not None and op in ("add", "sub"):
         return contract(pattern, result, b if op == "add" else -b, b_at, onto=contract(pattern, result, a, a_at))
     if b is not None and op == "div":
@@ -112,9 +112,7 @@ def _combined(pattern: Pattern, result: Role, a: Tensor, a_at: Place, op: str, b
     return contract(pattern, result, a, a_at, b, b_at)
 
 
-def _extreme(
-    pattern: Pattern, a: Tensor, a_at: Place, op: str, b: Tensor | None, shape: Shape, largest: bool
-) -> Tensor:
+def _extreme(pattern: CSR, a: Tensor, a_at: Place, op: str, b: Tensor | None, shape: Shape, largest: bool) -> Tensor:
     """Find the winning edges, and compute their messages again with autograd."""
     filled = pattern.counts.nonzero().flatten()
     with torch.no_grad():
@@ -131,7 +129,7 @@ def _extreme(
 
 
 def _best_by_kernel(
-    pattern: Pattern, a: Tensor, a_at: Place, op: str, b: Tensor | None, shape: Shape, largest: bool
+    pattern: CSR, a: Tensor, a_at: Place, op: str, b: Tensor | None, shape: Shape, largest: bool
 ) -> Tensor:
     def operand(x: Tensor) -> tuple[np.ndarray, np.ndarray]:
         return array(x).reshape(len(x), math.prod(x.shape[1:])), spread(x.shape[1:], shape)
@@ -144,7 +142,7 @@ def _best_by_kernel(
 
 
 def _best_by_torch(
-    pattern: Pattern, a: Tensor, a_at: Place, op: str, b: Tensor | None, shape: Shape, largest: bool
+    pattern: CSR, a: Tensor, a_at: Place, op: str, b: Tensor | None, shape: Shape, largest: bool
 ) -> Tensor:
     edges, width, messages = len(pattern.indices), math.prod(shape), per_edge(pattern, a, a_at)
     messages = (messages if b is None else _OPERATIONS[op](messages, b)).reshape(edges, width)

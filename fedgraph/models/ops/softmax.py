@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from fedgraph.kernels import softmax as kernels
 from fedgraph.models.ops.messages import sddmm, spmm
-from fedgraph.models.ops.spmm import Pattern, Role, array, check_rows, contract, fresh, on_kernels, run
+from fedgraph.models.ops.spmm import CSR, Role, array, check_rows, contract, fresh, on_kernels, run
 
 _WORK_A_SCORE = 8
 
@@ -18,7 +18,7 @@ class _Softmax(torch.autograd.Function):
     """Either `scores` has no rows, or `sending` and `receiving` have none."""
 
     @staticmethod
-    def forward(ctx: Any, pattern: Pattern, scores: Tensor, sending: Tensor, receiving: Tensor, slope: float) -> Tensor:
+    def forward(ctx: Any, pattern: CSR, scores: Tensor, sending: Tensor, receiving: Tensor, slope: float) -> Tensor:
         out = fresh(scores, len(pattern.indices), scores.shape[1])
         work, shares = _WORK_A_SCORE * out.size, torch.from_numpy(out)
         run(kernels.below_peaks, work, *pattern.arrays, array(scores), array(sending), array(receiving), slope, out)
@@ -41,7 +41,7 @@ class _Softmax(torch.autograd.Function):
         return None, None, *sums, None
 
 
-def softmax(pattern: Pattern, scores: Tensor) -> Tensor:
+def softmax(pattern: CSR, scores: Tensor) -> Tensor:
     """Normalise [edges, ...] over each target's edges."""
     check_rows(pattern, scores, "edge")
     if on_kernels(scores):
@@ -53,7 +53,7 @@ def softmax(pattern: Pattern, scores: Tensor) -> Tensor:
     return powers / spmm(pattern, edge=powers).index_select(0, pattern.rows)
 
 
-def attention(pattern: Pattern, sending: Tensor, receiving: Tensor, slope: float = 0.2) -> Tensor:
+def attention(pattern: CSR, sending: Tensor, receiving: Tensor, slope: float = 0.2) -> Tensor:
     """[edges, heads]: the softmax of leaky_relu(sending[source] + receiving[target]). Only the result is stored."""
     if not on_kernels(sending) or sending.shape[1:] != receiving.shape[1:] or slope > 1:
         return softmax(pattern, torch.nn.functional.leaky_relu(sddmm(pattern, "add", sending, receiving), slope))

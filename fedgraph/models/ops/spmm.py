@@ -97,7 +97,7 @@ def run(job: Callable[..., None], work: int, *arguments: Any) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class Pattern:
+class CSR:
     """Where a sparse matrix has entries, as CSR of any integer type.
 
     As a graph it is bipartite: a row is a target, an entry an edge, and one of the `width` columns a source.
@@ -147,22 +147,22 @@ class Role(NamedTuple):
     shape: Shape
 
 
-def length(pattern: Pattern, place: Place) -> int:
+def length(pattern: CSR, place: Place) -> int:
     return pattern.width if place == "source" else len(pattern.indices) if place == "edge" else len(pattern)
 
 
-def check_rows(pattern: Pattern, x: Tensor, place: Place) -> None:
+def check_rows(pattern: CSR, x: Tensor, place: Place) -> None:
     if place not in PLACES:
         raise ValueError(f"{place!r} is none of {', '.join(PLACES)}")
     if x.shape[0] != length(pattern, place):
         raise ValueError(f"got {x.shape[0]} rows for {length(pattern, place)} {place}s")
 
 
-def per_edge(pattern: Pattern, x: Tensor, place: Place) -> Tensor:
+def per_edge(pattern: CSR, x: Tensor, place: Place) -> Tensor:
     return x if place == "edge" else x.index_select(0, pattern.columns if place == "source" else pattern.rows)
 
 
-def _by_torch(pattern: Pattern, roles: tuple[Role, ...], a: Tensor, b: Tensor | None, out: Tensor) -> None:
+def _by_torch(pattern: CSR, roles: tuple[Role, ...], a: Tensor, b: Tensor | None, out: Tensor) -> None:
     terms = per_edge(pattern, a, roles[1].place)
     if b is not None:
         terms = terms * per_edge(pattern, b, roles[2].place)
@@ -174,7 +174,7 @@ def _by_torch(pattern: Pattern, roles: tuple[Role, ...], a: Tensor, b: Tensor | 
         out.index_add_(0, pattern.columns if roles[0].place == "source" else pattern.rows, terms)
 
 
-def _by_kernel(pattern: Pattern, roles: tuple[Role, ...], a: Tensor, b: Tensor | None, out: Tensor, work: int) -> None:
+def _by_kernel(pattern: CSR, roles: tuple[Role, ...], a: Tensor, b: Tensor | None, out: Tensor, work: int) -> None:
     strides = [tuple(math.prod(role.shape) * (role.place == place) for place in PLACES) for role in roles]
     if b is None:
         b, strides[2] = a.new_ones(1), (0, 0, 0)
@@ -186,7 +186,7 @@ def _by_kernel(pattern: Pattern, roles: tuple[Role, ...], a: Tensor, b: Tensor |
 class _Contraction(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, pattern: Pattern, roles: tuple[Role, ...], a: Tensor, b: Tensor | None, out: Tensor | None
+        ctx: Any, pattern: CSR, roles: tuple[Role, ...], a: Tensor, b: Tensor | None, out: Tensor | None
     ) -> Tensor:
         ctx.pattern, ctx.roles = pattern, roles
         ctx.save_for_backward(a if ctx.needs_input_grad[3] else None, b if ctx.needs_input_grad[2] else None)
@@ -216,7 +216,7 @@ class _Contraction(torch.autograd.Function):
 
 
 def contract(
-    pattern: Pattern,
+    pattern: CSR,
     result: Role,
     a: Tensor,
     a_at: Place,
@@ -232,7 +232,7 @@ def contract(
     return _Contraction.apply(pattern, (result, Role(a_at, tuple(a.shape[1:])), Role(b_at, b_shape)), a, b, onto)
 
 
-def multiply_array(pattern: Pattern, values: Tensor | None, mean: bool, x: np.ndarray, transposed: bool) -> np.ndarray:
+def multiply_array(pattern: CSR, values: Tensor | None, mean: bool, x: np.ndarray, transposed: bool) -> np.ndarray:
     """`product` or its transpose, without autograd or any check of shapes."""
     width = x.shape[1]
     out = room((pattern.width if transposed else len(pattern), width), x.dtype, zeroed=transposed)
@@ -242,7 +242,7 @@ def multiply_array(pattern: Pattern, values: Tensor | None, mean: bool, x: np.nd
     return out
 
 
-def _multiply(pattern: Pattern, values: Tensor | None, mean: bool, x: Tensor, transposed: bool) -> Tensor:
+def _multiply(pattern: CSR, values: Tensor | None, mean: bool, x: Tensor, transposed: bool) -> Tensor:
     return torch.from_numpy(multiply_array(pattern, values, mean, array(x), transposed))
 
 
@@ -250,7 +250,7 @@ class _Product(torch.autograd.Function):
     """The commonest contraction, with kernels of its own: fixed weights and plain rows."""
 
     @staticmethod
-    def forward(ctx: Any, pattern: Pattern, values: Tensor | None, mean: bool, x: Tensor, transposed: bool) -> Tensor:
+    def forward(ctx: Any, pattern: CSR, values: Tensor | None, mean: bool, x: Tensor, transposed: bool) -> Tensor:
         ctx.pattern, ctx.mean, ctx.transposed = pattern, mean, transposed
         ctx.save_for_backward(values)
         return _multiply(pattern, values, mean, x, transposed)
@@ -263,7 +263,7 @@ class _Product(torch.autograd.Function):
 
 class _MeanAndHead(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, pattern: Pattern, x: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, pattern: CSR, x: Tensor) -> tuple[Tensor, Tensor]:
         ctx.pattern = pattern
         return _multiply(pattern, None, True, x, False), x[: len(pattern)]
 
@@ -275,7 +275,7 @@ class _MeanAndHead(torch.autograd.Function):
         return None, grad
 
 
-def mean_and_head(pattern: Pattern, x: Tensor) -> tuple[Tensor, Tensor]:
+def mean_and_head(pattern: CSR, x: Tensor) -> tuple[Tensor, Tensor]:
     """The mean of each target's sources, and the targets' own rows, which are x's first. They share one gradient."""
     if not (on_kernels(x) and x.requires_grad):
         return product(pattern, None, x, True), x[: len(pattern)]
@@ -283,11 +283,11 @@ def mean_and_head(pattern: Pattern, x: Tensor) -> tuple[Tensor, Tensor]:
     return _MeanAndHead.apply(pattern, x)
 
 
-def averaged(pattern: Pattern, sums: Tensor) -> Tensor:
+def averaged(pattern: CSR, sums: Tensor) -> Tensor:
     return sums / pattern.counts.clamp(min=1).view(-1, *[1] * (sums.dim() - 1))
 
 
-def product(pattern: Pattern, values: Tensor | None, x: Tensor, mean: bool = False) -> Tensor:
+def product(pattern: CSR, values: Tensor | None, x: Tensor, mean: bool = False) -> Tensor:
     """[rows, F] from the sparse matrix with `values` (or ones) at `pattern`, and x of [width, F].
 
     `mean` divides each row by the number of its entries.

@@ -21,7 +21,7 @@ from fedgraph.models.conv.hetero_inputs import Relation, dense
 from fedgraph.models.conv.stack import Block
 from fedgraph.models.encoded import EncodedModule
 from fedgraph.models.ops.linear import Dropout, Input, as_input, project
-from fedgraph.models.ops.spmm import Pattern, tensor
+from fedgraph.models.ops.spmm import CSR, tensor
 from fedgraph.sampling.base import SampledEdges
 from fedgraph.training.modes.halo_exchange import HaloExchange
 
@@ -137,7 +137,7 @@ class DistributedForward:
             edges, known = self._edges(name), len(self._partition.nodes[name.source].book)
             features = part.columns.get(FEATURES)
             relations[name] = Relation(
-                Pattern(edges.indptr, edges.sources, known, self._device),
+                CSR(edges.indptr, edges.sources, known, self._device),
                 np.diff(edges.indptr),
                 None if features is None else tensor(dense(features), self._device).float(),
             )

@@ -14,7 +14,7 @@ from fedgraph.exchange.services.activations import GRADIENTS, RESEND, Border, Cu
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import FEATURES, EdgeType
 from fedgraph.kernels.segments import filter_offsets, offsets, segment_ids
-from fedgraph.models.ops.spmm import Pattern, is_counting, product, tensor
+from fedgraph.models.ops.spmm import CSR, is_counting, product, tensor
 from fedgraph.training.interfaces import ClientContext
 
 
@@ -160,7 +160,7 @@ class HaloExchange:
         return _Route(
             _Leg({peer: len(cut) for peer, cut in outgoing.items()}, _sources(edge_type, outgoing)),
             _Leg({peer: len(cut) for peer, cut in incoming.items()}, _targets(edge_type, incoming)),
-            Pattern(offsets(np.concatenate(counts)), np.concatenate(indices, dtype=np.int32), own, self._device),
+            CSR(offsets(np.concatenate(counts)), np.concatenate(indices, dtype=np.int32), own, self._device),
             self._chained([rows for *_, rows in _targets(edge_type, incoming)]),
         )
 

@@ -17,7 +17,7 @@ from fedgraph.graph.small import GRAPH, SMILES, Forms, holds_small_graphs, small
 from fedgraph.kernels.hashing import shuffled, stream
 from fedgraph.models.base import Network
 from fedgraph.models.graph_level.base import GraphModel
-from fedgraph.models.graph_level.inputs import Inputs, Stock
+from fedgraph.models.graph_level.inputs import Collator, PackedInputs
 from fedgraph.models.graph_level.module import GraphNetwork
 from fedgraph.models.ops.spmm import tensor
 from fedgraph.sampling.packing import Budget, Packing, Packs
@@ -87,16 +87,16 @@ class GraphData(TaskData):
         super().__init__(run, context, network)
         assert isinstance(run.trainer, Packed)
         self.trainer, self.heads = run.trainer, context.partition.nodes[GRAPH]
-        self.stock = Stock(small_graphs(context.partition), self.heads.book.keys, run.model)
+        self.stock = Collator(small_graphs(context.partition), self.heads.book.keys, run.model)
         self.sizes = self.stock.graphs.sizes
         parts = [rows[shuffled(self.stock.keys[rows], stream("packing", run.seed))] for rows in self.examples.values()]
         self.budget, packings = self.trainer.pack(self.sizes, parts)
         self.packings = dict(zip(self.examples, packings, strict=True))
         self.packs = self.trainer.packs_a_batch(self.packings["train"] or max(packings, key=len))
-        self._kept: dict[str, list[Inputs]] = {split: [] for split in HELD_OUT}
+        self._kept: dict[str, list[PackedInputs]] = {split: [] for split in HELD_OUT}
         self._share, self._room = 0.0, run.eval.chunk_mb * 2**20
 
-    def _inputs(self, batch: Packing, budget: Budget, packs: int) -> Inputs:
+    def _inputs(self, batch: Packing, budget: Budget, packs: int) -> PackedInputs:
         return self.stock.inputs(Packs.of(self.stock.graphs, batch, budget, packs), self.device)
 
     def prepare(self, batches: list[Packing]) -> TrainBatch:
@@ -124,7 +124,7 @@ class GraphData(TaskData):
             total = total + value.detach()
         return total
 
-    def _held_out(self, split: str) -> Iterator[Inputs]:
+    def _held_out(self, split: str) -> Iterator[PackedInputs]:
         """The first batches are kept for later rounds, as far as `eval.chunk_mb` allows."""
         kept = self._kept[split]
         for index, batch in enumerate(self.packings[split].batches(self.packs)):
@@ -134,7 +134,7 @@ class GraphData(TaskData):
                 self._room -= sum(rows.nbytes for rows in inputs.groups.values()) + 6 * inputs.packs.sources.nbytes
             yield inputs
 
-    def _run(self, batches: Iterable[Inputs]) -> tuple[np.ndarray, Tensor, Tensor]:
+    def _run(self, batches: Iterable[PackedInputs]) -> tuple[np.ndarray, Tensor, Tensor]:
         """The graphs, rising, with their outputs and pooled rows."""
         members, outputs, pooled = [], [], []
         for inputs in batches:

@@ -17,7 +17,7 @@ from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.rpc.client import NodeRefs
 from fedgraph.graph.columns import Text, concatenate, take
 from fedgraph.graph.keys import node_keys
-from fedgraph.graph.partition import Book, Partition
+from fedgraph.graph.partition import Partition, PartitionBook
 from fedgraph.kernels.hashing import KeyTable
 from fedgraph.models.heads import LinkHead
 from fedgraph.sampling.base import Seeds
@@ -30,7 +30,7 @@ from fedgraph.training.tasks.pairs import Candidates, PairScorer, PairScores
 log = logging.getLogger(__name__)
 
 
-def known_nodes(partition: Partition, together: Sequence[Partition], node_type: str) -> Book:
+def known_nodes(partition: Partition, together: Sequence[Partition], node_type: str) -> PartitionBook:
     """The partition's book, followed by the nodes of `together` that it lacks."""
     own = partition.nodes[node_type].book
     books = [own]
@@ -38,8 +38,8 @@ def known_nodes(partition: Partition, together: Sequence[Partition], node_type: 
         nodes = other.nodes[node_type]
         if len(new := np.flatnonzero(own.find(nodes.book.keys[: nodes.own]) < 0)):
             owners = np.full(len(new), partition.clients.index(other.name), own.owners.dtype)
-            books.append(Book(nodes.book.keys[new], owners, take(nodes.book.ids, new)))
-    return Book(*(concatenate([getattr(book, name) for book in books]) for name in ("keys", "owners", "ids")))  # type: ignore[arg-type]
+            books.append(PartitionBook(nodes.book.keys[new], owners, take(nodes.book.ids, new)))
+    return PartitionBook(*(concatenate([getattr(book, name) for book in books]) for name in ("keys", "owners", "ids")))  # type: ignore[arg-type]
 
 
 def find_nodes(
@@ -162,7 +162,7 @@ def _score_pairs(
 
 
 def _encode(
-    data: "PairData", dist_graph: DistGraph, node_type: str, book: Book, rows: np.ndarray, flag: bool
+    data: "PairData", dist_graph: DistGraph, node_type: str, book: PartitionBook, rows: np.ndarray, flag: bool
 ) -> NodeOutputs:
     seeds = Seeds(book.keys[rows], book.owners[rows], np.full(len(rows), np.inf) if data.timing else None)
     return Encoding(data, node_type, seeds, dist_graph).run(flag=flag)

@@ -16,8 +16,8 @@ from fedgraph.graph.schema import LABEL, SPLIT, SPLITS, TIME, Schema, Target
 from fedgraph.models.base import Network
 from fedgraph.models.conv.hetero import RelationalNetwork
 from fedgraph.models.ops.spmm import tensor
-from fedgraph.models.spec import Reading
-from fedgraph.sampling.base import MiniBatch, Sampling, Seeds
+from fedgraph.models.spec import ModelSpec
+from fedgraph.sampling.base import MiniBatch, SamplerOptions, Seeds
 from fedgraph.sampling.neighbor import fetch_columns, sample_from
 from fedgraph.training.inference import Encoding, Inference, NodeOutputs, incomplete
 from fedgraph.training.interfaces import HELD_OUT, ClientContext, EvalOutput, TaskData, TrainBatch, tasks
@@ -61,7 +61,7 @@ class NodeTask(SampledTask):
     def usual_timing(self, schema: Schema) -> None:
         """A node's time is often just when it was labelled, so it limits the sampler only on request."""
 
-    def _reading(self, run: "TrainConfig", schema: Schema) -> Reading:
+    def _reading(self, run: "TrainConfig", schema: Schema) -> ModelSpec:
         target = self.target(schema)
         return self.reading(run, schema, (target.node_type,), len(target.names))
 
@@ -90,7 +90,7 @@ class NodeData(SampledData):
         times = np.nan_to_num(np.asarray(self._nodes.columns[TIME])[examples], nan=np.inf) if self.timing else None
         return Seeds(self.keys(examples), self._nodes.book.owners[examples], times)
 
-    def draw(self, examples: np.ndarray, options: Sampling, step: object) -> MiniBatch:
+    def draw(self, examples: np.ndarray, options: SamplerOptions, step: object) -> MiniBatch:
         batch = sample_from(
             self.dist_graph, {self.node_type: self._seeds(examples)}, options, seed=self.seed, step=step
         )

@@ -21,8 +21,8 @@ from fedgraph.models.conv.hetero_inputs import dense
 from fedgraph.models.heads import LabelHead, LinkHead, PairInputs, PairModule, PairNetwork, Pairs
 from fedgraph.models.ops.spmm import tensor
 from fedgraph.models.ops.torch_modes import seeded
-from fedgraph.models.spec import Reading
-from fedgraph.sampling.base import MiniBatch, Sampling, Seeds
+from fedgraph.models.spec import ModelSpec
+from fedgraph.sampling.base import MiniBatch, SamplerOptions, Seeds
 from fedgraph.sampling.neighbor import fetch_columns, sample_from
 from fedgraph.training.inference import Encoding
 from fedgraph.training.interfaces import HELD_OUT, ClientContext, EvalOutput, TrainBatch
@@ -135,7 +135,7 @@ class PairTask(SampledTask):
                 *(context.partition.name, count, run.model.layers),
             )
 
-    def _parts(self, run: "TrainConfig", schema: Schema) -> tuple[Reading, LinkHead | LabelHead, tuple[str, str]]:
+    def _parts(self, run: "TrainConfig", schema: Schema) -> tuple[ModelSpec, LinkHead | LabelHead, tuple[str, str]]:
         relation, width = self.relation(schema), getattr(run.model, "hidden", 64)
         ends = (relation.source, relation.target)
         with seeded(torch.device("cpu"), "head", run.seed):
@@ -204,7 +204,7 @@ class PairData(SampledData):
             count += len(rows)
         return {node_type: _joined(seeds) for node_type, seeds in parts.items()}, places
 
-    def draw(self, examples: np.ndarray, options: Sampling, step: object) -> SampledPairs:
+    def draw(self, examples: np.ndarray, options: SamplerOptions, step: object) -> SampledPairs:
         pairs = self.candidates(examples, step)
         seeds, places = self.seeds(pairs)
         if pairs.times is None and not options.disjoint:

@@ -17,8 +17,8 @@ from fedgraph.graph.views import View
 from fedgraph.models.base import Network
 from fedgraph.models.conv.hetero import RelationalNetwork
 from fedgraph.models.ops.spmm import is_counting
-from fedgraph.models.spec import Reading
-from fedgraph.sampling.base import Sampling
+from fedgraph.models.spec import ModelSpec
+from fedgraph.sampling.base import SamplerOptions
 from fedgraph.settings import Natural, Positive, Settings, suggest
 from fedgraph.training.embeddings import Embeddings
 from fedgraph.training.interfaces import ClientContext, Loss, Task, TaskData, TrainBatch
@@ -90,11 +90,11 @@ class SampledTask(Task):
             )
         return None if asked == "none" else asked
 
-    def reading(self, run: "TrainConfig", schema: Schema, types: tuple[str, ...], outputs: int) -> Reading:
+    def reading(self, run: "TrainConfig", schema: Schema, types: tuple[str, ...], outputs: int) -> ModelSpec:
         timed = self.timing(run, schema) is not None
         view = self.view(run, schema)
         sees_all = not timed and view.hidden is None and self.window is None
-        return Reading(types, outputs, timed, dict.fromkeys(self._embedded(schema), self.embedding.size), sees_all)
+        return ModelSpec(types, outputs, timed, dict.fromkeys(self._embedded(schema), self.embedding.size), sees_all)
 
     def _embedded(self, schema: Schema) -> list[str]:
         featureless = [name for name, of in schema.nodes.items() if FEATURES not in of or name in schema.structural]
@@ -152,15 +152,15 @@ class SampledData(TaskData):
     def keys(self, examples: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
-    def draw(self, examples: np.ndarray, options: Sampling, step: object) -> Any:
+    def draw(self, examples: np.ndarray, options: SamplerOptions, step: object) -> Any:
         """Many threads may draw at once."""
         raise NotImplementedError
 
     def prepare(self, drawn: Any) -> TrainBatch:
         raise NotImplementedError
 
-    def sampling(self, fanout: tuple[int, ...] | Mapping[Any, tuple[int, ...]], **options: Any) -> Sampling:
-        return Sampling(
+    def sampling(self, fanout: tuple[int, ...] | Mapping[Any, tuple[int, ...]], **options: Any) -> SamplerOptions:
+        return SamplerOptions(
             fanout,
             strategy="last" if self.timing == "last" else "uniform",
             edge_columns=self.network.edge_columns,

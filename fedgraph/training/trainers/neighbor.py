@@ -9,7 +9,7 @@ from fedgraph.errors import InputError
 from fedgraph.graph.schema import Target
 from fedgraph.kernels.hashing import shuffled, stream
 from fedgraph.models.ops.spmm import tensor
-from fedgraph.sampling.base import Sampling, TypedFanout, per_hop
+from fedgraph.sampling.base import SamplerOptions, TypedFanout, per_hop
 from fedgraph.settings import Count
 from fedgraph.training.interfaces import BatchLoader, TrainBatch, Trainer, require_one_graph, trainers
 from fedgraph.training.tasks.sampled import SampledData
@@ -37,7 +37,7 @@ class Neighbor(Trainer):
     def check_with(self, run: Any) -> None:
         require_one_graph(self, run)
         fanout, strategy = per_hop(self.fanout, run.model.layers, "trainer.fanout"), self.temporal
-        Sampling(fanout, strategy="last" if strategy == "last" else "uniform", **self.options())
+        SamplerOptions(fanout, strategy="last" if strategy == "last" else "uniform", **self.options())
         if self.balance and run.task.class_weight == "balanced":
             raise InputError("trainer.balance and task.class_weight=balanced would correct twice. Choose one.")
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from fedgraph.models.ops.spmm import tensor
-from fedgraph.sampling.base import MiniBatch, Sampling
+from fedgraph.sampling.base import MiniBatch, SamplerOptions
 from fedgraph.sampling.saint import Frequencies, walked_subgraph
-from fedgraph.sampling.walks import Walking
+from fedgraph.sampling.walks import WalkOptions
 from fedgraph.settings import Count, Rate
 from fedgraph.training.interfaces import BatchLoader, TrainBatch, trainers
 from fedgraph.training.tasks.node import NodeData
@@ -31,7 +31,7 @@ class Saint(ScaledTrainer):
 
     def check_with(self, run: Any) -> None:
         super().check_with(run)
-        Sampling((1,), weight=self.weight)
+        SamplerOptions((1,), weight=self.weight)
 
     def loader(self, data: NodeData, examples: np.ndarray) -> BatchLoader:
         return _Subgraphs(self, data, examples)
@@ -40,7 +40,7 @@ class Saint(ScaledTrainer):
 class _Subgraphs:
     def __init__(self, settings: Saint, data: NodeData, examples: np.ndarray) -> None:
         self._settings, self._data, self._examples = settings, data, examples
-        self._walking = Walking(
+        self._walking = WalkOptions(
             settings.walk_length, settings.traces, settings.restart, settings.weight, settings.metapath
         )
         self._frequencies: Frequencies | None = None

@@ -14,8 +14,8 @@ from torch_geometric.utils import get_laplacian, to_dense_adj, to_networkx
 from fedgraph.data.graphs.lists import convert
 from fedgraph.errors import InputError
 from fedgraph.models.graph_level.inputs import regularised
-from fedgraph.models.graph_level.ops import Wiring
-from fedgraph.models.graph_level.positional import UNREACHABLE, Structure
+from fedgraph.models.graph_level.ops import PackedOps
+from fedgraph.models.graph_level.positional import UNREACHABLE, PositionalInputs
 from fedgraph.sampling.packing import Packs
 from tests.small_graphs import EVERY_INPUT, bench_of, plan_of, positions, some_graphs
 
@@ -75,7 +75,7 @@ def test_packs_give_the_outputs_loss_gradients_and_statistics_of_plain_pyg(model
     expected = {"loss": loss, **{name: one.grad for name, one in peer.named_parameters()}, **dict(peer.named_buffers())}
     torch.testing.assert_close(step(data, prepared), expected)
     # Torch's own operations, which a GPU uses.
-    plain = replace(inputs, wiring=Wiring(inputs.packs, CPU))
+    plain = replace(inputs, wiring=PackedOps(inputs.packs, CPU))
     torch.testing.assert_close(step(data, prepared._replace(inputs=[plain])), expected)
     torch.testing.assert_close(data.network.forward(prepared.inputs, 0), outputs)
 
@@ -148,7 +148,7 @@ def test_the_regularisers_draw_at_their_rates():
 def test_computed_inputs_are_those_of_pyg_and_networkx():
     given = some_graphs(12)
     graphs = convert(given, None)[0]
-    found = Structure.of(graphs, ("laplacian", "random_walk", "degree", "shortest_paths", "bond_lengths"), 3, 4)
+    found = PositionalInputs.of(graphs, ("laplacian", "random_walk", "degree", "shortest_paths", "bond_lengths"), 3, 4)
     hops = found.packed_hops(graphs, Packs.unpadded(graphs))[0]
     for index, data in enumerate(given):
         nodes, count = slice(*graphs.node_starts[index : index + 2]), data.num_nodes

@@ -13,7 +13,7 @@ from fedgraph.models.ops import spmm as patterns
 from fedgraph.models.ops.linear import Dropout
 from fedgraph.models.ops.messages import sddmm, segment_reduce, spmm
 from fedgraph.models.ops.softmax import attention, softmax
-from fedgraph.models.ops.spmm import Pattern, count_flops, product
+from fedgraph.models.ops.spmm import CSR, count_flops, product
 
 CPU = torch.device("cpu")
 # Bipartite, with empty rows first, between and last, a repeated edge, and a source that nothing reads.
@@ -42,7 +42,7 @@ def case(request, monkeypatch):
         values = torch.randn(ROWS[place][0], *shape, generator=generator, dtype=getattr(torch, number))
         return (values + values.sign() / 2).requires_grad_()
 
-    return Pattern(np.array(INDPTR, index), np.array(SOURCES, index), 5, CPU), rows
+    return CSR(np.array(INDPTR, index), np.array(SOURCES, index), 5, CPU), rows
 
 
 def edge_by_edge(function, *operands):
@@ -119,7 +119,7 @@ def test_softmax_and_attention(case):
 
 def test_no_edges_give_zeros(case):
     x = case[1]("source", (3,))
-    empty = Pattern(np.zeros(3, int), np.zeros(0, int), 5, CPU)
+    empty = CSR(np.zeros(3, int), np.zeros(0, int), 5, CPU)
     for reduce, edge in itertools.product(REDUCTIONS, (None, x[:0])):
         out = spmm(empty, x, edge, reduce=reduce)
         assert out.tolist() == [[0] * 3] * 2 and not torch.autograd.grad(out.sum(), x)[0].any()
@@ -129,7 +129,7 @@ def test_no_edges_give_zeros(case):
 def test_what_would_read_out_of_bounds_is_refused():
     for indptr, indices, rows in (([0, 1], [3], 3), ([0, 1], [-1], 3), ([0, 2], [0], 3), ([0, 1], [0], 2)):
         with pytest.raises(ValueError):
-            spmm(Pattern(np.array(indptr), np.array(indices), 3, CPU), torch.ones(rows, 2))
+            spmm(CSR(np.array(indptr), np.array(indices), 3, CPU), torch.ones(rows, 2))
 
 
 def test_dropout_follows_keys_and_has_its_rate(monkeypatch):
@@ -149,7 +149,7 @@ def test_dropout_follows_keys_and_has_its_rate(monkeypatch):
 def test_any_number_of_threads_and_of_callers_gives_the_same_bits(monkeypatch):
     generator, count = np.random.default_rng(0), 4500  # enough rows for the kernels to prefetch
     indptr = np.concatenate([[0], generator.integers(0, 6, 300).cumsum()])
-    pattern = Pattern(indptr, generator.integers(0, count, indptr[-1]) ** 2 // count, count, CPU)
+    pattern = CSR(indptr, generator.integers(0, count, indptr[-1]) ** 2 // count, count, CPU)
     features = torch.from_numpy(generator.standard_normal((count, 4, 16), np.float32))
 
     def results(_=None):
@@ -169,7 +169,7 @@ def test_any_number_of_threads_and_of_callers_gives_the_same_bits(monkeypatch):
 
 
 def test_flops_are_those_worked_out_by_hand():
-    pattern = Pattern(np.array(INDPTR), np.array(SOURCES), 5, CPU)
+    pattern = CSR(np.array(INDPTR), np.array(SOURCES), 5, CPU)
     x, weight = torch.ones(5, 3), torch.ones(3, 7, requires_grad=True)
     dense, sparse = 2 * 5 * 3 * 7, 2 * 9 * 7
     assert count_flops(lambda: product(pattern, torch.ones(9), x @ weight).sum().backward()) == 2 * (dense + sparse)

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from fedgraph.data.splits import labelled
-from fedgraph.data.tables import Tables
+from fedgraph.data.tables import TableSource
 from fedgraph.data.tables.build.features import read_features
 from fedgraph.data.tables.build.labels import blank_labels, read_labels, read_split
 from fedgraph.data.tables.build.links import AT_SOURCE, FLAGS, NUMBERS, TAG, Links, blank_columns, blank_ids
@@ -25,7 +25,7 @@ from fedgraph.graph.schema import EDGE_ID, LABEL, SPLIT, TIME, WEIGHT, EdgeType
 from fedgraph.kernels.hashing import KeyTable, combine
 
 
-class End(NamedTuple):
+class EdgeEnd(NamedTuple):
     """One end of every row. `owners` is null where a row names none, and None with no such column."""
 
     table: Table
@@ -33,21 +33,21 @@ class End(NamedTuple):
     owners: pl.Series | None
 
 
-def read_ends(sheet: Sheet) -> tuple[End, End]:
+def read_ends(sheet: Sheet) -> tuple[EdgeEnd, EdgeEnd]:
     table, roles = sheet.table, sheet.columns
     assert roles.source is not None and roles.target is not None
     source, target = (
-        End(table, values.ids(table, column), values.names(table, owner) if owner else None)
+        EdgeEnd(table, values.ids(table, column), values.names(table, owner) if owner else None)
         for column, owner in ((roles.source, roles.source_owner), (roles.target, roles.target_owner))
     )
     return source, target
 
 
-def ends_of(node_type: str, ends: dict[EdgeType, tuple[End, End]]) -> list[End]:
+def ends_of(node_type: str, ends: dict[EdgeType, tuple[EdgeEnd, EdgeEnd]]) -> list[EdgeEnd]:
     return [end for name, both in ends.items() for of, end in zip(name[::2], both, strict=True) if of == node_type]
 
 
-def distinct_ends(ends: list[End]) -> tuple[Text, Text | None]:
+def distinct_ends(ends: list[EdgeEnd]) -> tuple[Text, Text | None]:
     """The ids and owners of the nodes that `ends` name. They have owners only if every end has one."""
     if not ends:
         return Text.of([]), None
@@ -57,7 +57,7 @@ def distinct_ends(ends: list[End]) -> tuple[Text, Text | None]:
     return to_text(nodes["id"]), to_text(nodes["owner"]) if owned else None
 
 
-def require_one_owner_an_id(ends: list[End], remedy: str) -> pl.DataFrame:
+def require_one_owner_an_id(ends: list[EdgeEnd], remedy: str) -> pl.DataFrame:
     """Where the nodes have no owners, ends are found by id alone, which must not join different owners' nodes.
 
     Returns the ids for which an end names an owner, with that owner.
@@ -72,7 +72,7 @@ def require_one_owner_an_id(ends: list[End], remedy: str) -> pl.DataFrame:
     return pairs
 
 
-def locate(end: End, ids: Text, owners: Text | None) -> np.ndarray:
+def locate(end: EdgeEnd, ids: Text, owners: Text | None) -> np.ndarray:
     """Each end's position among the nodes, or -1. One that names no owner is found by its id alone."""
     wanted, by_id = to_text(end.ids), KeyTable()
     numbers, firsts = by_id.add(node_keys("", ids))
@@ -102,7 +102,9 @@ def no_links(part: Part, schema: TableSchema) -> Links:
     return Links(np.empty(0, np.int32), np.empty(0, np.int32), columns)
 
 
-def known_rows(sheet: Sheet, ends: tuple[End, End], places: list[np.ndarray], options: Tables, hint: str) -> np.ndarray:
+def known_rows(
+    sheet: Sheet, ends: tuple[EdgeEnd, EdgeEnd], places: list[np.ndarray], options: TableSource, hint: str
+) -> np.ndarray:
     """Marks the rows whose ends both have a place. Others are an error, or are dropped with a count."""
     table, unknown = sheet.table, (places[0] < 0) | (places[1] < 0)
     if unknown.any():

@@ -13,7 +13,7 @@ import numpy as np
 
 from fedgraph.data.relations import has_timed_examples, in_degrees, mirror_rows, structural_inputs
 from fedgraph.data.splits import labelled, random_split
-from fedgraph.data.tables import Tables, listed
+from fedgraph.data.tables import TableSource, listed
 from fedgraph.data.tables.build.edges import distinct_ends, ends_of, known_rows, locate, no_links, read_ends, read_links
 from fedgraph.data.tables.build.features import describe_features, no_features, read_features
 from fedgraph.data.tables.build.labels import blank_labels, describe_labels, describe_split, given_split, read_labels
@@ -121,7 +121,7 @@ def _describe(schema: TableSchema, nodes: dict[str, Nodes], links: dict[EdgeType
         log.info("There is no label column; data.label names one.")
 
 
-def read_graph(options: Tables, seed: int) -> Graph:
+def read_graph(options: TableSource, seed: int) -> Graph:
     """The graph of `data=tables`. Its `encoding` holds the schema, scaling included."""
     graph = _whole(options, given_schema(options), seed, scoring=False)
     for one, other in combinations([name for name in graph.edges if not name.is_reverse], 2):
@@ -137,7 +137,7 @@ def read_graph(options: Tables, seed: int) -> Graph:
     return graph
 
 
-def encode_tables(options: Tables, encoding: Mapping[str, Any], seed: int = 0) -> Graph:
+def encode_tables(options: TableSource, encoding: Mapping[str, Any], seed: int = 0) -> Graph:
     """New tables, encoded exactly as those from which a run's `encoding` came.
 
     Columns that `options` does not name are found by their names in the encoding. The label, split and
@@ -146,7 +146,7 @@ def encode_tables(options: Tables, encoding: Mapping[str, Any], seed: int = 0) -
     return _whole(options, given_schema(options, schema_of(encoding)), seed, scoring=True)
 
 
-def given_schema(options: Tables, schema: TableSchema | None = None) -> TableSchema | None:
+def given_schema(options: TableSource, schema: TableSchema | None = None) -> TableSchema | None:
     """The caller's schema or that of `data.schema`, once it is clear that no setting contradicts it."""
     if options.schema is not None:
         if schema is not None:
@@ -191,7 +191,7 @@ def from_ends(node_type: str, inputs: Inputs, schema: TableSchema) -> bool:
     return not (part.features or part.columns.label or (part.columns.id and inputs.nodes))
 
 
-def _whole(options: Tables, schema: TableSchema | None, seed: int, *, scoring: bool) -> Graph:
+def _whole(options: TableSource, schema: TableSchema | None, seed: int, *, scoring: bool) -> Graph:
     inputs = read_inputs(options, schema)
     schema = schema or draft([inputs])
     ends, nodes, found = {name: read_ends(sheet) for name, sheet in inputs.edges.items()}, {}, {}

@@ -4,7 +4,7 @@ import logging
 
 import numpy as np
 
-from fedgraph.data.tables.build.edges import End, ends_of, require_one_owner_an_id
+from fedgraph.data.tables.build.edges import EdgeEnd, ends_of, require_one_owner_an_id
 from fedgraph.data.tables.build.links import Links
 from fedgraph.data.tables.io.table import to_text
 from fedgraph.data.tables.roles.inputs import Inputs
@@ -19,7 +19,7 @@ from fedgraph.kernels.hashing import KeyTable
 
 log = logging.getLogger(__name__)
 
-Ends = dict[EdgeType, tuple[End, End]]
+Ends = dict[EdgeType, tuple[EdgeEnd, EdgeEnd]]
 
 _REMEDY = (
     "Name the node table's owner column with data.owner, use `fedgraph import` for one owner's tables, "
@@ -33,7 +33,7 @@ def owners_wanted(inputs: Inputs) -> bool:
     return bool(options.owner or (not inputs.nodes and (options.source_owner or options.target_owner)))
 
 
-def check_unowned(inputs: Inputs, schema: TableSchema, ends: list[End]) -> None:
+def check_unowned(inputs: Inputs, schema: TableSchema, ends: list[EdgeEnd]) -> None:
     """Where no owners are wanted, the `ends` of a type whose nodes have none must do without theirs."""
     if not any(end.owners is not None for end in ends):
         return

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from fedgraph.data.tables import Tables, listed
-from fedgraph.data.tables.build.edges import End, distinct_ends, known_rows, locate, no_links, read_ends, read_links
+from fedgraph.data.tables import TableSource, listed
+from fedgraph.data.tables.build.edges import EdgeEnd, distinct_ends, known_rows, locate, no_links, read_ends, read_links
 from fedgraph.data.tables.build.graph import encode, from_ends, given_schema
 from fedgraph.data.tables.build.links import Links
 from fedgraph.data.tables.io import values
@@ -37,13 +37,13 @@ class _Side(NamedTuple):
     """One end of a relation's rows. `far` marks other owners' nodes, and `places` is filled in as they are found."""
 
     node_type: str
-    end: End
+    end: EdgeEnd
     far: np.ndarray
     places: np.ndarray
 
 
 def import_tables(
-    name: str, options: Tables, schema: TableSchema | None = None, *, seed: int = 0, scoring: bool = False
+    name: str, options: TableSource, schema: TableSchema | None = None, *, seed: int = 0, scoring: bool = False
 ) -> Partition:
     """The partition of the owner `name`, for `save_partition`. It must `join` the others before use.
 
@@ -145,7 +145,7 @@ def _sides(name: str, edge_type: EdgeType, inputs: Inputs) -> tuple[_Side, _Side
 def _own_ids(node_type: str, sides: list[_Side], inputs: Inputs, schema: TableSchema) -> Text:
     if (sheet := inputs.nodes.get(node_type)) is not None and sheet.ids is not None:
         return sheet.ids
-    ends = [End(side.end.table, side.end.ids.filter(~side.far), None) for side in sides]
+    ends = [EdgeEnd(side.end.table, side.end.ids.filter(~side.far), None) for side in sides]
     return distinct_ends(ends if from_ends(node_type, inputs, schema) else [])[0]
 
 

@@ -39,7 +39,7 @@ from fedgraph.errors import InputError
 from fedgraph.graph.columns import Column, Text, concatenate, take
 from fedgraph.graph.graph import Edges
 from fedgraph.graph.keys import key_order
-from fedgraph.graph.partition import Book, EdgePart, NodePart, Partition, in_name_order
+from fedgraph.graph.partition import EdgePart, NodePart, Partition, PartitionBook, in_name_order
 from fedgraph.graph.schema import EDGE_ID, FEATURES, LABEL, SPLIT, EdgeType
 from fedgraph.kernels.hashing import KeyTable, combine
 from fedgraph.kernels.segments import offsets
@@ -65,16 +65,18 @@ class CutEdges:
         self._tables = {name: KeyTable() for name in imported.nodes}
         index = admission.index(imported.name)
         self._books = {
-            name: [Book(nodes.book.keys, np.full(nodes.own, index, np.int32), nodes.book.ids)]
+            name: [PartitionBook(nodes.book.keys, np.full(nodes.own, index, np.int32), nodes.book.ids)]
             for name, nodes in imported.nodes.items()
         }
         self.links: dict[EdgeType, list[Links]] = {name: [] for name in pending.cut}
 
-    def book(self, node_type: str) -> Book:
+    def book(self, node_type: str) -> PartitionBook:
         books = self._books[node_type]
         ids = concatenate([book.ids for book in books])
         assert isinstance(ids, Text)
-        return Book(np.concatenate([book.keys for book in books]), np.concatenate([book.owners for book in books]), ids)
+        return PartitionBook(
+            np.concatenate([book.keys for book in books]), np.concatenate([book.owners for book in books]), ids
+        )
 
     def add(self, peer: str, offer: Arrays, answer: Arrays, confirm: bool) -> PeerCounts:
         """Where both listed an edge at the same time, its source's owner is right, or else the first by name."""
@@ -111,7 +113,9 @@ class CutEdges:
         ids, index = take(ids, needed), self._admission.index(peer)
         keys = keys_at(self._pending.schema, node_type, peer, ids)
         numbers, firsts = self._tables[node_type].add(combine(keys, np.uint64(index)))
-        self._books[node_type].append(Book(keys[firsts], np.full(len(firsts), index, np.int32), take(ids, firsts)))
+        self._books[node_type].append(
+            PartitionBook(keys[firsts], np.full(len(firsts), index, np.int32), take(ids, firsts))
+        )
         return self._imported.nodes[node_type].own + numbers[ends].astype(np.int64)
 
     def _listed(self, peer: str, listed: Listed, known: np.ndarray) -> Links:
@@ -270,8 +274,8 @@ def _agreed(imported: Partition, encoding: Mapping[str, Any]) -> TableSchema:
 
 
 def _structure(
-    imported: Partition, books: dict[str, Book], inward: dict[EdgeType, Edges]
-) -> tuple[dict[str, Book], dict[EdgeType, EdgePart]]:
+    imported: Partition, books: dict[str, PartitionBook], inward: dict[EdgeType, Edges]
+) -> tuple[dict[str, PartitionBook], dict[EdgeType, EdgePart]]:
     """Own nodes keep their local ids, and the halo, which is the sources of `inward`, follows them in key order."""
     ordered, local_ids, ranks = {}, {}, {}
     for name, book in books.items():
@@ -283,7 +287,7 @@ def _structure(
         rows = np.flatnonzero(used)
         by_key = rows[key_order(name, book.keys[rows], take(book.ids, rows))]
         order = np.concatenate([np.arange(own), by_key[by_key >= own]])
-        ordered[name] = Book(book.keys[order], book.owners[order], take(book.ids, order))
+        ordered[name] = PartitionBook(book.keys[order], book.owners[order], take(book.ids, order))
         local_ids[name], ranks[name] = np.zeros((2, len(book)), np.int64)
         local_ids[name][order], ranks[name][by_key] = np.arange(len(order)), np.arange(len(order))
     parts = {}

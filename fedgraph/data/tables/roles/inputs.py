@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass, replace
 
-from fedgraph.data.tables import Tables, listed
+from fedgraph.data.tables import TableSource, listed
 from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.dialect import fold
 from fedgraph.data.tables.io.table import note_look_alikes, some
@@ -24,7 +24,7 @@ _NAMING = ("id", "label", "owner", "time", "source", "target", "edge_id", "weigh
 class Inputs:
     """A type of node that only the edges name has no sheet."""
 
-    options: Tables
+    options: TableSource
     nodes: dict[str, Sheet]
     edges: dict[EdgeType, Sheet]
 
@@ -33,7 +33,7 @@ class Inputs:
         return {**self.nodes, **self.edges}  # type: ignore[dict-item]
 
 
-def read_inputs(options: Tables, schema: TableSchema | None = None) -> Inputs:
+def read_inputs(options: TableSource, schema: TableSchema | None = None) -> Inputs:
     """A column comes from the settings, else from the schema, else from a guess."""
     choices, names = Choices(options, schema), _likely_names(options, schema)
     nodes = read_nodes(choices, names)
@@ -83,7 +83,7 @@ def _labelled_if_filled(name: EdgeType, sheet: Sheet, schema: TableSchema | None
     return replace(sheet.with_columns(label=()), withheld=label)
 
 
-def _likely_names(options: Tables, schema: TableSchema | None) -> frozenset[str]:
+def _likely_names(options: TableSource, schema: TableSchema | None) -> frozenset[str]:
     names = [
         name
         for setting in (*_NAMING, "exclude", "node_type", "edge_type")

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedgraph.data.tables import Tables, listed
+from fedgraph.data.tables import TableSource, listed
 from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.dialect import Hints
 from fedgraph.data.tables.io.read import read_table
@@ -119,7 +119,7 @@ def _guess_id(table: Table, taken: set[str | None]) -> str:
     return next((name for name in ending if table[name].n_unique() == len(table)), free[0])
 
 
-def _guess_label(table: Table, taken: set[str | None], options: Tables) -> tuple[str, ...]:
+def _guess_label(table: Table, taken: set[str | None], options: TableSource) -> tuple[str, ...]:
     taken = taken | {table.find(name) for name in (*listed(options.features), *listed(options.exclude))}
     found = table.guess(_LABELS if table.guess(["x"]) else (*_LABELS, "y"))
     if table.headerless and options.label is None:

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 import polars as pl
 
-from fedgraph.data.tables import Tables, listed
+from fedgraph.data.tables import TableSource, listed
 from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.dialect import fold
 from fedgraph.data.tables.io.table import Table, mask, note_look_alikes, some
@@ -76,7 +76,7 @@ def missing_column(tables: list[Table], name: str, setting: str) -> InputError:
 class Choices:
     """Finds the columns that the settings name. `check` refuses a name that no table had."""
 
-    def __init__(self, options: Tables, schema: TableSchema | None) -> None:
+    def __init__(self, options: TableSource, schema: TableSchema | None) -> None:
         self.options, self.schema = options, schema
         self.nulls = schema.nulls if schema else values.NULLS if options.nulls is None else listed(options.nulls)
         self.found: set[str] = set()

@@ -8,7 +8,7 @@ from functools import reduce
 import numpy as np
 
 from fedgraph.data.splits import DEFAULT_SHARES, EVENT_SHARES, labelled, time_cuts
-from fedgraph.data.tables import Tables, listed
+from fedgraph.data.tables import TableSource, listed
 from fedgraph.data.tables.build.features import read_features
 from fedgraph.data.tables.build.labels import read_labels
 from fedgraph.data.tables.io.dialect import fold
@@ -31,7 +31,7 @@ _MAX_EDGE_VALUES = 100  # Edge features are stored densely.
 Sheets = dict[Kind, list[Sheet]]
 
 
-def draft_schema(owners: Sequence[Tables], *, scaling: bool = False) -> TableSchema:
+def draft_schema(owners: Sequence[TableSource], *, scaling: bool = False) -> TableSchema:
     """The schema that `data=tables` would give the owners' tables if they were put end to end.
 
     The first owner's settings say what the columns mean. With `scaling`, the schema also holds the means
@@ -97,7 +97,7 @@ def draft(inputs: Sequence[Inputs]) -> TableSchema:
     return replace(schema, time_cuts=_node_cuts(sheets, schema), edge_time_cuts=_edge_cuts(sheets, schema, edge_shares))
 
 
-def _require_named(options: Tables, sheets: Sheets) -> None:
+def _require_named(options: TableSource, sheets: Sheets) -> None:
     tables = {kind: of_kind[0].table for kind, of_kind in sheets.items() if of_kind}
     for setting in ("features", "edge_features", "exclude", "types"):
         names = tuple(options.types or ()) if setting == "types" else listed(getattr(options, setting))
@@ -107,7 +107,7 @@ def _require_named(options: Tables, sheets: Sheets) -> None:
                 raise missing_column(among, name, f"data.{setting}")
 
 
-def _part(kind: Kind, sheets: Sheets, options: Tables) -> Part:
+def _part(kind: Kind, sheets: Sheets, options: TableSource) -> Part:
     if not (own := sheets[kind]):
         return Part(type=kind)
     columns = reduce(lambda ours, theirs: ours.filled_from(theirs, vars(ours)), (sheet.columns for sheet in own))
@@ -117,7 +117,7 @@ def _part(kind: Kind, sheets: Sheets, options: Tables) -> Part:
     return replace(part, sparse=isinstance(kind, str) and bool(inputs_set < SPARSE_BELOW * inputs))
 
 
-def _named_features(kind: Kind, sheets: Sheets, labelled_here: bool, options: Tables) -> tuple[str, ...] | None:
+def _named_features(kind: Kind, sheets: Sheets, labelled_here: bool, options: TableSource) -> tuple[str, ...] | None:
     """What the settings ask of this type, or None for every column with no other role."""
     if isinstance(kind, str):
         return None if options.features is None else listed(options.features)
@@ -133,7 +133,7 @@ def _named_features(kind: Kind, sheets: Sheets, labelled_here: bool, options: Ta
     )
 
 
-def _features(kind: Kind, sheets: Sheets, columns: Columns, options: Tables) -> tuple[tuple[Feature, ...], float]:
+def _features(kind: Kind, sheets: Sheets, columns: Columns, options: TableSource) -> tuple[tuple[Feature, ...], float]:
     """The features in the order of their names, and how many of the inputs that they give are not zero."""
     own, of_edges = sheets[kind], isinstance(kind, EdgeType)
     first, tables = own[0].table, [sheet.table for sheet in own]
@@ -198,7 +198,7 @@ def _ordered(names: set[str]) -> list[str]:
     return [by_key[key] for key in in_name_order(by_key)]
 
 
-def _label(sheets: Sheets, options: Tables) -> Label | None:
+def _label(sheets: Sheets, options: TableSource) -> Label | None:
     found = {kind: own for kind in sheets if (own := [sheet for sheet in sheets[kind] if sheet.columns.label])}
     if not found:
         if options.label_kind is not None:
