@@ -214,9 +214,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="fedgraph-bench-") as scratch:
         folder = (options.keep or Path(scratch)).resolve() / f"size-{options.size:g}"
         folder.mkdir(parents=True, exist_ok=True)
-        data = Bench(options, folder)
+        bench = Bench(options, folder)
         for number in sorted({4 if number == 5 else number for number in options.rows}):
-            for row in getattr(data, f"row_{number}")():
+            for row in getattr(bench, f"row_{number}")():
                 print(row, flush=True)
                 if options.size == options.threads == 1 and not options.keep:
                     PAGE.write_text(re.sub(rf"(?m)^\| {row.number} \|.*$", str(row), PAGE.read_text(), count=1))

@@ -21,14 +21,11 @@ from fedgraph.graph.schema import EdgeType
 from fedgraph.kernels.hashing import KeyTable, combine, stream
 from fedgraph.kernels.segments import offsets, pick, segment_ids, segment_positions
 from fedgraph.sampling.base import (
-    Fanout,
     MiniBatch,
     SampledEdges,
     SampledNodes,
     SamplerOptions,
     Seeds,
-    TypedFanout,
-    per_hop,
 )
 
 
@@ -238,20 +235,6 @@ def mirrored(batch: MiniBatch) -> MiniBatch:
         sources = np.concatenate([own.sources, new_sources[new]])[order]
         edges[name] = SampledEdges(offsets(counts), sources, columns, ids, degrees)
     return replace(batch, edges=edges)
-
-
-__all__ = [
-    "Fanout",
-    "Remembered",
-    "SamplerOptions",
-    "Seeds",
-    "NeighborSource",
-    "TypedFanout",
-    "fetch_columns",
-    "per_hop",
-    "sample",
-    "sample_from",
-]
 
 
 def sample_from(

@@ -65,7 +65,7 @@ def test_each_epoch_has_every_graph_once_in_a_new_order_and_is_counted():
         return np.concatenate([one.packs.members for step in steps for one in step.inputs]).reshape(2, 24).tolist()
 
     first, second = epochs(1)
-    counts, sizes = data.site.counters.take(), data.sizes.sum(axis=0)
+    counts, sizes = data.context.counters.take(), data.sizes.sum(axis=0)
     assert sorted(first) == sorted(second) == list(range(24)) and first != second
     assert epochs(1) == [first, second] and epochs(2)[0] not in (first, second)
     assert [counts["packed_nodes"], counts["packed_edges"], counts["packed_graphs"]] == [*(2 * sizes), 48]

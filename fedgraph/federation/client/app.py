@@ -92,7 +92,7 @@ class Client:
         self.earlier = EarlierStates(folder, (folder,))
         self._plan: tuple[dict[str, Any], ClientRunConfig] | None = None
         self._stopping = threading.Event()
-        self._context = serde.empty_context()
+        self._flower_context = serde.empty_context()
         self.app = ClientApp()
         self.app.query("scaling")(self._answering(self._scaling))
         self.app.query("describe")(self._answering(self._describe))
@@ -108,7 +108,7 @@ class Client:
     def handle(self, sender: str, payload: bytes) -> bytes:
         if sender != SERVER:
             return self.owner.answer(sender, payload)
-        reply = self.app(serde.deserialise(payload), self._context)
+        reply = self.app(serde.deserialise(payload), self._flower_context)
         return self.enforcer.release(serde.serialise(reply))
 
     def _answering(
