@@ -23,17 +23,17 @@ class ByColumn(Partitioner):
             values = self._values(nodes)
             numbers[node_type], firsts = KeyTable().add(node_keys("", values))
             names[node_type] = take(values, firsts).tolist()
-        admission = in_name_order({name for of_type in names.values() for name in of_type})
-        if clients is not None and clients != len(admission):
+        named = in_name_order({name for of_type in names.values() for name in of_type})
+        if clients is not None and clients != len(named):
             raise InputError(
-                f"clients={clients}, but partition.column={self.column} names {len(admission)} owners. Leave clients out."
+                f"clients={clients}, but partition.column={self.column} names {len(named)} owners. Leave clients out."
             )
-        index = {name: i for i, name in enumerate(admission)}
+        index = {name: i for i, name in enumerate(named)}
         owners = {
             node_type: np.array([index[name] for name in names[node_type]], np.int64)[found]
             for node_type, found in numbers.items()
         }
-        return Assignment(admission, owners)
+        return Assignment(named, owners)
 
     def _values(self, nodes: Nodes) -> Text:
         if nodes.owner_names and self.column not in nodes.owner_names:
