@@ -6,7 +6,8 @@
 
 A record holds a case's weights, byte and call counts, flops, scores, ledgers and predictions, and never times or run
 ids. `check` calls a case `same` if all are equal to the bit, `close` if floats differ by at most 1e-6, and otherwise
-`DIFFERENT`. Integers and text must always be equal.
+`DIFFERENT`. Integers and text must always be equal. Losses travel to the server as text, so a change in their last bits
+can also move the bytes of a ledger's `round` entry by a few; `check` marks such a difference.
 
 This file uses only the public API, the commands and the stored formats, so one copy runs on both sides of a change.
 """
@@ -622,7 +623,8 @@ def verdict(old, new):
             if gaps[name] > TOLERANCE:
                 problems.append(f"{name}: {values}, by {gaps[name]:.1e}")
         elif not np.array_equal(before, after):
-            problems.append(f"{name}: {values}")
+            to_server = name.endswith("/bytes") and old.get(name.removesuffix("bytes") + "kind") == "round"
+            problems.append(f"{name}: {values}" + " (to the server; includes losses as text)" * bool(to_server))
     if problems:
         more = [f"and {len(problems) - 8} more"] if len(problems) > 8 else []
         return "DIFFERENT", "".join(f"\n    {line}" for line in problems[:8] + more)
