@@ -1,0 +1,152 @@
+format: 1
+id: d756119b5fb13e43
+allow: null
+policy_of: null
+precision: float32
+clients: 2
+partition_seed: null
+split_seed: null
+split_file: null
+rounds: 4
+seed: 0
+patience: null
+eval:
+  every: 1
+  fanout: -1
+  chunk_mb: 256
+round:
+  timeout: 600
+  quorum: 1.0
+privacy:
+  secure_aggregation: false
+  dp:
+    noise: null
+    clip: 1.0
+    delta: 1.0e-05
+compression:
+  model: none
+  features: none
+hooks:
+- sample_interrupt
+plugins:
+- interrupt.py
+out: runs/fedavgm-aggregates
+resume: false
+overwrite: false
+init: null
+tensorboard: false
+device: cpu
+threads: 1
+cache_mb: 1024
+policy:
+  peers: null
+  columns: null
+  node_types: null
+  max_rows: null
+  confirm_ids: true
+  show_labels: true
+  show_metrics: null
+  min_group: null
+  min_noise: 0
+  require: []
+data:
+  reader: tables
+  nodes: tables/nodes.csv
+  edges: tables/edges.csv
+  schema: null
+  task: node
+  id: null
+  label: null
+  owner: owner
+  time: null
+  source: null
+  target: null
+  source_owner: null
+  target_owner: null
+  edge_id: null
+  weight: null
+  node_type: null
+  edge_type: null
+  source_type: null
+  target_type: null
+  features: null
+  edge_features: null
+  exclude: []
+  types: null
+  label_kind: null
+  split: null
+  directed: null
+  reverse: null
+  ids: null
+  nulls: null
+  repeated_ids: error
+  unknown_nodes: error
+  header: null
+  separator: null
+  edge_header: null
+  edge_separator: null
+  encoding: null
+  decimal: null
+  dates: null
+exchange:
+  name: aggregates
+  min_group: 1
+  clip: null
+  noise: 0.0
+  delta: 1.0e-05
+  timeout: 60
+  on_failure: fail
+model:
+  name: gcn
+  layers: 1
+  hidden: 3
+  dropout: 0.5
+optimizer:
+  name: adam
+  lr: 0.1
+  weight_decay: 0.0
+  betas:
+  - 0.9
+  - 0.999
+  eps: 1.0e-08
+partition:
+  name: column
+  halo_hops: 1
+  column: owner
+strategy:
+  name: fedavgm
+  fraction: 1.0
+  lr: 1.0
+  momentum: 0.5
+task:
+  name: node
+  class_weight: null
+  metric: null
+  positive: null
+  alert_budget: null
+  window: null
+  embedding:
+    width: 0
+    types: null
+    lr: 0.05
+trainer:
+  name: neighbor
+  epochs: 1
+  steps: null
+  fanout: 10
+  batch_size: 512
+  replace: false
+  prefetch: 2
+  balance: false
+  temporal: auto
+  disjoint: false
+  weight: null
+  subgraph: directional
+versions:
+  python: 3.11.7
+  fedgraph-platform: 0.1.0
+  flwr: 1.42.0
+  torch: 2.13.0+cpu
+  torch-geometric: 2.8.1
+  numpy: 2.4.6
+  numba: 0.68.1
