@@ -54,19 +54,24 @@ class Registry(Generic[C]):
 
     def load(self) -> dict[str, type[C]]:
         for package in self._packages:
-            for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
+            for module in pkgutil.iter_modules(getattr(importlib.import_module(package), "__path__", [])):
                 importlib.import_module(f"{package}.{module.name}")
         return self.options
 
-    def parse(self, data: Any) -> C:
-        name = str(data.get(self.key) if isinstance(data, dict) else data)
+    def option(self, name: str) -> type[C]:
+        """The class that is registered under `name`."""
         if name not in self.options and name not in self.load():
             known = sorted(self.options)
             raise InputError(
                 f"{self.group}={name} is not registered on this machine.{suggest(name, known)} "
                 f"Choose one of {', '.join(known)}, or load the file that registers it with plugins=[FILE]."
             )
-        return parse(self.options[name], data, self.group)
+        return self.options[name]
+
+    def parse(self, data: Any) -> C:
+        """The option that the plain settings `data` name, with those settings."""
+        name = str(data.get(self.key) if isinstance(data, dict) else data)
+        return parse(self.option(name), data, self.group)
 
 
 def load_plugins(sources: Iterable[str] = ()) -> None:

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from fedgraph.config import compose
-from fedgraph.exchange.base import FeatureExchange
 from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.privacy.gate import Gate
 from fedgraph.exchange.rpc.client import Counters, RpcClient
@@ -18,6 +17,7 @@ from fedgraph.graph.splitting import Assignment, split
 from fedgraph.settings import pick
 from fedgraph.training.hardware import Hardware
 from fedgraph.training.interfaces import ClientContext, TrainConfig
+from fedgraph.training.modes.features import FeatureExchange
 from fedgraph.transport.channel import Dispatcher, LocalChannel
 
 

@@ -26,6 +26,7 @@ from fedgraph.config.presets import Recipes
 from fedgraph.errors import InputError
 from fedgraph.registry import REGISTRIES, load_plugins
 from fedgraph.settings import suggest
+from fedgraph.task_traits import traits_of
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ class Job:
 
     def require_complete(self) -> None:
         settings = flatten(self.config)
-        if (settings.get("task.name"), settings.get("data.reader")) == ("graph", "tables"):
+        if traits_of(settings.get("task.name")).on_small_graphs and settings.get("data.reader") == "tables":
             raise InputError("A table of molecules is read by data=smiles data.file=FILE.")
         if missing := [key for key, value in settings.items() if value == _MISSING]:
             raise InputError(f"Set {' and '.join(f'{key}=...' for key in missing)}: there is no default.")

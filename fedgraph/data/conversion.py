@@ -9,6 +9,7 @@ from fedgraph.errors import InputError
 from fedgraph.graph.columns import Column, SparseRows, compact
 from fedgraph.graph.graph import Edges, Graph, Nodes
 from fedgraph.graph.schema import EDGE, EDGE_ID, FEATURES, LABEL, NODE, SPLIT, SPLITS, TIME, WEIGHT, EdgeType, Target
+from fedgraph.task_traits import traits_of
 
 log = logging.getLogger(__name__)
 
@@ -218,7 +219,7 @@ def from_pyg(data: Any, task: str | None = None) -> Graph:
         for name, store in edge_stores.items()
         if not (name.is_reverse and name.reverse() in edges) and (key := _edge_label_name(store, where(name)))
     ]
-    offered = on_edges + on_nodes if task in ("edge", "link") else on_nodes + on_edges
+    offered = on_edges + on_nodes if traits_of(task).on_edges else on_nodes + on_edges
     if not offered:
         return Graph(nodes, edges)
     (name, key), *unused = offered

@@ -19,6 +19,7 @@ from fedgraph.graph.columns import take
 from fedgraph.graph.graph import Edges, Graph, Nodes
 from fedgraph.graph.schema import Schema
 from fedgraph.settings import suggest
+from fedgraph.task_traits import traits_of
 
 
 def largest_component(graph: Graph) -> Graph:
@@ -49,7 +50,7 @@ class _FromPyg(DataSet):
     def reverses(self, graph: Graph) -> bool:
         if self.reverse is False and graph.target and graph.target.level == "edge":
             raise InputError("data.reverse=false does not go with labels on edges, which need both ends. Leave it out.")
-        return self.task == "link" or super().reverses(graph) if self.reverse is None else self.reverse
+        return traits_of(self.task).holds_out_edges or super().reverses(graph) if self.reverse is None else self.reverse
 
 
 @sources.register("pyg")
@@ -62,7 +63,7 @@ class PygDataSet(_FromPyg):
     largest_component: bool = False
 
     def load(self, seed: int) -> Graph:
-        if self.task != "graph":
+        if not traits_of(self.task).on_small_graphs:
             return super().load(seed)
         if self.largest_component or self.reverse is not None or self.normalize != "none":
             raise InputError("data.normalize, data.reverse and data.largest_component are not for task=graph.")

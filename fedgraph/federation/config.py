@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PlainValidator
 
 from fedgraph.errors import InputError
-from fedgraph.exchange.base import FEATURES, NONE
 from fedgraph.federation.strategies.base import Method, Strategy, strategies
 from fedgraph.settings import Count, Natural, Positive, Seconds, Settings, Share
 from fedgraph.training.interfaces import TrainConfig
@@ -49,7 +48,7 @@ class ClientRunConfig(TrainConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.compression.features != "none" and self.exchange.name != FEATURES:
+        if self.compression.features != "none" and not self.exchange.sends_rows:
             raise InputError(
                 f"compression.features is for exchange=features, and exchange={self.exchange.name} sends no "
                 "feature rows. Leave it out."
@@ -94,7 +93,7 @@ class RunConfig(ClientRunConfig):
                 f"strategy={strategy.name} reads each client's update, and {self.privacy.setting} gives it only "
                 "their mean. Choose a strategy that averages, such as fedavg, fedsgd or fedadam."
             )
-        if isinstance(strategy, Method) and strategy.own_best and self.exchange.name != NONE:
+        if isinstance(strategy, Method) and strategy.own_best and self.exchange.services:
             raise InputError(
                 f"Under strategy={strategy.name} each client stands by itself, so it calls no peer. Set exchange=none."
             )

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from fedgraph.exchange.services.aggregates import AggregateExchange
 from fedgraph.federation.config import ClientRunConfig
 from fedgraph.federation.messages import PartitionStats
 from fedgraph.federation.server.checkpoint import Progress
@@ -48,10 +47,7 @@ def describe_protection(progress: Progress, plan: ClientRunConfig) -> dict[str, 
     if privacy.setting:
         account = spent(privacy.dp, progress.updates) if privacy.dp.on else {}
         sections["privacy"] = {"secure_aggregation": privacy.secure_aggregation, **account}
-    if isinstance(plan.exchange, AggregateExchange):
-        withheld = sum(progress.totals.get("withheld_edges", {}).values())
-        sections["aggregates"] = {"withheld_edges": withheld, **(plan.exchange.guarantee() or {})}
-    return sections
+    return sections | plan.exchange.protection(sum(progress.totals.get("withheld_edges", {}).values()))
 
 
 def summarise(progress: Progress, estimate: bool, problem: BaseException | None) -> dict[str, Any]:

@@ -31,6 +31,8 @@ from fedgraph.runner.run import Output, Run
 from fedgraph.runner.series import INCIDENTAL, Seeds, Summary, claimed, listed_seeds, run_once
 from fedgraph.runner.simulate import train
 from fedgraph.settings import Natural, Settings, parse, pick
+from fedgraph.task_traits import traits_of
+from fedgraph.training.interfaces import exchanges
 
 Config = dict[str, Any]
 
@@ -46,13 +48,13 @@ def _unguarded() -> Config:
 
 
 def has_cut_edges(config: Config) -> bool:
-    return bool(config["task"]["name"] != "graph")
+    return not traits_of(config["task"]["name"]).on_small_graphs
 
 
 def arms(job: Job, config: Config, pooled: bool) -> dict[str, Config]:
     """The federated arm is first, since it is the likeliest to be refused. `pooled` says if there is pooled data."""
     exact = _option("exchange", "features") if has_cut_edges(config) else {}
-    if config["exchange"]["name"] == "none" and exact:
+    if not exchanges.option(config["exchange"]["name"]).services and exact:
         if "exchange" in job.given:
             raise InputError("exchange=none is an arm of every comparison. Give the exchange to compare it with.")
         config = config | exact

@@ -14,7 +14,6 @@ from typing import Any
 from fedgraph.api import as_overrides
 from fedgraph.config import compose
 from fedgraph.errors import InputError, RunError
-from fedgraph.exchange.base import FEATURES, CallingExchange, FeatureExchange
 from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.kvstore.store import TensorStore
 from fedgraph.exchange.privacy.gate import Gate
@@ -33,6 +32,8 @@ from fedgraph.runner.partition import Splitting
 from fedgraph.sampling.loader import Sampler
 from fedgraph.settings import Natural, Seconds, parse, pick
 from fedgraph.training.hardware import Hardware
+from fedgraph.training.interfaces import CallingExchange
+from fedgraph.training.modes.features import FeatureExchange
 from fedgraph.transport.channel import SERVER, CallError, Channel, Dispatcher, Fault, LocalChannel, LocalDispatcher
 from fedgraph.transport.frames import End
 from fedgraph.transport.wire import WireError
@@ -69,7 +70,7 @@ def local_samplers(
     samplers = []
     for partition in partitions:
         _require_whole(partition)
-        owner = RpcServer(partition, Gate(partition.name, [FEATURES]))
+        owner = RpcServer(partition, Gate(partition.name, [exchange.name]))
         dispatchers[partition.name] = LocalDispatcher(partition.name, owner.answer, threading.Semaphore())
         samplers.append(_sampler(owner, LocalChannel(partition.name, dispatchers), exchange, cache_mb, seed))
     return samplers
@@ -82,7 +83,7 @@ def joined_sampler(
     """Enters when all clients have joined. Leaving waits up to `timeout` seconds for theirs, and serves them."""
     _require_whole(client.partition)
     gate = client.gate
-    if FEATURES not in gate.allowed:
+    if exchange.name not in gate.allowed:
         raise InputError("A loop of your own asks for neighbours and rows, and serves them. Give allow=features.")
     if gate.policy.demands or not gate.policy.confirm_ids:
         raise InputError("A loop of your own cannot keep to policy.require or policy.confirm_ids=false. Drop them.")
@@ -149,7 +150,7 @@ def _job(command: str, overrides: list[str], *known: str) -> compose.Job:
 
 
 def _exchange(*overrides: str) -> FeatureExchange:
-    return parse(FeatureExchange, _job("server", [f"exchange={FEATURES}", *overrides], "exchange").config["exchange"])
+    return parse(FeatureExchange, _job("server", ["exchange=features", *overrides], "exchange").config["exchange"])
 
 
 def samplers(data: Any = None, *overrides: str, **settings: Any) -> list[Sampler]:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from fedgraph.config.compose import Job, quoted
 from fedgraph.errors import InputError
-from fedgraph.exchange.base import NONE, exchanges
+from fedgraph.federation.client.policy import check_allowed
 from fedgraph.files import folder_name, make_folder, write_file
 from fedgraph.graph.partition import in_name_order
 from fedgraph.graph.storage import open_partition, open_partitions, partition_folders
@@ -213,11 +213,7 @@ class _Compose(Settings):
     def __post_init__(self) -> None:
         if self.parts is not None and self.clients is not None:
             raise InputError("The partitions in parts= decide the clients. Leave clients= out.")
-        known = exchanges.load()
-        if unknown := [name for name in self.allowed if name not in known]:
-            raise InputError(f"allow={unknown[0]} is unknown. Choose from {', '.join(known)}.")
-        if NONE in self.allowed and len(set(self.allowed)) > 1:
-            raise InputError("allow lists none beside an exchange. Give one or the other.")
+        check_allowed(self.allowed)
 
     @property
     def allowed(self) -> tuple[str, ...]:

@@ -21,6 +21,7 @@ from fedgraph.graph.partitioners.base import Partitioner, partitioners
 from fedgraph.graph.splitting import Assignment, split
 from fedgraph.graph.storage import partition_folders, save_partition
 from fedgraph.settings import Count, Natural, Settings, pick
+from fedgraph.task_traits import traits_of
 
 
 class Splitting(Settings):
@@ -57,12 +58,13 @@ class Splitting(Settings):
         """Partition folders as they are, or the graph split anew. `graph` spares reading it again."""
         if self.split_file and {"data.split", "split_file"} <= job.given:
             raise InputError("split_file fixes the split, so leave out data.split.")
-        if self.split_file and job.config["task"]["name"] == "link":
+        splits_edges = traits_of(job.config["task"]["name"]).holds_out_edges
+        if self.split_file and splits_edges:
             raise InputError("split_file lists nodes or graphs, and task=link splits edges. Leave it out.")
         if not isinstance(self.data, Partitions):
             graph = graph or self.graph()
             return list(split(graph, self.assign(graph), self.partition.halo_hops))
-        fixed = ["partition", "partition_seed", "split_file", *["split_seed"] * (job.config["task"]["name"] != "link")]
+        fixed = ["partition", "partition_seed", "split_file", *["split_seed"] * (not splits_edges)]
         if given := next(filter(job.mentions, fixed), None):
             raise InputError(
                 f"data=partitions is already split, so leave out {given}=. `fedgraph partition` splits anew."

@@ -19,7 +19,6 @@ from fedgraph.data.partitions import Partitions
 from fedgraph.data.pyg import GivenGraph
 from fedgraph.data.tables import TableSource
 from fedgraph.errors import InputError
-from fedgraph.exchange.base import AGGREGATES, NONE
 from fedgraph.federation.client.policy import SimulatedConsent
 from fedgraph.federation.config import ClientRunConfig, RoundConfig
 from fedgraph.federation.model_file import ModelFile
@@ -36,6 +35,7 @@ from fedgraph.report.run_folder import stored_config
 from fedgraph.runner.partition import Splitting
 from fedgraph.settings import Count, parse, pick
 from fedgraph.training.hardware import Hardware
+from fedgraph.training.interfaces import exchanges
 from fedgraph.training.prediction import LinkQuery, Predictions
 
 # What a new table inherits from the run's.
@@ -121,7 +121,7 @@ def _plan(job: Job, model: ModelFile) -> ClientRunConfig:
         if plan["task"].get("window") is None:
             raise InputError("window= replaces a run's task.window, and this run had none. Leave it out.")
         plan["task"] = plan["task"] | {"window": job.config["window"]}
-    if plan["exchange"]["name"] != NONE:
+    if exchanges.option(plan["exchange"]["name"]).services:
         plan["exchange"] = plan["exchange"] | job.config["exchange"]
     elif job.mentions("exchange"):
         raise InputError("This model was trained with exchange=none, so it calls no peer. Leave out exchange.*.")
@@ -196,9 +196,7 @@ def _partitions(
         and target.node_type in graph.nodes
     ):
         _leave_unlabelled(graph, target)
-    if (model.own or plan.exchange.name in (NONE, AGGREGATES)) and (
-        assignment := _as_trained(graph, stored, model, plan.held_out_seed)
-    ):
+    if (model.own or not plan.exchange.exact) and (assignment := _as_trained(graph, stored, model, plan.held_out_seed)):
         return list(split(graph, assignment))
     # With cut edges, one owner gets the answers that any number would.
     owners = {name: np.zeros(len(nodes), np.int32) for name, nodes in graph.nodes.items()}
@@ -209,7 +207,7 @@ def _query(job: Job, plan: ClientRunConfig, stored: dict[str, Any]) -> LinkQuery
     pairs, top = parse(str | None, job.config["pairs"], "pairs"), parse(Count | None, job.config["top"], "top")  # type: ignore[arg-type]
     if pairs and top:
         raise InputError("Give pairs= to score those, or top= to list the likeliest links, not both.")
-    if (pairs or top) and plan.task.name != "link":
+    if (pairs or top) and not plan.task.traits.holds_out_edges:
         raise InputError(f"pairs= and top= are for task=link, and this model is for task={plan.task.name}.")
     return LinkQuery(read_pairs(pairs, stored.get("data", {})) if pairs else None, top)
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from fedgraph.config.compose import Job, flatten, new_run_folder
 from fedgraph.errors import InputError
-from fedgraph.exchange.base import NONE
 from fedgraph.federation.config import RunConfig
 from fedgraph.federation.model_file import ModelFile
 from fedgraph.federation.server.checkpoint import Checkpoint
@@ -96,7 +95,7 @@ def open_run(job: Job) -> Iterator[Run]:
         section = (job.config.get(group) or {}) if group else job.config
         section |= {key: _absolute(section[key]) for key in keys if key in section}
     if job.config["strategy"]["name"] == "alone" and not job.mentions("exchange"):
-        job.config["exchange"] = {"name": NONE}  # Hydra cannot say it: an exchange's config may choose the strategy
+        job.config["exchange"] = {"name": "none"}  # Hydra cannot say it: an exchange's config may choose the strategy
     path = Path(output.out).expanduser() if output.out else new_run_folder()
     stored = stored_config(path) if output.resume and (path / CHECKPOINT).exists() else None
     config = (_resumed(job, stored, path) if stored else job.config) | {"out": str(path)}

@@ -20,13 +20,7 @@ from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import EdgeType
 from fedgraph.kernels.hashing import KeyTable, combine, stream
 from fedgraph.kernels.segments import offsets, pick, segment_ids, segment_positions
-from fedgraph.sampling.base import (
-    MiniBatch,
-    SampledEdges,
-    SampledNodes,
-    SamplerOptions,
-    Seeds,
-)
+from fedgraph.sampling.base import MiniBatch, SampledEdges, SampledNodes, SamplerOptions, Seeds
 
 
 class NeighborSource(Protocol):

@@ -31,9 +31,9 @@ from fedgraph.models.base import Model
 from fedgraph.models.conv.hetero import RelationalNetwork
 from fedgraph.models.conv.stack import Block, LayeredModel, LayeredNetwork
 from fedgraph.models.ops.linear import as_input
-from fedgraph.sampling.base import Fanout, MiniBatch, SampledEdges, Seeds, per_hop
+from fedgraph.sampling.base import MiniBatch, SampledEdges, Seeds, per_hop
 from fedgraph.sampling.neighbor import Remembered, fetch_columns, sample, sample_from
-from fedgraph.settings import Count, Positive, Settings
+from fedgraph.training.interfaces import EvalConfig
 
 if TYPE_CHECKING:
     from fedgraph.training.interfaces import TaskData
@@ -111,16 +111,6 @@ if TYPE_CHECKING:
 
 _BYTES_AN_EDGE = 128  # indices, weights and attention scores
 _MANY_SEEDS = 10_000
-
-
-class EvalConfig(Settings):
-    every: Count
-    fanout: Fanout
-    chunk_mb: Positive
-
-    @property
-    def estimate(self) -> bool:
-        return self.fanout != -1 if isinstance(self.fanout, int) else set(self.fanout) != {-1}
 
 
 def check_embeddings(model: Model) -> None:

@@ -10,12 +10,10 @@ The settings that decide what a client computes.
 """
 
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Protocol
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -23,8 +21,9 @@ from pydantic import PlainValidator
 from torch import Tensor, nn
 
 from fedgraph.errors import InputError, RunError
-from fedgraph.exchange.base import Exchange, exchanges
 from fedgraph.exchange.dist_graph import DistGraph
+from fedgraph.exchange.privacy.gate import CONSENT, Policy
+from fedgraph.exchange.privacy.preview import CutSurvey, Disclosure, Marks, count_marks, mark_ends
 from fedgraph.exchange.rpc.client import Counters, RpcClient
 from fedgraph.exchange.rpc.server import RpcServer
 from fedgraph.graph.partition import Partition
@@ -32,10 +31,10 @@ from fedgraph.graph.schema import SPLITS, Schema, Target
 from fedgraph.graph.views import WHOLE, View
 from fedgraph.models.base import Model, Network, models
 from fedgraph.registry import Component, Registry
-from fedgraph.sampling.base import MiniBatch, per_hop
-from fedgraph.settings import Count, Natural, Positive, Settings, suggest
+from fedgraph.sampling.base import Fanout, MiniBatch, per_hop
+from fedgraph.settings import Count, Natural, Positive, Seconds, Settings, suggest
+from fedgraph.task_traits import TaskTraits, traits_of
 from fedgraph.training.hardware import Hardware
-from fedgraph.training.inference import EvalConfig
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.objectives.classification import Classification, has_rare_class
 from fedgraph.training.objectives.multilabel import Multilabel, has_rare_label
@@ -174,6 +173,11 @@ class Task(Component):
                 f"task.alert_budget={self.alert_budget} is neither a share under 1 nor a whole number of alerts."
             )
 
+    @property
+    def traits(self) -> TaskTraits:
+        """What kind of examples the task has."""
+        return traits_of(self.name)
+
     def target(self, schema: Schema) -> Target:
         """What is learned. Raises `InputError` if this graph does not offer it."""
         raise NotImplementedError
@@ -279,6 +283,9 @@ class Trainer(Component):
     epochs: Count
     steps: Count | None
 
+    allows_batch_norm: ClassVar[bool] = True
+    reaches_any_node: ClassVar[bool] = False  # whether a batch may hold nodes beyond `model.layers` hops
+
     def check_labels(self, target: Target) -> None:
         """Raise `InputError` if the settings do not fit these labels."""
 
@@ -291,26 +298,116 @@ trainers: Registry[Trainer] = Registry("trainer", "fedgraph.training.trainers")
 
 
 def require_one_graph(trainer: Trainer, run: Any) -> None:
-    if run.task.name == "graph":
+    if run.task.traits.on_small_graphs:
         raise InputError(f"trainer={trainer.name} samples from one large graph. task=graph needs trainer=packed.")
 
 
-class Mode:
-    """This one leaves everything to the task."""
+class ExchangeMode(Component):
+    """One option of the `exchange` group: what crosses cut edges, and how that changes training.
+
+    Other code reads the attributes below, and never compares the name. By default, training is left to the task.
+
+    Attributes:
+        services: The kinds of RPC that an owner consents to with `allow=<name>`. Empty if clients never call peers.
+        serves_by_run: Whether those replies depend on the run's settings, so that peers must wait until they are known.
+        in_step: Whether clients compute each layer together, so that all of them take part in every round.
+        samples_batches: Whether a client samples its batches and computes every layer on them by itself.
+        sends_rows: Whether feature rows, times and weights are sent as they are.
+        exact: Whether the model's outputs are those of the pooled graph, however it is partitioned.
+        allows_batch_norm: Whether the model may have batch normalisation.
+    """
+
+    services: ClassVar[tuple[str, ...]] = ()
+    serves_by_run: ClassVar[bool] = False
+    in_step: ClassVar[bool] = False
+    samples_batches: ClassVar[bool] = False
+    sends_rows: ClassVar[bool] = False
+    exact: ClassVar[bool] = False
+    allows_batch_norm: ClassVar[bool] = True
+
+    @property
+    def skips(self) -> bool:
+        """Whether a client goes on when a peer is away."""
+        return True
+
+    def visible(self, partition: Partition) -> Partition:
+        """The part of `partition` that the sampler reads."""
+        return partition
+
+    def objections(self, policy: Policy) -> Iterator[str]:
+        """The reasons for which an owner with this `policy` refuses the exchange."""
+        return iter(())
+
+    def preview(self, run: "TrainConfig", survey: CutSurvey, peer: str) -> tuple[list[Disclosure], Marks]:
+        """What a run would send to one peer, and the own nodes that it would tell about. By default, all of them.
+
+        Args:
+            run: The run's config.
+            survey: The owner's partition, with its cut edges.
+            peer: The recipient.
+        """
+        marks = mark_ends(survey.partition, [], everything=True)
+        return [Disclosure(peer, f"whatever exchange={self.name} sends", "each round", count_marks(marks))], marks
+
+    def protection(self, withheld_edges: int) -> dict[str, Any]:
+        """Further sections of `summary.json`. `withheld_edges` counts the cut edges that owners kept back."""
+        return {}
 
     def network(self, run: "TrainConfig", schema: Schema) -> Network:
+        """The network that `run` trains on graphs of this `schema`."""
         return run.task.network(run, schema)
 
     def standalone(self, run: "TrainConfig", schema: Schema) -> nn.Module:
+        """A module with the `state_dict` of `network`, for a user to call on PyG's tensors."""
         return run.task.standalone(run, schema)
 
     def task_data(self, run: "TrainConfig", context: ClientContext, network: Network) -> TaskData:
+        """The examples of the client `context`, ready to be run through `network`."""
         return run.task.task_data(run, context, network)
 
 
-def mode_of(exchange: Exchange) -> Mode:
-    name = f"fedgraph.training.modes.{exchange.name}"
-    return import_module(name).MODE if find_spec(name) else Mode()
+class CallingExchange(ExchangeMode):
+    """An exchange in which clients call their peers.
+
+    Attributes:
+        timeout: The seconds for which a call is retried.
+        on_failure: Whether a silent peer fails the round, or is skipped and counted.
+    """
+
+    timeout: Seconds
+    on_failure: Literal["fail", "skip"]
+
+    @property
+    def skips(self) -> bool:
+        return self.on_failure == "skip"
+
+
+_MODES = "fedgraph.training.modes"
+# Messages list the exchanges in the order of loading, so the plainest come first.
+exchanges: Registry[ExchangeMode] = Registry("exchange", f"{_MODES}.none", f"{_MODES}.features", _MODES)
+
+E = TypeVar("E", bound=type[ExchangeMode])
+
+
+def register_exchange(name: str) -> Callable[[E], E]:
+    """A class decorator that offers an `ExchangeMode` as `exchange=<name>`, and its services under `allow=<name>`."""
+
+    def add(mode: E) -> E:
+        for kind in mode.services:
+            CONSENT.setdefault(kind, []).append(name)
+        return exchanges.register(name)(mode)
+
+    return add
+
+
+class EvalConfig(Settings):
+    every: Count
+    fanout: Fanout
+    chunk_mb: Positive
+
+    @property
+    def estimate(self) -> bool:
+        return self.fanout != -1 if isinstance(self.fanout, int) else set(self.fanout) != {-1}
 
 
 class TrainConfig(Settings):
@@ -320,7 +417,7 @@ class TrainConfig(Settings):
     model: Annotated[Model, PlainValidator(models.parse)]
     trainer: Annotated[Trainer, PlainValidator(trainers.parse)]
     optimizer: Annotated[Optimizer, PlainValidator(optimizers.parse)]
-    exchange: Annotated[Exchange, PlainValidator(exchanges.parse)]
+    exchange: Annotated[ExchangeMode, PlainValidator(exchanges.parse)]
     eval: EvalConfig
     hooks: tuple[str, ...]
 
@@ -337,10 +434,10 @@ class TrainConfig(Settings):
 
     def network(self, schema: Schema) -> Network:
         """With the run's first weights."""
-        return mode_of(self.exchange).network(self, schema)
+        return self.exchange.network(self, schema)
 
     def standalone(self, schema: Schema) -> nn.Module:
-        return mode_of(self.exchange).standalone(self, schema)
+        return self.exchange.standalone(self, schema)
 
     def task_data(self, context: ClientContext) -> TaskData:
-        return mode_of(self.exchange).task_data(self, context, self.network(context.partition.schema))
+        return self.exchange.task_data(self, context, self.network(context.partition.schema))

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from fedgraph.errors import RunError
-from fedgraph.exchange.base import FeatureExchange
 from fedgraph.exchange.kvstore.embeddings import EmbeddingTables
 from fedgraph.exchange.privacy.gate import Gate
 from fedgraph.exchange.rpc.client import Counters, NodeRefs, RpcClient
@@ -18,6 +17,7 @@ from fedgraph.models.ops.spmm import count_flops
 from fedgraph.training.embeddings import Embeddings
 from fedgraph.training.hardware import Hardware
 from fedgraph.training.interfaces import ClientContext
+from fedgraph.training.modes.features import FeatureExchange
 from fedgraph.transport.channel import LocalChannel, LocalDispatcher
 from tests.graphs import partitions_of, random_graph
 

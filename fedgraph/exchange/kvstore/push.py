@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from fedgraph.exchange.base import FEATURES
 from fedgraph.exchange.kvstore.registry import TensorRegistry, labels
 from fedgraph.exchange.kvstore.shard import TensorSpec
 from fedgraph.exchange.rpc.client import Caller, NodeRefs
@@ -19,7 +18,7 @@ from fedgraph.transport.wire import Packet, WireError
 PUSH = "push"
 
 
-@service(PUSH, FEATURES)
+@service(PUSH)
 def _serve(visit: RequestContext, request: Packet) -> Packet:
     shelf, name = TensorRegistry.of(visit.attached), request.fields.get("tensor")
     if (reached := shelf.reach(visit, name, request)) is None:

@@ -17,8 +17,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from fedgraph.errors import InputError, RunError
-from fedgraph.exchange.base import FEATURES
-from fedgraph.exchange.base import FEATURES as SHARING
 from fedgraph.exchange.kvstore.embeddings import EMBEDDING
 from fedgraph.exchange.kvstore.push import Pusher
 from fedgraph.exchange.kvstore.registry import RegisteredTensor, TensorRegistry, labels
@@ -58,7 +56,7 @@ def _edge_places(partition: Partition, edge_type: EdgeType, ids: np.ndarray) -> 
     return _tables[edges].find(ids)
 
 
-@service(LOCATE, FEATURES)
+@service(LOCATE)
 def _serve_locate(visit: RequestContext, request: Packet) -> Packet:
     """Which of the edges are stored here."""
     partition, found = visit.partition, {}
@@ -114,7 +112,7 @@ def own_places(partition: Partition, of: Type, refs: NodeRefs) -> np.ndarray:
 
 LIST, BARRIER = "list", "barrier"
 
-service(BARRIER, SHARING)(take_letter)
+service(BARRIER)(take_letter)
 
 
 def _columns(partition: Partition) -> list[TensorSpec]:
@@ -125,7 +123,7 @@ def _columns(partition: Partition) -> list[TensorSpec]:
     ]
 
 
-@service(LIST, SHARING)
+@service(LIST)
 def _serve(visit: RequestContext, request: Packet) -> Packet:
     specs = [*_columns(visit.partition), *TensorRegistry.of(visit.attached).shown()]
     return Packet({"tensors": [spec.plain() for spec in specs]})

@@ -12,9 +12,9 @@ from typing import Literal
 import numpy as np
 
 from fedgraph.errors import InputError
-from fedgraph.exchange.base import NONE, Exchange
 from fedgraph.exchange.privacy.ledger import Ledger
 from fedgraph.graph.partition import Partition
+from fedgraph.registry import Component
 from fedgraph.settings import Count, Natural, NonNegative, Settings
 from fedgraph.transport.channel import CallError, Fault
 
@@ -84,11 +84,10 @@ OPEN = Policy(
 )
 
 
-ROUND = "round"
+ROUND = "round"  # the kind of a reply to the server. Joining a run is the consent to answer it.
 
-# For each kind of payload, the exchanges of which a client must allow one, whether it asks or answers. Services
-# add their own kinds. Joining a run is the consent to answer its server.
-CONSENT: dict[str, tuple[str, ...]] = {ROUND: (NONE,)}
+# For each kind of RPC, the exchanges of which a client must allow one, whether it asks or answers.
+CONSENT: dict[str, list[str]] = {}
 
 
 class Gate:
@@ -101,8 +100,8 @@ class Gate:
 
     def __init__(self, name: str, allow: Iterable[str], policy: Policy = OPEN, ledger: Ledger | None = None) -> None:
         self.name, self.policy = name, policy
-        self.allowed = {NONE, *allow}
-        self.running: Exchange | None = None
+        self.allowed = set(allow)
+        self.running: Component | None = None
         self.model: str | None = None
         self.closed: tuple[Fault, str] | None = None
         self.members: Collection[str] | None = None

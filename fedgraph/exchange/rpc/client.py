@@ -15,12 +15,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import zip_longest
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
 from fedgraph.errors import InputError, RunError
-from fedgraph.exchange.base import CallingExchange
 from fedgraph.exchange.privacy.gate import Gate
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import Schema
@@ -75,6 +74,26 @@ class _Round:
     down: set[str] = field(default_factory=set)
 
 
+class ExchangeConfig(Protocol):
+    """The settings that govern calls to peers. `fedgraph.training.modes` has the exchanges themselves."""
+
+    @property
+    def name(self) -> str:
+        """The value of `allow` by which an owner consents."""
+
+    @property
+    def timeout(self) -> float:
+        """The seconds for which a call is retried."""
+
+    @property
+    def skips(self) -> bool:
+        """Whether a client goes on when a peer is away."""
+
+    @property
+    def in_step(self) -> bool:
+        """Whether clients compute each layer together, so that none can be skipped."""
+
+
 class RpcClient:
     """`stopping` ends retries when the client shuts down. Owners answer from `view` of their partitions.
 
@@ -85,7 +104,7 @@ class RpcClient:
         self,
         channel: Channel,
         gate: Gate,
-        settings: CallingExchange,
+        settings: ExchangeConfig,
         counters: Counters,
         stopping: threading.Event,
         view: View = WHOLE,

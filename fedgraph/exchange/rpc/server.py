@@ -12,7 +12,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from fedgraph.errors import InputError
-from fedgraph.exchange.base import exchanges
 from fedgraph.exchange.privacy.gate import CONSENT, Gate
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.views import WHOLE, View
@@ -85,11 +84,11 @@ SERVICES: dict[str, Service] = {}
 MEET = "meet"  # the one kind that is answered before the cut edges are resolved
 
 
-def service(kind: str, *consents: str) -> Callable[[Service], Service]:
-    """Answer calls of this kind, for a client that allows one of the exchanges in `consents`."""
+def service(kind: str) -> Callable[[Service], Service]:
+    """Answer calls of this kind, for a client that allows an exchange whose `services` list it."""
 
     def add(answer: Service) -> Service:
-        SERVICES[kind], CONSENT[kind] = answer, consents
+        SERVICES[kind] = answer
         return answer
 
     return add
@@ -105,7 +104,6 @@ class RpcServer:
     """`attached` holds, by name, the objects of services that keep state."""
 
     def __init__(self, partition: Partition, gate: Gate) -> None:
-        exchanges.load()  # imports every module of the package, and so every service
         self.gate = gate
         gate.guard(partition)
         self.attached: dict[str, Any] = {}
@@ -127,7 +125,7 @@ class RpcServer:
     def answer(self, peer: str, payload: bytes) -> bytes:
         request = decode(payload)
         kind = request.fields.get("kind")
-        if not isinstance(kind, str) or kind not in SERVICES:
+        if not isinstance(kind, str) or kind not in CONSENT:
             raise WireError(f"there is no call of the kind {kind!r:.50}")
         # Before the ids are looked up: that one exists is already something to consent to.
         self.gate.admit(kind, peer)

@@ -2,12 +2,10 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from fedgraph.errors import InputError
-from fedgraph.exchange.base import ACTIVATIONS, CallingExchange, exchanges
 from fedgraph.exchange.rpc.client import RpcClient
 from fedgraph.exchange.rpc.mailbox import send_again, take_letter
 from fedgraph.exchange.rpc.server import RequestContext, RpcServer, check_size, service
@@ -16,44 +14,12 @@ from fedgraph.graph.schema import EdgeType
 from fedgraph.kernels.segments import filter_offsets, offsets
 from fedgraph.transport.wire import Packet, WireError, narrow
 
-# Kinds of call, beside ACTIVATIONS itself.
+ACTIVATIONS = "activations"
 CUT, GRADIENTS, RESEND = "cut", "gradients", "resend"
 
-MODELS = ("sage", "gcn", "gat")
-
-service(ACTIVATIONS, ACTIVATIONS)(take_letter)
-service(GRADIENTS, ACTIVATIONS)(take_letter)
-service(RESEND, ACTIVATIONS)(send_again)
-
-
-@exchanges.register(ACTIVATIONS)
-class ActivationExchange(CallingExchange):
-    """`encoder` is what each owner applies to its features before the first layer."""
-
-    in_step: ClassVar[bool] = True
-
-    encoder: Literal["nonlinear", "linear", "none"]
-
-    def check_with(self, run: Any) -> None:
-        strategy = getattr(run, "strategy", None)
-        for refused, setting, why in (
-            (run.task.name not in ("node", "edge"), f"task={run.task.name}", "serves task=node and task=edge"),
-            (
-                run.trainer.name != "full_batch",
-                f"trainer={run.trainer.name}",
-                "computes each layer for all nodes at once. Set trainer=full_batch",
-            ),
-            (
-                strategy is not None and strategy.name != "fedsgd",
-                f"strategy={strategy and strategy.name}",
-                "needs all clients to hold the same weights. Set strategy=fedsgd",
-            ),
-            (run.model.name not in MODELS, f"model={run.model.name}", f"can take apart only {', '.join(MODELS)}"),
-            (run.eval.estimate, "eval.fanout", "evaluates with all neighbours. Set eval.fanout=-1"),
-            (self.skips, "exchange.on_failure=skip", "needs every peer for every layer. Leave that out"),
-        ):
-            if refused:
-                raise InputError(f"{setting} does not combine with exchange=activations, which {why}.")
+service(ACTIVATIONS)(take_letter)
+service(GRADIENTS)(take_letter)
+service(RESEND)(send_again)
 
 
 class CutBlock(NamedTuple):
@@ -85,7 +51,7 @@ def cut_from(partition: Partition, edge_type: EdgeType, owner: int) -> CutBlock:
     return CutBlock(offsets(counts[counts > 0]), places[ends], sources, np.flatnonzero(counts))
 
 
-@service(CUT, ACTIVATIONS)
+@service(CUT)
 def _serve(visit: RequestContext, request: Packet) -> Packet:
     """Which of the peer's nodes share a target here. The targets are not named."""
     partition, arrays = visit.partition, dict[str, np.ndarray]()

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from fedgraph.errors import InputError
-from fedgraph.exchange.base import AGGREGATES, CallingExchange, exchanges
-from fedgraph.exchange.privacy.noise import gaussian_epsilon, keyed_normal
+from fedgraph.exchange.privacy.noise import keyed_normal
 from fedgraph.exchange.rpc.client import RpcClient
 from fedgraph.exchange.rpc.server import RequestContext, check_size, service
 from fedgraph.graph.columns import SparseRows
@@ -21,7 +20,7 @@ from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import FEATURES
 from fedgraph.kernels.hashing import combine, hash_text, stream
 from fedgraph.kernels.segments import offsets, segment_ids
-from fedgraph.settings import Count, NonNegative, Positive, Settings, Share, parse
+from fedgraph.settings import Count, NonNegative, Positive, Settings, parse
 from fedgraph.transport import limits
 from fedgraph.transport.channel import CallError, Fault
 from fedgraph.transport.wire import Packet, WireError, narrow
@@ -45,44 +44,8 @@ class SumOptions(Settings):
     normalised: bool
 
 
-def _normalises(model: str) -> bool:
+def normalises(model: str) -> bool:
     return model == "gcn"
-
-
-@exchanges.register(AGGREGATES)
-class AggregateExchange(CallingExchange):
-    """`clip` bounds the norm of all that one node adds to the sums. Each gets noise of `noise` times that."""
-
-    min_group: Count
-    clip: Positive | None
-    noise: NonNegative
-    delta: Share
-
-    def visible(self, partition: Partition) -> Partition:
-        return partition.without_cut_edges()
-
-    def check_with(self, run: Any) -> None:
-        if self.noise and self.clip is None:
-            raise InputError("exchange.noise needs exchange.clip: without a bound on a row, noise guarantees nothing.")
-        if run.task.name != "node":
-            raise InputError(
-                f"exchange=aggregates serves task=node, not task={run.task.name}: it gives no far end's row."
-            )
-        if run.model.name not in ("gcn", "sage"):
-            raise InputError(
-                f"exchange=aggregates needs a first layer that sums: model=gcn or sage, not {run.model.name}."
-            )
-        if run.trainer.name not in ("full_batch", "neighbor"):
-            raise InputError(f"exchange=aggregates needs trainer=full_batch or neighbor, not {run.trainer.name}.")
-        if run.task.window is not None:
-            raise InputError("exchange=aggregates takes no task.window: two windows' sums could be subtracted.")
-
-    def terms(self, model: str) -> SumOptions:
-        return SumOptions(min_group=self.min_group, clip=self.clip, noise=self.noise, normalised=_normalises(model))
-
-    def guarantee(self) -> dict[str, float] | None:
-        """For replacing one node's features by any others, over all sums of a run."""
-        return {"epsilon": gaussian_epsilon(self.noise / 2, self.delta), "delta": self.delta} if self.noise else None
 
 
 def adjacency(partition: Partition) -> "csr_array":
@@ -115,7 +78,7 @@ def _factors(partition: Partition, terms: SumOptions, edges: "csr_array") -> np.
     return factors
 
 
-@service(SUMS, AGGREGATES)
+@service(SUMS)
 def _serve(visit: RequestContext, request: Packet) -> Packet:
     """The asker lists each target's sources. Any protection holds only for the groups that the owner sees too."""
     from scipy.sparse import csr_array, issparse
@@ -126,7 +89,7 @@ def _serve(visit: RequestContext, request: Packet) -> Packet:
         raise WireError("the terms are malformed") from None
     visit.gate.require_sums(terms.min_group, terms.clip, terms.noise)
     partition, model = visit.partition, visit.gate.model
-    if model is not None and terms.normalised != _normalises(model):  # two weightings of a pair give both rows
+    if model is not None and terms.normalised != normalises(model):  # two weightings of a pair give both rows
         raise CallError(Fault.BUSY, f"{partition.name} is in a run with model={model}, whose sums are other ones")
     if (
         len(partition.nodes) != 1

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fedgraph.exchange import base
 from fedgraph.exchange.kvstore.registry import TensorRegistry, labels
 from fedgraph.exchange.kvstore.shard import TensorSpec
 from fedgraph.exchange.rpc.client import Caller, Keys, NodeRefs, Places, request_for
@@ -181,7 +180,7 @@ def _unpack_column(reply: Packet, name: str, spec: ColumnSpec, count: int, half:
     return SparseRows(indptr, indices.astype(np.int32), values(len(indices)), spec.shape[0])
 
 
-@service(PULL, base.FEATURES)
+@service(PULL)
 def _serve(visit: RequestContext, request: Packet) -> Packet:
     partition, names, found, size = visit.partition, request.fields.get("columns"), {}, 0
     if not isinstance(names, list) or not all(name in SERVED for name in names):

@@ -18,7 +18,6 @@ from fedgraph.data.tables.join.protocol import (
     read_offer,
 )
 from fedgraph.errors import FedgraphError, InputError
-from fedgraph.exchange.base import ACTIVATIONS, AGGREGATES, FEATURES
 from fedgraph.exchange.privacy.gate import Gate
 from fedgraph.exchange.rpc.client import RpcClient
 from fedgraph.exchange.rpc.server import MEET, RequestContext, service
@@ -46,7 +45,7 @@ def _offer(imported: Partition, peer: str, gate: Gate) -> Arrays:
     return make_offer(imported, peer)
 
 
-@service(MEET, FEATURES, ACTIVATIONS, AGGREGATES)
+@service(MEET)
 def _serve(visit: RequestContext, request: Packet) -> Packet:
     imported, peer = visit.stored, visit.peer
     try:

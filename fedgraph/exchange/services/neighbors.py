@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from fedgraph.errors import InputError
-from fedgraph.exchange.base import FEATURES
 from fedgraph.exchange.rpc.client import Caller, Keys, NodeRefs, Places, request_for
 from fedgraph.exchange.rpc.server import RequestContext, check_size, service
 from fedgraph.graph.neighbors import (
@@ -123,7 +122,7 @@ def _unpack(partition: Partition, draws: Draws, reply: Packet, asked: Keys) -> d
     return found
 
 
-@service(SAMPLE, FEATURES)
+@service(SAMPLE)
 def _serve(visit: RequestContext, request: Packet) -> Packet:
     partition, rows, found, size = visit.partition, visit.own_rows(request), {}, 0
     draws, context = _draws_of(partition.schema, request), _context_of(partition.schema, request, rows)

@@ -15,7 +15,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from fedgraph.errors import InputError, RunError
-from fedgraph.exchange.base import FEATURES
 from fedgraph.exchange.rpc.client import Caller, NodeRefs
 from fedgraph.exchange.rpc.server import RequestContext, check_size, service
 from fedgraph.exchange.services.neighbors import array_in
@@ -96,7 +95,7 @@ def _answer(nodes: NodePart, request: Packet, disclose: Callable[[np.ndarray], N
     return nodes.book.keys[rows]
 
 
-@service(CENSUS, FEATURES)
+@service(CENSUS)
 def _serve_directory(visit: RequestContext, request: Packet) -> Packet:
     name = request.fields.get("type")
     if not isinstance(name, str) or name not in visit.partition.nodes:
@@ -234,7 +233,7 @@ def _latest(partition: Partition) -> float:
     )
 
 
-@service(HORIZON, FEATURES)
+@service(HORIZON)
 def _serve_horizon(visit: RequestContext, request: Packet) -> Packet:
     visit.gate.permit(None, [TIME])
     return Packet({}, {TIME: np.array(_latest(visit.partition), np.float64)})

@@ -11,7 +11,6 @@ from flwr.clientapp import ClientApp
 
 from fedgraph.data.tables.join.resolve import scaling_sums
 from fedgraph.errors import FedgraphError, InputError, RunError
-from fedgraph.exchange.base import CallingExchange
 from fedgraph.exchange.kvstore.embeddings import EmbeddingTables
 from fedgraph.exchange.rpc.client import Counters, RpcClient
 from fedgraph.exchange.rpc.server import RpcServer
@@ -32,7 +31,7 @@ from fedgraph.graph.small import own_counts
 from fedgraph.settings import parse, require_inert
 from fedgraph.training.hardware import Hardware
 from fedgraph.training.inference import check_embeddings
-from fedgraph.training.interfaces import ClientContext, ModelOrigin
+from fedgraph.training.interfaces import CallingExchange, ClientContext, ModelOrigin
 from fedgraph.training.loop import make_hook
 from fedgraph.training.prediction import LinkQuery, Predictions
 from fedgraph.transport.channel import SERVER, CallError, Channel, Dispatcher
@@ -125,9 +124,9 @@ class Client:
                 plan = self._plan_of(order)
                 self.enforcer.accept(order, plan)
                 typed = len(self.partition.schema.nodes) > 1 or len(self.partition.schema.edges) > 1
-                if self._results is not None and self._results.embeddings and plan.task.name == "node" and not typed:
+                if self._results is not None and self._results.embeddings and plan.task.traits.on_nodes and not typed:
                     check_embeddings(plan.model)
-                if self._results and plan.task.name != "link" and self._results.query != LinkQuery():
+                if self._results and not plan.task.traits.holds_out_edges and self._results.query != LinkQuery():
                     raise InputError(f"{self.name} has pairs= or top=, which are for task=link. Leave that out.")
                 left = self.counters.take()  # of the set-up, or of a message that failed
                 if late := left.get("late_pushes"):

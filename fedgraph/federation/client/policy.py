@@ -12,10 +12,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fedgraph.errors import InputError
-from fedgraph.exchange.base import ACTIVATIONS, AGGREGATES, FEATURES, NONE, exchanges
 from fedgraph.exchange.privacy import ledger_file
 from fedgraph.exchange.privacy.gate import OPEN, ROUND, Gate, Policy
 from fedgraph.exchange.privacy.ledger import Ledger
@@ -25,14 +24,20 @@ from fedgraph.federation.messages import PartitionStats, RoundRequest
 from fedgraph.files import check_format, make_folder, write_file, write_json
 from fedgraph.graph.partition import Partition
 from fedgraph.settings import Settings, parse, suggest
-from fedgraph.training.interfaces import HELD_OUT, TaskData
+from fedgraph.training.interfaces import HELD_OUT, TaskData, exchanges
 from fedgraph.training.objectives.base import Objective, Sums
 from fedgraph.transport.channel import SERVER, CallError, Fault
 
-if TYPE_CHECKING:
-    from fedgraph.federation.config import ClientRunConfig
-
 _ALONE = "alone"  # the strategy under which no update leaves, so that there is none to protect
+
+
+def check_allowed(allowed: tuple[str, ...]) -> None:
+    """Raise `InputError` unless `allowed` is a valid value of the setting `allow`."""
+    known = exchanges.load()
+    if unknown := [name for name in allowed if name not in known]:
+        raise InputError(f"allow={unknown[0]} is unknown. Choose from {', '.join(known)}.")
+    if len(set(allowed)) > 1 and not all(known[name].services for name in allowed):
+        raise InputError("allow lists none beside an exchange. Give one or the other.")
 
 
 class Consent(Settings):
@@ -40,36 +45,22 @@ class Consent(Settings):
     policy: Policy
 
     def __post_init__(self) -> None:
-        known = exchanges.load()
-        if unknown := [name for name in self.allowed if name not in known]:
-            raise InputError(f"allow={unknown[0]} is unknown. Choose from {', '.join(known)}.")
-        if NONE in self.allowed and len(set(self.allowed)) > 1:
-            raise InputError("allow lists none beside an exchange. Give one or the other.")
+        check_allowed(self.allowed)
 
     @property
     def allowed(self) -> tuple[str, ...]:
         return (self.allow,) if isinstance(self.allow, str) else self.allow
 
-    def objections(self, plan: "ClientRunConfig", strategy: object = None) -> Iterator[str]:
+    def objections(self, plan: ClientRunConfig, strategy: object = None) -> Iterator[str]:
         """Why the policy refuses a run, from its settings alone. `strategy` is its name, if `plan` lacks that."""
         policy, exchange = self.policy, plan.exchange
-        if exchange.name == NONE and _ALONE in (strategy, getattr(getattr(plan, "strategy", None), "name", None)):
+        if not exchange.services and _ALONE in (strategy, getattr(getattr(plan, "strategy", None), "name", None)):
             return
-        if exchange.name == AGGREGATES:
-            sums = exchange.plain()
-            if why := policy.objection_to_sums(sums["min_group"], sums["clip"], sums["noise"]):
-                yield why
-        if exchange.name == FEATURES and not policy.confirm_ids:
-            yield (
-                "under exchange=features each row that it serves would confirm an id (policy.confirm_ids). "
-                "Choose another exchange"
-            )
+        yield from exchange.objections(policy)
         if "secure_aggregation" in policy.demands and not plan.privacy.secure_aggregation:
             yield "it takes part only under secure aggregation (policy.require). Set privacy.secure_aggregation=true"
         if "dp" in policy.demands and not plan.privacy.dp.on:
             yield "it takes part only under differential privacy (policy.require). Set privacy.dp.noise"
-        if "encoder" in policy.demands and exchange.name == ACTIVATIONS and exchange.plain()["encoder"] != "nonlinear":
-            yield "it sends activations only from a non-linear encoder (policy.require). Set exchange.encoder=nonlinear"
 
 
 def check_names(terms: Consent, partition: Partition) -> None:
@@ -91,7 +82,7 @@ class SimulatedConsent(Settings):
     policy: Policy = OPEN
     policy_of: str | tuple[str, ...] | None = None
 
-    def for_clients(self, names: list[str], plan: "ClientRunConfig") -> list[Consent]:
+    def for_clients(self, names: list[str], plan: ClientRunConfig) -> list[Consent]:
         chosen = (self.policy_of,) if isinstance(self.policy_of, str) else self.policy_of
         for setting, listed in (("policy_of", chosen), ("policy.peers", self.policy.listed("peers"))):
             if unknown := [name for name in listed or () if name not in names]:
@@ -135,14 +126,16 @@ class PolicyEnforcer:
         gate.members = None if partition.pending else frozenset(partition.clients)
         gate.withheld_columns = withheld_columns(partition.schema, columns)
         # What these terms let peers have depends on the run, so peers wait until it is known.
-        if gate.allowed - {NONE} not in (set(), {FEATURES}) or self._policy.demands or not self._policy.confirm_ids:
+        waits = any(exchanges.option(name).serves_by_run for name in terms.allowed)
+        if waits or self._policy.demands or not self._policy.confirm_ids:
             gate.closed = (Fault.BUSY, "it has not been told the run's settings yet")
         self._recall()
 
     def consent(self, plan: ClientRunConfig, strategy: object = None) -> None:
         """Open the gate for this run, or close it and raise the reason."""
         try:
-            self.gate.require(plan.exchange.name)
+            if plan.exchange.services:
+                self.gate.require(plan.exchange.name)
             if why := next(self._terms.objections(plan, strategy), None):
                 raise CallError(Fault.FORBIDDEN, f"{self.name} refuses this run: {why}.")
         except CallError as error:

@@ -14,10 +14,10 @@ class FedBn(Method):
 
     def check_with(self, run: Any) -> None:
         super().check_with(run)
-        for group, names in (("exchange", ("aggregates",)), ("trainer", ("saint", "layer"))):
-            if (name := getattr(run, group).name) in names:
+        for group, option in (("exchange", run.exchange), ("trainer", run.trainer)):
+            if not option.allows_batch_norm:
                 raise InputError(
-                    f"strategy=fedbn needs batch normalisation, and {group}={name} takes no model that has it. "
+                    f"strategy=fedbn needs batch normalisation, and {group}={option.name} takes no model that has it. "
                     f"Choose another {group}, or strategy=local_head."
                 )
 

@@ -33,7 +33,7 @@ class FedPub(Method):
 
     def check_with(self, run: Any) -> None:
         super().check_with(run)
-        if run.task.name != "node":
+        if not run.task.traits.on_nodes:
             raise InputError(f"strategy=fedpub serves task=node, not task={run.task.name}. Try strategy=ditto.")
 
     def train(self, client: ClientRound) -> None:

@@ -47,7 +47,7 @@ class Gcfl(Method):
 
     def check_with(self, run: Any) -> None:
         super().check_with(run)
-        if run.task.name != "graph":
+        if not run.task.traits.on_small_graphs:
             raise InputError(f"strategy=gcfl serves task=graph, not task={run.task.name}. Try strategy=ditto.")
 
     def aggregate(self, server: ServerRound, updates: Mapping[str, Update]) -> None:

@@ -9,8 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from fedgraph.errors import InputError
-from fedgraph.exchange.base import FEATURES as SHARING
-from fedgraph.exchange.base import NONE
 from fedgraph.graph.schema import DEGREE, FEATURES
 from fedgraph.models.base import models
 from fedgraph.models.conv.stack import Block, LayeredModel, glorot_linear
@@ -71,7 +69,7 @@ class Classifier(nn.Module):
 class GcnWithHead(Gcn):
     def check_with(self, run: Any) -> None:
         super().check_with(run)
-        if run.task.name != "node" or run.exchange.name not in (NONE, SHARING):
+        if not (run.task.traits.on_nodes and run.exchange.samples_batches):
             raise InputError("model=gcn_head serves task=node with exchange=none or features. Choose model=gcn.")
 
     def conv(self, inputs: int, outputs: int, last: bool) -> nn.Module:

@@ -58,7 +58,7 @@ class GraphModel(Model):
             )
 
     def check_with(self, run: Any) -> None:
-        if run.task.name != "graph":
+        if not run.task.traits.on_small_graphs:
             raise InputError(
                 f"model={self.name} is for task=graph, not task={run.task.name}. Choose sage, gcn, gat or gin."
             )

@@ -26,7 +26,7 @@ class Gin(GraphModel):
             "mask_groups": self.mask_groups,
             "readout": self.readout != "sum",
         }
-        if run.task.name != "graph" and (name := next(filter(unused.get, unused), None)):
+        if not run.task.traits.on_small_graphs and (name := next(filter(unused.get, unused), None)):
             raise InputError(f"model.{name} is for task=graph, not task={run.task.name}. Leave it out.")
 
     def network(self, inputs: int, outputs: int) -> Network:

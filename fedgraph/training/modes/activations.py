@@ -1,15 +1,18 @@
 """Training, evaluation and prediction under `exchange=activations`: every client takes part in every pass."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fedgraph.errors import InputError
-from fedgraph.exchange.services.activations import ActivationExchange
+from fedgraph.exchange.privacy.gate import Policy
+from fedgraph.exchange.privacy.preview import CutSurvey, Disclosure, Marks, count_marks, mark_ends
+from fedgraph.exchange.rpc.server import MEET
+from fedgraph.exchange.services.activations import ACTIVATIONS, CUT, GRADIENTS, RESEND
 from fedgraph.graph.columns import ColumnSpec, take
 from fedgraph.graph.schema import FEATURES, Schema
 from fedgraph.models.base import Network
@@ -21,13 +24,16 @@ from fedgraph.models.ops.spmm import is_counting, tensor
 from fedgraph.models.ops.torch_modes import seeded
 from fedgraph.training.interfaces import (
     HELD_OUT,
+    BatchLoader,
+    CallingExchange,
     ClientContext,
     EvalOutput,
     Loss,
-    Mode,
     TaskData,
     TrainBatch,
+    TrainConfig,
     label_rows,
+    register_exchange,
 )
 from fedgraph.training.modes.distributed_forward import DistributedForward, read_types
 from fedgraph.training.modes.halo_exchange import HaloExchange
@@ -37,9 +43,6 @@ from fedgraph.training.tasks.edge import EdgeData
 from fedgraph.training.tasks.node import NodeData
 from fedgraph.training.tasks.pairs import PairScores
 from fedgraph.training.tasks.sampled import SampledData
-
-if TYPE_CHECKING:
-    from fedgraph.training.interfaces import BatchLoader, TrainConfig
 
 
 class _WholeGraph:
@@ -167,14 +170,14 @@ class _Edges(_InStep, EdgeData):
         return self.described(chosen, self.scored(chosen, embed), objective, val)
 
 
-def _encoded_schema(run: "TrainConfig", schema: Schema) -> Schema:
+def _encoded_schema(run: TrainConfig, schema: Schema) -> Schema:
     """The graph as the network behind the encoder sees it."""
     assert isinstance(run.model, LayeredModel)
     rows = {FEATURES: ColumnSpec(layout="dense", dtype="float32", shape=(run.model.hidden,))}
     return replace(schema, nodes={name: of | rows if FEATURES in of else of for name, of in schema.nodes.items()})
 
 
-def _behind_encoder(run: "TrainConfig", schema: Schema, inner: Network, model: nn.Module) -> EncodedModule:
+def _behind_encoder(run: TrainConfig, schema: Schema, inner: Network, model: nn.Module) -> EncodedModule:
     assert isinstance(run.exchange, ActivationExchange) and isinstance(run.model, LayeredModel)
     types = read_types(inner.encoder if isinstance(inner, PairNetwork) else inner, schema)
     inputs = {name: schema.nodes[name][FEATURES].shape[0] for name in types}
@@ -184,26 +187,79 @@ def _behind_encoder(run: "TrainConfig", schema: Schema, inner: Network, model: n
         ).float()
 
 
-def _encodes(run: "TrainConfig") -> bool:
+def _encodes(run: TrainConfig) -> bool:
     if not isinstance(run.model, LayeredModel):
         raise InputError(f"exchange=activations cannot take apart the model={run.model.name} that is registered here.")
     return isinstance(run.exchange, ActivationExchange) and run.exchange.encoder != "none"
 
 
-class Activations(Mode):
-    def network(self, run: "TrainConfig", schema: Schema) -> Network:
+MODELS = ("sage", "gcn", "gat")
+
+
+@register_exchange("activations")
+class ActivationExchange(CallingExchange):
+    """`encoder` is what each owner applies to its features before the first layer."""
+
+    services: ClassVar[tuple[str, ...]] = (MEET, CUT, ACTIVATIONS, GRADIENTS, RESEND)
+    serves_by_run: ClassVar[bool] = True
+    in_step: ClassVar[bool] = True
+    exact: ClassVar[bool] = True
+
+    encoder: Literal["nonlinear", "linear", "none"]
+
+    def check_with(self, run: Any) -> None:
+        strategy = getattr(run, "strategy", None)
+        for refused, setting, why in (
+            (
+                not (run.task.traits.on_nodes or run.task.traits.needs_edge_labels),
+                f"task={run.task.name}",
+                "serves task=node and task=edge",
+            ),
+            (
+                run.trainer.name != "full_batch",
+                f"trainer={run.trainer.name}",
+                "computes each layer for all nodes at once. Set trainer=full_batch",
+            ),
+            (
+                strategy is not None and strategy.name != "fedsgd",
+                f"strategy={strategy and strategy.name}",
+                "needs all clients to hold the same weights. Set strategy=fedsgd",
+            ),
+            (run.model.name not in MODELS, f"model={run.model.name}", f"can take apart only {', '.join(MODELS)}"),
+            (run.eval.estimate, "eval.fanout", "evaluates with all neighbours. Set eval.fanout=-1"),
+            (self.skips, "exchange.on_failure=skip", "needs every peer for every layer. Leave that out"),
+        ):
+            if refused:
+                raise InputError(f"{setting} does not combine with exchange=activations, which {why}.")
+
+    def objections(self, policy: Policy) -> Iterator[str]:
+        if "encoder" in policy.demands and self.encoder != "nonlinear":
+            yield "it sends activations only from a non-linear encoder (policy.require). Set exchange.encoder=nonlinear"
+
+    def preview(self, run: TrainConfig, survey: CutSurvey, peer: str) -> tuple[list[Disclosure], Marks]:
+        marks = mark_ends(survey.partition, survey.cuts[peer], everything=survey.blind)
+        size = None
+        if not survey.blind and run.task.traits.on_nodes and run.model.name in ("sage", "gcn"):
+            # A sum for each far end in training and in evaluation, and a gradient for each own end.
+            rows = sum(2 * len(np.unique(cut.far)) + len(np.unique(cut.near)) for cut in survey.cuts[peer])
+            width = max(run.model.plain()["hidden"], len(run.task.target(survey.partition.schema).names))
+            size = 4 * rows * width * run.model.layers
+        what = "hidden messages, and gradients that betray training labels"
+        return [Disclosure(peer, what, "each round", count_marks(marks), size)], marks
+
+    def network(self, run: TrainConfig, schema: Schema) -> Network:
         if not _encodes(run):
             return super().network(run, schema)
         inner = super().network(run, _encoded_schema(run, schema))
         return EncodedNetwork(_behind_encoder(run, schema, inner, inner.module), inner)
 
-    def standalone(self, run: "TrainConfig", schema: Schema) -> nn.Module:
+    def standalone(self, run: TrainConfig, schema: Schema) -> nn.Module:
         if not _encodes(run):
             return super().standalone(run, schema)
         encoded = _encoded_schema(run, schema)
         return _behind_encoder(run, schema, super().network(run, encoded), super().standalone(run, encoded))
 
-    def task_data(self, run: "TrainConfig", context: ClientContext, network: Network) -> TaskData:
+    def task_data(self, run: TrainConfig, context: ClientContext, network: Network) -> TaskData:
         inner = network.inner if isinstance(network, EncodedNetwork) else network
         data = (_Edges if isinstance(inner, PairNetwork) else _Nodes)(run, context, inner)
         if data.timing:
@@ -212,6 +268,3 @@ class Activations(Mode):
             )
         data.join(network)
         return data
-
-
-MODE = Activations()

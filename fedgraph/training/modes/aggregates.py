@@ -1,22 +1,27 @@
 """Training on first-layer sums that were put together once. Deeper layers read only the client's own edges."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from scipy import sparse
 from torch import Tensor, nn
 
 from fedgraph.errors import InputError
 from fedgraph.exchange.dist_graph import DistGraph
+from fedgraph.exchange.privacy.gate import Policy
+from fedgraph.exchange.privacy.noise import gaussian_epsilon
+from fedgraph.exchange.privacy.preview import CutSurvey, Disclosure, Marks, count_marks, mark_ends, row_bytes
+from fedgraph.exchange.rpc.server import MEET
 from fedgraph.exchange.services.aggregates import (
-    AggregateExchange,
+    SUMS,
     Received,
     SumOptions,
     adjacency,
     ask_sums,
+    normalises,
     own_features,
 )
 from fedgraph.graph.columns import SPARSE_BELOW, Column, SparseRows, spec_of
@@ -25,11 +30,9 @@ from fedgraph.graph.schema import FEATURES, UNRESOLVED, Schema
 from fedgraph.models.base import Network
 from fedgraph.models.conv.stack import Block, LayeredModel, LayeredNetwork
 from fedgraph.models.ops.linear import Dropout, Input, head, project
-from fedgraph.training.interfaces import ClientContext, Mode, TaskData
+from fedgraph.settings import Count, NonNegative, Positive, Share
+from fedgraph.training.interfaces import CallingExchange, ClientContext, TaskData, TrainConfig, register_exchange
 from fedgraph.training.tasks.node import NodeData
-
-if TYPE_CHECKING:
-    from fedgraph.training.interfaces import TrainConfig
 
 
 class _Summed(nn.Module):
@@ -52,6 +55,8 @@ def first_layer_inputs(partition: Partition, received: Iterable[Received], terms
 
     The neighbours that were heard stand in for those whose sums were withheld.
     """
+    from scipy import sparse  # every client loads this module, and few need SciPy
+
     x, (degrees,) = own_features(partition), partition.degrees.values()
     count, roots = len(degrees), (degrees + 1.0) ** -0.5
     local = adjacency(partition)[:, :count]
@@ -73,7 +78,7 @@ def first_layer_inputs(partition: Partition, received: Iterable[Received], terms
     return SparseRows(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), matrix.data, matrix.shape[1])
 
 
-class _Bench(NodeData):
+class _SummedData(NodeData):
     """The sums are asked for once, so a peer that is skipped then is missing from every round, and counted in each."""
 
     _skipped: list[Received] | None = None
@@ -114,8 +119,77 @@ class _Bench(NodeData):
         return skipped
 
 
-class _Aggregates(Mode):
-    def network(self, run: "TrainConfig", schema: Schema) -> Network:
+@register_exchange("aggregates")
+class AggregateExchange(CallingExchange):
+    """`clip` bounds the norm of all that one node adds to the sums. Each gets noise of `noise` times that."""
+
+    min_group: Count
+    clip: Positive | None
+    noise: NonNegative
+    delta: Share
+
+    services: ClassVar[tuple[str, ...]] = (MEET, SUMS)
+    serves_by_run: ClassVar[bool] = True
+    allows_batch_norm: ClassVar[bool] = False
+
+    def visible(self, partition: Partition) -> Partition:
+        return partition.without_cut_edges()
+
+    def check_with(self, run: Any) -> None:
+        if self.noise and self.clip is None:
+            raise InputError("exchange.noise needs exchange.clip: without a bound on a row, noise guarantees nothing.")
+        if not run.task.traits.on_nodes:
+            raise InputError(
+                f"exchange=aggregates serves task=node, not task={run.task.name}: it gives no far end's row."
+            )
+        if run.model.name not in ("gcn", "sage"):
+            raise InputError(
+                f"exchange=aggregates needs a first layer that sums: model=gcn or sage, not {run.model.name}."
+            )
+        if run.trainer.name not in ("full_batch", "neighbor"):
+            raise InputError(f"exchange=aggregates needs trainer=full_batch or neighbor, not {run.trainer.name}.")
+        if run.task.window is not None:
+            raise InputError("exchange=aggregates takes no task.window: two windows' sums could be subtracted.")
+
+    def terms(self, model: str) -> SumOptions:
+        return SumOptions(min_group=self.min_group, clip=self.clip, noise=self.noise, normalised=normalises(model))
+
+    def guarantee(self) -> dict[str, float] | None:
+        """For replacing one node's features by any others, over all sums of a run."""
+        return {"epsilon": gaussian_epsilon(self.noise / 2, self.delta), "delta": self.delta} if self.noise else None
+
+    def protection(self, withheld_edges: int) -> dict[str, Any]:
+        return {"aggregates": {"withheld_edges": withheld_edges, **(self.guarantee() or {})}}
+
+    def objections(self, policy: Policy) -> Iterator[str]:
+        if why := policy.objection_to_sums(self.min_group, self.clip, self.noise):
+            yield why
+
+    def preview(self, run: TrainConfig, survey: CutSurvey, peer: str) -> tuple[list[Disclosure], Marks]:
+        if survey.blind and self.min_group == 1:
+            return super().preview(run, survey, peer)
+        partition = survey.partition
+        marks = mark_ends(partition, [])
+        sums = withheld = single = size = 0
+        for node_type, near, far in survey.cuts[peer]:
+            far, near = np.unique(np.stack([far, near]), axis=1)
+            sizes = np.unique(far, return_counts=True)[1]
+            kept = sizes >= self.min_group
+            members = near[np.repeat(kept, sizes)]
+            marks[node_type][members] = True
+            sums += kept.sum()
+            withheld += (~kept).sum()
+            single += (sizes[kept] == 1).sum()
+            spec = partition.schema.nodes[node_type].get(FEATURES)
+            dense = 4 * math.prod(spec.shape) * int(kept.sum()) if spec else 0
+            is_sparse = spec and spec.layout == "sparse" and not self.noise
+            size += row_bytes(partition, node_type, members) if is_sparse else dense
+        what = f"{sums:,} {'noisy ' if self.noise else ''}sums of feature rows"
+        what += f", {single:,} of them of a single row" if single else ""
+        what += f" ({withheld:,} smaller groups are withheld)" if withheld else ""
+        return [Disclosure(peer, what, "once", count_marks(marks), size)], marks
+
+    def network(self, run: TrainConfig, schema: Schema) -> Network:
         whole = super().network(run, schema)
         if not isinstance(whole, LayeredNetwork):
             raise InputError(
@@ -127,8 +201,5 @@ class _Aggregates(Mode):
         assert isinstance(model, LayeredModel)
         return LayeredNetwork([first, *convs[1:]], model.dropout, whole.columns, whole.hidden)
 
-    def task_data(self, run: "TrainConfig", context: ClientContext, network: Network) -> TaskData:
-        return _Bench(run, context, network)
-
-
-MODE = _Aggregates()
+    def task_data(self, run: TrainConfig, context: ClientContext, network: Network) -> TaskData:
+        return _SummedData(run, context, network)

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from fedgraph.errors import RunError
-from fedgraph.exchange.base import ACTIVATIONS
 from fedgraph.exchange.rpc.mailbox import Collectives, Late, Tag
-from fedgraph.exchange.services.activations import GRADIENTS, RESEND, Border, CutBlock
+from fedgraph.exchange.services.activations import ACTIVATIONS, GRADIENTS, RESEND, Border, CutBlock
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import FEATURES, EdgeType
 from fedgraph.kernels.segments import filter_offsets, offsets, segment_ids

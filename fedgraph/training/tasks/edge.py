@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,13 +18,10 @@ from fedgraph.kernels.hashing import combine
 from fedgraph.models.base import Network
 from fedgraph.models.conv.hetero_inputs import dense
 from fedgraph.models.heads import LabelHead
-from fedgraph.training.interfaces import ClientContext, TaskData, tasks
+from fedgraph.training.interfaces import ClientContext, TaskData, TrainConfig, tasks
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.prediction import Predictions, owner_names
 from fedgraph.training.tasks.pairs import Candidates, PairData, PairScorer, PairScores, PairTask, StoredEdges
-
-if TYPE_CHECKING:
-    from fedgraph.training.interfaces import TrainConfig
 
 log = logging.getLogger(__name__)
 
@@ -56,21 +53,21 @@ class EdgeTask(PairTask):
         features = schema.edge_columns[self.relation(schema)].get(FEATURES)
         return LabelHead(width, features.shape[0] if features else 0, len(self.target(schema).names))
 
-    def labels(self, run: "TrainConfig", partition: Partition) -> np.ndarray:
+    def labels(self, run: TrainConfig, partition: Partition) -> np.ndarray:
         return edge_labels(StoredEdges(partition, self.relation(partition.schema)))
 
-    def examples(self, run: "TrainConfig", partition: Partition, split: str) -> np.ndarray:
+    def examples(self, run: TrainConfig, partition: Partition, split: str) -> np.ndarray:
         stored, view = StoredEdges(partition, self.relation(partition.schema)), self.view(run, partition.schema)
         chosen = np.asarray(stored.column(SPLIT)) & SPLITS[split] > 0
         inside = stored.joined(lambda name: view.in_window(partition, name))
         return np.flatnonzero(chosen & inside & labelled(edge_labels(stored)))
 
-    def task_data(self, run: "TrainConfig", context: ClientContext, network: Network) -> TaskData:
+    def task_data(self, run: TrainConfig, context: ClientContext, network: Network) -> TaskData:
         return EdgeData(run, context, network)
 
 
 class EdgeData(PairData):
-    def __init__(self, run: "TrainConfig", context: ClientContext, network: Network) -> None:
+    def __init__(self, run: TrainConfig, context: ClientContext, network: Network) -> None:
         super().__init__(run, context, network)
         self.features = self.stored.column(FEATURES)
 

@@ -1,7 +1,7 @@
 """Labels of whole small graphs."""
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from fedgraph.data.splits import labelled
 from fedgraph.errors import InputError
-from fedgraph.exchange.base import NONE
 from fedgraph.graph.columns import Text, take
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import LABEL, SPLIT, SPLITS, Schema, Target
@@ -21,13 +20,20 @@ from fedgraph.models.graph_level.inputs import Collator, PackedInputs
 from fedgraph.models.graph_level.module import GraphNetwork
 from fedgraph.models.ops.spmm import tensor
 from fedgraph.sampling.packing import Budget, Packing, Packs
-from fedgraph.training.interfaces import HELD_OUT, ClientContext, EvalOutput, Loss, Task, TaskData, TrainBatch, tasks
+from fedgraph.training.interfaces import (
+    HELD_OUT,
+    ClientContext,
+    EvalOutput,
+    Loss,
+    Task,
+    TaskData,
+    TrainBatch,
+    TrainConfig,
+    tasks,
+)
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.prediction import Predictions, owner_names
 from fedgraph.training.trainers.packed import Packed
-
-if TYPE_CHECKING:
-    from fedgraph.training.interfaces import TrainConfig
 
 
 @tasks.register("graph")
@@ -37,7 +43,7 @@ class GraphTask(Task):
     def check_with(self, run: Any) -> None:
         if not isinstance(run.trainer, Packed):
             raise InputError(f"task=graph trains on whole graphs, not with trainer={run.trainer.name}. Use packed.")
-        if run.exchange.name != NONE:
+        if run.exchange.services:
             raise InputError(
                 f"task=graph has no edges between clients, so exchange={run.exchange.name} has nothing to send. "
                 "Use exchange=none."
@@ -53,28 +59,28 @@ class GraphTask(Task):
             )
         return schema.target
 
-    def labels(self, run: "TrainConfig", partition: Partition) -> np.ndarray:
+    def labels(self, run: TrainConfig, partition: Partition) -> np.ndarray:
         return np.asarray(partition.nodes[self.target(partition.schema).node_type].columns[LABEL])
 
-    def examples(self, run: "TrainConfig", partition: Partition, split: str) -> np.ndarray:
+    def examples(self, run: TrainConfig, partition: Partition, split: str) -> np.ndarray:
         known = labelled(self.labels(run, partition))
         return np.flatnonzero((np.asarray(partition.nodes[GRAPH].columns[SPLIT]) & SPLITS[split] > 0) & known)
 
-    def needs(self, run: "TrainConfig", partition: Partition) -> dict[str, int]:
+    def needs(self, run: TrainConfig, partition: Partition) -> dict[str, int]:
         assert isinstance(run.trainer, Packed)
         if run.trainer.nodes is None and run.trainer.edges is None:
             return {}
         used = np.concatenate([self.examples(run, partition, split) for split in ("train", *HELD_OUT)])
         return run.trainer.needs(small_graphs(partition).sizes[used])
 
-    def network(self, run: "TrainConfig", schema: Schema) -> Network:
+    def network(self, run: TrainConfig, schema: Schema) -> Network:
         outputs = len(self.target(schema).names)
         return GraphNetwork(run.model, Forms.of(schema), outputs, run.seed)
 
-    def standalone(self, run: "TrainConfig", schema: Schema) -> nn.Module:
+    def standalone(self, run: TrainConfig, schema: Schema) -> nn.Module:
         return self.network(run, schema).module
 
-    def task_data(self, run: "TrainConfig", context: ClientContext, network: Network) -> TaskData:
+    def task_data(self, run: TrainConfig, context: ClientContext, network: Network) -> TaskData:
         return GraphData(run, context, network)
 
 
@@ -83,7 +89,7 @@ class GraphData(TaskData):
 
     network: GraphNetwork
 
-    def __init__(self, run: "TrainConfig", context: ClientContext, network: Network) -> None:
+    def __init__(self, run: TrainConfig, context: ClientContext, network: Network) -> None:
         super().__init__(run, context, network)
         assert isinstance(run.trainer, Packed)
         self.trainer, self.heads = run.trainer, context.partition.nodes[GRAPH]

@@ -1,13 +1,12 @@
 """Links that the graph does not show: whether they exist, or what label they would have."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from fedgraph.data.splits import Shares, labelled
 from fedgraph.errors import InputError
-from fedgraph.exchange.base import FEATURES, NONE
 from fedgraph.exchange.rpc.client import NodeRefs
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import SPLIT, SPLITS, EdgeType, Schema, Target
@@ -17,16 +16,13 @@ from fedgraph.models.base import Network
 from fedgraph.models.heads import LabelHead, LinkHead
 from fedgraph.sampling.links import negatives
 from fedgraph.settings import Count, suggest
-from fedgraph.training.interfaces import ClientContext, TaskData, tasks
+from fedgraph.training.interfaces import ClientContext, TaskData, TrainConfig, tasks
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.objectives.links import LinkExistence
 from fedgraph.training.prediction import Predictions
 from fedgraph.training.tasks.edge import edge_labels
 from fedgraph.training.tasks.link_prediction import predict_links
 from fedgraph.training.tasks.pairs import Candidates, PairData, PairTask, StoredEdges
-
-if TYPE_CHECKING:
-    from fedgraph.training.interfaces import TrainConfig
 
 _SHARES = (0.85, 0.05, 0.10)
 _RANKED, _HITS = 20, (1, 3, 10)
@@ -46,7 +42,7 @@ class LinkTask(PairTask):
     data_split: Shares | str | None = None
 
     def check_with(self, run: Any) -> None:
-        if run.exchange.name not in (FEATURES, NONE):
+        if not run.exchange.samples_batches:
             raise InputError(
                 f"task=link needs exchange=features or none, not {run.exchange.name}: "
                 "a negative is a node that no cut edge leads to."
@@ -92,7 +88,7 @@ class LinkTask(PairTask):
             return LabelHead(width, 0, len(self.target(schema).names))
         return LinkHead(width, relation.reverse() in schema.edge_columns or relation.source != relation.target)
 
-    def edge_split(self, run: "TrainConfig", schema: Schema) -> EdgeSplit:
+    def edge_split(self, run: TrainConfig, schema: Schema) -> EdgeSplit:
         if self.split and not self.data_split and SPLIT in schema.edge_columns[self.relation(schema)]:
             raise InputError(
                 "task.split is for links that the data does not split, and these have times, labels or a split of "
@@ -101,16 +97,16 @@ class LinkTask(PairTask):
         train, val, test = self.split or (self.data_split if isinstance(self.data_split, tuple) else _SHARES)
         return EdgeSplit(edge_type=self.relation(schema), shares=(train, val, test), seed=run.held_out_seed)
 
-    def view(self, run: "TrainConfig", schema: Schema) -> View:
+    def view(self, run: TrainConfig, schema: Schema) -> View:
         return replace(super().view(run, schema), hidden=self.edge_split(run, schema))
 
-    def labels(self, run: "TrainConfig", partition: Partition) -> np.ndarray:
+    def labels(self, run: TrainConfig, partition: Partition) -> np.ndarray:
         stored = StoredEdges(partition, self.relation(partition.schema))
         if self.is_labelled(partition.schema):
             return edge_labels(stored)
         return np.where(stored.is_primary(), 0, -1)
 
-    def examples(self, run: "TrainConfig", partition: Partition, split: str) -> np.ndarray:
+    def examples(self, run: TrainConfig, partition: Partition, split: str) -> np.ndarray:
         schema = partition.schema
         stored, view, parts = (
             StoredEdges(partition, self.relation(schema)),
@@ -120,7 +116,7 @@ class LinkTask(PairTask):
         chosen = stored.joined(
             lambda name: (parts.flags(partition, name) & SPLITS[split] > 0) & view.in_window(partition, name)
         )
-        if run.exchange.name == NONE and split == "train":
+        if not run.exchange.services and split == "train":
             chosen &= ~stored.is_cut()
         return np.flatnonzero(chosen & labelled(self.labels(run, partition)))
 
@@ -141,14 +137,14 @@ class LinkTask(PairTask):
             self.negatives == "triplet", usual if self.hits is None else tuple(dict.fromkeys(self.hits))
         )
 
-    def task_data(self, run: "TrainConfig", context: ClientContext, network: Network) -> TaskData:
+    def task_data(self, run: TrainConfig, context: ClientContext, network: Network) -> TaskData:
         return LinkData(run, context, network)
 
 
 class LinkData(PairData):
     hides = True
 
-    def __init__(self, run: "TrainConfig", context: ClientContext, network: Network) -> None:
+    def __init__(self, run: TrainConfig, context: ClientContext, network: Network) -> None:
         super().__init__(run, context, network)
         assert isinstance(run.task, LinkTask)
         self._task, self.repeatable = run.task, run.task.is_labelled(context.partition.schema)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -20,13 +20,10 @@ from fedgraph.models.spec import ModelSpec
 from fedgraph.sampling.base import MiniBatch, SamplerOptions, Seeds
 from fedgraph.sampling.neighbor import fetch_columns, sample_from
 from fedgraph.training.inference import Encoding, Inference, NodeOutputs, incomplete
-from fedgraph.training.interfaces import HELD_OUT, ClientContext, EvalOutput, TaskData, TrainBatch, tasks
+from fedgraph.training.interfaces import HELD_OUT, ClientContext, EvalOutput, TaskData, TrainBatch, TrainConfig, tasks
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.prediction import Predictions, owner_names
 from fedgraph.training.tasks.sampled import SampledData, SampledTask
-
-if TYPE_CHECKING:
-    from fedgraph.training.interfaces import TrainConfig
 
 
 @tasks.register("node")
@@ -48,10 +45,10 @@ class NodeTask(SampledTask):
             )
         return schema.target
 
-    def labels(self, run: "TrainConfig", partition: Partition) -> np.ndarray:
+    def labels(self, run: TrainConfig, partition: Partition) -> np.ndarray:
         return np.asarray(partition.nodes[self.target(partition.schema).node_type].columns[LABEL])
 
-    def examples(self, run: "TrainConfig", partition: Partition, split: str) -> np.ndarray:
+    def examples(self, run: TrainConfig, partition: Partition, split: str) -> np.ndarray:
         flags = np.asarray(partition.nodes[self.target(partition.schema).node_type].columns[SPLIT])
         return np.flatnonzero((flags & SPLITS[split] > 0) & labelled(self.labels(run, partition)))
 
@@ -61,22 +58,22 @@ class NodeTask(SampledTask):
     def usual_timing(self, schema: Schema) -> None:
         """A node's time is often just when it was labelled, so it limits the sampler only on request."""
 
-    def _reading(self, run: "TrainConfig", schema: Schema) -> ModelSpec:
+    def _reading(self, run: TrainConfig, schema: Schema) -> ModelSpec:
         target = self.target(schema)
         return self.reading(run, schema, (target.node_type,), len(target.names))
 
-    def network(self, run: "TrainConfig", schema: Schema) -> Network:
+    def network(self, run: TrainConfig, schema: Schema) -> Network:
         return self._reading(run, schema).network(run.model, schema, run.seed)
 
-    def standalone(self, run: "TrainConfig", schema: Schema) -> nn.Module:
+    def standalone(self, run: TrainConfig, schema: Schema) -> nn.Module:
         return self._reading(run, schema).standalone(run.model, schema)
 
-    def task_data(self, run: "TrainConfig", context: ClientContext, network: Network) -> TaskData:
+    def task_data(self, run: TrainConfig, context: ClientContext, network: Network) -> TaskData:
         return NodeData(run, context, network)
 
 
 class NodeData(SampledData):
-    def __init__(self, run: "TrainConfig", context: ClientContext, network: Network) -> None:
+    def __init__(self, run: TrainConfig, context: ClientContext, network: Network) -> None:
         super().__init__(run, context, network, network)
         self.node_type = self.target.node_type
         self._nodes = self.partition.nodes[self.node_type]

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,11 +25,8 @@ from fedgraph.models.spec import ModelSpec
 from fedgraph.sampling.base import MiniBatch, SamplerOptions, Seeds
 from fedgraph.sampling.neighbor import fetch_columns, sample_from
 from fedgraph.training.inference import Encoding
-from fedgraph.training.interfaces import HELD_OUT, ClientContext, EvalOutput, TrainBatch
+from fedgraph.training.interfaces import HELD_OUT, ClientContext, EvalOutput, TrainBatch, TrainConfig
 from fedgraph.training.tasks.sampled import SampledData, SampledTask
-
-if TYPE_CHECKING:
-    from fedgraph.training.interfaces import TrainConfig
 
 log = logging.getLogger(__name__)
 
@@ -121,7 +118,7 @@ class PairTask(SampledTask):
     def has_times(self, schema: Schema) -> bool:
         return TIME in schema.edge_columns[self.relation(schema)]
 
-    def open(self, run: "TrainConfig", context: ClientContext) -> None:
+    def open(self, run: TrainConfig, context: ClientContext) -> None:
         super().open(run, context)
         deep = self.timing(run, context.partition.schema) and run.model.layers > 1 and run.trainer.steps is None
         if (
@@ -135,18 +132,18 @@ class PairTask(SampledTask):
                 *(context.partition.name, count, run.model.layers),
             )
 
-    def _parts(self, run: "TrainConfig", schema: Schema) -> tuple[ModelSpec, LinkHead | LabelHead, tuple[str, str]]:
+    def _parts(self, run: TrainConfig, schema: Schema) -> tuple[ModelSpec, LinkHead | LabelHead, tuple[str, str]]:
         relation, width = self.relation(schema), getattr(run.model, "hidden", 64)
         ends = (relation.source, relation.target)
         with seeded(torch.device("cpu"), "head", run.seed):
             head = self.head(schema, width).float()
         return self.reading(run, schema, tuple(dict.fromkeys(ends)), width), head, ends
 
-    def network(self, run: "TrainConfig", schema: Schema) -> Network:
+    def network(self, run: TrainConfig, schema: Schema) -> Network:
         reading, head, ends = self._parts(run, schema)
         return PairNetwork(reading.network(run.model, schema, run.seed), head, ends)
 
-    def standalone(self, run: "TrainConfig", schema: Schema) -> nn.Module:
+    def standalone(self, run: TrainConfig, schema: Schema) -> nn.Module:
         reading, head, ends = self._parts(run, schema)
         return PairModule(reading.standalone(run.model, schema), head, ends)
 
@@ -160,7 +157,7 @@ class PairData(SampledData):
     network: PairNetwork
     hides = False
 
-    def __init__(self, run: "TrainConfig", context: ClientContext, network: Network) -> None:
+    def __init__(self, run: TrainConfig, context: ClientContext, network: Network) -> None:
         assert isinstance(network, PairNetwork) and isinstance(run.task, PairTask)
         super().__init__(run, context, network, network.encoder)
         self.relation = run.task.relation(context.partition.schema)

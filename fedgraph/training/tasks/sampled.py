@@ -3,15 +3,13 @@
 import logging
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import BeforeValidator
 from torch import Tensor
 
 from fedgraph.errors import InputError
-from fedgraph.exchange.base import FEATURES as SHARING
-from fedgraph.exchange.base import NONE
 from fedgraph.graph.schema import FEATURES, TIME, Schema
 from fedgraph.graph.views import View
 from fedgraph.models.base import Network
@@ -21,10 +19,7 @@ from fedgraph.models.spec import ModelSpec
 from fedgraph.sampling.base import SamplerOptions
 from fedgraph.settings import Natural, Positive, Settings, suggest
 from fedgraph.training.embeddings import Embeddings
-from fedgraph.training.interfaces import ClientContext, Loss, Task, TaskData, TrainBatch
-
-if TYPE_CHECKING:
-    from fedgraph.training.interfaces import TrainConfig
+from fedgraph.training.interfaces import ClientContext, Loss, Task, TaskData, TrainBatch, TrainConfig
 
 log = logging.getLogger(__name__)
 
@@ -62,10 +57,10 @@ class SampledTask(Task):
             raise InputError("task.window ends before it begins. Give [first,last].")
         if self.embedding.types and not self.embedding.size:
             raise InputError("task.embedding.types needs a task.embedding.width above 0.")
-        if self.embedding.size and run.exchange.name not in (SHARING, NONE):
+        if self.embedding.size and not run.exchange.samples_batches:
             raise InputError(f"exchange={run.exchange.name} has no learnable embeddings. Set task.embedding.width=0.")
 
-    def view(self, run: "TrainConfig", schema: Schema) -> View:
+    def view(self, run: TrainConfig, schema: Schema) -> View:
         if self.window is not None and not any(TIME in columns for columns in schema.edge_columns.values()):
             raise InputError("task.window needs edges with times, and these have none. Set data.time.")
         return View(window=self.window or (None, None))
@@ -77,20 +72,20 @@ class SampledTask(Task):
     def usual_timing(self, schema: Schema) -> str | None:
         return "uniform" if self.has_times(schema) else None
 
-    def timing(self, run: "TrainConfig", schema: Schema) -> str | None:
+    def timing(self, run: TrainConfig, schema: Schema) -> str | None:
         """How a seed's earlier edges are chosen. None if seeds have no times, and see all edges."""
         asked = getattr(run.trainer, "temporal", "none")
         if asked == "auto":
-            return self.usual_timing(schema) if run.exchange.name in (SHARING, NONE) else None
+            return self.usual_timing(schema) if run.exchange.samples_batches else None
         if asked != "none" and not self.has_times(schema):
-            of = "node" if self.name == "node" else "edge"
+            of = "node" if self.traits.on_nodes else "edge"
             raise InputError(
                 f"trainer.temporal={asked} needs a time for each {of} that task={self.name} predicts. Name a column "
                 f"of the {of} table in data.time, or leave trainer.temporal out."
             )
         return None if asked == "none" else asked
 
-    def reading(self, run: "TrainConfig", schema: Schema, types: tuple[str, ...], outputs: int) -> ModelSpec:
+    def reading(self, run: TrainConfig, schema: Schema, types: tuple[str, ...], outputs: int) -> ModelSpec:
         timed = self.timing(run, schema) is not None
         view = self.view(run, schema)
         sees_all = not timed and view.hidden is None and self.window is None
@@ -109,12 +104,12 @@ class SampledTask(Task):
             )
         return list(self.embedding.types or featureless) if self.embedding.size else []
 
-    def embeddings(self, run: "TrainConfig", context: ClientContext) -> Embeddings | None:
+    def embeddings(self, run: TrainConfig, context: ClientContext) -> Embeddings | None:
         if not (types := self._embedded(context.partition.schema)):
             return None
         return Embeddings(context, run.seed, types, self.embedding.size, self.embedding.lr)
 
-    def open(self, run: "TrainConfig", context: ClientContext) -> None:
+    def open(self, run: TrainConfig, context: ClientContext) -> None:
         """A run that starts from an earlier model takes that model's embeddings too."""
         if (embeddings := self.embeddings(run, context)) is None or context.origin is None:
             return
@@ -140,7 +135,7 @@ class SampledData(TaskData):
 
     repeatable = True
 
-    def __init__(self, run: "TrainConfig", context: ClientContext, network: Network, encoder: Network) -> None:
+    def __init__(self, run: TrainConfig, context: ClientContext, network: Network, encoder: Network) -> None:
         super().__init__(run, context, network)
         assert isinstance(run.task, SampledTask)
         self.encoder, self.timing = encoder, run.task.timing(run, context.partition.schema)

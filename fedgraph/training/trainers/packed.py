@@ -35,7 +35,7 @@ class Packed(Trainer):
             raise InputError("trainer.strategy=pad_to_max puts one graph in a pack, so leave out trainer.graphs.")
 
     def check_with(self, run: Any) -> None:
-        if run.task.name != "graph":
+        if not run.task.traits.on_small_graphs:
             raise InputError(
                 f"trainer=packed batches whole small graphs, so it is for task=graph, not task={run.task.name}. "
                 "Choose trainer=neighbor."

@@ -1,6 +1,6 @@
 from collections.abc import Generator
 from itertools import islice
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -28,6 +28,8 @@ class Saint(ScaledTrainer):
     weight: str | None
     metapath: tuple[str, ...]
     coverage: Count
+
+    reaches_any_node: ClassVar[bool] = True
 
     def check_with(self, run: Any) -> None:
         super().check_with(run)

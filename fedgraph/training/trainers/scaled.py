@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from itertools import count
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import Field
 
 from fedgraph.errors import InputError
-from fedgraph.exchange.base import FEATURES, NONE
 from fedgraph.kernels.hashing import shuffled, stream
 from fedgraph.models.conv.stack import LayeredModel
 from fedgraph.settings import Count
@@ -20,11 +19,13 @@ class ScaledTrainer(Trainer):
     batch_size: Count
     prefetch: Annotated[int, Field(ge=0, le=16)]
 
+    allows_batch_norm: ClassVar[bool] = False
+
     def check_with(self, run: Any) -> None:
-        if run.task.name != "node":
-            other = "packed" if run.task.name == "graph" else "neighbor"
+        if not run.task.traits.on_nodes:
+            other = "packed" if run.task.traits.on_small_graphs else "neighbor"
             raise InputError(f"trainer={self.name} serves task=node, not task={run.task.name}. Choose trainer={other}.")
-        if run.exchange.name not in (FEATURES, NONE):
+        if not run.exchange.samples_batches:
             raise InputError(
                 f"trainer={self.name} samples across owners, which exchange={run.exchange.name} does not allow. "
                 "Choose exchange=features or none, or another trainer."

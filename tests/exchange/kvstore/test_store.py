@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from fedgraph.errors import InputError, RunError
-from fedgraph.exchange.base import FeatureExchange
 from fedgraph.exchange.kvstore.store import TensorStore
 from fedgraph.exchange.privacy.gate import Gate
 from fedgraph.exchange.rpc.client import Caller, Counters, NodeRefs, RpcClient
 from fedgraph.exchange.rpc.server import RpcServer
 from fedgraph.exchange.services.features import RowFetcher
 from fedgraph.graph.schema import EDGE, NODE
+from fedgraph.training.modes.features import FeatureExchange
 from fedgraph.transport import limits
 from fedgraph.transport.channel import CallError, Dispatcher, Fault, LocalChannel
 from fedgraph.transport.wire import Packet, encode

@@ -10,9 +10,9 @@ import fedgraph
 from fedgraph.exchange.privacy.gate import Gate
 from fedgraph.exchange.privacy.noise import gaussian_epsilon, keyed_normal
 from fedgraph.exchange.rpc.server import RpcServer
-from fedgraph.exchange.services.aggregates import AggregateExchange
 from fedgraph.graph.columns import SparseRows
 from fedgraph.graph.schema import NODE
+from fedgraph.training.modes.aggregates import AggregateExchange
 from fedgraph.transport.channel import CallError
 from fedgraph.transport.wire import Packet, WireError, decode, encode
 from tests.graphs import graph_of, partitions_of, random_data

@@ -30,6 +30,7 @@ from fedgraph.errors import InputError
 from fedgraph.graph.columns import Text
 from fedgraph.graph.graph import Graph, Nodes
 from fedgraph.graph.schema import FEATURES, LABEL, OWNER, SPLIT, TIME, EdgeType
+from fedgraph.task_traits import traits_of
 
 log = logging.getLogger(__name__)
 
@@ -131,7 +132,7 @@ def read_graph(options: TableSource, seed: int) -> Graph:
                 f"The relation {other.relation} is {one.relation} from its other end, so it would give held-out links "
                 "away. Leave it out: messages pass both ways without it."
             )
-            if options.task == "link":
+            if traits_of(options.task).holds_out_edges:
                 raise InputError(problem)
             log.warning("%s", problem)
     return graph

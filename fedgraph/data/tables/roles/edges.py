@@ -28,6 +28,7 @@ from fedgraph.errors import InputError
 from fedgraph.graph.keys import node_keys
 from fedgraph.graph.schema import EDGE, NODE, EdgeType
 from fedgraph.kernels.hashing import KeyTable
+from fedgraph.task_traits import traits_of
 
 log = logging.getLogger(__name__)
 
@@ -196,16 +197,18 @@ def _with_contents(
     node_labels, label = any(one.columns.label for one in nodes.values()), tuple[str, ...]()
     if known is None and not (node_labels and not isinstance(options.label, dict)):
         label = choices.all("label", table, keys)
-        if options.label is None and options.task == "edge":
+        if options.label is None and traits_of(options.task).needs_edge_labels:
             ends = {table.find(name) for name in (*choices.given("source", keys), *choices.given("target", keys))}
             label = tuple({table.guess((*LABELS, "islaundering", "y"))} - {None, *ends})  # type: ignore[arg-type]
     elif known and known.label:
         label = choices.all("label", table, keys, needed=True) or tuple(filter(None, map(table.find, known.label)))
-    if isinstance(options.split, str) and (known.split if known else not node_labels or options.task == "link"):
+    if isinstance(options.split, str) and (
+        known.split if known else not node_labels or traits_of(options.task).holds_out_edges
+    ):
         found["split"] = choices.one("split", table)
     elif known:
         found["split"] = known.split and table.find(known.split)
-    elif options.split is None and (not node_labels or options.task == "link"):
+    elif options.split is None and (not node_labels or traits_of(options.task).holds_out_edges):
         found["split"] = split_column(table)
     return sheet.with_columns(label=label, **found)
 

@@ -16,6 +16,7 @@ from fedgraph.errors import InputError
 from fedgraph.graph.keys import node_keys
 from fedgraph.graph.schema import NODE
 from fedgraph.kernels.hashing import KeyTable
+from fedgraph.task_traits import traits_of
 
 log = logging.getLogger(__name__)
 
@@ -71,12 +72,12 @@ def _with_roles(name: str, sheet: Sheet, choices: Choices, alone: bool) -> Sheet
 
     owner = choices.one("owner", table) or stored(known.owner) or table.guess(["owner"])
     time, label, split, withheld = None, tuple[str, ...](), None, tuple[str, ...]()
-    of_edges = options.task in ("edge", "link") and any(map(is_position, choices.given("time", keys)))
+    of_edges = traits_of(options.task).on_edges and any(map(is_position, choices.given("time", keys)))
     if known.time or not (part or of_edges):
         time = choices.one("time", table, keys) or stored(known.time)
     if known.label:
         label = choices.all("label", table, keys, needed=True) or tuple(filter(None, map(table.find, known.label)))
-    elif options.task == "edge":
+    elif traits_of(options.task).needs_edge_labels:
         withheld = tuple(
             filter(None, (table.find(one) for one in choices.given("label", keys) if not is_position(one)))
         )
@@ -88,7 +89,7 @@ def _with_roles(name: str, sheet: Sheet, choices: Choices, alone: bool) -> Sheet
     id_column = choices.one("id", table, keys, needed=alone) or stored(known.id) or _guess_id(table, taken | features)
     if part is None and not label:
         withheld += _guess_label(table, {*taken, id_column}, options)
-        if options.label is None and options.task not in ("edge", "link"):
+        if options.label is None and not traits_of(options.task).on_edges:
             label, withheld = withheld, ()
     if (
         sheet.columns.type
@@ -98,7 +99,7 @@ def _with_roles(name: str, sheet: Sheet, choices: Choices, alone: bool) -> Sheet
         label, withheld = (), withheld + label
     if label or known.label:
         if isinstance(options.split, str):
-            split = choices.one("split", table, needed=options.task != "link")
+            split = choices.one("split", table, needed=not traits_of(options.task).holds_out_edges)
         else:
             split = stored(known.split) if part else split_column(table) if options.split is None else None
     used = [column for column in (id_column, split, *label) if column]

@@ -22,6 +22,7 @@ from fedgraph.errors import InputError
 from fedgraph.graph.columns import SPARSE_BELOW
 from fedgraph.graph.partition import in_name_order
 from fedgraph.graph.schema import EDGE, NODE, EdgeType
+from fedgraph.task_traits import traits_of
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +84,7 @@ def draft(inputs: Sequence[Inputs]) -> TableSchema:
         raise InputError("data.reverse concerns directed edges. Leave it out, or set data.directed=true.")
     if options.reverse is False and edge_labels:
         raise InputError("data.reverse=false does not go with labels on edges, which need both ends. Leave it out.")
-    wanted = described or len(parts) > 2 or label is None or options.task == "link"
+    wanted = described or len(parts) > 2 or label is None or traits_of(options.task).holds_out_edges
     blank = TableSchema(
         format=FORMAT,
         directed=directed,

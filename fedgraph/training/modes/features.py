@@ -1,0 +1,56 @@
+"""`exchange=features`: a client asks its peers for neighbours and feature rows, and computes every layer itself."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+import numpy as np
+
+from fedgraph.exchange.kvstore.push import PUSH
+from fedgraph.exchange.kvstore.store import BARRIER, LIST, LOCATE
+from fedgraph.exchange.privacy.gate import Policy
+from fedgraph.exchange.privacy.preview import (
+    CutSurvey,
+    Disclosure,
+    Marks,
+    count_marks,
+    mark_ends,
+    mark_reach,
+    row_bytes,
+)
+from fedgraph.exchange.rpc.server import MEET
+from fedgraph.exchange.services.features import PULL
+from fedgraph.exchange.services.neighbors import SAMPLE
+from fedgraph.exchange.services.nodes import CENSUS, HORIZON
+from fedgraph.training.interfaces import CallingExchange, TrainConfig, register_exchange
+
+
+@register_exchange("features")
+class FeatureExchange(CallingExchange):
+    """Peers serve the neighbourhoods of a client's examples, so its batches are those of the pooled graph."""
+
+    services: ClassVar[tuple[str, ...]] = (MEET, SAMPLE, PULL, CENSUS, HORIZON, PUSH, LOCATE, LIST, BARRIER)
+    samples_batches: ClassVar[bool] = True
+    sends_rows: ClassVar[bool] = True
+    exact: ClassVar[bool] = True
+
+    def objections(self, policy: Policy) -> Iterator[str]:
+        if not policy.confirm_ids:
+            yield (
+                "under exchange=features each row that it serves would confirm an id (policy.confirm_ids). "
+                "Choose another exchange"
+            )
+
+    def preview(self, run: TrainConfig, survey: CutSurvey, peer: str) -> tuple[list[Disclosure], Marks]:
+        partition = survey.partition
+        # Negatives and walks can land anywhere.
+        if survey.blind or run.task.traits.holds_out_edges or run.trainer.reaches_any_node:
+            marks = mark_ends(partition, [], everything=True)
+        else:
+            others = mark_ends(partition, [cut for name, cuts in survey.cuts.items() if name != peer for cut in cuts])
+            hops = run.model.layers + run.task.traits.on_edges
+            marks = mark_reach(partition, mark_ends(partition, survey.cuts[peer]), others, hops)
+        size = sum(row_bytes(partition, name, np.flatnonzero(marked)) for name, marked in marks.items())
+        return [
+            Disclosure(peer, "feature rows, as they are", "once if cached", count_marks(marks), size),
+            Disclosure(peer, "neighbour lists, with any edge features and times", "each round"),
+        ], marks

@@ -1,0 +1,16 @@
+"""`exchange=none`: cut edges are dropped, and clients never call each other."""
+
+from typing import ClassVar
+
+from fedgraph.graph.partition import Partition
+from fedgraph.training.interfaces import ExchangeMode, register_exchange
+
+
+@register_exchange("none")
+class NoExchange(ExchangeMode):
+    """Each client trains on the edges among its own nodes."""
+
+    samples_batches: ClassVar[bool] = True
+
+    def visible(self, partition: Partition) -> Partition:
+        return partition.without_cut_edges()
