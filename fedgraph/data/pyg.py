@@ -98,9 +98,7 @@ class PygDataSet(_FromPyg):
         with tempfile.TemporaryDirectory() as scratch:
             # PyG would write pickles beside the raw files, in a folder that may be read-only.
             unwritten = type(
-                kind.__name__,
-                (kind,),
-                {"processed_dir": scratch, "log": property(lambda _: False, lambda *_: None)},
+                kind.__name__, (kind,), {"processed_dir": scratch, "log": property(lambda _: False, lambda *_: None)}
             )
             try:
                 dataset = unwritten(**arguments)

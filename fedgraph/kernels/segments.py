@@ -37,12 +37,7 @@ def filter_offsets(indptr: np.ndarray, keep: np.ndarray) -> np.ndarray:
 
 @kernel
 def _copy(
-    source: np.ndarray,
-    starts: np.ndarray,
-    lengths: np.ndarray,
-    out: np.ndarray,
-    places: np.ndarray,
-    size: int,
+    source: np.ndarray, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray, places: np.ndarray, size: int
 ) -> None:
     for i in range(len(starts)):
         if i + 8 < len(starts):

@@ -22,8 +22,8 @@ class Network:
         """The batch in the form that `forward` takes. It does not depend on the weights, so it may be kept."""
         raise NotImplementedError
 
-    def forward(self, inputs: Any, noise: int) -> torch.Tensor:
-        """[distinct seeds, outputs]. `noise` decides every random draw, such as dropout's."""
+    def forward(self, inputs: Any, step_seed: int) -> torch.Tensor:
+        """[distinct seeds, outputs]. `step_seed` decides every random draw, such as dropout's."""
         raise NotImplementedError
 
 

@@ -71,8 +71,8 @@ class PairNetwork(Network):
         self.encoder, self.head, self.module = encoder, head, PairModule(encoder.module, head, ends)
         self.columns, self.edge_columns = encoder.columns, encoder.edge_columns
 
-    def forward(self, inputs: PairInputs, noise: int) -> Tensor:
-        return self.scorer(self.encoder.forward(inputs.encoder, noise))(inputs.pairs)
+    def forward(self, inputs: PairInputs, step_seed: int) -> Tensor:
+        return self.scorer(self.encoder.forward(inputs.encoder, step_seed))(inputs.pairs)
 
     def scorer(self, rows: Tensor) -> Callable[[Pairs], Tensor]:
         head, rows = self.head, torch.cat([rows.new_zeros(1, rows.shape[1]), rows])

@@ -63,8 +63,8 @@ class PygNetwork(Network):
             x = np.concatenate([x, np.zeros_like(x[:1])])
         return PygInputs(tensor(x, device).float(), tensor(np.stack([sources, targets]), device), nodes.within[0])
 
-    def forward(self, inputs: PygInputs, noise: int) -> Tensor:
-        with OwnRandomness(inputs.x.device, noise):
+    def forward(self, inputs: PygInputs, step_seed: int) -> Tensor:
+        with OwnRandomness(inputs.x.device, step_seed):
             return self.module(inputs.x, inputs.edge_index)[: inputs.seeds]
 
 

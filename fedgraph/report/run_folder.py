@@ -179,9 +179,7 @@ class RunFolder:
             log.info("%s\nThe run is in %s.", outcome(self.summary), self.path)
         elif not isinstance(problem, Exception):
             log.info(
-                "Stopped after round %d. resume=true out=%s continues the run.",
-                checkpoint.progress.round,
-                self.path,
+                "Stopped after round %d. resume=true out=%s continues the run.", checkpoint.progress.round, self.path
             )
 
     def _lines(self, count: int) -> list[dict[str, Any]]:

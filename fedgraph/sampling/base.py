@@ -103,8 +103,7 @@ class MiniBatch:
         if self.complete:
             return self
         return replace(
-            self,
-            edges={name: edges.without(self.nodes[name.source].lost) for name, edges in self.edges.items()},
+            self, edges={name: edges.without(self.nodes[name.source].lost) for name, edges in self.edges.items()}
         )
 
 

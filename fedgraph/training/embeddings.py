@@ -55,9 +55,7 @@ class Embeddings:
         self._context, self._partition, self._device = context, context.partition, context.hardware.torch_device()
         self._caller = Caller(context.partition, context.peers)
         self._pusher, self._run = Pusher(self._caller), context.folder.name
-        tables = EmbeddingTables.attach(
-            context.owner.attached, context.folder.parent, context.durable, context.counters
-        )
+        tables = EmbeddingTables.attach(context.owner.attached, context.folder.parent, context.fsync, context.counters)
         self._tables: dict[str, EmbeddingTable] = {}
         for name in node_types:
             recipe = EmbeddingSpec(node_type=name, width=width, seed=run_seed, lr=lr, clients=context.partition.clients)

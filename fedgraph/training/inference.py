@@ -290,19 +290,23 @@ class Encoding:
     def __len__(self) -> int:
         return len(self._keys)
 
-    def run(self, hidden: bool = False, flag: bool = False) -> NodeOutputs:
-        parts: Any = (None if part is None else part[self.places] for part in self.distinct(hidden, flag))
+    def run(self, hidden: bool = False, mark_incomplete: bool = False) -> NodeOutputs:
+        parts: Any = (None if part is None else part[self.places] for part in self.distinct(hidden, mark_incomplete))
         return NodeOutputs(*parts)
 
-    def distinct(self, hidden: bool = False, flag: bool = False) -> NodeOutputs:
+    def distinct(self, hidden: bool = False, mark_incomplete: bool = False) -> NodeOutputs:
         """The rows that `places` index."""
         encoder, rows, inner, marks = self._data.encoder, [], [], []
-        kept, start, size = iter([] if flag else list(self._kept)), 0, self._first_size()
+        kept, start, size = iter([] if mark_incomplete else list(self._kept)), 0, self._first_size()
         while start < len(self._keys):
             if (chunk := next(kept, None)) is None:
                 batch, end, size = self._sample(start, size)
                 chunk = self._prepare(batch, start, end)
-                marks += [incomplete(self._data, self._dist_graph, batch)[self._type][chunk.places]] if flag else []
+                marks += (
+                    [incomplete(self._data, self._dist_graph, batch)[self._type][chunk.places]]
+                    if mark_incomplete
+                    else []
+                )
             if isinstance(encoder, RelationalNetwork):
                 last: Any = encoder.hidden_rows(chunk.inputs, 0)
                 out = encoder.module.outputs(last)[self._type]
@@ -312,7 +316,7 @@ class Encoding:
             rows.append(out.cpu()[chunk.places])
             start = chunk.end
         return NodeOutputs(
-            torch.cat(rows), torch.cat(inner) if inner else None, np.concatenate(marks) if flag else None
+            torch.cat(rows), torch.cat(inner) if inner else None, np.concatenate(marks) if mark_incomplete else None
         )
 
     def _first_size(self) -> int:

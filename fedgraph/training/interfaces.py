@@ -56,7 +56,7 @@ class ModelOrigin(NamedTuple):
 
 @dataclass(frozen=True)
 class ClientContext:
-    """What a client offers a run. `folder` is for the run's state, which is synced to disk if `durable`.
+    """What a client offers a run. `folder` is for the run's state, which is synced to disk if `fsync`.
 
     `unshown` counts the training examples that `label_sums` leave out, by their owners' policy.
     """
@@ -67,12 +67,13 @@ class ClientContext:
     counters: Counters
     hardware: Hardware
     folder: Path
-    durable: bool
+    fsync: bool
     stopping: threading.Event
     label_sums: tuple[float, ...] = ()
     query: LinkQuery = field(default_factory=LinkQuery)
     origin: ModelOrigin | None = None
     unshown: int = 0
+    verbose: bool = False
 
 
 class TrainBatch(NamedTuple):
@@ -118,9 +119,9 @@ class TaskData:
     def begin(self, round_number: int, best_round: int) -> None:
         """Called first for each message of the server, which carries the model of `round_number - 1`."""
 
-    def backward(self, prepared: TrainBatch, loss: Loss, noise: int) -> Tensor:
+    def backward(self, prepared: TrainBatch, loss: Loss, step_seed: int) -> Tensor:
         """Add the gradient of one step's loss to the parameters', and return that loss."""
-        outputs = self.network.forward(prepared.inputs, noise)
+        outputs = self.network.forward(prepared.inputs, step_seed)
         if prepared.scales is not None:
             outputs = outputs.detach() + prepared.scales.unsqueeze(1) * (outputs - outputs.detach())
         value = loss(outputs, prepared.labels)
@@ -134,8 +135,8 @@ class TaskData:
         """For those of `HELD_OUT` in which the client has examples."""
         raise NotImplementedError
 
-    def predict(self, objective: Objective, val: dict[str, Any], embed: bool, flag: bool) -> Predictions:
-        """`val` holds the model's validation scores. `flag` asks which rows lack a peer's part."""
+    def predict(self, objective: Objective, val: dict[str, Any], embed: bool, mark_incomplete: bool) -> Predictions:
+        """`val` holds the model's validation scores. `mark_incomplete` asks which rows lack a peer's part."""
         raise NotImplementedError
 
 

@@ -145,10 +145,10 @@ class TrainLoop:
             split: objective.sums(*found[split]) if split in found else objective.empty_sums() for split in HELD_OUT
         }
 
-    def predict(self, val: dict[str, Any], embed: bool, flag: bool) -> Predictions:
+    def predict(self, val: dict[str, Any], embed: bool, mark_incomplete: bool) -> Predictions:
         self._module.eval()
         with torch.no_grad():
-            return self._data.predict(self._objective, val, embed, flag)
+            return self._data.predict(self._objective, val, embed, mark_incomplete)
 
     def fit(self, round_number: int, slots: Tensors | None, options: FitOptions) -> FitResult:
         """`slots` is the optimiser's state, which is updated. Without it no step is taken."""
@@ -178,8 +178,8 @@ class TrainLoop:
                     announce("on_epoch_start")
                 announce("on_batch_start")
                 share = self._data.share(self._objective, prepared)
-                noise = int(stream("noise", self._data.seed, round_number, step))
-                state.loss = self._backward(prepared, parameters, options, share, noise)
+                step_seed = int(stream("noise", self._data.seed, round_number, step))
+                state.loss = self._backward(prepared, parameters, options, share, step_seed)
                 announce("on_gradients")
                 if slots is None:
                     _accumulate(gradients, parameters, share)
@@ -194,14 +194,14 @@ class TrainLoop:
         return FitResult(loss / seen, steps, {name: total / seen for name, total in gradients.items()})
 
     def _backward(
-        self, prepared: TrainBatch, parameters: Tensors, options: FitOptions, share: float, noise: int
+        self, prepared: TrainBatch, parameters: Tensors, options: FitOptions, share: float, step_seed: int
     ) -> float:
         def loss(outputs: Tensor, labels: Tensor) -> Tensor:
             mean = self._objective.loss(outputs, labels) / (share or 1)
             return mean if options.loss is None else options.loss(mean, outputs, labels)
 
         def backward() -> Tensor:
-            return self._data.backward(prepared, loss, noise)
+            return self._data.backward(prepared, loss, step_seed)
 
         def step() -> Tensor:
             for parameter in parameters.values():

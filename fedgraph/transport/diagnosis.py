@@ -36,9 +36,7 @@ def diagnose(address: str, credentials: Credentials | None, proxy: Proxy | None,
                 _handshake(connection, address, credentials)
             elif not _answers(connection) and _speaks_tls(address, proxy, seconds):
                 raise _Found(
-                    "TLS",
-                    f"the server at {address} wants a certificate. Give certs=, not insecure=true.",
-                    True,
+                    "TLS", f"the server at {address} wants a certificate. Give certs=, not insecure=true.", True
                 )
     except _Found as found:
         return found.problem

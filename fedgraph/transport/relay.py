@@ -151,10 +151,7 @@ class Relay:
     def _route(self, connection: _Connection, frame: Frame) -> None:
         assert connection.hello is not None
         sender = connection.hello.name
-        if frame.kind not in (Kind.CALL, Kind.REPLY, Kind.FAULT) or (frame.kind, frame.party) == (
-            Kind.CALL,
-            SERVER,
-        ):
+        if frame.kind not in (Kind.CALL, Kind.REPLY, Kind.FAULT) or (frame.kind, frame.party) == (Kind.CALL, SERVER):
             raise WireError(f"a client may not send this {frame.kind.name} frame")
         if self._members.get(sender) is not connection:
             return

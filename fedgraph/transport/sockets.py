@@ -87,11 +87,7 @@ class Listener:
 
     def __init__(self, address: str, credentials: Credentials | None, setting: str = "address") -> None:
         split_address(address, setting)
-        options = [
-            *_OPTIONS,
-            ("grpc.so_reuseport", 0),
-            ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
-        ]
+        options = [*_OPTIONS, ("grpc.so_reuseport", 0), ("grpc.http2.min_ping_interval_without_data_ms", 5_000)]
         threads = ThreadPoolExecutor(limits.CONNECTIONS)
         self.server = grpc.server(threads, options=options, maximum_concurrent_rpcs=limits.CONNECTIONS)
         try:

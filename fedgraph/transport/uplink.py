@@ -128,8 +128,7 @@ class Uplink:
             self._cards |= directory.cards
             earlier, self.members = self.members, directory.members
             self._calls.abandon(
-                lambda peer: peer in earlier and self.members.get(peer) != earlier[peer],
-                "its connection was lost",
+                lambda peer: peer in earlier and self.members.get(peer) != earlier[peer], "its connection was lost"
             )
             if not self.connected:
                 log.info("%s joined the server at %s.", self._name, self._route.address)

@@ -13,13 +13,7 @@ _ALIGNMENT = 8
 _HEADER_BYTES = 1 << 20
 _DTYPES = {
     name: np.dtype(name).newbyteorder("<")
-    for name in (
-        "bool",
-        "float16",
-        "float32",
-        "float64",
-        *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)),
-    )
+    for name in ("bool", "float16", "float32", "float64", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)))
 }
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 

@@ -59,10 +59,7 @@ def run(job: Job) -> None:
     _check(settings, job)
     out, action = Path(settings.out).expanduser(), settings.action
     if action == "request":
-        log.info(
-            "Send %s to the holder of the CA. The key beside it stays here.",
-            make_request(settings.names[0], out),
-        )
+        log.info("Send %s to the holder of the CA. The key beside it stays here.", make_request(settings.names[0], out))
         return
     existing = (Path(settings.ca.cert), Path(settings.ca.key)) if settings.ca.cert and settings.ca.key else None
     authority = Authority.open(out, existing, create=action == "issue")

@@ -52,22 +52,22 @@ class EmbeddingSpec(Settings):
 class EmbeddingTable:
     """A version is named after the round whose pushes made it. The last two are kept, and the best round's."""
 
-    def __init__(self, folder: Path, durable: bool, counters: Counters) -> None:
+    def __init__(self, folder: Path, fsync: bool, counters: Counters) -> None:
         header, arrays = load_arrays(folder / "table.safetensors", FORMAT)
         self.recipe, self.keys = parse(EmbeddingSpec, header), arrays["keys"]
         self.spec = TensorSpec(name=EMBEDDING, of=self.recipe.node_type, dtype="float32", shape=(self.recipe.width,))
-        self._folder, self._durable, self._counters, self._lock = folder, durable, counters, threading.Lock()
+        self._folder, self._fsync, self._counters, self._lock = folder, fsync, counters, threading.Lock()
         self._versions = [0, *sorted(number for (number,) in self._numbered("rows"))]
         self._waiting = {push for push in self._numbered("push") if push[0] > self._versions[-1]}
         self._loaded: tuple[int, Arrays] | None = None
         self._best = 0
 
     @classmethod
-    def open(cls, folder: Path, recipe: EmbeddingSpec, keys: np.ndarray, durable: bool, counters: Counters) -> Self:
+    def open(cls, folder: Path, recipe: EmbeddingSpec, keys: np.ndarray, fsync: bool, counters: Counters) -> Self:
         if not (folder / "table.safetensors").exists():
             make_folder(folder)
-            save_arrays(folder / "table.safetensors", FORMAT, recipe.plain(), {"keys": keys}, durable)
-        table = cls(folder, durable, counters)
+            save_arrays(folder / "table.safetensors", FORMAT, recipe.plain(), {"keys": keys}, fsync)
+        table = cls(folder, fsync, counters)
         if table.recipe != recipe or not np.array_equal(table.keys, keys):
             raise InputError(f"{folder} holds embeddings of other nodes or settings. Give this client another out=.")
         return table
@@ -151,7 +151,7 @@ class EmbeddingTable:
         return self._folder / f"{kind}-{'-'.join(map(str, numbers))}.safetensors"
 
     def _save(self, kind: str, numbers: tuple[int, ...], arrays: Arrays) -> None:
-        save_arrays(self._path(kind, numbers), FORMAT, {}, arrays, self._durable)
+        save_arrays(self._path(kind, numbers), FORMAT, {}, arrays, self._fsync)
 
     def _numbered(self, kind: str) -> list[tuple[int, ...]]:
         names = (re.fullmatch(rf"{kind}((?:-\d+)+)\.safetensors", path.name) for path in self._folder.iterdir())
@@ -171,15 +171,15 @@ def table_folder(run_folder: Path, node_type: str) -> Path:
 class EmbeddingTables:
     """The tables of the latest run in a client's state folder. Peers reach only those that the owner opened."""
 
-    def __init__(self, folder: Path, durable: bool, counters: Counters) -> None:
-        self._folder, self._durable, self._counters, self._lock = folder, durable, counters, threading.Lock()
+    def __init__(self, folder: Path, fsync: bool, counters: Counters) -> None:
+        self._folder, self._fsync, self._counters, self._lock = folder, fsync, counters, threading.Lock()
         self._run, self._tables = "", dict[Type, EmbeddingTable]()
 
     @classmethod
-    def attach(cls, attached: dict[str, Any], folder: Path, durable: bool, counters: Counters) -> "EmbeddingTables":
+    def attach(cls, attached: dict[str, Any], folder: Path, fsync: bool, counters: Counters) -> "EmbeddingTables":
         """`attached` is the owner's, and `folder` the client's state folder."""
         if EMBEDDING not in attached:
-            attached[EMBEDDING] = tables = cls(folder, durable, counters)
+            attached[EMBEDDING] = tables = cls(folder, fsync, counters)
             TensorRegistry.of(attached).finders[EMBEDDING] = tables.find
         return attached[EMBEDDING]
 
@@ -190,9 +190,7 @@ class EmbeddingTables:
                 self._run, self._tables = run, {}
             if recipe.node_type not in self._tables:
                 folder = table_folder(self._folder / run, recipe.node_type)
-                self._tables[recipe.node_type] = EmbeddingTable.open(
-                    folder, recipe, keys, self._durable, self._counters
-                )
+                self._tables[recipe.node_type] = EmbeddingTable.open(folder, recipe, keys, self._fsync, self._counters)
             return self._tables[recipe.node_type]
 
     def find(self, node_type: Type, fields: dict[str, Any]) -> EmbeddingTable:
@@ -205,5 +203,5 @@ class EmbeddingTables:
             if run != self._run or not (node_type in self._tables or (folder / "table.safetensors").exists()):
                 raise CallError(Fault.BUSY, "it has not opened embeddings for this run")
             if node_type not in self._tables:
-                self._tables[node_type] = EmbeddingTable(folder, self._durable, self._counters)
+                self._tables[node_type] = EmbeddingTable(folder, self._fsync, self._counters)
             return self._tables[node_type]

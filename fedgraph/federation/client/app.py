@@ -133,19 +133,13 @@ class Client:
                     self.counters.add("late_pushes", late)
                 return Message(RecordDict(handle(message, order, plan)), reply_to=message)
             except (FedgraphError, CallError, WireError) as error:
-                status, reason = (
-                    error.status if isinstance(error, FedgraphError) else InputError.status,
-                    str(error),
-                )
+                status, reason = (error.status if isinstance(error, FedgraphError) else InputError.status, str(error))
                 level = logging.WARNING if self._durable and not self._stopping.is_set() else logging.DEBUG
                 log.log(level, "Round %d: %s: %s", self.round, self.name, reason)
             except Exception as error:
                 if not self._stopping.is_set():
                     log.exception("Round %d: %s raised.", self.round, self.name)
-                status, reason = (
-                    RunError.status,
-                    f"It raised {type(error).__name__}; its log has the details.",
-                )
+                status, reason = (RunError.status, f"It raised {type(error).__name__}; its log has the details.")
             if message.metadata.message_type == messages.PREDICT:
                 self.undelivered = reason
             return Message(Error(status, reason), reply_to=message)
@@ -215,8 +209,8 @@ class Client:
             return messages.note(RoundStats(counts=self.counters.take()))
         terms = (order.plan, partition.clients, partition.schema, order.label_sums)
         self._results.keep_model(folder, ModelFile(*terms, delivery.round, delivery.val, state))
-        flag = isinstance(plan.exchange, CallingExchange) and plan.exchange.skips
-        predictions = session.loop.predict(delivery.val, self._results.embeddings, flag)
+        mark_incomplete = isinstance(plan.exchange, CallingExchange) and plan.exchange.skips
+        predictions = session.loop.predict(delivery.val, self._results.embeddings, mark_incomplete)
         self._results.keep_predictions(folder, predictions)
         self.undelivered = None
         if predictions.incomplete is not None:
@@ -257,6 +251,7 @@ class Client:
             self._results.query if self._results else LinkQuery(),
             self._origin(order.source) if order.source else None,
             order.unshown or 0,
+            verbose=self._durable,
         )
 
     def _origin(self, source: ModelSource) -> ModelOrigin:

@@ -63,9 +63,9 @@ class Session:
         self.blank, self._method = Weights.of(self.module), method_of(order)
         self._local = local_names(self._method, self.module)
         self._shared = self.blank.without(self._local)
-        self._states = RoundFiles(context.folder, STATE, context.durable)
+        self._states = RoundFiles(context.folder, STATE, context.fsync)
         personal = is_personal(self._method, self._local)
-        self._own_models = RoundFiles(context.folder, OWN_MODEL, context.durable) if personal else None
+        self._own_models = RoundFiles(context.folder, OWN_MODEL, context.fsync) if personal else None
         self._held: tuple[int, Arrays] = (-1, {})  # the parameters of the latest message, and its round
 
     def begin(self, order: RoundRequest) -> None:
@@ -205,7 +205,7 @@ class Session:
     def _account(self, fitted: list[FitResult], weight: float, order: RoundRequest) -> dict[str, Any]:
         """The loss is that of the first spell."""
         steps, loss = sum(one.steps for one in fitted), fitted[0].loss if fitted else math.nan
-        if self._context.durable:
+        if self._context.verbose:
             log.info("Round %d: %s trained for %d steps.", order.round, self._name, steps)
         shown = self._enforcer.loss(loss if math.isfinite(loss) else None)
         return {"weight": weight, "loss": shown, "steps": steps, "flops": self.loop.flops or 0}

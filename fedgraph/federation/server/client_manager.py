@@ -37,11 +37,7 @@ class ClientManager:
     """`node_ids` is in name order. `wait` may return early when a reply comes."""
 
     def __init__(
-        self,
-        grid: Grid,
-        node_ids: Mapping[str, int],
-        rules: RoundConfig,
-        wait: Callable[[float], None] = time.sleep,
+        self, grid: Grid, node_ids: Mapping[str, int], rules: RoundConfig, wait: Callable[[float], None] = time.sleep
     ) -> None:
         self.node_ids = node_ids
         self.grid, self._rules, self._wait = grid, rules, wait

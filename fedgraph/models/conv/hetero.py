@@ -139,8 +139,8 @@ class RelationalModule(nn.Module):
             rows[name] = embeddings[name] + project(features[name], linear.weight)
         return rows
 
-    def layer(self, index: int, rows: Rows, block: TypedBlock, noise: int = 0) -> Rows:
-        dropout = Dropout(self.dropout if self.training else 0, (noise, index))
+    def layer(self, index: int, rows: Rows, block: TypedBlock, step_seed: int = 0) -> Rows:
+        dropout = Dropout(self.dropout if self.training else 0, (step_seed, index))
         out = self.layers[index](rows, block)
         return {name: dropout(x, block.keys[name], "dropout", relu=True) for name, x in out.items()}
 
@@ -214,13 +214,13 @@ class RelationalNetwork(Network):
     def inputs(self, batch: MiniBatch, device: torch.device) -> TypedInputs:
         return typed_inputs(batch, self.widths, device)
 
-    def hidden_rows(self, inputs: TypedInputs, noise: int) -> Rows:
+    def hidden_rows(self, inputs: TypedInputs, step_seed: int) -> Rows:
         learned = {name: self.embeddings(name, inputs.nodes[name]) for name in self.widths.embedded}
         counts = {name: len(refs.keys) for name, refs in inputs.nodes.items()}
         rows = self.module.first_rows(inputs.features, learned, counts)
         for index, block in enumerate(inputs.blocks):
-            rows = self.module.layer(index, rows, block, noise)
+            rows = self.module.layer(index, rows, block, step_seed)
         return rows
 
-    def forward(self, inputs: TypedInputs, noise: int) -> Tensor:
-        return torch.cat(list(self.module.outputs(self.hidden_rows(inputs, noise)).values()))
+    def forward(self, inputs: TypedInputs, step_seed: int) -> Tensor:
+        return torch.cat(list(self.module.outputs(self.hidden_rows(inputs, step_seed)).values()))

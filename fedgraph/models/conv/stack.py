@@ -107,14 +107,14 @@ class LayeredNetwork(Network):
             blocks.append(Block(trimmed, nodes.keys[sources], None if degrees is None else degrees[sources], device))
         return LayeredInputs(as_input(nodes.columns[FEATURES], device), blocks)
 
-    def forward(self, inputs: LayeredInputs, noise: int) -> Tensor:
-        x = self.layer(0, inputs.features, inputs.blocks[0], noise)
+    def forward(self, inputs: LayeredInputs, step_seed: int) -> Tensor:
+        x = self.layer(0, inputs.features, inputs.blocks[0], step_seed)
         for index, block in enumerate(inputs.blocks[1:], 1):
-            x = self.layer(index, x, block, noise)
+            x = self.layer(index, x, block, step_seed)
         return x
 
-    def layer(self, index: int, x: Input, block: Block, noise: int = 0) -> Tensor:
-        dropout = Dropout(self._dropout if self.module.training else 0, (noise, index))
+    def layer(self, index: int, x: Input, block: Block, step_seed: int = 0) -> Tensor:
+        dropout = Dropout(self._dropout if self.module.training else 0, (step_seed, index))
         out = self._convs[index](x, block, dropout)
         return out if index == len(self._convs) - 1 else dropout(out, block.keys[: block.targets], "dropout", relu=True)
 

@@ -91,30 +91,32 @@ def _corrupted(codes: Tensor, sizes: tuple[int, ...], keys: np.ndarray, rate: fl
     return moved.to(codes.dtype).where(codes >= 0, codes)
 
 
-def regularised(inputs: PackedInputs, model: GraphModel, forms: Forms, noise: int) -> PackedInputs:
-    """The inputs of the training step that `noise` stands for."""
+def regularised(inputs: PackedInputs, model: GraphModel, forms: Forms, step_seed: int) -> PackedInputs:
+    """The inputs of the training step that `step_seed` stands for."""
     packs, groups, shown, clean = inputs.packs, dict(inputs.groups), dict(inputs.shown), {}
     device, kept = inputs.wiring.node_mask.device, None
     if model.noisy_nodes:
         clean["atoms"] = groups["atoms"]
-        groups["atoms"] = _corrupted(clean["atoms"], forms.nodes.sizes, inputs.node_keys, model.noisy_nodes, "n", noise)
+        groups["atoms"] = _corrupted(
+            clean["atoms"], forms.nodes.sizes, inputs.node_keys, model.noisy_nodes, "n", step_seed
+        )
     if model.noisy_edges:
         # Both directions of an edge get one key, or each would give the other away.
         keys = combine(*np.sort(inputs.node_keys[np.stack([packs.sources, packs.targets])], axis=0))
         clean["bonds"] = groups["bonds"]
-        groups["bonds"] = _corrupted(clean["bonds"], forms.edges.sizes, keys, model.noisy_edges, "e", noise)
+        groups["bonds"] = _corrupted(clean["bonds"], forms.edges.sizes, keys, model.noisy_edges, "e", step_seed)
     if model.mask_groups:
         ends = np.cumsum(model.mask_weights or [1] * len(model.mask_groups))
-        drawn = ends.searchsorted(_uniform(inputs.graph_keys, 1, "mask", noise)[:, 0] * ends[-1], side="right")
+        drawn = ends.searchsorted(_uniform(inputs.graph_keys, 1, "mask", step_seed)[:, 0] * ends[-1], side="right")
         for group in {group for choice in model.mask_groups for group in choice}:
             factors = np.array([group not in choice for choice in model.mask_groups], np.float32)[drawn]
             shown[group] = tensor(factors, device) * shown.get(group, 1)
     if "laplacian" in groups:
         # An eigenvector's sign is arbitrary, so the model must not learn from it.
         signs = np.ones((len(inputs.graph_keys), 2 * model.eigenvectors), np.float32)
-        signs[:, : model.eigenvectors][_uniform(inputs.graph_keys, model.eigenvectors, "signs", noise) < 0.5] = -1
+        signs[:, : model.eigenvectors][_uniform(inputs.graph_keys, model.eigenvectors, "signs", step_seed) < 0.5] = -1
         groups["laplacian"] = groups["laplacian"] * tensor(signs[packs.node_graphs], device)
     if model.dropout:
         ones = torch.ones(len(inputs.graph_keys), model.hidden, device=device)
-        kept = Dropout(model.dropout, noise)(ones, inputs.graph_keys, "dropout")
+        kept = Dropout(model.dropout, step_seed)(ones, inputs.graph_keys, "dropout")
     return replace(inputs, groups=groups, shown=shown, clean=clean, kept=kept)

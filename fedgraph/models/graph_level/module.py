@@ -39,8 +39,8 @@ class GraphModule(nn.Module):
     def run(self, inputs: PackedInputs) -> Result:
         raise NotImplementedError
 
-    def step(self, inputs: PackedInputs, noise: int) -> Result:
-        """`run`, with whatever `noise` draws if the module is training."""
+    def step(self, inputs: PackedInputs, step_seed: int) -> Result:
+        """`run`, with whatever `step_seed` draws if the module is training."""
         raise NotImplementedError
 
     def forward(
@@ -83,8 +83,8 @@ class GinModule(GraphModule):
         rates = {"atoms": model.noisy_nodes, "bonds": model.noisy_edges}
         self.decoders = nn.ModuleDict({key: nn.Linear(hidden, sum(self.sizes[key])) for key in rates if rates[key]})
 
-    def step(self, inputs: PackedInputs, noise: int) -> Result:
-        return self.run(regularised(inputs, self.settings, self.forms, noise) if self.training else inputs)
+    def step(self, inputs: PackedInputs, step_seed: int) -> Result:
+        return self.run(regularised(inputs, self.settings, self.forms, step_seed) if self.training else inputs)
 
     def run(self, inputs: PackedInputs) -> Result:
         wiring, x = inputs.wiring, self.nodes(inputs)
@@ -119,8 +119,8 @@ class Adapted(GraphModule):
         self.atoms, self.body = FeatureEncoder(forms.nodes, width), model.pyg_module(width, width)
         self.head = nn.Linear(width, outputs)
 
-    def step(self, inputs: PackedInputs, noise: int) -> Result:
-        with OwnRandomness(inputs.wiring.node_mask.device, noise):
+    def step(self, inputs: PackedInputs, step_seed: int) -> Result:
+        with OwnRandomness(inputs.wiring.node_mask.device, step_seed):
             return self.run(inputs)
 
     def run(self, inputs: PackedInputs) -> Result:
@@ -146,5 +146,5 @@ class GraphNetwork(Network):
             )
         self.module = module.float()
 
-    def forward(self, inputs: list[PackedInputs], noise: int) -> Tensor:
-        return torch.cat([self.module.step(one, noise).outputs[: len(one.packs.members)] for one in inputs])
+    def forward(self, inputs: list[PackedInputs], step_seed: int) -> Tensor:
+        return torch.cat([self.module.step(one, step_seed).outputs[: len(one.packs.members)] for one in inputs])

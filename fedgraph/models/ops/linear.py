@@ -176,7 +176,7 @@ class _Drop(torch.autograd.Function):
 
 class Dropout(NamedTuple):
     rate: float
-    noise: object
+    step_seed: object
 
     def __call__(self, x: Tensor, keys: np.ndarray, purpose: str, relu: bool = False) -> Tensor:
         """`x` is [keys, width]. With `relu`, that comes first, in the same pass."""
@@ -184,7 +184,7 @@ class Dropout(NamedTuple):
             return x.relu() if relu else x
         if len(keys) != len(x):
             raise ValueError(f"got {len(x)} rows for {len(keys)} keys")
-        seed = stream(purpose, self.noise)
+        seed = stream(purpose, self.step_seed)
         if on_kernels(x):
             return _Drop.apply(x, keys, seed, self.rate, relu)
         mask = _dropped(torch.ones(x.shape, dtype=torch.float32), keys, seed, self.rate, False)

@@ -43,26 +43,22 @@ def seeded(device: torch.device, *purpose: object) -> Iterator[None]:
 
 
 class OwnRandomness(TorchFunctionMode):
-    """In this thread, the n-th random operation draws from a stream that `noise` and n decide.
+    """In this thread, the n-th random operation draws from a stream that `step_seed` and n decide.
 
     The generator is held for that one operation, so clients' forward passes still overlap.
     """
 
-    def __init__(self, device: torch.device, noise: int) -> None:
+    def __init__(self, device: torch.device, step_seed: int) -> None:
         super().__init__()
-        self._device, self._noise, self._draws = device, noise, itertools.count()
+        self._device, self._step_seed, self._draws = device, step_seed, itertools.count()
 
     def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name = getattr(func, "__name__", "").strip("_")
         if name not in _RANDOM and "dropout" not in name:
             return func(*args, **(kwargs or {}))
-        with seeded(self._device, self._noise, next(self._draws)):
+        with seeded(self._device, self._step_seed, next(self._draws)):
             return func(*args, **(kwargs or {}))
 
 

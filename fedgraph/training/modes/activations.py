@@ -74,7 +74,7 @@ class _InStep(SampledData):
         )
         self._passes = 0
 
-    def outputs(self, examples: np.ndarray, noise: int, embed: bool = False) -> tuple[Tensor, Tensor | None]:
+    def outputs(self, examples: np.ndarray, step_seed: int, embed: bool = False) -> tuple[Tensor, Tensor | None]:
         """One pass, with a row for each example. The second tensor is what the last layer read, if asked for."""
         raise NotImplementedError
 
@@ -101,10 +101,10 @@ class _InStep(SampledData):
         self._passes = 0
         self.crossing.begin(round_number)
 
-    def backward(self, prepared: TrainBatch, loss: Loss, noise: int) -> Tensor:
+    def backward(self, prepared: TrainBatch, loss: Loss, step_seed: int) -> Tensor:
         self._passes += not is_counting()
         self.crossing.start(f"train-{self._passes}")
-        outputs, _ = self.outputs(prepared.inputs, noise)
+        outputs, _ = self.outputs(prepared.inputs, step_seed)
         value = loss(outputs, prepared.labels) if len(outputs) else outputs.sum()
         self.crossing.backward(value)
         return value.detach()
@@ -126,12 +126,12 @@ class _InStep(SampledData):
 
 
 class _Nodes(_InStep, NodeData):
-    def outputs(self, examples: np.ndarray, noise: int, embed: bool = False) -> tuple[Tensor, Tensor | None]:
-        computed, places = self.stepping.run(noise), tensor(examples, self.device)
+    def outputs(self, examples: np.ndarray, step_seed: int, embed: bool = False) -> tuple[Tensor, Tensor | None]:
+        computed, places = self.stepping.run(step_seed), tensor(examples, self.device)
         hidden = computed.hidden[self.node_type][places] if embed else None
         return computed.outputs[self.node_type].index_select(0, places), hidden
 
-    def predict(self, objective: Objective, val: dict[str, Any], embed: bool, flag: bool) -> Predictions:
+    def predict(self, objective: Objective, val: dict[str, Any], embed: bool, mark_incomplete: bool) -> Predictions:
         nodes = self.partition.nodes[self.node_type]
         own = np.arange(nodes.own)
         outputs, hidden, _ = self.scored(own, embed)
@@ -148,8 +148,8 @@ class _Edges(_InStep, EdgeData):
         self._pairs = self.network
         super().join(network)
 
-    def outputs(self, examples: np.ndarray, noise: int, embed: bool = False) -> tuple[Tensor, Tensor | None]:
-        own, ends = self.stepping.run(noise).outputs, (self.relation.source, self.relation.target)
+    def outputs(self, examples: np.ndarray, step_seed: int, embed: bool = False) -> tuple[Tensor, Tensor | None]:
+        own, ends = self.stepping.run(step_seed).outputs, (self.relation.source, self.relation.target)
         into = {end: tuple(name for name in self.stored.types if name.source == end) for end in ends}
         crossed = self.crossing.halo({types: own[end] for end, types in into.items() if types})
         parts = [crossed[types] if types else own[end] for end, types in into.items()]
@@ -165,7 +165,7 @@ class _Edges(_InStep, EdgeData):
             outputs.append(scorer(Pairs(sources[at, None], targets[at, None], features)))
         return torch.cat(outputs), torch.cat([rows[sources], rows[targets]], 1) if embed else None
 
-    def predict(self, objective: Objective, val: dict[str, Any], embed: bool, flag: bool) -> Predictions:
+    def predict(self, objective: Objective, val: dict[str, Any], embed: bool, mark_incomplete: bool) -> Predictions:
         chosen = self.predicted()
         return self.described(chosen, self.scored(chosen, embed), objective, val)
 

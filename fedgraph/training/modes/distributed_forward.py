@@ -53,27 +53,27 @@ class DistributedForward:
             for name in read_types(network, partition.schema)
         }
 
-    def run(self, noise: int) -> Computed:
+    def run(self, step_seed: int) -> Computed:
         rows = dict(self._features)
         if (encoder := self._encoder) is not None:
             linears: Any = encoder.encoders
             for name, linear in zip(encoder.types, linears, strict=True):
                 x = project(rows[name], linear.weight) + linear.bias
-                rows[name] = self._between(x, name, (noise, "encoder")) if encoder.nonlinear else x
+                rows[name] = self._between(x, name, (step_seed, "encoder")) if encoder.nonlinear else x
         if isinstance(self._network, RelationalNetwork):
-            return self._relational(self._network.module, rows, noise)
+            return self._relational(self._network.module, rows, step_seed)
         ((name, x),) = rows.items()
         convs: Any = self._network.module.get_submodule("convs")
         for index, conv in enumerate(convs):
-            hidden, x = x, self._conv(conv, x, self._dropout((noise, index)))
-            x = x if index == len(convs) - 1 else self._between(x, name, (noise, index))
+            hidden, x = x, self._conv(conv, x, self._dropout((step_seed, index)))
+            x = x if index == len(convs) - 1 else self._between(x, name, (step_seed, index))
         return Computed({name: x}, {name: hidden})
 
-    def _dropout(self, noise: object) -> Dropout:
-        return Dropout(self._rate if self._network.module.training else 0, noise)
+    def _dropout(self, step_seed: object) -> Dropout:
+        return Dropout(self._rate if self._network.module.training else 0, step_seed)
 
-    def _between(self, x: Tensor, node_type: str, noise: object) -> Tensor:
-        return self._dropout(noise)(x, self._keys[node_type], "dropout", relu=True)
+    def _between(self, x: Tensor, node_type: str, step_seed: object) -> Tensor:
+        return self._dropout(step_seed)(x, self._keys[node_type], "dropout", relu=True)
 
     def _conv(self, conv: Any, x: Input, dropout: Dropout) -> Tensor:
         (name,) = self._partition.edges
@@ -86,7 +86,7 @@ class DistributedForward:
         mean = self._crossing.sums({name: project(x, conv.lin_l.weight)})[name] * self._shares[name]
         return mean + conv.lin_l.bias + project(x, conv.lin_r.weight)
 
-    def _relational(self, module: RelationalModule, features: dict[str, Input], noise: int) -> Computed:
+    def _relational(self, module: RelationalModule, features: dict[str, Input], step_seed: int) -> Computed:
         rows = module.first_rows(features, {}, {name: len(keys) for name, keys in self._keys.items()})
         layers: Any = module.layers
         for index, layer in enumerate(layers):
@@ -94,7 +94,7 @@ class DistributedForward:
             out = {name: project(rows[name], root.weight) + root.bias for name, root in roots}
             for (name, heard), summary in zip(self._messages(layer, rows).items(), layer.edges, strict=True):
                 out[name.target] = out[name.target] + heard + summary(self._relations[name])
-            rows = {name: self._between(x, name, (noise, index)) for name, x in out.items()}
+            rows = {name: self._between(x, name, (step_seed, index)) for name, x in out.items()}
         return Computed(module.outputs(rows), rows)
 
     def _messages(self, layer: RelationalLayer, rows: dict[str, Input]) -> dict[EdgeType, Tensor]:

@@ -59,7 +59,7 @@ class HaloExchange:
         )
         self._peers, self._post = (
             context.peers,
-            Collectives(context.peers, context.owner.attached, keep=context.durable),
+            Collectives(context.peers, context.owner.attached, keep=context.fsync),
         )
         self._border: Border | None = None
         self._routes: dict[object, _Route] = {}
@@ -114,7 +114,7 @@ class HaloExchange:
             for peer, node_type, told in out.told:
                 self._context.owner.gate.disclose_rows(kind, peer, node_type, told, [FEATURES] * (kind == ACTIVATIONS))
             for peer, part in zip(out.sizes, x.detach().float().cpu().split([*out.sizes.values(), 0]), strict=False):
-                letters.setdefault(peer, {})[str(i)] = part.numpy().copy() if self._context.durable else part.numpy()
+                letters.setdefault(peer, {})[str(i)] = part.numpy().copy() if self._context.fsync else part.numpy()
         self._swaps += 1
         tag = Tag(self._context.folder.name, self._round, f"{self._pass}/{self._swaps}")
         senders = list(dict.fromkeys(peer for _, back in legs for peer in back.sizes))

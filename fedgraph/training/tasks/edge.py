@@ -86,13 +86,15 @@ class EdgeData(PairData):
             )
         return np.flatnonzero(inside & (stored.is_primary() | stored.is_cut()))
 
-    def predict(self, objective: Objective, val: dict[str, Any], embed: bool, flag: bool) -> Predictions:
+    def predict(self, objective: Objective, val: dict[str, Any], embed: bool, mark_incomplete: bool) -> Predictions:
         chosen = self.predicted()
         if not len(chosen):
             return self.described(
                 chosen, PairScores(torch.empty(0, len(self.target.names)), None, None), objective, val
             )
-        return self.described(chosen, PairScorer(self, self.candidates(chosen, None)).run(embed, flag), objective, val)
+        return self.described(
+            chosen, PairScorer(self, self.candidates(chosen, None)).run(embed, mark_incomplete), objective, val
+        )
 
     def described(
         self, chosen: np.ndarray, scored: PairScores, objective: Objective, val: dict[str, Any]

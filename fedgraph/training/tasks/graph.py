@@ -115,12 +115,12 @@ class GraphData(TaskData):
         self._share = self._share or self.weight(objective) / len(self.loader())
         return self._share
 
-    def backward(self, prepared: TrainBatch, loss: Loss, noise: int) -> Tensor:
+    def backward(self, prepared: TrainBatch, loss: Loss, step_seed: int) -> Tensor:
         """One batch at a time, so that only one's activations are held. Auxiliary losses are means over the step."""
         batches, model = prepared.inputs, self.run.model
         counts, total = [len(inputs.packs.members) for inputs in batches], torch.zeros((), device=self.device)
         for inputs, labels in zip(batches, prepared.labels.split(counts), strict=True):
-            result = self.network.module.step(inputs, noise)
+            result = self.network.module.step(inputs, step_seed)
             value = loss(result.outputs[: len(labels)], labels)
             for group, summed in result.reconstruction.items():
                 assert isinstance(model, GraphModel)
@@ -155,7 +155,7 @@ class GraphData(TaskData):
         found = {split: self._run(self._held_out(split)) for split in HELD_OUT if len(self.examples[split])}
         return {split: EvalOutput(one[1], torch.from_numpy(self.labels[one[0]])) for split, one in found.items()}
 
-    def predict(self, objective: Objective, val: dict[str, Any], embed: bool, flag: bool) -> Predictions:
+    def predict(self, objective: Objective, val: dict[str, Any], embed: bool, mark_incomplete: bool) -> Predictions:
         """An input that could not be read keeps its row, with empty cells."""
         import polars as pl
 

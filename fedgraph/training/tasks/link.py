@@ -192,5 +192,5 @@ class LinkData(PairData):
         first = np.argsort(wrong, axis=1, kind="stable")[:, :amount]
         return NodeRefs(np.take_along_axis(far, first, 1), np.take_along_axis(owners, first, 1))
 
-    def predict(self, objective: Objective, val: dict[str, Any], embed: bool, flag: bool) -> Predictions:
-        return predict_links(self, objective, val, embed, flag)
+    def predict(self, objective: Objective, val: dict[str, Any], embed: bool, mark_incomplete: bool) -> Predictions:
+        return predict_links(self, objective, val, embed, mark_incomplete)

@@ -85,15 +85,17 @@ _TOP = 10
 _SCORES_AT_ONCE = 1 << 23
 
 
-def predict_links(data: "PairData", objective: Objective, val: dict[str, Any], embed: bool, flag: bool) -> Predictions:
+def predict_links(
+    data: "PairData", objective: Objective, val: dict[str, Any], embed: bool, mark_incomplete: bool
+) -> Predictions:
     context, run = data.context, data.run
     view = replace(run.task.view(run, context.partition.schema), hidden=None)
     visible, peers = run.exchange.visible(view.of(context.partition)), context.peers and context.peers.viewing(view)
     dist_graph = DistGraph(visible, peers, data.network.columns, int(context.hardware.cache_mb * 2**20))
     if context.query.pairs is not None:
-        return _score_pairs(data, dist_graph, context.query.pairs, objective, val, embed, flag)
+        return _score_pairs(data, dist_graph, context.query.pairs, objective, val, embed, mark_incomplete)
     if isinstance(data.network.head, LinkHead):
-        return _list_top(data, dist_graph, context.query.top or _TOP, objective, embed, flag)
+        return _list_top(data, dist_graph, context.query.top or _TOP, objective, embed, mark_incomplete)
     if context.query.top is not None:
         raise InputError("top= ranks links by whether they exist, and this model learned their labels. Give pairs=.")
     rows = np.flatnonzero(data.stored.is_primary())
@@ -102,7 +104,7 @@ def predict_links(data: "PairData", objective: Objective, val: dict[str, Any], e
     sources, targets = data.sources[rows], data.targets[rows]
     times = None if data.times is None else data.times[rows]
     pairs = Candidates(data.refs(relation.source, sources), data.refs(relation.target, targets), times, None)
-    scored = _scored(data, dist_graph, pairs, embed, flag)
+    scored = _scored(data, dist_graph, pairs, embed, mark_incomplete)
     ends = {
         "source": take(nodes[relation.source].book.ids, sources),
         "target": take(nodes[relation.target].book.ids, targets),
@@ -111,10 +113,12 @@ def predict_links(data: "PairData", objective: Objective, val: dict[str, Any], e
     return Predictions(None, [], np.arange(len(rows)), columns, scored.embeddings, scored.incomplete)
 
 
-def _scored(data: "PairData", dist_graph: DistGraph, pairs: Candidates, embed: bool, flag: bool) -> PairScores:
+def _scored(
+    data: "PairData", dist_graph: DistGraph, pairs: Candidates, embed: bool, mark_incomplete: bool
+) -> PairScores:
     if not len(pairs):
         return PairScores(torch.empty(0, len(data.target.names)), None, None)
-    return PairScorer(data, pairs, dist_graph).run(embed, flag)
+    return PairScorer(data, pairs, dist_graph).run(embed, mark_incomplete)
 
 
 def _score_pairs(
@@ -124,7 +128,7 @@ def _score_pairs(
     objective: Objective,
     val: dict[str, Any],
     embed: bool,
-    flag: bool,
+    mark_incomplete: bool,
 ) -> Predictions:
     """A pair with an unknown end keeps its row, without a score.
 
@@ -146,7 +150,9 @@ def _score_pairs(
     times = np.full(len(writers), np.inf) if pairs.times is None else pairs.times
     times, at = np.where(np.isfinite(times), np.nextafter(times, -np.inf), np.inf), rows[known]
     near, far = (NodeRefs(end.keys[at, None], end.owners[at, None]) for end in (sources, targets))
-    scored = _scored(data, dist_graph, Candidates(near, far, times[at] if data.timing else None, None), embed, flag)
+    scored = _scored(
+        data, dist_graph, Candidates(near, far, times[at] if data.timing else None, None), embed, mark_incomplete
+    )
 
     def spread(values: Any) -> Any:
         values = np.asarray(values, None if isinstance(values, np.ndarray) else object)
@@ -162,14 +168,19 @@ def _score_pairs(
 
 
 def _encode(
-    data: "PairData", dist_graph: DistGraph, node_type: str, book: PartitionBook, rows: np.ndarray, flag: bool
+    data: "PairData",
+    dist_graph: DistGraph,
+    node_type: str,
+    book: PartitionBook,
+    rows: np.ndarray,
+    mark_incomplete: bool,
 ) -> NodeOutputs:
     seeds = Seeds(book.keys[rows], book.owners[rows], np.full(len(rows), np.inf) if data.timing else None)
-    return Encoding(data, node_type, seeds, dist_graph).run(flag=flag)
+    return Encoding(data, node_type, seeds, dist_graph).run(mark_incomplete=mark_incomplete)
 
 
 def _list_top(
-    data: "PairData", dist_graph: DistGraph, top: int, objective: Objective, embed: bool, flag: bool
+    data: "PairData", dist_graph: DistGraph, top: int, objective: Objective, embed: bool, mark_incomplete: bool
 ) -> Predictions:
     """Targets are the nodes that this client can name and reach. Links that exist are left out."""
     relation, head, partition = data.relation, data.network.head, data.partition
@@ -179,8 +190,8 @@ def _list_top(
     if not len(anchors) or not known:
         return Predictions(None, [], anchors[:0], {"source": [], "target": []}, None, None)
     assert isinstance(head, LinkHead)
-    sources = _encode(data, dist_graph, relation.source, near.book, anchors, flag)
-    targets = _encode(data, dist_graph, relation.target, far, np.arange(known), flag)
+    sources = _encode(data, dist_graph, relation.source, near.book, anchors, mark_incomplete)
+    targets = _encode(data, dist_graph, relation.target, far, np.arange(known), mark_incomplete)
     left, right = head.source(sources.rows.to(data.device)), head.target(targets.rows.to(data.device))
     taken = [(data.sources, data.targets)]
     if relation.source == relation.target:
@@ -203,5 +214,5 @@ def _list_top(
         columns["source_owner"] = owner_names(partition, relation.source, anchors[rows])
         columns["target_owner"] = owner_names(partition, relation.target, chosen, far)
     embeddings = np.concatenate([sources.rows.numpy()[rows], targets.rows.numpy()[chosen]], axis=1) if embed else None
-    marks = np.asarray(sources.incomplete)[rows] | np.asarray(targets.incomplete)[chosen] if flag else None
+    marks = np.asarray(sources.incomplete)[rows] | np.asarray(targets.incomplete)[chosen] if mark_incomplete else None
     return Predictions(None, [], near.rows[anchors[rows]].astype(np.int64) * top + ranks, columns, embeddings, marks)

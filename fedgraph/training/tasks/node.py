@@ -114,9 +114,9 @@ class NodeData(SampledData):
             if len(rows := self.examples[split])
         }
 
-    def predict(self, objective: Objective, val: dict[str, Any], embed: bool, flag: bool) -> Predictions:
+    def predict(self, objective: Objective, val: dict[str, Any], embed: bool, mark_incomplete: bool) -> Predictions:
         own = np.arange(self._nodes.own)
-        outputs, hidden, marks = self._infer(own, embed, flag)
+        outputs, hidden, marks = self._infer(own, embed, mark_incomplete)
         return Predictions(
             take(self._nodes.book.ids, own),
             owner_names(self.partition, self.node_type, own),
@@ -126,13 +126,13 @@ class NodeData(SampledData):
             marks,
         )
 
-    def _infer(self, own: np.ndarray, embed: bool, flag: bool) -> NodeOutputs:
+    def _infer(self, own: np.ndarray, embed: bool, mark_incomplete: bool) -> NodeOutputs:
         if not len(own):
             return NodeOutputs(torch.empty(0, len(self.target.names)), None, None)
         if isinstance(self.network, RelationalNetwork):
-            return Encoding(self, self.node_type, self._seeds(own)).run(embed, flag)
+            return Encoding(self, self.node_type, self._seeds(own)).run(embed, mark_incomplete)
         outputs, hidden, structure, lost = Inference(self, own, self.run.eval).run(embed)
         structure = replace(structure, nodes={self.node_type: replace(structure.nodes[self.node_type], lost=lost)})
         return NodeOutputs(
-            outputs, hidden, incomplete(self, self.dist_graph, structure)[self.node_type] if flag else None
+            outputs, hidden, incomplete(self, self.dist_graph, structure)[self.node_type] if mark_incomplete else None
         )

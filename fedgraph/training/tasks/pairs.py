@@ -253,8 +253,8 @@ class PairScorer:
         rows = np.concatenate([*(at + one.places for at, one in zip(starts, self._encodings, strict=False)), [-1]])
         self._sources, self._targets = (rows[at] for at in places)
 
-    def run(self, embed: bool = False, flag: bool = False) -> PairScores:
-        data, found = self._data, [one.distinct(flag=flag) for one in self._encodings]
+    def run(self, embed: bool = False, mark_incomplete: bool = False) -> PairScores:
+        data, found = self._data, [one.distinct(mark_incomplete=mark_incomplete) for one in self._encodings]
         rows, outputs = torch.cat([one.rows for one in found]).to(data.device), []
         size = max(1, _SCORED_AT_ONCE // max(self._sources.shape[1], self._targets.shape[1]))
         scorer = data.network.scorer(rows)
@@ -267,7 +267,7 @@ class PairScorer:
         if embed:
             padded = np.concatenate([rows.cpu().numpy(), np.zeros((1, rows.shape[1]), np.float32)])
             embeddings = np.concatenate([padded[at] for at in ends], axis=1)
-        if flag:
+        if mark_incomplete:
             flags = np.concatenate([*(np.asarray(one.incomplete) for one in found), [True]])
             marks = flags[ends[0]] | flags[ends[1]]
         return PairScores(torch.cat(outputs), embeddings, marks)

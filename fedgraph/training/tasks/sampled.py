@@ -167,9 +167,9 @@ class SampledData(TaskData):
         if self.embeddings is not None:
             self.embeddings.begin(round_number, best_round)
 
-    def backward(self, prepared: TrainBatch, loss: Loss, noise: int) -> Tensor:
+    def backward(self, prepared: TrainBatch, loss: Loss, step_seed: int) -> Tensor:
         self._steps += not is_counting()
-        return super().backward(prepared, loss, noise)
+        return super().backward(prepared, loss, step_seed)
 
     def end_training(self) -> None:
         if self.embeddings is not None:

@@ -32,7 +32,7 @@ def step(data, prepared):
     module = data.network.module
     before = copy.deepcopy(module.state_dict())
     module.zero_grad()
-    loss = data.backward(prepared, loss_of, noise=7)
+    loss = data.backward(prepared, loss_of, step_seed=7)
     found = {name: one.grad for name, one in module.named_parameters()} | dict(module.named_buffers())
     found = {"loss": loss, **{name: one.clone() for name, one in found.items()}}
     module.load_state_dict(before)

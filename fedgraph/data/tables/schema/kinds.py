@@ -79,10 +79,7 @@ def guess_feature(
             distinct = column.names().drop_nulls().unique()
             _note_mixed(column, "categories")
     feature = Feature(
-        column=name,
-        type="tokens" if separator else "category",
-        values=in_name_order(distinct),
-        separator=separator,
+        column=name, type="tokens" if separator else "category", values=in_name_order(distinct), separator=separator
     )
     return feature, len(items)
 
