@@ -1,30 +1,11 @@
 """The commands as Python calls."""
 
 import logging
-import os
 from pkgutil import resolve_name
 from typing import Any
 
 from fedgraph.config import compose
 from fedgraph.report.console import showing_log
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, list | tuple):
-        return f"[{','.join(map(_text, value))}]"
-    if isinstance(value, str) and value.isidentifier() and value.lower() not in ("true", "false", "null", "inf", "nan"):
-        return value
-    if isinstance(value, str | os.PathLike):
-        return compose.quoted(os.fspath(value))
-    return "null" if value is None else str(value)
-
-
-def as_overrides(settings: dict[str, Any]) -> list[str]:
-    """`model={"name": "gat", "heads": 2}` is `model=gat model.heads=2`."""
-    return [
-        f"{key if key == 'data.name' else key.removesuffix('.name')}={_text(value)}"
-        for key, value in compose.flatten(settings).items()
-    ]
 
 
 def _option(data: Any) -> str:
@@ -39,7 +20,7 @@ def _run(
 ) -> Any:
     named = [] if data is None else [f"data={_option(data)}"]
     with showing_log(logging.WARNING if quiet else logging.INFO):
-        (job,) = compose.expand(command, [*named, *overrides, *as_overrides(settings)])
+        (job,) = compose.expand(command, [*named, *overrides, *compose.as_overrides(settings)])
         job.require_complete()
         return resolve_name(f"fedgraph.runner.{command}:{runner}")(job, None if isinstance(data, str) else data)
 

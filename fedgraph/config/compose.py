@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import logging
+import os
 import re
 import threading
 import time
@@ -90,6 +91,24 @@ def _parse(overrides: Sequence[str]) -> list[Override]:
 
 def quoted(text: str) -> str:
     return "'" + re.sub(r"(\\*)('|$)", lambda match: 2 * match[1] + ("\\'" if match[2] else ""), text) + "'"
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_text, value))}]"
+    if isinstance(value, str) and value.isidentifier() and value.lower() not in ("true", "false", "null", "inf", "nan"):
+        return value
+    if isinstance(value, str | os.PathLike):
+        return quoted(os.fspath(value))
+    return "null" if value is None else str(value)
+
+
+def as_overrides(settings: dict[str, Any]) -> list[str]:
+    """`model={"name": "gat", "heads": 2}` is `model=gat model.heads=2`."""
+    return [
+        f"{key if key == 'data.name' else key.removesuffix('.name')}={_text(value)}"
+        for key, value in flatten(settings).items()
+    ]
 
 
 def alternatives(overrides: Sequence[str]) -> dict[str, list[str]]:

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from fedgraph.api import as_overrides
 from fedgraph.config import compose
+from fedgraph.config.compose import as_overrides
 from fedgraph.errors import InputError, RunError
 from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.kvstore.store import TensorStore
