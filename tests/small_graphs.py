@@ -11,8 +11,8 @@ import yaml
 from torch_geometric.data import Data
 
 from fedgraph.config.compose import expand
-from fedgraph.data.graphs import from_list
 from fedgraph.data.graphs.importing import alone
+from fedgraph.data.graphs.sources import from_list
 from fedgraph.exchange.privacy.gate import Gate
 from fedgraph.exchange.rpc.client import Counters
 from fedgraph.exchange.rpc.server import RpcServer

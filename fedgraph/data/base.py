@@ -14,4 +14,6 @@ class Source(Settings):
         raise NotImplementedError
 
 
-sources: Registry[Source] = Registry("data", "fedgraph.data", key="reader")
+sources: Registry[Source] = Registry(
+    "data", "fedgraph.data", "fedgraph.data.tables.source", "fedgraph.data.graphs.sources", key="reader"
+)

@@ -11,7 +11,7 @@ import numpy as np
 
 from fedgraph.data.base import sources
 from fedgraph.data.conversion import from_pyg
-from fedgraph.data.graphs import from_list
+from fedgraph.data.graphs.sources import from_list
 from fedgraph.data.planetoid import read_planetoid
 from fedgraph.data.preparation import DataSet
 from fedgraph.errors import InputError

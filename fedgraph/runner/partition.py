@@ -9,7 +9,7 @@ from pydantic import PlainValidator
 
 from fedgraph.config.compose import Job
 from fedgraph.data.base import Source, sources
-from fedgraph.data.graphs import GivenGraphs
+from fedgraph.data.graphs.sources import GivenGraphs
 from fedgraph.data.partitions import Partitions
 from fedgraph.data.pyg import GivenGraph
 from fedgraph.data.splits import apply_split_file

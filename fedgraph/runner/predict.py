@@ -12,12 +12,13 @@ import yaml
 from fedgraph.config.compose import Job, expand, flatten
 from fedgraph.config.help import CONF
 from fedgraph.data.base import Source, sources
-from fedgraph.data.graphs import GivenGraphs, GraphSet
+from fedgraph.data.graphs.base import GraphSet
 from fedgraph.data.graphs.importing import alone
+from fedgraph.data.graphs.sources import GivenGraphs
 from fedgraph.data.pairs import read_pairs
 from fedgraph.data.partitions import Partitions
 from fedgraph.data.pyg import GivenGraph
-from fedgraph.data.tables import TableSource
+from fedgraph.data.tables.source import TableSource
 from fedgraph.errors import InputError
 from fedgraph.federation.client.policy import SimulatedConsent
 from fedgraph.federation.config import ClientRunConfig, RoundConfig

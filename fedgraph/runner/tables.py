@@ -7,13 +7,13 @@ from pydantic import PlainValidator
 
 from fedgraph.config.compose import Job
 from fedgraph.data.base import Source, sources
-from fedgraph.data.graphs import GraphSet
+from fedgraph.data.graphs.base import GraphSet
 from fedgraph.data.graphs.importing import import_graphs
-from fedgraph.data.tables import TableSource
+from fedgraph.data.tables.infer import draft_schema
 from fedgraph.data.tables.join.local import import_tables
-from fedgraph.data.tables.schema.infer import draft_schema
 from fedgraph.data.tables.schema.merge import merge_schemas
 from fedgraph.data.tables.schema.model import TableSchema, load_schema, save_schema, schema_of
+from fedgraph.data.tables.source import TableSource
 from fedgraph.errors import InputError
 from fedgraph.files import folder_name
 from fedgraph.graph.partition import Partition

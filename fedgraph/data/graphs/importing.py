@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedgraph.data.graphs import GraphSet
+from fedgraph.data.graphs.base import GraphSet
 from fedgraph.errors import InputError
 from fedgraph.graph.graph import Graph
 from fedgraph.graph.partition import Partition, PartitionBook

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedgraph.data.graphs import Labelling
+from fedgraph.data.graphs.base import Labelling
 from fedgraph.data.tables.schema.model import LabelKind
 from fedgraph.errors import InputError
 from fedgraph.graph.partition import in_name_order

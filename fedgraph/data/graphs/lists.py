@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch_geometric.data import Batch, Data, Dataset
 
-from fedgraph.data.graphs import Collection, Labelling, Request, labels
+from fedgraph.data.graphs import labels
 from fedgraph.data.graphs.atoms import ATOMS, BONDS
+from fedgraph.data.graphs.base import Collection, Labelling, Request
 from fedgraph.data.splits import PARTS
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import Text

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fedgraph.data.graphs import MoleculeNet, SmilesTable, TuDataSet
+from fedgraph.data.graphs.sources import MoleculeNet, SmilesTable, TuDataSet
 from fedgraph.errors import InputError
 from fedgraph.settings import suggest
 

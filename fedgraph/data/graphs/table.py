@@ -4,10 +4,12 @@ import logging
 
 import numpy as np
 
-from fedgraph.data.graphs import Collection, Request, SmilesTable, labels
+from fedgraph.data.graphs import labels
 from fedgraph.data.graphs.atoms import ATOMS, BONDS, molecules
+from fedgraph.data.graphs.base import Collection, Request
+from fedgraph.data.graphs.sources import SmilesTable
 from fedgraph.data.splits import PARTS
-from fedgraph.data.tables import listed
+from fedgraph.data.tables.config import listed
 from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.dialect import Hints, fold
 from fedgraph.data.tables.io.read import read_table

@@ -6,10 +6,10 @@ import torch
 from torch_geometric.datasets import TUDataset
 from torch_geometric.utils import from_smiles
 
-from fedgraph.data.graphs import from_list
 from fedgraph.data.graphs.atoms import molecules
 from fedgraph.data.graphs.importing import alone
 from fedgraph.data.graphs.lists import convert
+from fedgraph.data.graphs.sources import from_list
 from fedgraph.errors import InputError
 from fedgraph.graph import chemistry
 from fedgraph.graph.small import GRAPH, small_graphs

@@ -3,8 +3,8 @@
 import pytest
 
 from fedgraph.cli.main import run
+from fedgraph.data.tables.infer import draft_schema
 from fedgraph.data.tables.join.local import import_tables
-from fedgraph.data.tables.schema.infer import draft_schema
 from fedgraph.data.tables.schema.merge import merge_schemas
 from fedgraph.errors import InputError
 from fedgraph.graph.schema import NODE

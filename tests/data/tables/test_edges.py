@@ -3,7 +3,7 @@
 import pytest
 
 from fedgraph.data.tables.build.graph import encode_tables
-from fedgraph.data.tables.schema.infer import draft_schema
+from fedgraph.data.tables.infer import draft_schema
 from fedgraph.data.tables.schema.merge import merge_schemas
 from fedgraph.data.tables.schema.model import load_schema, save_schema, schema_of
 from fedgraph.errors import InputError

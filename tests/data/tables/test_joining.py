@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from fedgraph.data.tables.build.graph import encode_tables
+from fedgraph.data.tables.infer import draft_schema
 from fedgraph.data.tables.join.local import import_tables
 from fedgraph.data.tables.join.protocol import answer_offer, make_offer, nodes_listed_with
 from fedgraph.data.tables.join.resolve import PeerCounts, join, join_all, pooled_encoding, scaling_sums
-from fedgraph.data.tables.schema.infer import draft_schema
 from fedgraph.data.tables.schema.model import schema_of
 from fedgraph.errors import InputError, RunError
 from fedgraph.graph.partitioners.base import partitioners

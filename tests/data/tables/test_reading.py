@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 
 from fedgraph.data.tables.build.graph import encode_tables
-from fedgraph.data.tables.schema.infer import draft_schema
+from fedgraph.data.tables.infer import draft_schema
 from fedgraph.data.tables.schema.model import load_schema, save_schema, schema_of
 from fedgraph.errors import InputError
 from fedgraph.graph.schema import EDGE, LABEL, NODE, SPLIT, TIME
@@ -191,7 +191,7 @@ def test_schema_file(tmp_path):
 
 
 def test_other_sources_do_not_import_polars():
-    code = "import sys, fedgraph.data as d; d.sources.load(); sys.exit('polars' in sys.modules)"
+    code = "import sys, fedgraph.data.base as d; d.sources.load(); sys.exit('polars' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

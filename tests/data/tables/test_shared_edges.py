@@ -5,11 +5,11 @@ import random
 import numpy as np
 import pytest
 
+from fedgraph.data.tables.infer import draft_schema
 from fedgraph.data.tables.join.local import import_tables
 from fedgraph.data.tables.join.pending import Pending
 from fedgraph.data.tables.join.protocol import answer_offer, make_offer
 from fedgraph.data.tables.join.resolve import join, join_all
-from fedgraph.data.tables.schema.infer import draft_schema
 from fedgraph.data.tables.schema.merge import merge_schemas
 from fedgraph.errors import InputError, RunError
 from fedgraph.graph.columns import to_arrays

@@ -10,14 +10,14 @@ import numpy as np
 import polars as pl
 
 from fedgraph.data.splits import labelled
-from fedgraph.data.tables import TableSource
-from fedgraph.data.tables.build.features import read_features
-from fedgraph.data.tables.build.labels import blank_labels, read_labels, read_split
 from fedgraph.data.tables.build.links import AT_SOURCE, FLAGS, NUMBERS, TAG, Links, blank_columns, blank_ids
+from fedgraph.data.tables.columns.features import read_features
+from fedgraph.data.tables.columns.labels import blank_labels, read_labels, read_split
 from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.table import Table, mask, to_text
 from fedgraph.data.tables.roles.sheets import Sheet
 from fedgraph.data.tables.schema.model import Part, TableSchema
+from fedgraph.data.tables.source import TableSource
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import Column, Text
 from fedgraph.graph.keys import node_keys

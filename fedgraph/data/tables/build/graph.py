@@ -13,19 +13,20 @@ import numpy as np
 
 from fedgraph.data.relations import has_timed_examples, in_degrees, mirror_rows, structural_inputs
 from fedgraph.data.splits import labelled, random_split
-from fedgraph.data.tables import TableSource, listed
 from fedgraph.data.tables.build.edges import distinct_ends, ends_of, known_rows, locate, no_links, read_ends, read_links
-from fedgraph.data.tables.build.features import describe_features, no_features, read_features
-from fedgraph.data.tables.build.labels import blank_labels, describe_labels, describe_split, given_split, read_labels
 from fedgraph.data.tables.build.links import NUMBERS, Links, stored_edges
 from fedgraph.data.tables.build.owners import check_unowned, give_owners, owners_wanted
+from fedgraph.data.tables.columns.features import describe_features, no_features, read_features
+from fedgraph.data.tables.columns.labels import blank_labels, describe_labels, describe_split, given_split, read_labels
+from fedgraph.data.tables.config import listed
+from fedgraph.data.tables.infer import ALL, draft
 from fedgraph.data.tables.io.dialect import fold
 from fedgraph.data.tables.io.table import some
 from fedgraph.data.tables.roles.inputs import Inputs, read_inputs
 from fedgraph.data.tables.roles.sheets import Sheet, spelled
-from fedgraph.data.tables.schema.infer import ALL, draft
 from fedgraph.data.tables.schema.model import TableSchema, load_schema, schema_of
 from fedgraph.data.tables.schema.scaling import node_inputs, sums_of, with_scaling
+from fedgraph.data.tables.source import TableSource
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import Text
 from fedgraph.graph.graph import Graph, Nodes

@@ -7,17 +7,18 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from fedgraph.data.tables import TableSource, listed
 from fedgraph.data.tables.build.edges import EdgeEnd, distinct_ends, known_rows, locate, no_links, read_ends, read_links
 from fedgraph.data.tables.build.graph import encode, from_ends, given_schema
 from fedgraph.data.tables.build.links import Links
+from fedgraph.data.tables.config import listed
+from fedgraph.data.tables.infer import draft
 from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.table import mask, some, to_text
 from fedgraph.data.tables.join.pending import Far, Pending
 from fedgraph.data.tables.join.protocol import listed_with
 from fedgraph.data.tables.roles.inputs import Inputs, read_inputs
-from fedgraph.data.tables.schema.infer import draft
 from fedgraph.data.tables.schema.model import TableSchema
+from fedgraph.data.tables.source import TableSource
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import Text, take
 from fedgraph.graph.graph import Nodes

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedgraph.data.tables import listed
+from fedgraph.data.tables.config import listed
 from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.dialect import Hints, fold
 from fedgraph.data.tables.io.read import read_table

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass, replace
 
-from fedgraph.data.tables import TableSource, listed
+from fedgraph.data.tables.config import listed
 from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.dialect import fold
 from fedgraph.data.tables.io.table import note_look_alikes, some
@@ -11,6 +11,7 @@ from fedgraph.data.tables.roles.edges import END_SUFFIXES, ENDS, read_edges
 from fedgraph.data.tables.roles.nodes import IDS, read_nodes
 from fedgraph.data.tables.roles.sheets import LABELS, Choices, Sheet, spelled
 from fedgraph.data.tables.schema.model import Kind, TableSchema
+from fedgraph.data.tables.source import TableSource
 from fedgraph.errors import InputError
 from fedgraph.graph.schema import EDGE, NODE, EdgeType
 

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedgraph.data.tables import TableSource, listed
+from fedgraph.data.tables.config import listed
 from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.dialect import Hints
 from fedgraph.data.tables.io.read import read_table
 from fedgraph.data.tables.io.table import Table, some, to_text
 from fedgraph.data.tables.roles.sheets import LABELS, Choices, Sheet, by_type, is_position, split_column
 from fedgraph.data.tables.schema.model import Columns
+from fedgraph.data.tables.source import TableSource
 from fedgraph.errors import InputError
 from fedgraph.graph.keys import node_keys
 from fedgraph.graph.schema import NODE

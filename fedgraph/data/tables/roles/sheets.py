@@ -9,12 +9,13 @@ from typing import Self
 import numpy as np
 import polars as pl
 
-from fedgraph.data.tables import TableSource, listed
+from fedgraph.data.tables.config import listed
 from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.dialect import fold
 from fedgraph.data.tables.io.table import Table, mask, note_look_alikes, some
 from fedgraph.data.tables.io.values import times
 from fedgraph.data.tables.schema.model import Columns, Kind, TableSchema
+from fedgraph.data.tables.source import TableSource
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import Text
 from fedgraph.settings import suggest

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from fedgraph.data.tables.build.features import READERS, read_values
+from fedgraph.data.tables.columns.features import READERS, read_values
 from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.table import Table, note_look_alikes, some
 from fedgraph.data.tables.io.values import dates, look_like_dates

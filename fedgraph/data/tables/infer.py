@@ -8,16 +8,17 @@ from functools import reduce
 import numpy as np
 
 from fedgraph.data.splits import DEFAULT_SHARES, EVENT_SHARES, labelled, time_cuts
-from fedgraph.data.tables import TableSource, listed
-from fedgraph.data.tables.build.features import read_features
-from fedgraph.data.tables.build.labels import read_labels
+from fedgraph.data.tables.columns.features import read_features
+from fedgraph.data.tables.columns.kinds import Cells, guess_feature, guess_label
+from fedgraph.data.tables.columns.labels import read_labels
+from fedgraph.data.tables.config import listed
 from fedgraph.data.tables.io.dialect import fold
 from fedgraph.data.tables.io.table import some
 from fedgraph.data.tables.roles.inputs import Inputs, read_inputs
 from fedgraph.data.tables.roles.sheets import Sheet, is_position, missing_column, spelled, split_column
-from fedgraph.data.tables.schema.kinds import Cells, guess_feature, guess_label
 from fedgraph.data.tables.schema.model import FORMAT, Columns, Cuts, Feature, Kind, Label, Part, TableSchema
 from fedgraph.data.tables.schema.scaling import sums_of, with_scaling
+from fedgraph.data.tables.source import TableSource
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import SPARSE_BELOW
 from fedgraph.graph.partition import in_name_order
