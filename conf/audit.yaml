@@ -12,8 +12,8 @@ defaults:
   - data: null
   - experiment: null
 
-run: null           # a simulated run or a client's state folder, whose ledgers are shown; with folder, the run to preview
-client: null        # show only this client of a simulated run
-folder: null        # a partition: preview what a run with these settings would send from it
-allow: none         # for the preview, as at the client
+run: null           # a simulated run or a state folder whose ledgers to show; with folder, the run to preview
+client: null        # show only this client
+folder: null        # a partition for which to preview a run
+allow: none         # the exchanges that the client consents to: none, features, activations, aggregates, or a list
 json: false         # print JSON instead of tables

@@ -1,8 +1,8 @@
 action: issue       # issue, request, sign, renew or revoke
-names: []           # clients
-hosts: []           # the names and addresses that clients dial; giving them selects the server
-request: null       # the request to sign
-days: 365
+names: []           # the clients' names
+hosts: []           # the server's host names and addresses; giving them selects its certificate
+request: null       # the request file to sign
+days: 365           # the certificate's lifetime
 ca:                 # an existing CA, in place of the one made in out/ca
   cert: null
   key: null

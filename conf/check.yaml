@@ -4,4 +4,4 @@ defaults:
 
 folder: ???         # the client's partition
 proxy: null         # http://USER:PASSWORD@HOST:PORT; null follows https_proxy and no_proxy
-wait: 10            # seconds for each step
+wait: 10            # seconds to wait for each step

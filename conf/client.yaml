@@ -4,26 +4,26 @@ defaults:
   - shared/hardware
   - shared/policy
 
-folder: ???         # this client's partition
-allow: none         # the exchanges that it consents to: none, features, activations, aggregates, or a list
-precision: float32  # or bfloat16, for the matrix products of training
-out: null           # its state folder; null is runs/<its name>
-predictions: predictions.csv  # or .parquet: the file in out that gets the scores of its own nodes
-embeddings: false   # add the rows that the last layer reads
-pairs: null         # task=link: a table of pairs to score
-top: null           # task=link: links to list for each own node; null is 10
-wait: 600           # seconds to keep trying while the server is out of reach
+folder: ???         # the client's partition
+allow: none         # the exchanges that the client consents to: none, features, activations, aggregates, or a list
+precision: float32  # or bfloat16, for matrix products in training
+out: null           # the state folder; null is runs/<client name>
+predictions: predictions.csv  # the predictions file in out; CSV or Parquet
+embeddings: false   # add the last layer's inputs to the predictions
+pairs: null         # for task=link, a table of node pairs to score
+top: null           # for task=link, the links to suggest per node; null is 10
+wait: 600           # seconds to keep dialling the server
 proxy: null         # http://USER:PASSWORD@HOST:PORT; null follows https_proxy and no_proxy
-listen: null        # HOST:PORT on which to take peers' calls directly
-advertise: null     # HOST:PORT that peers dial, if it is not the one in listen
-direct: true        # false calls every peer through the relay, even one that listens
-plugins: []         # Python files or modules to load, which register models and hooks
+listen: null        # HOST:PORT on which to accept direct RPCs from peers
+advertise: null     # HOST:PORT that peers dial, if it differs from listen
+direct: true        # false always calls peers through the relay
+plugins: []         # Python files or modules that register models, strategies, hooks or partitioners
 health: null        # HOST:PORT for gRPC health checks without TLS
 metrics: null       # HOST:PORT for Prometheus
-runtime: grpc       # or superlink, as at the server
+runtime: grpc       # or superlink, for Flower's SuperLink and SuperNodes
 supernode:
-  superlink: null   # HOST:PORT that it dials; null is the server's host, and the port that the server names
-  ca: null          # the CA file of that SuperLink; null is the federation's
-  address: null     # HOST:PORT of the Runtime API of a SuperNode that already runs; null starts one
-  id: null          # that SuperNode's id
-  secret: null      # its --superexec-auth-secret-file, if it has one
+  superlink: null   # HOST:PORT of the SuperLink; null is the server's host and the port that it announces
+  ca: null          # the SuperLink's CA file; null is the federation's
+  address: null     # HOST:PORT of a running SuperNode's Runtime API; null starts a SuperNode
+  id: null          # that SuperNode's id, from its log or `flwr supernode list`
+  secret: null      # its --superexec-auth-secret-file

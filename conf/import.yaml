@@ -7,8 +7,8 @@ defaults:
   - task: node
   - data: tables
 
-name: ???           # this owner's name, as the other owners' edges spell it
+name: ???           # this owner's name, as the other owners' edge tables spell it
 schema: null        # the schema.yaml that all owners share
-run: null           # instead, a trained model or its folder: the tables are for scoring, and need no labels
+run: null           # a trained run whose schema to use instead, for scoring; labels are then optional
 out: null           # the partition's folder; null is parts/<name>
-overwrite: false    # replace the partition in out
+overwrite: false    # replace an earlier result in out

@@ -12,6 +12,6 @@ defaults:
   - experiment: null
 
 seed: 0
-plugins: []         # Python files or modules to load, which register partitioners
-out: parts          # gets one folder for each client
-overwrite: false    # replace the partitions in out
+plugins: []         # Python files or modules that register models, strategies, hooks or partitioners
+out: parts          # receives one folder per client
+overwrite: false    # replace an earlier result in out

@@ -11,23 +11,23 @@ defaults:
   - data: null
 
 run: ???            # a run's folder, or a model file
-data: {}            # what to score; by default the run's own data, with any data.* given here
-out: predictions.csv  # or .parquet
-embeddings: false   # add the rows that the last layer reads
-pairs: null         # task=link: a table of source, target and maybe time, to score
-top: null           # task=link: instead, the links to list for each node; null is 10
-window: null        # [first, last] in place of the run's task.window; [null, null] is all edges
+data: {}            # the data to score; by default the run's own
+out: predictions.csv  # the file to write; CSV or Parquet
+embeddings: false   # add the last layer's inputs to the predictions
+pairs: null         # for task=link, a table of node pairs to score
+top: null           # for task=link, the links to suggest per node; null is 10
+window: null        # [first, last] replaces the run's task.window; [null, null] scores all edges
 eval:
-  fanout: -1        # neighbours a hop; anything but -1 gives an estimate
+  fanout: -1        # neighbours per hop, as a number or a list; any value but -1 makes the scores estimates
   chunk_mb: 256
 round:
-  timeout: 3600     # seconds for the scoring
-plugins: []         # Python files or modules to load, which register models
+  timeout: 3600     # seconds allowed for scoring
+plugins: []         # Python files or modules that register models, strategies, hooks or partitioners
 
-address: null       # HOST:PORT: act as the server, and have each client score its own nodes
+address: null       # HOST:PORT on which to serve real clients
 certs: null
 insecure: false
-wait: 600           # seconds to wait for the clients
+wait: 600           # seconds to wait for the clients to join
 exchange:
   timeout: 60
-  on_failure: fail  # or skip: score without a client that is down, and flag the rows affected
+  on_failure: fail  # or skip: score without a client that is down, and flag the affected rows

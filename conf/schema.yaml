@@ -8,9 +8,9 @@ defaults:
   - _self_
 
 data:
-  edges: ""         # with data.nodes, the tables to draft from
-scaling: false      # fix the means and scales of these tables; false leaves them to pooled sums
-merge: []           # instead, several owners' drafts to unite
-run: null           # instead, a trained model or its folder, whose frozen schema is written
+  edges: ""         # the edge table to draft from
+scaling: false      # true stores these tables' means and scales; false leaves them to be pooled in the run
+merge: []           # drafts to merge
+run: null           # a trained run whose schema to export
 out: schema.yaml
-overwrite: false
+overwrite: false    # replace an earlier result in out

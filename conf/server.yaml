@@ -12,13 +12,13 @@ defaults:
   - data: null
   - experiment: null
 
-clients: null       # how many must join; null takes it from their partitions
-wait: 600           # seconds to wait for them
+clients: null       # the number of clients that must join; null takes it from their partitions
+wait: 600           # seconds to wait for the clients to join
 health: null        # HOST:PORT for gRPC health checks without TLS
 metrics: null       # HOST:PORT for Prometheus
-runtime: grpc       # or superlink: the rounds travel over Flower's SuperLink and SuperNodes
+runtime: grpc       # or superlink, for Flower's SuperLink and SuperNodes
 superlink:
-  port: null        # the port that SuperNodes dial; null is a free one, which the clients are told
-  address: null     # HOST:PORT of a SuperLink that already runs; null starts one
-  ca: null          # the CA file of that SuperLink; null is the federation's
-  secret: null      # its --superexec-auth-secret-file, if it has one
+  port: null        # the port that SuperNodes dial; null picks a free one
+  address: null     # HOST:PORT of a running SuperLink; null starts one
+  ca: null          # that SuperLink's CA file; null is the federation's
+  secret: null      # its --superexec-auth-secret-file

@@ -14,6 +14,6 @@ defaults:
   - data: demo
   - experiment: null
 
-allow: null         # the exchanges that the clients consent to; null is the run's
-policy_of: null     # the clients that take allow and policy; null is all
-precision: float32  # or bfloat16, for the matrix products of training
+allow: null         # the exchanges that the clients consent to; null is the run's exchange
+policy_of: null     # the clients to which allow and policy apply; null is all
+precision: float32  # or bfloat16, for matrix products in training

@@ -71,20 +71,22 @@ def covering():
 
 def page():
     lines = [
-        "# What combines\n",
-        "Each row lists the options of the other groups that an option trains with. Other pairs are refused at the",
-        "start, with the reason. `python -m tests.combinations` writes this page from those checks.\n",
+        "# Combinations\n",
+        "Not every task, trainer, exchange and strategy work together. Each row shows what an option supports, and a",
+        "run refuses any other pair at its start. Some options also need a certain model or graph, as their pages say.",
+        "`python -m tests.combinations` generates this page.\n",
         f"| | {' | '.join(f'`{group}=`' for group in GROUPS)} |",
         "| --- " * (len(GROUPS) + 1) + "|",
     ]
     for group, names in GROUPS.items():
+        alike = {}
         for name in names:
             cells = ["" if other == group else _cell((group, name), other) for other in GROUPS]
-            lines.append(f"| `{group}={name}` | {' | '.join(cells)} |")
-    notes = (
-        "Some options also need a certain model or graph, as their own pages say: `fedbn` needs batch normalisation."
-    )
-    return "\n".join([*lines, "", notes, ""])
+            alike.setdefault(" | ".join(cells), []).append(name)
+        for cells, (first, *others) in alike.items():
+            title = ", ".join(f"`{one}`" for one in (f"{group}={first}", *others))
+            lines.append(f"| {title} | {cells} |")
+    return "\n".join([*lines, ""])
 
 
 def _cell(option, group):

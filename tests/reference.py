@@ -1,6 +1,7 @@
 """`python -m tests.reference` rewrites docs/settings.md from the files in conf/."""
 
 import re
+from typing import NamedTuple
 
 from fedgraph.cli.main import COMMANDS
 from fedgraph.config.help import CONF, options
@@ -10,46 +11,84 @@ PAGE = REPOSITORY / "docs" / "settings.md"
 _GROUPS = ("data", "partition", "task", "model", "trainer", "optimizer", "exchange", "strategy", "experiment")
 _HEAD = """# Settings
 
-Every default, from [conf/](../conf). Give a setting as `key=value`, and choose an option as `group=option`.
-`--cfg job` shows what a command would run with. `python -m tests.reference` writes this page.
+This page lists every setting with its default. Change a setting with `key=value`, and choose an option of a group with
+`group=option`. To see what a command would run with, add `--cfg job`:
+
+```sh
+fedgraph simulate model=gat model.heads=2 --cfg job
+```
+
+`???` marks a required setting. A setting that several options have is described once, above its repeats.
+`python -m tests.reference` generates this page from [conf/](../conf).
 """
 
 
-def _rows(name, prefix):
-    """A row for each setting of one file, with the comment beside it."""
+class Setting(NamedTuple):
+    key: str
+    default: str
+    comment: str
+
+    def __str__(self):
+        # An interpolation is shown as the setting that it copies.
+        default = re.sub(r"\$\{oc\.select:([\w.]+),null}", r"${\1}", self.default)
+        return f"`{self.key}={default.replace(', ', ',')}`"
+
+
+def _settings(name, prefix):
+    """The settings of one file, each with the comment beside it."""
     text, path = (CONF / f"{name}.yaml").read_text(), []
     prefix = "" if "@package _global_" in text else prefix
     for indent, key, value, comment in re.findall(r"^( *)(\w+):(?: +([^#\n]*?))? *(?:# (.*))?$", text, re.MULTILINE):
         path[len(indent) // 2 :] = [key]
         if value and key not in ("defaults", "reader") and (key != "name" or value != name.rpartition("/")[2]):
-            default = "required" if value == "???" else f"`{value}`"
-            yield f"{prefix}{'.'.join(path)}", default, comment.replace("|", "\\|").replace("<", "&lt;")
+            yield Setting(prefix + ".".join(path), value, comment.replace("<", "&lt;").replace("*", r"\*"))
 
 
-def _uses(name):
+def _inherited(name):
+    """The files whose settings a file includes, and the options that it selects."""
     text = (CONF / f"{name}.yaml").read_text()
+    bases = re.findall(r"^(?:defaults: \[|  - )(?:shared/)?([a-z]\w+)(?:,|$)", text, re.MULTILINE)
     picks = re.findall(r"^  - (?:override /)?(\w+): (?!null)(\w+)$", text, re.MULTILINE)
-    shared = re.findall(r"^  - shared/(\w+)$", text, re.MULTILINE)
-    bases = re.findall(r"^(?:defaults: \[|  - )([a-z]\w+)(?:,|$)", text, re.MULTILINE)
-    return [*(f"`{group}={option}`" for group, option in picks), *(f"the settings of {one}" for one in shared + bases)]
+    return [f"**{base}**" for base in bases], [f"`{group}={option}`" for group, option in picks]
 
 
-def _table(title, files):
-    lines = [f"## {title}\n", "| | setting | default | |", "| --- | --- | --- | --- |"]
-    for label, name, prefix in files:
-        rows = [f"`{key}` | {default} | {comment}" for key, default, comment in _rows(name, prefix)]
-        rows = ([f" | | takes {', '.join(uses)}"] if (uses := _uses(name)) else []) + rows or [" | | "]
-        lines += [f"| {'' if index else f'**{label}**'} | {row} |" for index, row in enumerate(rows)]
-    return "\n".join([*lines, ""])
+def _entry(titles, settings, described, bases=(), picks=()):
+    """A line with the settings that need no description, then a list of the others.
+
+    `described` holds the latest description of each key, which is not repeated.
+    """
+    new = [one for one in settings if one.comment and described.get(one.key) != one.comment]
+    described.update((one.key, one.comment) for one in new)
+    include, select, have = ("include", "select", "have") if len(titles) > 1 else ("includes", "selects", "has")
+    parts = {include: bases, select: picks, have: [str(one) for one in settings if one not in new]}
+    line = "; ".join(f"{verb} {', '.join(items)}" for verb, items in parts.items() if items)
+    title = ", ".join(titles)
+    if not new:
+        return [f"{title} {line or f'{have} no further settings'}.\n"]
+    return [f"{title} {line}.\n" if line else f"{title}\n", "".join(f"- {one}: {one.comment}\n" for one in new)]
+
+
+def _section(title, names, prefix, described):
+    """What all the files share comes first, and files with the same content get one entry."""
+    found = {name: list(_settings(name, prefix)) for name in names}
+    common = [one for one in found[names[0]] if all(one in settings for settings in found.values())]
+    alike = {}
+    for name, settings in found.items():
+        content = (tuple(one for one in settings if one not in common), *map(tuple, _inherited(name)))
+        alike.setdefault(content, []).append(f"**{name.rpartition('/')[2]}**")
+    lines = [f"## {title}\n", *(_entry(["**Every option**"], common, described) if common else [])]
+    for (settings, bases, picks), titles in alike.items():
+        lines += _entry(titles, settings, described, bases, picks)
+    return lines
 
 
 def page():
-    tables = [
-        _table("Commands", [(name, name, "") for name in COMMANDS]),
-        _table("Shared by commands", [(name, f"shared/{name}", "") for name in options("shared")]),
-        *(_table(group, [(name, f"{group}/{name}", f"{group}.") for name in options(group)]) for group in _GROUPS),
-    ]
-    return "\n".join([_HEAD, *tables])
+    described = {}
+    lines = [_HEAD, *_section("Shared by commands", [f"shared/{name}" for name in options("shared")], "", described)]
+    lines += _section("Commands", list(COMMANDS), "", described)
+    for group in _GROUPS:
+        lines += _section(group, [f"{group}/{name}" for name in options(group)], f"{group}.", described)
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":

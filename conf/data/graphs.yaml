@@ -7,7 +7,7 @@ data:
   reader: graphs
   owner: ${oc.select:partition.column,null}  # the attribute that names each graph's owner
   split: null       # [train, val, test] shares, or an attribute; null is the attribute split, or 80/10/10
-  split_by: random  # or scaffold: molecules with one scaffold stay in one part
+  split_by: random  # or scaffold: keep the molecules of one scaffold in one split
   fraction: 1.0     # the share of the graphs to use
-  label_kind: null  # class, multilabel or regression; null guesses
-  classes: null     # all classes, in order; null is those in the labels
+  label_kind: null  # class, multilabel or regression; null infers it
+  classes: null     # all classes, in order; null takes them from the labels

@@ -6,8 +6,8 @@ defaults:
 data:
   reader: moleculenet
   name: ???         # such as freesolv
-  root: data        # the folder that PyG's MoleculeNet takes as its root; only what is missing is downloaded
+  root: data        # the root folder of PyG's data set; missing files are downloaded
   split: null       # [train, val, test] shares; null is 80/10/10
-  split_by: random  # or scaffold: molecules with one scaffold stay in one part
+  split_by: random  # or scaffold: keep the molecules of one scaffold in one split
   fraction: 1.0     # the share of the graphs to use
-  coordinates: false  # give each molecule the 3-D coordinates of one conformer
+  coordinates: false  # add the 3-D coordinates of one ETKDG conformer, which is slow

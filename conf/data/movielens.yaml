@@ -6,9 +6,9 @@ defaults:
 data:
   reader: movielens
   root: data       # the folder that holds raw/ml-latest-small
-  label: null      # rating makes the stars a label to regress; null is only who rated what
+  label: null      # rating regresses the stars; null predicts only who rated what
   split: null      # [train, val, test] shares, by time; null is 70/15/15
-  normalize: none  # or row: each movie's features sum to 1
+  normalize: none  # or row: scale each node's features to sum to 1
 model:
   layers: 1
 trainer:

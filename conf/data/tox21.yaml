@@ -4,6 +4,6 @@ defaults: [moleculenet, _self_]
 data:
   name: tox21
 task:
-  metric: auc       # as in MoleculeNet
+  metric: auc
 trainer:
   batch_size: 64

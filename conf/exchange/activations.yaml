@@ -1,11 +1,11 @@
 # @package _global_
-# Owners compute each layer in step, and send hidden messages and their gradients across cut edges.
+# All owners compute each layer at the same time, and send activations and their gradients across cut edges.
 defaults:
   - override /trainer: full_batch
   - override /strategy: fedsgd
 
 exchange:
   name: activations
-  encoder: nonlinear  # each owner's first map of its features; under linear or none, peers can solve for them
-  timeout: 60         # seconds that a client waits for a peer's part of one layer
-  on_failure: fail    # skip is refused, as every layer needs every client
+  encoder: nonlinear  # the owner's first map of its features: nonlinear, linear or none
+  timeout: 60         # seconds to wait for a peer's part of one layer, including its compute time
+  on_failure: fail    # skip is refused

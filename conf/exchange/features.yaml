@@ -1,3 +1,3 @@
 name: features
-timeout: 60         # seconds for which a call to a peer is retried
-on_failure: fail    # or skip: go on without that peer's nodes, and count them
+timeout: 60         # seconds to keep retrying an RPC to a peer
+on_failure: fail    # or skip: continue without that peer's nodes, and count them

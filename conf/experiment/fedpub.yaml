@@ -23,7 +23,7 @@ optimizer:
   lr: 0.01
   weight_decay: 1.0e-6
 strategy:
-  l1: 0             # the published figure is from code that takes no gradient of these two penalties
+  l1: 0             # the authors' code takes no gradient of l1 and mu
   mu: 0
 trainer:
   epochs: 1

@@ -1,3 +1,3 @@
 name: column
-halo_hops: 1  # hops of structure that each partition stores
+halo_hops: 1  # the hops of edges that each partition stores
 column: ???  # the node column that names each node's owner

@@ -1,3 +1,3 @@
 name: file
-halo_hops: 1  # hops of structure that each partition stores
-path: ???  # a file or folder that gives each node's owner: text, CSV, JSON, .npy or .npz
+halo_hops: 1  # the hops of edges that each partition stores
+path: ???  # a file or folder that lists each node's owner

@@ -1,2 +1,2 @@
 name: scaffold
-halo_hops: 1  # hops of structure that each partition stores
+halo_hops: 1  # the hops of edges that each partition stores

@@ -1,4 +1,4 @@
 # @package _global_
 device: cpu         # cpu, cuda, cuda:N or auto
-threads: null       # torch threads a client; null is this machine's cores divided by the clients
-cache_mb: 1024      # room at each client for its peers' feature rows
+threads: null       # torch and kernel threads per client; null divides this machine's cores among the clients
+cache_mb: 1024      # each client's cache for its peers' feature rows

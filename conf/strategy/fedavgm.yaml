@@ -1,4 +1,4 @@
 name: fedavgm
 fraction: 1.0  # the share of clients that train in a round
-lr: 1.0
+lr: 1.0        # the server's learning rate
 momentum: 0.5

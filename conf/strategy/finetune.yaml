@@ -1,4 +1,4 @@
 name: finetune
 fraction: 1.0  # the share of clients that train in a round
-epochs: 3      # passes over a client's examples before each evaluation
-lr: null       # for those passes; null is optimizer.lr
+epochs: 3      # fine-tuning epochs before each evaluation
+lr: null       # their learning rate; null is optimizer.lr

@@ -1,17 +1,17 @@
 # @package _global_
 task:
   name: edge
-  class_weight: null  # balanced (from the pooled training labels), or one weight for each class
-  metric: null        # picks the best round; null is accuracy, ap if a class is rare, auc for several labels, or rmse
-  positive: null      # which of two classes to look for; null is the second, unless the first is much the rarer
-  alert_budget: null  # a share of the examples, or a number of them; null is 0.01 for two classes
-  window: null        # [first, last], as dates or the data's own numbers: only these edges count
-  embedding:          # learnable rows, which stay with their nodes' owners
-    width: 0          # 0 is none
-    types: null       # node types; null is those without features
+  class_weight: null  # balanced (from the pooled training labels), or one weight per class
+  metric: null        # the validation metric that picks the best round; null chooses by the kind of label
+  positive: null      # which of two classes is positive; null is the second, unless the first is less than half as frequent
+  alert_budget: null  # a share of a split's examples if under 1, else a count; null is 0.01 for two classes
+  window: null        # [first, last], as dates or numbers: use only the edges in this period
+  embedding:          # learnable node embeddings, which stay with their owners
+    width: 0          # the width of learnable embeddings; 0 turns them off
+    types: null       # the node types that get embeddings; null is those without features
     lr: 0.05
 model:
-  layers: 1           # the edges at both ends; each further layer multiplies a timed batch by the fan-out
+  layers: 1           # each further layer multiplies a timed batch by the fan-out
   dropout: 0.1
 optimizer:
   weight_decay: 0.0

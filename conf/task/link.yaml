@@ -4,21 +4,21 @@ defaults:
 
 task:
   name: link
-  edge_type: null     # a relation, or source/relation/target; null is the only one, or the one with labels
-  negatives: auto     # binary, triplet, or none: learn the links' labels. auto is none if they have any, else binary
-  amount: null        # negatives for each link in training; null is 1
-  ranked: null        # negatives among which an evaluation ranks each link; null is 20
+  edge_type: null     # the relation to predict, or source/relation/target; null is the only or the labelled one
+  negatives: auto     # binary, triplet or none; auto is none if the links have labels, else binary
+  amount: null        # negatives per link in training; null is 1
+  ranked: null        # negatives per link in evaluation; null is 20
   hits: null          # each k of hits_at_<k>; null is [1, 3, 10]
-  split: null         # [train, val, test] shares, where the data does not split its edges; null is data.split, or 85/5/10
-  data_split: ${oc.select:data.split,null}  # follows data.split
-  metric: null        # picks the best round; null is auc, or with labels as for task=node
-  class_weight: null  # these three are for labels, as for task=node
-  positive: null
-  alert_budget: null
-  window: null        # [first, last], as dates or the data's own numbers: only these edges count
-  embedding:          # learnable rows, which stay with their nodes' owners
-    width: null       # 0 is none; null is 32, if there are nodes to give them to
-    types: null       # node types; null is those without features
+  split: null         # [train, val, test] shares, unless the data has a split; null is data.split, or 85/5/10
+  data_split: ${oc.select:data.split,null}  # mirrors data.split
+  metric: null        # null is auc, unless the links have labels
+  class_weight: null  # balanced (from the pooled training labels), or one weight per class
+  positive: null    # which of two classes is positive; null is the second, unless the first is less than half as frequent
+  alert_budget: null  # a share of a split's examples if under 1, else a count; null is 0.01 for two classes
+  window: null        # [first, last], as dates or numbers: use only the edges in this period
+  embedding:          # learnable node embeddings, which stay with their owners
+    width: null       # null is 32 if any nodes qualify
+    types: null       # the node types that get embeddings; null is those without features
     lr: 0.05
 model:
   dropout: 0.1

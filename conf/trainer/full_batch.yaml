@@ -1,3 +1,3 @@
 name: full_batch
-epochs: 1           # passes over a client's examples in a round
-steps: null         # if set, a round is this many batches instead
+epochs: 1           # passes over a client's examples per round
+steps: null         # optimiser steps per round; if set, it replaces epochs

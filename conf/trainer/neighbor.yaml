@@ -1,12 +1,12 @@
 name: neighbor
-epochs: 1           # passes over a client's examples in a round
-steps: null         # if set, a round is this many batches instead
-fanout: 10          # neighbours a hop, as one number, one for each layer, or {relation: either}; -1 takes all
-batch_size: 512
+epochs: 1           # passes over a client's examples per round
+steps: null         # optimiser steps per round; if set, it replaces epochs
+fanout: 10          # neighbours per hop, as one number, one per layer, or {relation: either}; -1 takes all
+batch_size: 512     # the most examples in a batch
 replace: false      # sample with replacement
 prefetch: 2         # batches prepared ahead
-balance: false      # draw seed nodes equally often from each of a client's classes
-temporal: auto      # none, or how a seed's earlier edges are chosen: uniform or last. auto is uniform for timed edges
-disjoint: false     # one subgraph a seed, as there always is with times
-weight: null        # an edge column: neighbours are drawn in proportion to it
-subgraph: directional  # or bidirectional, or induced: all edges among the sampled nodes
+balance: false      # draw seed nodes equally often from each class
+temporal: auto      # none, uniform or last; auto is uniform for timed links and edges
+disjoint: false     # sample a separate subgraph per seed
+weight: null        # an edge column to sample in proportion to
+subgraph: directional  # directional, bidirectional or induced

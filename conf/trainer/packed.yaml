@@ -1,10 +1,10 @@
 name: packed
-epochs: 1           # passes over a client's graphs in a round
-steps: null         # if set, a round is this many optimiser steps instead
-strategy: best_fit  # largest first, each into the fullest pack with room; or streaming, or pad_to_max (one graph a pack)
-nodes: null         # node slots a pack; null is the client's largest graph, and at least 64 unless pad_to_max
-edges: null         # directed edge slots a pack; null is as many as the fullest pack needs
-graphs: null        # graph slots a pack; null is as many as the fullest pack needs
-batch_size: 32      # graphs a batch, on average
-packs: null         # if set, a batch is this many packs instead
-accumulate: 1       # batches whose gradients make one step
+epochs: 1           # passes over a client's examples per round
+steps: null         # optimiser steps per round; if set, it replaces epochs
+strategy: best_fit  # best_fit, streaming or pad_to_max
+nodes: null         # node slots per pack; null fits the client's largest graph, and is at least 64 unless pad_to_max
+edges: null         # directed edge slots per pack; null fits the fullest pack
+graphs: null        # graph slots per pack; null fits the fullest pack
+batch_size: 32      # graphs per batch, on average
+packs: null         # packs per batch; if set, it replaces batch_size
+accumulate: 1       # batches per optimiser step
