@@ -2,7 +2,7 @@
 
     python -m benchmarks.activations [--edges N] [MODEL ...]
 
-Prints the rows of the table in docs/activations.md. It needs 10 GB of memory.
+Prints the figures for docs/performance.md. It needs 10 GB of memory.
 """
 
 import argparse

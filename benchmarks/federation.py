@@ -1,4 +1,4 @@
-"""Many clients, a long run and a slow network, on the demo graph. Prints the table in docs/results.md.
+"""Many clients, a long run and a slow network, on the demo graph. Prints its table for docs/performance.md.
 
     python benchmarks/federation.py
 
