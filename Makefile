@@ -7,7 +7,7 @@ PEER ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/fedgraph/peer
 # The install compiles no module ahead, so each must be allowed to keep its bytecode when it is first imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install run test lint bench
+.PHONY: install run check test lint bench
 
 install: $(INSTALLED)
 
@@ -21,6 +21,10 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 run: install
 	$(BIN)/fedgraph simulate $(ARGS)
+
+# Side by side, and without the tests that are marked slow.
+check: install
+	$(MAKE) --jobs 2 lint test ARGS='-m "not slow" $(ARGS)'
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)

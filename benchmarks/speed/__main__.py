@@ -44,7 +44,8 @@ class Row(NamedTuple):
     met: bool | None
 
     def __str__(self) -> str:
-        return f"| {' | '.join(self[:-1])} | {({True: 'yes', False: '**no**', None: ''})[self.met]} |"
+        """The row of the manual's table, which leaves out the target."""
+        return f"| {' | '.join(self[:-2])} |"
 
 
 def require_alike(what: str, first: list[float], second: list[float], tolerance: float) -> None:
@@ -217,7 +218,8 @@ def main() -> None:
         bench = Bench(options, folder)
         for number in sorted({4 if number == 5 else number for number in options.rows}):
             for row in getattr(bench, f"row_{number}")():
-                print(row, flush=True)
+                verdict = f" target {row.target}: {'met' if row.met else 'missed'}" if row.target else ""
+                print(f"{row}{verdict}", flush=True)
                 if options.size == options.threads == 1 and not options.keep:
                     PAGE.write_text(re.sub(rf"(?m)^\| {row.number} \|.*$", str(row), PAGE.read_text(), count=1))
 
