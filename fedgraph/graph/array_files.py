@@ -1,7 +1,4 @@
-"""Safetensors files with a versioned JSON header: models, checkpoints and clients' state (docs/formats.md).
-
-Groups of arrays in one stored file.
-"""
+"""Safetensors files with a versioned JSON header: models, checkpoints and clients' state (docs/formats.md)."""
 
 import json
 from collections.abc import Mapping
@@ -21,12 +18,30 @@ _HEADER = "fedgraph"
 
 
 def save_arrays(path: Path, version: int, header: dict[str, Any], arrays: Arrays, sync: bool = True) -> None:
+    """Write named arrays and a header to one file, atomically.
+
+    Args:
+        path: The file to write or replace.
+        version: The format version, which is stored in the header as `format`.
+        header: Plain JSON data, without NaN.
+        arrays: The arrays by name.
+        sync: Whether to fsync the file.
+    """
     text = json.dumps({"format": version, **header}, allow_nan=False)
     contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     write_file(path, save(contiguous, {_HEADER: text}), sync=sync)
 
 
 def load_arrays(path: Path, version: int) -> tuple[dict[str, Any], Arrays]:
+    """Read the header and the arrays of a file that `save_arrays` wrote.
+
+    Args:
+        path: The file.
+        version: The format version that the caller reads.
+
+    Raises:
+        InputError: If the file is unreadable, damaged or of another format.
+    """
     try:
         with safe_open(path, "numpy") as file:
             header = json.loads((file.metadata() or {})[_HEADER])
@@ -38,12 +53,11 @@ def load_arrays(path: Path, version: int) -> tuple[dict[str, Any], Arrays]:
         raise InputError(f"{path} is truncated, damaged or not from fedgraph ({error}).") from None
 
 
-__all__ = ["group", "grouped", "load_arrays", "save_arrays"]
-
-
 def grouped(groups: Mapping[str, Arrays]) -> Arrays:
+    """Flatten several dicts of arrays into one whose keys are `<group>/<name>`, to store them in one file."""
     return {f"{group}/{name}": array for group, arrays in groups.items() for name, array in arrays.items()}
 
 
 def group(arrays: Arrays, name: str) -> Arrays:
+    """Return the arrays that `grouped` put under the group `name`, with their original keys."""
     return {key.removeprefix(f"{name}/"): array for key, array in arrays.items() if key.startswith(f"{name}/")}

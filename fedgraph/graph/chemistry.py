@@ -1,4 +1,4 @@
-"""SMILES as RDKit's molecules, and their scaffolds. RDKit is an extra, so it is imported on use."""
+"""Parsing SMILES and grouping molecules by scaffold. RDKit is an optional extra, so it is imported on use."""
 
 from functools import cache
 from typing import Any
@@ -15,6 +15,7 @@ from fedgraph.kernels.hashing import shuffled
 
 @cache
 def _parser() -> tuple[Any, Any, Any]:
+    """RDKit's SMILES parser, its options, and a context manager that silences its log."""
     try:
         from rdkit import Chem, rdBase
     except ImportError:
@@ -28,7 +29,7 @@ def _parser() -> tuple[Any, Any, Any]:
 
 
 def molecule(smiles: str) -> Any:
-    """None if the text is not a molecule with at least one atom."""
+    """Parse a SMILES string to an RDKit `Mol`, or return None if it is not a molecule with at least one atom."""
     parse, options, quiet = _parser()
     with quiet():
         parsed = parse(smiles, options) if smiles.isascii() else None  # RDKit would drop other characters at the ends
@@ -45,20 +46,35 @@ def _scaffold(smiles: str) -> str:
     return str(MurckoScaffoldSmiles(mol=parsed))
 
 
-def scaffolds(heads: Nodes, setting: str) -> np.ndarray:
-    """A key for each molecule's Bemis-Murcko scaffold. All molecules without a ring share one."""
-    if not isinstance(smiles := heads.columns.get(SMILES), Text):
+def scaffolds(molecules: Nodes, setting: str) -> np.ndarray:
+    """Return a key for each molecule's Bemis-Murcko scaffold. All molecules without a ring share one.
+
+    Args:
+        molecules: The nodes that stand for the small graphs, with a `SMILES` column.
+        setting: The setting that asked for scaffolds, for the error message.
+    """
+    if not isinstance(smiles := molecules.columns.get(SMILES), Text):
         raise InputError(f"{setting}=scaffold needs molecules with SMILES, and this data has none. Choose another.")
     return node_keys("scaffold", Text.of(map(_scaffold, smiles.tolist())))
 
 
 def deal_groups(groups: np.ndarray, room: np.ndarray, seed: np.uint64, *, in_turn: bool) -> np.ndarray:
-    """A part for each member of `groups`, which stay whole and go largest first. `seed` orders those of one size.
+    """Assign whole groups to parts, such as clients or splits, greedily and largest group first.
 
-    A group goes to the part with most `room` left, or `in_turn` to the first that it fits, if there is one.
+    Args:
+        groups: [members] the key of each member's group.
+        room: [parts] how many members each part should get.
+        seed: Orders the groups of equal size.
+        in_turn: Whether a group goes to the first part that it fits. Otherwise, or if it fits none, it goes to the
+            part with most room left.
+
+    Returns:
+        [members] the part of each member.
     """
     keys, members, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    order, parts, room = shuffled(keys, seed), np.empty(len(keys), np.int64), room.astype(float)
+    order = shuffled(keys, seed)
+    parts = np.empty(len(keys), np.int64)
+    room = room.astype(float)
     for group in order[np.argsort(-sizes[order], kind="stable")]:
         fits = room + 0.5 > sizes[group]
         parts[group] = part = fits.argmax() if in_turn and fits.any() else room.argmax()

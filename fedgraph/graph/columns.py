@@ -1,4 +1,7 @@
-"""A column holds one row for each node or edge: a dense array, sparse rows or text."""
+"""Columns: attributes with one row for each node or edge, stored as a dense array, sparse rows or text.
+
+The functions here take a column of any layout, so that their callers need not tell the three apart.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +20,14 @@ SPARSE_BELOW = 0.4
 
 @dataclass(frozen=True, eq=False)
 class SparseRows:
-    """A CSR matrix with int64 offsets and int32 indices."""
+    """A sparse matrix in CSR form.
+
+    Attributes:
+        indptr: int64 [rows + 1]. Row i has the entries from `indptr[i]` to `indptr[i + 1]`.
+        indices: int32 [entries], the position of each entry in its row.
+        values: [entries].
+        width: The length of a row.
+    """
 
     indptr: np.ndarray
     indices: np.ndarray
@@ -26,6 +36,7 @@ class SparseRows:
 
     @classmethod
     def from_dense(cls, matrix: np.ndarray) -> Self:
+        """Keep the non-zeros of a [rows, width] matrix."""
         rows, columns = np.nonzero(matrix)
         indptr = offsets(np.bincount(rows, minlength=len(matrix)))
         return cls(indptr, columns.astype(np.int32), matrix[rows, columns], matrix.shape[1])
@@ -34,6 +45,7 @@ class SparseRows:
         return len(self.indptr) - 1
 
     def dense(self) -> np.ndarray:
+        """Return the [rows, width] matrix with its zeros filled in."""
         matrix = np.zeros((len(self), self.width), self.values.dtype)
         matrix[segment_ids(self.indptr), self.indices] = self.values
         return matrix
@@ -41,19 +53,26 @@ class SparseRows:
 
 @dataclass(frozen=True, eq=False)
 class Text:
-    """Strings as UTF-8 bytes, end to end."""
+    """A column of strings, stored end to end as UTF-8 bytes.
+
+    Attributes:
+        indptr: int64 [rows + 1]. String i has the bytes from `indptr[i]` to `indptr[i + 1]`.
+        values: uint8 [bytes].
+    """
 
     indptr: np.ndarray
     values: np.ndarray
 
     @classmethod
     def of(cls, strings: Iterable[str]) -> Self:
+        """Encode Python strings."""
         encoded = [string.encode() for string in strings]
         lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
         return cls(offsets(lengths), np.frombuffer(b"".join(encoded), np.uint8))
 
     @classmethod
     def of_integers(cls, integers: np.ndarray) -> Self:
+        """Write integers in decimal, without making a Python string of each."""
         digits = integers.astype("S20").view(np.uint8).reshape(-1, 20)
         return cls(offsets(np.count_nonzero(digits, axis=1)), digits[digits != 0])
 
@@ -61,6 +80,7 @@ class Text:
         return len(self.indptr) - 1
 
     def tolist(self) -> list[str]:
+        """Decode the rows to Python strings."""
         data = self.values.tobytes()
         return [data[start:end].decode() for start, end in pairwise(self.indptr.tolist())]
 
@@ -70,7 +90,13 @@ AnyColumn = TypeVar("AnyColumn", bound=Column)
 
 
 class ColumnSpec(Settings):
-    """What all rows of a column have in common. `shape` is that of one row."""
+    """The type of a column: what all its rows have in common.
+
+    Attributes:
+        layout: Whether it is an `ndarray`, `SparseRows` or `Text`.
+        dtype: NumPy's name for the type of its values.
+        shape: The shape of one row.
+    """
 
     layout: Literal["dense", "sparse", "text"]
     dtype: str
@@ -78,6 +104,7 @@ class ColumnSpec(Settings):
 
 
 def spec_of(column: Column) -> ColumnSpec:
+    """Return a column's layout, dtype and row shape."""
     if isinstance(column, SparseRows):
         return ColumnSpec(layout="sparse", dtype=column.values.dtype.name, shape=(column.width,))
     if isinstance(column, Text):
@@ -86,28 +113,37 @@ def spec_of(column: Column) -> ColumnSpec:
 
 
 def compact(matrix: np.ndarray) -> np.ndarray | SparseRows:
-    """The matrix in whichever layout suits its share of zeros."""
+    """Return a matrix in whichever layout, dense or sparse, suits its share of zeros."""
     return SparseRows.from_dense(matrix) if np.count_nonzero(matrix) < SPARSE_BELOW * matrix.size else matrix
 
 
 def to_arrays(column: Column) -> dict[str, np.ndarray]:
+    """Return the arrays that make up a column, by name, to store or send them. Nothing is copied."""
     if isinstance(column, np.ndarray):
         return {"values": column}
     return {name: part for name, part in vars(column).items() if isinstance(part, np.ndarray)}
 
 
 def from_arrays(spec: ColumnSpec, arrays: Mapping[str, np.ndarray]) -> Column:
+    """Rebuild a column of type `spec` from the `arrays` that `to_arrays` gave."""
     if spec.layout == "sparse":
         return SparseRows(arrays["indptr"], arrays["indices"], arrays["values"], spec.shape[0])
     return Text(arrays["indptr"], arrays["values"]) if spec.layout == "text" else arrays["values"]
 
 
 def size_of(column: Column) -> int:
+    """Return the bytes that a column's arrays take."""
     return sum(array.nbytes for array in to_arrays(column).values())
 
 
 class Piece(NamedTuple):
-    """`column[rows]`, bound for `places` of a merged column."""
+    """One input of `merge`, which sets `merged[places] = column[rows]`.
+
+    Attributes:
+        column: The column to copy from.
+        rows: [n] the rows to read.
+        places: [n] the rows of the merged column to write.
+    """
 
     column: Column
     rows: np.ndarray
@@ -122,7 +158,7 @@ def _covers(count: int, pieces: Sequence[Piece]) -> bool:
 
 
 def merge(count: int, pieces: Sequence[Piece]) -> Column:
-    """A column of `count` rows, put together from pieces of one layout. Rows that none fills are zero."""
+    """Build a column of `count` rows from `pieces` of one layout. Rows that no piece fills are zero or empty."""
     first = pieces[0].column
     sources = [to_arrays(piece.column) for piece in pieces]
     if isinstance(first, np.ndarray):
@@ -136,14 +172,16 @@ def merge(count: int, pieces: Sequence[Piece]) -> Column:
     indptr = offsets(lengths)
     merged = {name: np.empty(indptr[-1], part.dtype) for name, part in sources[0].items() if name != "indptr"}
     for piece, source in zip(pieces, sources, strict=True):
-        starts, sizes, places = source["indptr"][piece.rows], lengths[piece.places], indptr[piece.places]
+        starts = source["indptr"][piece.rows]
+        sizes = lengths[piece.places]
+        places = indptr[piece.places]
         for name, out in merged.items():
             copy_segments(source[name], starts, sizes, out, places)
     return from_arrays(spec_of(first), {"indptr": indptr, **merged})
 
 
 def concatenate(columns: Sequence[Column]) -> Column:
-    """Columns of one layout, end to end."""
+    """Join columns of one layout end to end."""
     if len(columns) == 1:
         return columns[0]
     parts = [to_arrays(column) for column in columns]
@@ -154,6 +192,7 @@ def concatenate(columns: Sequence[Column]) -> Column:
 
 
 def take(column: AnyColumn, rows: np.ndarray) -> AnyColumn:
+    """Return a copy of `column[rows]`, in the same layout."""
     if isinstance(column, np.ndarray):
         return np.take(column, rows, axis=0)  # type: ignore[return-value]
     return merge(len(rows), [Piece(column, rows, np.arange(len(rows)))])  # type: ignore[return-value]

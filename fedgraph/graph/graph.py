@@ -14,9 +14,13 @@ from fedgraph.graph.schema import EdgeSchema, EdgeType, Schema, Target
 
 @dataclass(eq=False)
 class Nodes:
-    """`ids` are the user's own. `scopes` names each node's owner where ids are unique only per owner.
+    """All nodes of one type, in the order of the input.
 
-    `owner_names` are the names by which the user knows the column that became `columns[OWNER]`.
+    Attributes:
+        ids: The user's own id of each node.
+        columns: The nodes' attributes by name. `schema.py` lists the names that have a meaning.
+        scopes: The name of each node's owner, where ids are unique only per owner.
+        owner_names: The names by which the user knows the column that became `columns[OWNER]`.
     """
 
     ids: Ids
@@ -30,7 +34,13 @@ class Nodes:
 
 @dataclass(eq=False)
 class Edges:
-    """Directed edges, as int32 or int64 positions among the nodes. An undirected edge is there twice."""
+    """All directed edges of one type, in COO form. An undirected edge is there twice.
+
+    Attributes:
+        sources: int32 or int64 [edges], positions among the nodes of the source type.
+        targets: Likewise, among the nodes of the target type.
+        columns: The edges' attributes by name.
+    """
 
     sources: np.ndarray
     targets: np.ndarray
@@ -42,6 +52,19 @@ class Edges:
 
 @dataclass(eq=False)
 class Graph:
+    """A heterogeneous graph with its attributes, like PyG's `HeteroData`.
+
+    Attributes:
+        nodes: The nodes by type.
+        edges: The edges by type.
+        target: What is to be predicted, if the graph has labels.
+        encoding: How the source's values became features. See `Schema`.
+        structural: The node types whose features were computed from the edges. See `Schema`.
+
+    Raises:
+        InputError: If a column has the wrong length, or an edge names no node.
+    """
+
     nodes: dict[str, Nodes]
     edges: dict[EdgeType, Edges]
     target: Target | None = None
@@ -63,14 +86,17 @@ class Graph:
 
     @cached_property
     def keys(self) -> dict[str, np.ndarray]:
+        """Each node's key, by type and in the order of the input."""
         return {name: node_keys(name, nodes.ids, nodes.scopes) for name, nodes in self.nodes.items()}
 
     @cached_property
     def key_orders(self) -> dict[str, np.ndarray]:
+        """The positions that sort `keys`, by type."""
         return {name: key_order(name, self.keys[name], nodes.ids) for name, nodes in self.nodes.items()}
 
     @property
     def schema(self) -> Schema:
+        """The graph's types and columns, without its data."""
         return Schema(
             nodes={name: _specs(nodes.columns) for name, nodes in self.nodes.items()},
             edges=tuple(EdgeSchema(type=name, columns=_specs(edges.columns)) for name, edges in self.edges.items()),

@@ -1,4 +1,8 @@
-"""Choosing among the incoming edges of nodes, at the client that holds them."""
+"""Neighbour sampling within one partition: drawing among a node's incoming edges at the client that holds them.
+
+Start at `local_neighbours`. A client calls it for its own batches and to answer its peers' RPCs. A draw is a function
+of the seed and the node's key, so it does not depend on who makes it.
+"""
 
 import threading
 from collections.abc import Mapping
@@ -10,21 +14,26 @@ import numpy as np
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import Column, SparseRows, take
 from fedgraph.graph.partition import EdgePart, Partition
-from fedgraph.graph.schema import FEATURES, TIME, EdgeType
+from fedgraph.graph.schema import FEATURES, TIME, WEIGHT, EdgeType
 from fedgraph.kernels.draws import choose, choose_weighted, count_until, running_sums, sample_counts, spans
 from fedgraph.kernels.hashing import KeyTable
 from fedgraph.kernels.segments import filter_offsets, offsets, pick, ranges, segment_ids
-
-WEIGHT = "weight"
 
 # All that an owner ever serves of its edges, or draws by. Labels, splits and the user's other columns are not here.
 SERVED = (FEATURES, TIME, WEIGHT)
 
 
 class DrawOptions(NamedTuple):
-    """How to choose among the incoming edges of one type, and what to tell of those chosen.
+    """How to sample the incoming edges of one type, and what to return about those drawn.
 
-    `last` takes the latest. `weight` and `columns` name columns that the type has.
+    Attributes:
+        fanout: The number of edges to draw for each node, or -1 for all.
+        replace: Whether to draw with replacement.
+        seed: The seed of the draw.
+        last: Whether to take the latest edges in place of random ones.
+        weight: The edge column that gives the sampling weights. The edge type must have it.
+        columns: The edge columns to return. The edge type must have them.
+        ids: Whether to return the edges' ids.
     """
 
     fanout: int
@@ -37,10 +46,13 @@ class DrawOptions(NamedTuple):
 
 
 class DrawContext(NamedTuple):
-    """By node type. `streams` and `times` have an entry for each node that is asked about.
+    """The per-node inputs of a draw. Each field is keyed by node type.
 
-    Nodes with different streams draw independently, even if they are one node. No edge later than its
-    target's time is drawn. With `among`, drawn edges are left out unless their source has one of those keys.
+    Attributes:
+        streams: A random stream for each target node. Nodes with different streams draw independently, even if they
+            are the same node.
+        times: A time for each target node. No edge later than its target's time is drawn.
+        among: Node keys. Drawn edges are left out unless their source has one of them.
     """
 
     streams: Mapping[str, np.ndarray] | None = None
@@ -48,7 +60,9 @@ class DrawContext(NamedTuple):
     among: Mapping[str, np.ndarray] | None = None
 
     def at(self, places: Mapping[str, np.ndarray]) -> "DrawContext":
-        streams, times = (of and {name: of[name][at] for name, at in places.items()} for of in self[:2])
+        """Return the context of the target nodes at `places`, which are positions by node type."""
+        streams = self.streams and {name: self.streams[name][at] for name, at in places.items()}
+        times = self.times and {name: self.times[name][at] for name, at in places.items()}
         return DrawContext(streams, times, self.among)
 
 
@@ -56,10 +70,16 @@ PLAIN = DrawContext()
 
 
 class Neighbors(NamedTuple):
-    """For each node asked about, `counts` of the `keys` and `owners`, end to end.
+    """The sampled incoming edges of some target nodes, target by target.
 
-    `degrees` are the edges that each could have drawn from. `ids` and the dense `columns` go with `keys`.
-    `short` says that edges may be missing because the owner of their source was skipped.
+    Attributes:
+        counts: [targets] randomness many edges each target has here.
+        keys: [edges] the key of each edge's source.
+        owners: [edges] the owner of each edge's source.
+        degrees: [targets] randomness many edges each target could have drawn from.
+        ids: [edges] the edges' ids, if they were asked for.
+        columns: Dense [edges, ...] columns by name.
+        short: Whether edges may be missing because the owner of their source was skipped.
     """
 
     counts: np.ndarray
@@ -71,16 +91,24 @@ class Neighbors(NamedTuple):
     short: bool = False
 
     def taking(self, counts: np.ndarray, edges: np.ndarray, degrees: np.ndarray | None) -> "Neighbors":
-        ids, columns = None if self.ids is None else self.ids[edges], self.columns
-        columns = {name: column[edges] for name, column in columns.items()}
+        """Return the edges at the positions `edges`, for targets that have these `counts` and `degrees`."""
+        ids = None if self.ids is None else self.ids[edges]
+        columns = {name: column[edges] for name, column in self.columns.items()}
         return Neighbors(counts, self.keys[edges], self.owners[edges], degrees, ids, columns, self.short)
 
     def keeping(self, keep: np.ndarray) -> "Neighbors":
+        """Return the edges that the [edges] mask `keep` selects, for the same targets."""
         return self.taking(np.diff(filter_offsets(offsets(self.counts), keep)), np.flatnonzero(keep), self.degrees)
 
 
-class Choice(NamedTuple):
-    """Before the draw: where each row's eligible edges start, how many there are, and how many it will get."""
+class EligibleEdges(NamedTuple):
+    """The range of an `EdgeOrder` that each target draws from. It tells the size of a reply before the draw.
+
+    Attributes:
+        starts: [targets] where each target's eligible edges start.
+        degrees: [targets] randomness many there are.
+        counts: [targets] randomness many of them the target will get.
+    """
 
     starts: np.ndarray
     degrees: np.ndarray
@@ -88,9 +116,16 @@ class Choice(NamedTuple):
 
 
 class EdgeOrder(NamedTuple):
-    """The edges that can be drawn, a row's in order of time. `positions` is None if that is how they are stored.
+    """An index of the edges that can be drawn, as CSC, with each target's edges sorted by time.
 
-    Those up to any time are the start of a row, so a search finds them, and later ones change no draw.
+    The edges up to any time are a prefix of their row, so a search finds them, and later edges change no draw.
+
+    Attributes:
+        indptr: [targets + 1] offsets into the other fields.
+        positions: [edges] each edge's position in storage, or None if the stored order is this one.
+        times: [edges] the edges' times, for temporal sampling.
+        weights: [edges] the edges' weights, for weighted sampling.
+        sums: [edges] the running sums of `weights` within each row.
     """
 
     indptr: np.ndarray
@@ -101,14 +136,24 @@ class EdgeOrder(NamedTuple):
 
     @classmethod
     def of(cls, indptr: np.ndarray, times: np.ndarray | None, weights: np.ndarray | None) -> Self:
-        """An edge whose time is unknown, or whose weight is 0, is never drawn."""
+        """Index stored edges. An edge whose time is NaN, or whose weight is 0, is left out and so never drawn.
+
+        Args:
+            indptr: [targets + 1] the CSC offsets of the stored edges.
+            times: [edges] their times, or None to keep the stored order.
+            weights: [edges] their weights, or None to draw uniformly.
+
+        Raises:
+            InputError: If a weight is negative or not finite.
+        """
         keep = np.ones(indptr[-1], bool) if times is None else ~np.isnan(times)
         if weights is not None:
             weights = weights.reshape(-1).astype(np.float64)
             if not (np.isfinite(weights) & (weights >= 0)).all():
                 raise InputError("An edge's weight is negative, infinite or missing. Give weights of 0 or more.")
             keep &= weights > 0
-        indptr, positions = filter_offsets(indptr, keep), np.flatnonzero(keep)
+        indptr = filter_offsets(indptr, keep)
+        positions = np.flatnonzero(keep)
         if times is not None:
             positions = positions[np.lexsort((times[positions], segment_ids(indptr)))]
             times = times[positions].astype(np.float64, copy=False)
@@ -116,45 +161,68 @@ class EdgeOrder(NamedTuple):
             return cls(indptr, positions, times)
         return cls(indptr, positions, times, weights[positions], running_sums(indptr, weights[positions]))
 
-    def choice(self, rows: np.ndarray, until: np.ndarray | None, draw: DrawOptions) -> Choice:
+    def choice(self, rows: np.ndarray, until: np.ndarray | None, draw: DrawOptions) -> EligibleEdges:
+        """Find the edges that each target may draw from.
+
+        Args:
+            rows: [targets] rows of `indptr`.
+            until: [targets] the latest time that each allows, or None for no limit.
+            draw: Gives the fanout and whether edges may repeat.
+        """
         starts, degrees = spans(self.indptr, rows)
         if self.times is not None and until is not None:
             degrees = count_until(self.times, starts, degrees, until)
-        return Choice(starts, degrees, sample_counts(degrees, draw.fanout, draw.replace))
+        return EligibleEdges(starts, degrees, sample_counts(degrees, draw.fanout, draw.replace))
 
-    def draw(self, choice: Choice, keys: np.ndarray, draw: DrawOptions) -> np.ndarray:
-        """Positions among the stored edges."""
-        how = keys, draw.replace and draw.fanout >= 0, np.uint64(draw.seed)
+    def draw(self, choice: EligibleEdges, keys: np.ndarray, draw: DrawOptions) -> np.ndarray:
+        """Draw edges, and return their positions in storage, target by target.
+
+        Args:
+            choice: What `choice` found for the targets.
+            keys: [targets] the keys that seed each target's draw, from `draw_keys`.
+            draw: How to draw.
+        """
+        randomness = keys, draw.replace and draw.fanout >= 0, np.uint64(draw.seed)
         if draw.last and self.times is not None:
             edges = ranges(choice.starts + choice.degrees - choice.counts, choice.counts)
         elif self.weights is not None and self.sums is not None:
-            edges = choose_weighted(self.weights, self.sums, *choice, *how)
+            edges = choose_weighted(self.weights, self.sums, *choice, *randomness)
         else:
-            edges = choose(*choice, *how)
+            edges = choose(*choice, *randomness)
         return edges if self.positions is None else self.positions[edges]
 
 
 def dense(column: Column) -> np.ndarray:
+    """Return a numeric column as a dense array."""
     return column.dense() if isinstance(column, SparseRows) else np.asarray(column)
 
 
 def by_time(partition: Partition, edge_type: EdgeType, draw: DrawOptions, context: DrawContext) -> bool:
-    """Whether the edges' own times decide."""
+    """Return whether a draw with these options and this context depends on the edges' own `TIME` column."""
     return (draw.last or context.times is not None) and TIME in partition.edges[edge_type].columns
 
 
 def draw_keys(keys: np.ndarray, node_type: str, context: DrawContext) -> np.ndarray:
+    """Return what seeds each target's draw: its key in `keys`, mixed with its stream if `context` has streams."""
     return keys if context.streams is None else keys ^ context.streams[node_type]
 
 
 _orders: WeakKeyDictionary[EdgePart, dict[tuple[bool, str | None], EdgeOrder]] = WeakKeyDictionary()
-_ordering = threading.Lock()
+_orders_lock = threading.Lock()
 
 
 def own_order(
     partition: Partition, edge_type: EdgeType, timed: bool, weight: str | None, source_times: np.ndarray | None = None
 ) -> EdgeOrder:
-    """For the edges into own nodes. An edge is as late as its source, if `source_times` are given for the book."""
+    """Build the `EdgeOrder` of the edges into own nodes.
+
+    Args:
+        partition: The client's partition.
+        edge_type: The type of the edges.
+        timed: Whether the edges' `TIME` column counts.
+        weight: The column of sampling weights, if any.
+        source_times: A time for each node in the source type's book. An edge is then at least as late as its source.
+    """
     edges = partition.edges[edge_type]
     indptr = edges.indptr[: partition.nodes[edge_type.target].own + 1]
     times = dense(edges.columns[TIME]) if timed else None
@@ -165,15 +233,16 @@ def own_order(
 
 
 def stored_order(partition: Partition, edge_type: EdgeType, draw: DrawOptions, context: DrawContext) -> EdgeOrder:
-    """Sorted on first use, and kept for as long as the partition is."""
-    edges, kind = partition.edges[edge_type], (by_time(partition, edge_type, draw, context), draw.weight)
-    if kind == (False, None):
+    """Return the `EdgeOrder` that a draw needs. It is built on first use, and cached while the partition lives."""
+    edges = partition.edges[edge_type]
+    key = (by_time(partition, edge_type, draw, context), draw.weight)
+    if key == (False, None):
         return EdgeOrder(edges.indptr)
-    with _ordering:
-        known = _orders.setdefault(edges, {})
-        if kind not in known:
-            known[kind] = own_order(partition, edge_type, *kind)
-        return known[kind]
+    with _orders_lock:
+        cached = _orders.setdefault(edges, {})
+        if key not in cached:
+            cached[key] = own_order(partition, edge_type, *key)
+        return cached[key]
 
 
 def local_neighbours(
@@ -183,22 +252,31 @@ def local_neighbours(
     draw: DrawOptions,
     context: DrawContext = PLAIN,
     order: EdgeOrder | None = None,
-    choice: Choice | None = None,
+    choice: EligibleEdges | None = None,
 ) -> Neighbors:
-    """`context` goes with `rows`. `order` and `choice` are for a caller that has them already."""
-    edges, book, target = partition.edges[edge_type], partition.nodes[edge_type.source].book, edge_type.target
+    """Sample the incoming edges of nodes whose edges this partition holds.
+
+    Args:
+        partition: The client's partition.
+        edge_type: The type of the edges.
+        rows: [targets] the local ids of the target nodes.
+        draw: How to draw, and what to return.
+        context: The streams and times of `rows`.
+        order: The index to draw from, if the caller has it already. The default is `stored_order`.
+        choice: The result of `order.choice` for `rows`, if the caller has it already.
+    """
+    edges = partition.edges[edge_type]
+    book = partition.nodes[edge_type.source].book
+    target = edge_type.target
     order = order or stored_order(partition, edge_type, draw, context)
     choice = choice or order.choice(rows, context.times[target] if context.times else None, draw)
     chosen = order.draw(choice, draw_keys(pick(partition.nodes[target].book.keys, rows), target, context), draw)
-    counts, sources = choice.counts, pick(edges.sources, chosen)
+    counts = choice.counts
+    sources = pick(edges.sources, chosen)
     if context.among is not None:
         keep = KeyTable(context.among[edge_type.source]).find(book.keys.take(sources)) >= 0
-        counts, chosen, sources = np.diff(filter_offsets(offsets(counts), keep)), chosen[keep], sources[keep]
-    return Neighbors(
-        counts,
-        pick(book.keys, sources),
-        pick(book.owners, sources),
-        choice.degrees,
-        edges.rows[chosen].astype(np.int64) if draw.ids else None,
-        {name: dense(take(edges.columns[name], chosen)) for name in draw.columns},
-    )
+        counts = np.diff(filter_offsets(offsets(counts), keep))
+        chosen, sources = chosen[keep], sources[keep]
+    ids = edges.rows[chosen].astype(np.int64) if draw.ids else None
+    columns = {name: dense(take(edges.columns[name], chosen)) for name in draw.columns}
+    return Neighbors(counts, pick(book.keys, sources), pick(book.owners, sources), choice.degrees, ids, columns)

@@ -1,4 +1,7 @@
-"""Files that put nodes into named groups, as papers publish their partitions and splits (docs/comparing.md)."""
+"""Reading files that put nodes into named groups, as papers publish their partitions and splits.
+
+A file may be a table, JSON, NumPy arrays, or a folder with a file for each group (docs/comparing.md).
+"""
 
 import csv
 import gzip
@@ -29,15 +32,25 @@ Members = dict[str, list[str]]
 
 
 class _Malformed(Exception):
-    pass
+    """The file was read, but its content is wrong. `read_groups` puts the setting and the path before the message."""
 
 
 def read_groups(file: str, setting: str, ids: Ids) -> dict[str, np.ndarray]:
-    """The positions in `ids` of each group's nodes. No node is in two groups."""
-    path, known = Path(file).expanduser(), list(map(str, ids.tolist()))
+    """Read a file of node groups, and return the positions in `ids` of each group's nodes.
+
+    Args:
+        file: The path of the file or folder.
+        setting: The setting that gave the path, for error messages.
+        ids: The ids of the graph's nodes.
+
+    Raises:
+        InputError: If the file cannot be read, names an unknown node, or puts a node in two groups.
+    """
+    path = Path(file).expanduser()
+    node_ids = list(map(str, ids.tolist()))
     try:
-        groups = _positions(path, _members(path, known), known)
-        _check_apart(groups, known)
+        groups = _positions(path, _members(path, node_ids), node_ids)
+        _check_disjoint(groups, node_ids)
     except _Malformed as error:
         raise InputError(f"{setting}={path}: {error}") from None
     except (OSError, EOFError, ValueError, RecursionError, csv.Error, zipfile.BadZipFile, zlib.error) as error:
@@ -46,22 +59,23 @@ def read_groups(file: str, setting: str, ids: Ids) -> dict[str, np.ndarray]:
     return groups
 
 
-def _members(path: Path, known: list[str]) -> Members:
+def _members(path: Path, node_ids: list[str]) -> Members:
+    """The ids that the file or folder lists for each group, whichever its layout."""
     if path.is_dir():
-        files = sorted(one for one in path.iterdir() if one.is_file() and not one.name.startswith("."))
-        return {one.name.partition(".")[0]: _listed(_content(one), known, one.name) for one in files}
+        files = sorted(file for file in path.iterdir() if file.is_file() and not file.name.startswith("."))
+        return {file.name.partition(".")[0]: _listed(_content(file), node_ids, file.name) for file in files}
     content = _content(path)
     if isinstance(content, dict):
         if all(isinstance(value, list) for value in content.values()):
-            return {str(name): _listed(value, known, name) for name, value in content.items()}
+            return {str(name): _listed(value, node_ids, name) for name, value in content.items()}
         return _by_name(list(content), list(content.values()))
     if not isinstance(content, list) or not content:
         raise _Malformed("it lists no nodes.")
     if isinstance(content, _Rows):
-        return _from_rows(content, known)
+        return _from_rows(content, node_ids)
     if all(isinstance(value, list) for value in content):
-        return {str(number): _listed(value, known, number) for number, value in enumerate(content)}
-    return _from_rows([[value] for value in content], known)
+        return {str(number): _listed(value, node_ids, number) for number, value in enumerate(content)}
+    return _from_rows([[value] for value in content], node_ids)
 
 
 class _Rows(list[list[Any]]):
@@ -69,6 +83,7 @@ class _Rows(list[list[Any]]):
 
 
 def _content(path: Path) -> Any:
+    """One file as plain data. Its format is told from its first bytes."""
     data = path.read_bytes()
     data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
     if path.suffix in _PICKLES or data.startswith(b"\x80"):
@@ -87,8 +102,9 @@ def _content(path: Path) -> Any:
 
 
 def _table(text: str) -> _Rows:
+    """Delimited text as rows, without comments, blank lines and empty last columns."""
     lines = [line for line in re.split(r"[\r\n]+", text) if line.strip(" \t,;|") and not line.startswith("#")]
-    separator = next((one for one in "\t;|," if lines and all(one in line for line in lines[-2:])), None)
+    separator = next((char for char in "\t;|," if lines and all(char in line for line in lines[-2:])), None)
     cells = csv.reader(lines, delimiter=separator, skipinitialspace=True) if separator else map(str.split, lines)
     rows = [[cell.strip().strip('"') for cell in row] for row in cells]
     while rows and not any(row[-1] for row in rows) and min(map(len, rows)) > 1:
@@ -97,14 +113,14 @@ def _table(text: str) -> _Rows:
 
 
 def _text(value: Any) -> str:
-    """3, 3.0 and the 3.000e+00 of `numpy.savetxt` are one name."""
+    """An id or a name in normal form: 3, 3.0 and the 3.000e+00 of `numpy.savetxt` are the same."""
     if isinstance(value, list | dict):
         raise _Malformed("it nests lists where one id or name is expected. Give one partition or split a file.")
     text = "" if value is None else unicodedata.normalize("NFC", str(value)).strip()
     return str(int(float(text))) if _NUMBER.fullmatch(text) and float(text).is_integer() else text
 
 
-def _listed(content: Any, known: list[str], name: object) -> list[str]:
+def _listed(content: Any, node_ids: list[str], name: object) -> list[str]:
     """The members of one group: their ids, or a mask with an entry for each node."""
     if not isinstance(content, list):
         raise _Malformed(f"{name} is not a list of nodes.")
@@ -113,32 +129,37 @@ def _listed(content: Any, known: list[str], name: object) -> list[str]:
     values = [_text(value) for row in content for value in (row if isinstance(row, list) else [row])]
     values = values[1:] if values and _ID_HEADER.fullmatch(values[0]) else values
     if len(values) > 2 and all(value.lower() in _FLAGS for value in values):
-        if len(values) != len(known):
-            raise _Malformed(f"the mask {name} has {len(values)} entries, and the graph has {len(known)} nodes.")
-        return [one for one, value in zip(known, values, strict=True) if _FLAGS[value.lower()]]
+        if len(values) != len(node_ids):
+            raise _Malformed(f"the mask {name} has {len(values)} entries, and the graph has {len(node_ids)} nodes.")
+        return [node for node, value in zip(node_ids, values, strict=True) if _FLAGS[value.lower()]]
     return values
 
 
-def _from_rows(rows: list[list[Any]], known: list[str]) -> Members:
+def _from_rows(rows: list[list[Any]], node_ids: list[str]) -> Members:
+    """The groups of a table, which has a group's name for each node in order, or a column of ids and one of names."""
     header = [_text(cell) for cell in rows[0]]
     if odd := next((row for row in rows if len(row) != len(header)), None):
         raise _Malformed(f"the row {odd!r:.80} does not have the {len(header)} columns of the first, {header!r:.80}.")
-    node, group = (
-        next((place for place, cell in enumerate(header) if pattern.fullmatch(cell)), None)
-        for pattern in (_ID_HEADER, _GROUP_HEADER)
-    )
-    columns = list(map(list, zip(*rows[(node, group) != (None, None) :], strict=True))) or [[]] * len(header)
+    node = _find_column(header, _ID_HEADER)
+    group = _find_column(header, _GROUP_HEADER)
+    body = rows if node is None and group is None else rows[1:]
+    columns = list(map(list, zip(*body, strict=True))) or [[]] * len(header)
     if len(header) == 1:
-        if len(columns[0]) != len(known):
+        if len(columns[0]) != len(node_ids):
             raise _Malformed(
-                f"it has {len(columns[0])} entries, and the graph has {len(known)} nodes. "
+                f"it has {len(columns[0])} entries, and the graph has {len(node_ids)} nodes. "
                 "Give one for each node, in order, or two columns: id and name."
             )
-        return _by_name(known, columns[0])
+        return _by_name(node_ids, columns[0])
     if len(header) > 2 and None in (node, group):
         raise _Malformed("it has more than two columns. Name one of them id, and another client or split.")
-    node = (1 if group == 0 else 0) if node is None else node
+    if node is None:
+        node = 1 if group == 0 else 0
     return _by_name(columns[node], columns[1 - node if group is None else group])
+
+
+def _find_column(header: list[str], pattern: re.Pattern[str]) -> int | None:
+    return next((place for place, cell in enumerate(header) if pattern.fullmatch(cell)), None)
 
 
 def _by_name(nodes: list[Any], names: list[Any]) -> Members:
@@ -148,20 +169,21 @@ def _by_name(nodes: list[Any], names: list[Any]) -> Members:
     return members
 
 
-def _positions(path: Path, members: Members, known: list[str]) -> dict[str, np.ndarray]:
-    places = {one: place for place, one in enumerate(known)}
-    if len(places) < len(known):
+def _positions(path: Path, members: Members, node_ids: list[str]) -> dict[str, np.ndarray]:
+    """Each group's ids as positions. If some are not ids of the graph, all are read as positions."""
+    places = {node: place for place, node in enumerate(node_ids)}
+    if len(places) < len(node_ids):
         raise _Malformed("this graph's ids are unique only for each owner, so a file cannot name its nodes.")
-    if strays := [one for group in members.values() for one in group if one not in places]:
-        places = {str(place): place for place in range(len(known))}
-        if not all(one in places for group in members.values() for one in group):
+    if strays := [node for group in members.values() for node in group if node not in places]:
+        places = {str(place): place for place in range(len(node_ids))}
+        if not all(node in places for group in members.values() for node in group):
             raise _Malformed(f"the graph has no node {strays[0]!r:.80}. Give its ids, or positions counted from 0.")
         log.warning("%s names nodes such as %s that are not ids, so it is read as positions from 0.", path, strays[0])
-    return {name: np.unique(np.array([places[one] for one in group], np.int64)) for name, group in members.items()}
+    return {name: np.unique(np.array([places[node] for node in group], np.int64)) for name, group in members.items()}
 
 
-def _check_apart(groups: dict[str, np.ndarray], known: list[str]) -> None:
-    counts = np.bincount(np.concatenate([np.empty(0, np.int64), *groups.values()]), minlength=len(known))
+def _check_disjoint(groups: dict[str, np.ndarray], node_ids: list[str]) -> None:
+    counts = np.bincount(np.concatenate([np.empty(0, np.int64), *groups.values()]), minlength=len(node_ids))
     if counts.max(initial=0) > 1:
         first, second, *_ = (name for name, places in groups.items() if counts.argmax() in places)
-        raise _Malformed(f"the node {known[counts.argmax()]} is in both {first} and {second}. Keep it in one.")
+        raise _Malformed(f"the node {node_ids[counts.argmax()]} is in both {first} and {second}. Keep it in one.")

@@ -1,6 +1,8 @@
-"""The partition book.
+"""A partition: one client's read-only part of a graph.
 
-One client's part of a graph: its own nodes, their incoming edges, and the halo. Read-only.
+It holds the client's own nodes with their attributes, their incoming edges, and the halo: the nodes of other owners
+that those edges come from, without attributes. Arrays are indexed by local id, and clients name nodes to each other
+by key (`keys.py`).
 """
 
 import re
@@ -12,7 +14,7 @@ from typing import Self
 import numpy as np
 
 from fedgraph.graph.columns import Column, take, to_arrays
-from fedgraph.graph.keys import Ids, edge_keys, node_keys
+from fedgraph.graph.keys import Ids, node_keys
 from fedgraph.graph.schema import EdgeType, Schema
 from fedgraph.kernels.hashing import KeyTable, combine
 from fedgraph.kernels.segments import filter_offsets, segment_ids
@@ -20,7 +22,13 @@ from fedgraph.kernels.segments import filter_offsets, segment_ids
 
 @dataclass(frozen=True, eq=False)
 class PartitionBook:
-    """The key, owner and original id of each node or edge that a client knows, indexed by local id."""
+    """The map between local ids, keys, owners and original ids, for the nodes of one type that a client knows.
+
+    Attributes:
+        keys: [nodes] each node's key, by local id.
+        owners: [nodes] each node's owner, as an index into `Partition.clients`.
+        ids: [nodes] the user's id of each node.
+    """
 
     keys: np.ndarray
     owners: np.ndarray
@@ -30,14 +38,21 @@ class PartitionBook:
         return len(self.keys)
 
     def find(self, keys: np.ndarray) -> np.ndarray:
-        """Local ids for keys; -1 for those that this client does not know."""
+        """Return the local id of each key, or -1 for one that this client does not know."""
         return self._by_key.find(keys)
 
     def find_ids(self, ids: Ids, owners: np.ndarray | None = None) -> np.ndarray:
-        """Local ids for original ids, or -1. Give `owners` too where ids are unique only per owner."""
-        known, wanted = node_keys("", self.ids), node_keys("", ids)
+        """Return the local id of each original id, or -1 for one that this client does not know.
+
+        Args:
+            ids: The user's ids.
+            owners: The owner of each id. Give it where ids are unique only per owner.
+        """
+        known = node_keys("", self.ids)
+        wanted = node_keys("", ids)
         if owners is not None:
-            known, wanted = combine(known, self.owners), combine(wanted, owners)
+            known = combine(known, self.owners)
+            wanted = combine(wanted, owners)
         table = KeyTable()
         _, firsts = table.add(known)
         return np.append(firsts, -1)[table.find(wanted)]
@@ -48,7 +63,7 @@ class PartitionBook:
 
 
 def in_name_order(names: Iterable[str]) -> tuple[str, ...]:
-    """The one order of clients, with client-2 before client-10."""
+    """Sort clients' names in the order that every party uses, in which client-2 comes before client-10."""
     return tuple(sorted(names, key=lambda name: (re.sub(r"\d+", lambda m: m[0].zfill(20), name), name)))
 
 
@@ -60,10 +75,13 @@ def _freeze(*columns: Column) -> None:
 
 @dataclass(frozen=True, eq=False)
 class NodePart:
-    """The nodes of one type. Own nodes come first, then the halo, each in key order.
+    """A partition's nodes of one type. Own nodes come first, then the halo, each in key order.
 
-    `book` and `hops` cover both; `hops` is 0 for an own node and the distance from one for a halo node.
-    `rows` (positions in the input) and `columns` cover own nodes only.
+    Attributes:
+        book: The keys, owners and ids of own and halo nodes.
+        hops: [own + halo] 0 for an own node, and for a halo node its distance from one.
+        rows: [own] each own node's position in the input.
+        columns: The attributes of own nodes, by name.
     """
 
     book: PartitionBook
@@ -76,15 +94,19 @@ class NodePart:
 
     @property
     def own(self) -> int:
+        """The number of own nodes. Local ids below it are own, and the rest are the halo."""
         return len(self.rows)
 
 
 @dataclass(frozen=True, eq=False)
 class EdgePart:
-    """The edges of one type as CSC: local node v's sources are `sources[indptr[v]:indptr[v + 1]]`.
+    """A partition's edges of one type, as CSC. The edges into own nodes come first.
 
-    Sources are in key order. `rows` are positions in the input. Edges into own nodes come first, and
-    `columns` cover only those.
+    Attributes:
+        indptr: [own + halo + 1]. The sources of local node v are `sources[indptr[v]:indptr[v + 1]]`.
+        sources: [edges] local ids, in key order for each target.
+        rows: [edges] each edge's position in the input.
+        columns: The attributes of the edges into own nodes, by name.
     """
 
     indptr: np.ndarray
@@ -98,11 +120,18 @@ class EdgePart:
 
 @dataclass(frozen=True, eq=False)
 class Partition:
-    """`clients` is in name order, and the books' owners index it.
+    """One client's part of a graph.
 
-    `partitioning` is a fingerprint of the data and its split. Every node fewer than `halo_hops`
-    hops away has all its incoming edges here. `pending` is empty, except in a partition that its owner
-    imported alone: there it holds what joining needs, such as the cut edges that the owner listed.
+    Attributes:
+        name: The client's name.
+        clients: All clients' names, in name order. The books' owners index it.
+        partitioning: A fingerprint of the data and of how it was divided among the clients.
+        halo_hops: The depth of the halo. Every node fewer hops away than this has all its incoming edges here.
+        schema: The types and columns, which all partitions share.
+        nodes: The nodes by type.
+        edges: The edges by type.
+        pending: Empty, except in a partition that its owner imported alone. There it holds what joining needs,
+            such as the cut edges that the owner listed.
     """
 
     name: str
@@ -116,29 +145,24 @@ class Partition:
 
     @cached_property
     def index(self) -> int:
+        """This client's position in `clients`."""
         return self.clients.index(self.name)
 
     def own_edges(self, edge_type: EdgeType) -> int:
+        """Return the number of edges of this type into own nodes."""
         return int(self.edges[edge_type].indptr[self.nodes[edge_type.target].own])
 
     def edges_by_owner(self) -> np.ndarray:
-        """[clients] counts of the edges into own nodes, by the owner of their source."""
+        """Count the edges into own nodes by the owner of their source. The result is [clients]."""
         counts = np.zeros(len(self.clients), np.int64)
         for edge_type, edges in self.edges.items():
             owners = self.nodes[edge_type.source].book.owners[edges.sources[: self.own_edges(edge_type)]]
             counts += np.bincount(owners, minlength=len(counts))
         return counts
 
-    def edge_book(self, edge_type: EdgeType) -> PartitionBook:
-        """An edge belongs to the owner of its target, and its original id is its position in the input."""
-        edges, targets = self.edges[edge_type], segment_ids(self.edges[edge_type].indptr)
-        source_book, target_book = self.nodes[edge_type.source].book, self.nodes[edge_type.target].book
-        keys = edge_keys(edge_type, source_book.keys[edges.sources], target_book.keys[targets])
-        return PartitionBook(keys, target_book.owners[targets], edges.rows)
-
     @cached_property
     def degrees(self) -> dict[str, np.ndarray]:
-        """Incoming edges of each own node, over all edge types and without self-loops."""
+        """The in-degree of each own node, by node type, over all edge types and without self-loops."""
         degrees = {name: np.zeros(nodes.own, np.int64) for name, nodes in self.nodes.items()}
         for edge_type, edges in self.edges.items():
             indptr = edges.indptr[: self.nodes[edge_type.target].own + 1]
@@ -148,23 +172,25 @@ class Partition:
         return degrees
 
     def keeping(self, marks: Mapping[EdgeType, np.ndarray]) -> Self:
-        """Only the marked edges into own nodes. A type without marks keeps all of those."""
+        """Return a partition with the same nodes and a subset of the edges. Edges into halo nodes are dropped.
+
+        Args:
+            marks: A mask over the edges into own nodes, by type. A type without a mask keeps all of those.
+        """
         kept = {}
         for edge_type, edges in self.edges.items():
             keep = np.zeros(len(edges.sources), bool)
             keep[: self.own_edges(edge_type)] = marks.get(edge_type, True)
             rows = np.flatnonzero(keep)
             columns = {name: take(column, rows) for name, column in edges.columns.items()}
-            kept[edge_type] = EdgePart(
-                filter_offsets(edges.indptr, keep), edges.sources[rows], edges.rows[rows], columns
-            )
+            indptr = filter_offsets(edges.indptr, keep)
+            kept[edge_type] = EdgePart(indptr, edges.sources[rows], edges.rows[rows], columns)
         return replace(self, edges=kept, halo_hops=1)
 
     def without_cut_edges(self) -> Self:
-        """The graph that a client sees when nothing is exchanged."""
-        return self.keeping(
-            {
-                name: edges.sources[: self.own_edges(name)] < self.nodes[name.source].own
-                for name, edges in self.edges.items()
-            }
-        )
+        """Return the graph that a client sees when nothing is exchanged: only the edges between its own nodes."""
+        inner = {
+            name: edges.sources[: self.own_edges(name)] < self.nodes[name.source].own
+            for name, edges in self.edges.items()
+        }
+        return self.keeping(inner)

@@ -1,4 +1,4 @@
-"""What all partitions of a graph agree on: its types, its columns and what is to be predicted."""
+"""The schema that all partitions of a graph share: its types, its columns and what is to be predicted."""
 
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -10,16 +10,25 @@ _REVERSE = "rev_"
 
 
 class EdgeType(NamedTuple):
+    """The type of an edge, as in PyG.
+
+    Attributes:
+        source: The node type that messages come from.
+        relation: The name of the relation.
+        target: The node type that messages go to.
+    """
+
     source: str
     relation: str
     target: str
 
     @property
     def is_reverse(self) -> bool:
+        """Whether this type holds the reversed copies of another type's edges."""
         return self.relation.startswith(_REVERSE)
 
     def reverse(self) -> "EdgeType":
-        """The type that holds the same edges from their other end, named as PyG's `ToUndirected` names it."""
+        """Return the type that holds the same edges from their other end, named as PyG's `ToUndirected` names it."""
         relation = self.relation.removeprefix(_REVERSE) if self.is_reverse else _REVERSE + self.relation
         return EdgeType(self.target, relation, self.source)
 
@@ -36,22 +45,24 @@ OWNER = "owner"  # text: the owner that the source names for each node
 TIME = "time"  # float64: seconds since 1970 UTC for dates, else the user's own numbers
 WEIGHT = "weight"  # float32, not negative: an edge's weight in weighted sampling
 EDGE_ID = "id"  # text: the user's id of an edge
-REVERSED = (
-    "reversed"  # bool, of undirected edges with labels: the copy that runs against the listed one, or a self-loop
-)
+REVERSED = "reversed"  # bool, of labelled undirected edges: the copy that runs against the listed one, or a self-loop
 DEGREE = "degree"  # int64, not stored: a node's incoming edges, without self-loops
 UNRESOLVED = "unresolved"  # bool, of imported tables: the node has an edge to an owner that is away
 SPLITS = {"train": 1, "val": 2, "test": 4}
 
 
 class Target(Settings):
-    """What the label column holds: that of `node_type`, or at the level `edge` that of `edge_type` and its reverse.
+    """What is to be predicted: where the `LABEL` column is, and what it holds.
 
-    At the level `graph`, each node of `node_type` stands for one small graph.
-
-    class: int64 [nodes], an index into `names`, or -1 for no label.
-    multilabel: float32 [nodes, names] of 0 and 1, or NaN for no label.
-    regression: float32 [nodes, names] in the user's units, or NaN for no label.
+    Attributes:
+        node_type: The node type that has the labels. At the level `graph`, each of its nodes stands for a small graph.
+        kind: The form of the column.
+            `class` is int64 [rows]: an index into `names`, or -1 for no label.
+            `multilabel` is float32 [rows, names] of 0 and 1, or NaN for no label.
+            `regression` is float32 [rows, names] in the user's units, or NaN for no label.
+        names: The names of the classes, labels or quantities.
+        level: Whether nodes, edges or small graphs are labelled.
+        edge_type: At the level `edge`, the type that has the labels, together with its reverse.
     """
 
     node_type: str
@@ -62,14 +73,26 @@ class Target(Settings):
 
 
 class EdgeSchema(Settings):
+    """The columns of one edge type.
+
+    Attributes:
+        type: The edge type.
+        columns: The type of each column, by name.
+    """
+
     type: EdgeType
     columns: dict[str, ColumnSpec]
 
 
 class Schema(Settings):
-    """`encoding` says how the source's values became features; it is plain data that its reader owns.
+    """A graph's types, columns and prediction target, without its data.
 
-    The node types in `structural` came without features, and were given some that are computed from all edges.
+    Attributes:
+        nodes: The type of each column, by node type and column name.
+        edges: The edge types with their columns.
+        target: What is to be predicted, if there are labels.
+        encoding: How the source's values became features. It is plain data that the source's reader owns.
+        structural: The node types that came without features, and were given some that are computed from all edges.
     """
 
     nodes: dict[str, dict[str, ColumnSpec]]
@@ -80,25 +103,25 @@ class Schema(Settings):
 
     @cached_property
     def edge_columns(self) -> dict[EdgeType, dict[str, ColumnSpec]]:
+        """The type of each column, by edge type and column name."""
         return {edges.type: edges.columns for edges in self.edges}
 
     def difference(self, other: "Schema") -> str | None:
-        """The first thing that a model relies on in which `other` differs, in words."""
+        """Describe the first difference from `other` that matters to a model, or return None if there is none."""
         return _difference(self._for_models(), other._for_models(), "schema")
 
     def _for_models(self) -> dict[str, Any]:
         return {
-            "features": {
-                node_type: list(columns[FEATURES].shape) if FEATURES in columns else None
-                for node_type, columns in self.nodes.items()
-            },
+            "features": {node_type: _feature_shape(columns) for node_type, columns in self.nodes.items()},
             "edge types": [list(edges.type) for edges in self.edges],
-            "edge features": [
-                list(edges.columns[FEATURES].shape) if FEATURES in edges.columns else None for edges in self.edges
-            ],
+            "edge features": [_feature_shape(edges.columns) for edges in self.edges],
             "target": self.target and self.target.plain(),
             "encoding": self.encoding,
         }
+
+
+def _feature_shape(columns: dict[str, ColumnSpec]) -> list[int] | None:
+    return list(columns[FEATURES].shape) if FEATURES in columns else None
 
 
 def _difference(ours: Any, theirs: Any, where: str) -> str | None:

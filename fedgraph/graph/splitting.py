@@ -1,4 +1,7 @@
-"""From a graph and its nodes' owners to partitions, and back."""
+"""Cutting a graph into one partition for each client (`split`), and putting partitions together again (`assemble`).
+
+`split` works through the edges in chunks, so that its temporary arrays stay much smaller than the graph.
+"""
 
 import hashlib
 import json
@@ -17,13 +20,19 @@ from fedgraph.graph.partition import EdgePart, NodePart, Partition, PartitionBoo
 from fedgraph.graph.schema import OWNER, EdgeType
 from fedgraph.kernels.segments import offsets, segment_ids, segment_positions
 
-_UNSEEN = 255
-_EDGES_AT_ONCE, _MOST_RUNS = 2**20, 32
+_UNSEEN = 255  # the distance of a node that is beyond the halo
+_EDGES_AT_ONCE = 2**20
+_MAX_CHUNKS = 32
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """`owners[node_type][position]` indexes `clients`, which is in name order."""
+    """The owner of every node of a graph.
+
+    Attributes:
+        clients: The clients' names, in name order.
+        owners: By node type, an index into `clients` for each node, in the order of the input.
+    """
 
     clients: tuple[str, ...]
     owners: dict[str, np.ndarray]
@@ -51,25 +60,27 @@ def _sorted_edges(graph: Graph, edge_type: EdgeType) -> _Csc:
     degrees = np.zeros(len(target_ranks), np.int64)
     np.add.at(degrees, targets, 1)
     indptr = offsets(degrees)
-    sources, rows = np.empty(len(edges), source_ranks.dtype), np.empty(len(edges), _index_type(len(edges)))
-    for run in _runs(indptr):
-        given = np.flatnonzero((targets >= run.start) & (targets < run.stop))
+    sources = np.empty(len(edges), source_ranks.dtype)
+    rows = np.empty(len(edges), _index_type(len(edges)))
+    for chunk in _chunks(indptr):
+        given = np.flatnonzero((targets >= chunk.start) & (targets < chunk.stop))
         ranks = source_ranks[edges.sources[given]]
-        order = _stable_order((targets[given] - np.int64(run.start)) * len(source_ranks) + ranks)
-        stored = slice(indptr[run.start], indptr[run.stop])
-        sources[stored], rows[stored] = ranks[order], given[order]
+        order = _stable_order((targets[given] - np.int64(chunk.start)) * len(source_ranks) + ranks)
+        stored = slice(indptr[chunk.start], indptr[chunk.stop])
+        sources[stored] = ranks[order]
+        rows[stored] = given[order]
     return _Csc(indptr, sources, rows)
 
 
-def _runs(indptr: np.ndarray) -> Iterator[slice]:
-    """Runs of rows with a small share of the entries each, so that no working array is as long as the edges."""
-    size = max(_EDGES_AT_ONCE, int(indptr[-1]) // _MOST_RUNS)
+def _chunks(indptr: np.ndarray) -> Iterator[slice]:
+    """Ranges of rows with a small share of the entries each, so that no working array is as long as the edges."""
+    size = max(_EDGES_AT_ONCE, int(indptr[-1]) // _MAX_CHUNKS)
     starts = np.unique(np.searchsorted(indptr, np.arange(0, indptr[-1], size), side="right") - 1).tolist()
     return map(slice, starts, [*starts[1:], len(indptr) - 1])
 
 
 def _stable_order(values: np.ndarray) -> np.ndarray:
-    """Sorting numbers with their positions in the low bits is several times as fast as `argsort`."""
+    """A stable `argsort`. Sorting the numbers with their positions in the low bits is several times as fast."""
     bits = len(values).bit_length()
     if int(values.max(initial=0)).bit_length() + bits > 63:
         return np.argsort(values, kind="stable")
@@ -79,26 +90,40 @@ def _stable_order(values: np.ndarray) -> np.ndarray:
 def _entries(indptr: np.ndarray, rows: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
     """The positions of the entries of `rows`, in pieces, each with its place among them all."""
     packed = offsets(indptr[rows + 1] - indptr[rows])
-    for run in _runs(packed):
-        yield slice(packed[run.start], packed[run.stop]), segment_positions(indptr, rows[run])[1]
+    for chunk in _chunks(packed):
+        yield slice(packed[chunk.start], packed[chunk.stop]), segment_positions(indptr, rows[chunk])[1]
 
 
-def split(graph: Graph, assignment: Assignment, halo_hops: int = 1) -> Iterator[Partition]:
-    """Yield each client's partition, one at a time."""
-    orders, schema = graph.key_orders, graph.schema
-    owners = {name: assignment.owners[name][order].astype(np.int32) for name, order in orders.items()}
-    cscs = {edge_type: _sorted_edges(graph, edge_type) for edge_type in graph.edges}
-
-    fingerprint = hashlib.sha256(json.dumps(assignment.clients).encode())
-    for name, order in orders.items():
-        fingerprint.update(graph.keys[name][order].tobytes() + owners[name].tobytes())
+def _fingerprint(
+    graph: Graph, clients: tuple[str, ...], owners: dict[str, np.ndarray], cscs: dict[EdgeType, _Csc]
+) -> str:
+    """A hash of the graph and its owners, which shows whether two partitions belong together."""
+    digest = hashlib.sha256(json.dumps(clients).encode())
+    for name, order in graph.key_orders.items():
+        digest.update(graph.keys[name][order].tobytes() + owners[name].tobytes())
     for columns in [part.columns for part in graph.nodes.values()] + [part.columns for part in graph.edges.values()]:
         for column in columns.values():
             for array in to_arrays(column).values():
-                fingerprint.update(zlib.crc32(np.ascontiguousarray(array).data).to_bytes(4))
+                digest.update(zlib.crc32(np.ascontiguousarray(array).data).to_bytes(4))
     for csc in cscs.values():
-        fingerprint.update(csc.indptr.data)
-        fingerprint.update(csc.sources.data)
+        digest.update(csc.indptr.data)
+        digest.update(csc.sources.data)
+    return digest.hexdigest()[:16]
+
+
+def split(graph: Graph, assignment: Assignment, halo_hops: int = 1) -> Iterator[Partition]:
+    """Yield each client's partition, one at a time and in name order.
+
+    Args:
+        graph: The whole graph.
+        assignment: The owner of each node.
+        halo_hops: How many hops from its own nodes a partition's halo reaches.
+    """
+    # Below, a node is numbered by its rank in key order.
+    owners = {name: assignment.owners[name][order].astype(np.int32) for name, order in graph.key_orders.items()}
+    cscs = {edge_type: _sorted_edges(graph, edge_type) for edge_type in graph.edges}
+    fingerprint = _fingerprint(graph, assignment.clients, owners, cscs)
+    schema = graph.schema
 
     for index, client in enumerate(assignment.clients):
         hops = _hops({name: of_type == index for name, of_type in owners.items()}, cscs, halo_hops)
@@ -108,9 +133,10 @@ def split(graph: Graph, assignment: Assignment, halo_hops: int = 1) -> Iterator[
         }
         nodes = {}
         for name, known in ranks.items():
-            rows, hop, whole = orders[name][known], hops[name][known], graph.nodes[name]
-            book = PartitionBook(graph.keys[name][rows], owners[name][known], take(whole.ids, rows))
-            nodes[name] = NodePart(book, hop, rows[hop == 0], _take_all(whole.columns, rows[hop == 0]))
+            rows = graph.key_orders[name][known]
+            hop = hops[name][known]
+            book = PartitionBook(graph.keys[name][rows], owners[name][known], take(graph.nodes[name].ids, rows))
+            nodes[name] = NodePart(book, hop, rows[hop == 0], _take_all(graph.nodes[name].columns, rows[hop == 0]))
         edges = {}
         for edge_type, csc in cscs.items():
             targets = nodes[edge_type.target]
@@ -121,12 +147,14 @@ def split(graph: Graph, assignment: Assignment, halo_hops: int = 1) -> Iterator[
             indptr = offsets(degrees)
             local = np.empty(len(owners[edge_type.source]), csc.sources.dtype)
             local[ranks[edge_type.source]] = np.arange(len(ranks[edge_type.source]))
-            sources, rows = np.empty(indptr[-1], local.dtype), np.empty(indptr[-1], csc.rows.dtype)
+            sources = np.empty(indptr[-1], local.dtype)
+            rows = np.empty(indptr[-1], csc.rows.dtype)
             for place, positions in _entries(csc.indptr, stored):
-                sources[place], rows[place] = local[csc.sources[positions]], csc.rows[positions]
+                sources[place] = local[csc.sources[positions]]
+                rows[place] = csc.rows[positions]
             columns = _take_all(graph.edges[edge_type].columns, rows[: indptr[targets.own]])
             edges[edge_type] = EdgePart(indptr, sources, rows, columns)
-        yield Partition(client, assignment.clients, fingerprint.hexdigest()[:16], halo_hops, schema, nodes, edges)
+        yield Partition(client, assignment.clients, fingerprint, halo_hops, schema, nodes, edges)
 
 
 def _take_all(columns: dict[str, Column], rows: np.ndarray) -> dict[str, Column]:
@@ -138,14 +166,18 @@ def _hops(own: dict[str, np.ndarray], cscs: dict[EdgeType, _Csc], limit: int) ->
     hops = {name: np.where(mask, 0, _UNSEEN).astype(np.uint8) for name, mask in own.items()}
     for hop in range(limit):
         for edge_type, csc in cscs.items():
+            distances = hops[edge_type.source]
             for _, positions in _entries(csc.indptr, np.flatnonzero(hops[edge_type.target] == hop)):
-                reached, distances = csc.sources[positions], hops[edge_type.source]
+                reached = csc.sources[positions]
                 distances[reached[distances[reached] == _UNSEEN]] = hop + 1
     return hops
 
 
 def _places(rows: list[np.ndarray]) -> list[np.ndarray]:
-    """Owners who imported apart each count their rows from 0, and follow one another in the whole."""
+    """Each owner's rows as positions in the whole graph.
+
+    Owners who imported their tables separately each count from 0. Their rows follow one another in the whole.
+    """
     if sum(0 in of_owner for of_owner in rows) < 2:
         return rows
     starts = offsets(np.array([len(of_owner) for of_owner in rows]))
@@ -153,7 +185,14 @@ def _places(rows: list[np.ndarray]) -> list[np.ndarray]:
 
 
 def assemble(partitions: Sequence[Partition]) -> Graph:
-    """The graph that `split` was given, in its original order, or that of partitions that have joined."""
+    """Rebuild the whole graph from all its partitions.
+
+    The result is the graph that `split` was given, in its original order, or that of imported partitions that have
+    joined.
+
+    Raises:
+        InputError: If the partitions were imported separately and have not joined.
+    """
     if any(partition.pending for partition in partitions):
         raise InputError("Imported partitions form one graph only after they have joined.")
     schema = partitions[0].schema
@@ -162,7 +201,8 @@ def assemble(partitions: Sequence[Partition]) -> Graph:
         pieces = [Piece(column, np.arange(len(at)), at) for column, at in zip(columns, places, strict=True)]
         return merge(sum(map(len, places)), pieces)
 
-    nodes, rows = {}, {}
+    nodes = {}
+    books = {}
     for name, specs in schema.nodes.items():
         parts = [partition.nodes[name] for partition in partitions]
         places = _places([part.rows for part in parts])
@@ -175,7 +215,7 @@ def assemble(partitions: Sequence[Partition]) -> Graph:
         named = columns.get(OWNER)
         scopes = named if isinstance(named, Text) else take(Text.of(partitions[0].clients), owners)
         nodes[name] = Nodes(ids, columns, scopes if scoped else None)
-        rows[name] = PartitionBook(keys, owners, ids)
+        books[name] = PartitionBook(keys, owners, ids)
 
     edges = {}
     for spec in schema.edges:
@@ -184,8 +224,8 @@ def assemble(partitions: Sequence[Partition]) -> Graph:
         places = _places([p.edges[spec.type].rows[: p.own_edges(spec.type)] for p in partitions])
         ends = np.empty((2, sum(map(len, places))), np.int64)
         for partition, edge_part, at in zip(partitions, stored, places, strict=True):
-            ends[0, at] = rows[source].find(partition.nodes[source].book.keys[edge_part.sources[: len(at)]])
-            targets = rows[target].find(partition.nodes[target].book.keys)
+            ends[0, at] = books[source].find(partition.nodes[source].book.keys[edge_part.sources[: len(at)]])
+            targets = books[target].find(partition.nodes[target].book.keys)
             ends[1, at] = targets[segment_ids(edge_part.indptr)[: len(at)]]
         columns = {column: gather([part.columns[column] for part in stored], places) for column in spec.columns}
         edges[spec.type] = Edges(ends[0], ends[1], columns)

@@ -1,4 +1,4 @@
-"""The partition folder: a manifest, and one memory-mapped `.npy` file for each array (docs/formats.md)."""
+"""Saving and opening partition folders: a manifest, and a memory-mapped `.npy` file per array (docs/formats.md)."""
 
 import json
 import os
@@ -19,13 +19,20 @@ from fedgraph.settings import Count, Settings, parse
 FORMAT = 1
 MANIFEST = "partition.json"
 
+# The fields of a `Partition` that are not arrays, and so are kept in the manifest.
+_METADATA = ("name", "clients", "partitioning", "halo_hops", "schema")
+
 
 class _File(Settings):
+    """The size and checksum of one array's file."""
+
     bytes: int
     crc32: int
 
 
 class _Manifest(Settings):
+    """The content of `partition.json`: the plain fields of `Partition`, and the array files by name."""
+
     format: int
     name: str
     clients: tuple[str, ...]
@@ -44,7 +51,7 @@ def _checksum(path: Path) -> int:
 
 
 def _arrays(partition: Partition) -> Iterator[tuple[str, np.ndarray]]:
-    """Types and columns go by their place in the schema, so that users' names never become file names."""
+    """Each array with its file name. Types and columns go by number, so that users' names never become file names."""
 
     def named(prefix: str, fixed: dict[str, Column], columns: list[Column]) -> Iterator[tuple[str, np.ndarray]]:
         for name, column in (fixed | {f"column{i}": column for i, column in enumerate(columns)}).items():
@@ -53,9 +60,9 @@ def _arrays(partition: Partition) -> Iterator[tuple[str, np.ndarray]]:
 
     for i, (node_type, specs) in enumerate(partition.schema.nodes.items()):
         nodes = partition.nodes[node_type]
-        book = {"keys": nodes.book.keys, "owners": nodes.book.owners, "ids": nodes.book.ids}
+        book: dict[str, Column] = {"keys": nodes.book.keys, "owners": nodes.book.owners, "ids": nodes.book.ids}
         fixed = {**book, "hops": nodes.hops, "rows": nodes.rows}
-        yield from named(f"nodes{i}", fixed, [nodes.columns[name] for name in specs])  # type: ignore[arg-type]
+        yield from named(f"nodes{i}", fixed, [nodes.columns[name] for name in specs])
     for i, spec in enumerate(partition.schema.edges):
         edges = partition.edges[spec.type]
         csc: dict[str, Column] = {"indptr": edges.indptr, "sources": edges.sources, "rows": edges.rows}
@@ -64,6 +71,7 @@ def _arrays(partition: Partition) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def save_partition(partition: Partition, folder: Path) -> None:
+    """Write `partition` to the new `folder`, which appears only once it is complete."""
     with new_folder(folder) as scratch:
         files = {}
         for name, array in _arrays(partition):
@@ -72,16 +80,8 @@ def save_partition(partition: Partition, folder: Path) -> None:
                 file.flush()
                 os.fsync(file.fileno())
             files[name] = _File(bytes=(scratch / name).stat().st_size, crc32=_checksum(scratch / name))
-        manifest = _Manifest(
-            format=FORMAT,
-            name=partition.name,
-            clients=partition.clients,
-            partitioning=partition.partitioning,
-            halo_hops=partition.halo_hops,
-            schema=partition.schema,
-            files=files,
-        )
-        write_json(scratch / MANIFEST, manifest.plain())
+        metadata = {name: getattr(partition, name) for name in _METADATA}
+        write_json(scratch / MANIFEST, _Manifest(format=FORMAT, files=files, **metadata).plain())
 
 
 def _damaged(path: Path, how: str) -> InputError:
@@ -113,6 +113,7 @@ def _read_manifest(folder: Path) -> _Manifest:
 
 
 def _map(folder: Path, name: str, expected: _File) -> np.ndarray:
+    """Memory-map one array, after checking its file against the manifest."""
     path = folder / Path(name).name
     try:
         size = path.stat().st_size
@@ -127,7 +128,11 @@ def _map(folder: Path, name: str, expected: _File) -> np.ndarray:
 
 
 def open_partition(folder: Path) -> Partition:
-    """Map a partition into memory, after checking every file's size and checksum."""
+    """Map a partition folder into memory, after checking every file's size and checksum.
+
+    Raises:
+        InputError: If the folder is not a partition, or a file is missing or damaged.
+    """
     manifest = _read_manifest(folder)
     stored: dict[str, dict[str, np.ndarray]] = {}
     for name, expected in manifest.files.items():
@@ -141,7 +146,8 @@ def open_partition(folder: Path) -> Partition:
     def columns(prefix: str, specs: dict[str, ColumnSpec]) -> dict[str, Column]:
         return {name: from_arrays(spec, stored[f"{prefix}.column{i}"]) for i, (name, spec) in enumerate(specs.items())}
 
-    nodes, edges = {}, {}
+    nodes = {}
+    edges = {}
     try:
         for i, (node_type, specs) in enumerate(manifest.schema.nodes.items()):
             keys, owners, ids, hops, rows = fixed(f"nodes{i}", "keys", "owners", "ids", "hops", "rows")
@@ -151,28 +157,20 @@ def open_partition(folder: Path) -> Partition:
             edges[spec.type] = EdgePart(indptr, sources, rows, columns(f"edges{i}", spec.columns))
     except KeyError as error:
         raise _damaged(folder / MANIFEST, f"does not list the array {error}") from None
-    return Partition(
-        manifest.name,
-        manifest.clients,
-        manifest.partitioning,
-        manifest.halo_hops,
-        manifest.schema,
-        nodes,
-        edges,
-        {
-            name.removeprefix("pending."): parts["values"]
-            for name, parts in stored.items()
-            if name.startswith("pending.")
-        },
-    )
+    pending = {
+        name.removeprefix("pending."): parts["values"] for name, parts in stored.items() if name.startswith("pending.")
+    }
+    metadata = {name: getattr(manifest, name) for name in _METADATA}
+    return Partition(nodes=nodes, edges=edges, pending=pending, **metadata)
 
 
 def partition_folders(root: Path) -> list[Path]:
+    """List the partition folders directly in `root`, except hidden ones."""
     return sorted(path.parent for path in root.glob(f"*/{MANIFEST}") if not path.parent.name.startswith("."))
 
 
 def open_partitions(root: Path) -> list[Partition]:
-    """Open every partition folder in `root`, in name order. `root` may be a lone one itself."""
+    """Open every partition folder in `root`, in name order. `root` may itself be a single partition's folder."""
     opened: dict[str, Partition] = {}
     for folder in [root] if (root / MANIFEST).is_file() else partition_folders(root):
         partition = open_partition(folder)

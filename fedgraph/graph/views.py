@@ -1,4 +1,4 @@
-"""The part of a graph that carries messages in a run."""
+"""Views: the subset of a graph's edges that carries messages in a run, without held-out or out-of-window edges."""
 
 import numpy as np
 
@@ -10,9 +10,16 @@ from fedgraph.settings import Natural, NonNegative, Settings
 
 
 class EdgeSplit(Settings):
-    """The split of `edge_type` and its reverse: their own column, or else `shares` drawn from the two ends' keys.
+    """The division of one edge type and its reverse into training, validation and test edges.
 
-    Both directions of an edge, and all its repeats, fall in one part, so its two owners agree without a word.
+    The edges' own `SPLIT` column decides, if they have one. Otherwise the split is drawn from the keys of an edge's
+    two ends. Both directions of an edge, and all its repeats, then fall in one split, so its two owners agree without
+    communicating.
+
+    Attributes:
+        edge_type: The type to split.
+        shares: The shares of training, validation and test edges. Any remainder is in no split.
+        seed: The seed of the draw.
     """
 
     edge_type: EdgeType
@@ -20,13 +27,15 @@ class EdgeSplit(Settings):
     seed: Natural
 
     def types(self, partition: Partition) -> list[EdgeType]:
+        """Return those of `edge_type` and its reverse that the partition has."""
         return [name for name in (self.edge_type, self.edge_type.reverse()) if name in partition.edges]
 
     def flags(self, partition: Partition, edge_type: EdgeType) -> np.ndarray:
-        """For the edges into own nodes."""
-        edges, count = partition.edges[edge_type], partition.own_edges(edge_type)
+        """Return the `SPLITS` flags of each edge of `edge_type` into the partition's own nodes."""
+        edges = partition.edges[edge_type]
         if SPLIT in edges.columns:
             return np.asarray(edges.columns[SPLIT])
+        count = partition.own_edges(edge_type)
         sources = partition.nodes[edge_type.source].book.keys[edges.sources[:count]]
         targets = partition.nodes[edge_type.target].book.keys[segment_ids(edges.indptr)[:count]]
         pairs = combine(np.minimum(sources, targets), np.maximum(sources, targets))
@@ -35,16 +44,20 @@ class EdgeSplit(Settings):
 
 
 class View(Settings):
-    """Edges that `hidden` holds out are left out, and so are timed edges outside `window`, whose ends count.
+    """A filter on the edges that carry messages.
 
-    Every peer call names its view, so an owner applies it without knowing the run.
+    Every RPC to a peer names its view, so an owner can apply it without knowing the run.
+
+    Attributes:
+        hidden: A split whose validation and test edges are left out.
+        window: The first and last time, inclusive, with None for no limit. Timed edges outside it are left out.
     """
 
     hidden: EdgeSplit | None = None
     window: tuple[float | None, float | None] = (None, None)
 
     def in_window(self, partition: Partition, edge_type: EdgeType) -> np.ndarray:
-        """Marks for the edges into own nodes."""
+        """Return a mask over the edges of `edge_type` into the partition's own nodes: those within `window`."""
         if self.window == (None, None) or (times := partition.edges[edge_type].columns.get(TIME)) is None:
             return np.ones(partition.own_edges(edge_type), bool)
         first, last = self.window
@@ -52,6 +65,7 @@ class View(Settings):
         return (times >= (-np.inf if first is None else first)) & (times <= (np.inf if last is None else last))
 
     def of(self, partition: Partition) -> Partition:
+        """Return the partition with only the edges of this view."""
         if self == WHOLE:
             return partition
         marks = {name: self.in_window(partition, name) for name in partition.edges}

@@ -1,1 +1,8 @@
-"""What a user sees of a run: its folder, its progress and its metrics."""
+"""Everything that a run writes or shows to its user.
+
+Start with `run_folder.py`, which keeps a run's files and drives the rest: `progress.py` and `console.py` for the
+terminal, `summary.py` for `summary.json`, and `page.py` for `report.html` (with `charts.py`, `ledger.py` and
+`templates/`). `tensorboard.py` and `prometheus.py` export metrics, and `predictions.py` writes predictions.
+
+`comparison.py` and `paper.py` tabulate many runs, with `spread.py` and `text_tables.py`.
+"""

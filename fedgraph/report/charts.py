@@ -1,27 +1,43 @@
-"""The geometry of the report's charts. templates/charts.html draws it, and escapes every text."""
+"""The layout of the report's SVG charts. templates/charts.html draws them, and escapes every text."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 480, 250, 58, 464, 12, 212
-SHADES = 8
-_MOST_POINTS = 600
+# A line chart's view box, and the edges of the plot area within it.
+WIDTH, HEIGHT = 480, 250
+LEFT, RIGHT = 58, 464
+TOP, BOTTOM = 12, 212
+SHADES = 8  # of a heat map
+_MAX_POINTS = 600
 
 Points = Sequence[tuple[float, float]]
 
 
-@dataclass(frozen=True)
-class Curve:
+class Curve(NamedTuple):
+    """One line of a chart.
+
+    Attributes:
+        name: The series' name, which is also its CSS class.
+        points: Its (x, y) positions in the view box.
+    """
+
     name: str
     points: list[tuple[float, float]]
 
 
-@dataclass(frozen=True)
-class LineChart:
-    """Positions are in the units of the SVG's view box. `mark` is that of the best round."""
+class LineChart(NamedTuple):
+    """A line chart that is ready to draw. Positions are in the units of the SVG's view box.
+
+    Attributes:
+        title: The caption.
+        curves: The lines.
+        x_ticks: The position and label of each tick of the x axis.
+        y_ticks: Likewise for the y axis.
+        mark: The x position of the best round, if it is marked.
+    """
 
     title: str
     curves: list[Curve]
@@ -31,10 +47,11 @@ class LineChart:
 
 
 def ticks(low: float, high: float, least_step: float = 0) -> list[float]:
-    """A few round numbers that enclose the range."""
+    """Return a few round numbers, at least `least_step` apart, that enclose the range from `low` to `high`."""
     if high - low <= 1e-6 * abs(high):
         margin = abs(high) / 10 or 1
-        low, high = low - margin * (low != 0), high + margin
+        low = low - margin if low else 0
+        high += margin
     rough = max((high - low) / 5, least_step)
     unit = 10.0 ** math.floor(math.log10(rough))
     step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
@@ -43,10 +60,11 @@ def ticks(low: float, high: float, least_step: float = 0) -> list[float]:
 
 def _thinned(points: Points) -> Points:
     """Of a long curve, the ends and the lowest and highest point of each stretch, so that spikes survive."""
-    if len(points) <= _MOST_POINTS:
+    if len(points) <= _MAX_POINTS:
         return points
-    values, kept = np.array([y for _, y in points]), {0, len(points) - 1}
-    for stretch in np.array_split(np.arange(len(points)), _MOST_POINTS // 2):
+    values = np.array([y for _, y in points])
+    kept = {0, len(points) - 1}
+    for stretch in np.array_split(np.arange(len(points)), _MAX_POINTS // 2):
         kept |= {stretch[values[stretch].argmin()], stretch[values[stretch].argmax()]}
     return [points[index] for index in sorted(kept)]
 
@@ -54,35 +72,43 @@ def _thinned(points: Points) -> Points:
 def line_chart(
     title: str, series: Mapping[str, Points], mark: float | None = None, *, from_zero: bool = False
 ) -> LineChart | None:
-    """The x axis counts rounds. None if no series has a point."""
+    """Lay out a chart of values by round, or return None if no series has a point.
+
+    Args:
+        title: The caption.
+        series: The (round, value) points of each line, by name.
+        mark: A round to mark.
+        from_zero: Whether the y axis starts at 0.
+    """
     drawn = {name: _thinned(points) for name, points in series.items() if points}
     if not drawn:
         return None
     xs, ys = zip(*(point for points in drawn.values() for point in points), strict=True)
-    x_ticks, y_ticks = ticks(0, max(xs), least_step=1), ticks(0 if from_zero else min(ys), max(ys))
+    x_ticks = ticks(0, max(xs), least_step=1)
+    y_ticks = ticks(0 if from_zero else min(ys), max(ys))
 
-    def across(x: float) -> float:
+    def to_x(x: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * x / x_ticks[-1], 1)
 
-    def up(y: float) -> float:
+    def to_y(y: float) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * (y - y_ticks[0]) / (y_ticks[-1] - y_ticks[0]), 1)
 
     return LineChart(
         title,
-        [Curve(name, [(across(x), up(y)) for x, y in points]) for name, points in drawn.items()],
-        [(across(x), f"{x:,.0f}") for x in x_ticks],
-        [(up(y), f"{y:.7g}") for y in y_ticks],
-        None if mark is None else across(mark),
+        [Curve(name, [(to_x(x), to_y(y)) for x, y in points]) for name, points in drawn.items()],
+        [(to_x(x), f"{x:,.0f}") for x in x_ticks],
+        [(to_y(y), f"{y:.7g}") for y in y_ticks],
+        None if mark is None else to_x(mark),
     )
 
 
 def shades(counts: np.ndarray) -> np.ndarray:
-    """0 for no count, then 1 to `SHADES` in proportion to the largest."""
+    """Return each count's shade in a heat map: 0 for none, then 1 to `SHADES` in proportion to the largest."""
     return np.ceil(counts / max(counts.max(initial=0), 1) * SHADES).astype(int)
 
 
 def cell_paths(counts: np.ndarray) -> dict[int, str]:
-    """For each shade, one SVG path of unit squares. An element for each cell would be several times as large."""
+    """Return a heat map as one SVG path of unit squares a shade. An element per cell would be several times larger."""
     levels = shades(counts)
     return {
         level: "".join(f"M{column} {row}h1v1h-1z" for row, column in np.argwhere(levels == level).tolist())

@@ -1,14 +1,17 @@
-"""What `fedgraph compare` shows: tables, notes and a chart of the arms (docs/comparing.md)."""
+"""The output of `fedgraph compare`: tables, notes and a chart (docs/comparing.md).
+
+An arm is one way to train on the same data: each client alone, federated, pooled, and so on.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fedgraph.federation.comparison import CENTRALISED, FEDERATED, LOCAL, NO_GRAPH, NONE, TITLES, gain_of
 from fedgraph.files import write_file, write_json
 from fedgraph.graph.partition import in_name_order
 from fedgraph.report.charts import ticks
-from fedgraph.report.page import template
+from fedgraph.report.page import Json, template
 from fedgraph.report.progress import megabytes
 from fedgraph.report.spread import deviation, mean, with_spread
 from fedgraph.report.text_tables import as_markdown
@@ -17,13 +20,19 @@ from fedgraph.training.objectives.base import is_better
 FILES = ("compare.json", "compare.md", "compare.svg", "compare.html")
 
 _COLOURS = {LOCAL: "#8a94a2", NO_GRAPH: "#cc79a7", NONE: "#e69f00", FEDERATED: "#0072b2", CENTRALISED: "#009e73"}
-_LEFT, _RIGHT, _MOST_CLIENTS = 205, 555, 30
+_LEFT, _RIGHT = 205, 555  # the ends of the chart's axis
+_MAX_CLIENTS = 30
 
-Json = dict[str, Any]
 
+class ErrorBar(NamedTuple):
+    """A score in the chart. Positions are in the units of the SVG.
 
-class Mark(NamedTuple):
-    """A mean and one deviation to each side, in the units of the SVG."""
+    Attributes:
+        colour: The arm's colour.
+        at: The position of the mean.
+        low: That of one standard deviation less.
+        high: That of one standard deviation more.
+    """
 
     colour: str
     at: float
@@ -38,41 +47,53 @@ def _score(summary: Json, metric: str, client: str | None) -> float | None:
 
 @dataclass(frozen=True)
 class Comparison:
-    """`arms` are as `over_seeds` gives them."""
+    """The results of all arms, as tables and as a chart.
+
+    Where a method takes a `client`, None stands for all clients together.
+
+    Attributes:
+        arms: By name, each arm's summary over its seeds, from `over_seeds`. The federated arm must be among them.
+    """
 
     arms: dict[str, Json]
 
     @property
     def metric(self) -> str:
+        """The name of the metric that the arms are compared by."""
         return self.arms[FEDERATED]["metric"]
 
     @property
     def clients(self) -> tuple[str, ...]:
+        """The clients' names, in name order."""
         return in_name_order(self.arms[FEDERATED]["clients"])
 
     @property
     def caption(self) -> str:
-        count, lower = len(self.arms[FEDERATED]["seeds"]), " (lower is better)" * is_better(self.metric, 0, 1)
+        """A line that says which score is shown, and over how many seeds."""
+        count = len(self.arms[FEDERATED]["seeds"])
+        lower = " (lower is better)" if is_better(self.metric, 0, 1) else ""
         over = f"mean and deviation over {count} seeds" if count > 1 else "one seed"
         return f"Test {self.metric}{lower}, {over}"
 
     def score(self, arm: str, client: str | None = None) -> tuple[float | None, float | None]:
+        """Return the mean and standard deviation of an arm's test score."""
         return _score(self.arms[arm], self.metric, client), _score(self.arms[arm]["spread"], self.metric, client)
 
     def gain(self, client: str | None = None, over: str = LOCAL) -> tuple[float | None, float | None]:
-        """Of the federated arm, seed by seed."""
-        ours, theirs = (
-            [_score(run, self.metric, client) for run in self.arms[arm]["runs"]] for arm in (FEDERATED, over)
-        )
-        gains = [
-            gain_of(self.metric, a, b) for a, b in zip(ours, theirs, strict=True) if a is not None and b is not None
-        ]
+        """Return the mean and standard deviation of the federated arm's gain over the arm `over`, paired by seed."""
+        gains = []
+        for runs in zip(self.arms[FEDERATED]["runs"], self.arms[over]["runs"], strict=True):
+            ours, theirs = (_score(run, self.metric, client) for run in runs)
+            if ours is not None and theirs is not None:
+                gains.append(gain_of(self.metric, ours, theirs))
         return mean(gains), deviation(gains)
 
     def gain_text(self, client: str | None = None, over: str = LOCAL) -> str:
+        """Return `gain` as text, with its sign."""
         return with_spread(*self.gain(client, over), "+", like=self.score(FEDERATED)[0])
 
     def overall(self) -> list[list[str]]:
+        """Return the table with a row for each arm. The first row is the header."""
         rows = [["arm", self.metric, "federated gains", "seconds", "models sent", "exchanged"]]
         for name, arm in self.arms.items():
             gain = "" if name == FEDERATED else self.gain_text(over=name)
@@ -81,13 +102,16 @@ class Comparison:
         return rows
 
     def by_client(self) -> list[list[str]]:
+        """Return the table with a row for each client and a column for each arm. The first row is the header."""
         return [["client", *map(TITLES.__getitem__, self.arms), "gain over alone"]] + [
             [name, *(with_spread(*self.score(arm, name)) for arm in self.arms), self.gain_text(name)]
             for name in self.clients
         ]
 
     def notes(self) -> list[str]:
-        federated, notes = self.arms[FEDERATED], []
+        """Return the caveats that apply to this comparison, as sentences."""
+        federated = self.arms[FEDERATED]
+        notes = []
         if not federated["graph"]["cut_edges"]:
             notes.append("No edge runs between two clients, so dropping cut edges changes nothing.")
         if CENTRALISED not in self.arms:
@@ -105,39 +129,42 @@ class Comparison:
         return notes
 
     def markdown(self) -> str:
+        """Return the caption, both tables and the notes as Markdown."""
         parts = [f"{self.caption}.\n", as_markdown(self.overall()), as_markdown(self.by_client())]
         return "\n".join(parts + [f"{note}\n" for note in self.notes()])
 
     def chart(self) -> Json:
-        """What templates/compare.svg draws."""
+        """Lay out the chart that templates/compare.svg draws. Of many clients, it shows the largest."""
         sizes = self.arms[FEDERATED]["clients"]
-        clients = in_name_order(sorted(self.clients, key=lambda name: -sizes[name]["nodes"])[:_MOST_CLIENTS])
-        scores = {client: [self.score(arm, client) for arm in self.arms] for client in (None, *clients)}
-        known = [(value, spread or 0) for found in scores.values() for value, spread in found if value is not None]
+        clients = in_name_order(sorted(self.clients, key=lambda name: -sizes[name]["nodes"])[:_MAX_CLIENTS])
+        scores = [self.score(arm, client) for arm in self.arms for client in (None, *clients)]
+        known = [(value, spread or 0) for value, spread in scores if value is not None]
         ends = [value + side * spread for value, spread in known for side in (-1, 1)] or [0, 1]
         axis = ticks(min(ends), max(ends))
 
-        def across(value: float) -> float:
+        def to_x(value: float) -> float:
             return round(_LEFT + (_RIGHT - _LEFT) * (value - axis[0]) / (axis[-1] - axis[0]), 1)
 
-        def marks(client: str | None) -> list[Mark | None]:
-            return [
-                None if value is None else Mark(_COLOURS[arm], *(across(value + k * (spread or 0)) for k in (0, -1, 1)))
-                for arm, (value, spread) in zip(self.arms, scores[client], strict=True)
-            ]
+        def error_bar(arm: str, client: str | None) -> ErrorBar | None:
+            value, spread = self.score(arm, client)
+            if value is None:
+                return None
+            return ErrorBar(_COLOURS[arm], to_x(value), to_x(value - (spread or 0)), to_x(value + (spread or 0)))
 
         sent = [megabytes(sum(arm["bytes"].values())) for arm in self.arms.values()]
+        bars = [error_bar(arm, None) for arm in self.arms]
         return {
             "caption": self.caption,
             "left": _LEFT,
             "right": _RIGHT,
-            "ticks": [(across(value), f"{value:.6g}") for value in axis],
-            "arms": list(zip(map(_COLOURS.get, self.arms), self.overall()[1:], sent, marks(None), strict=True)),
+            "ticks": [(to_x(value), f"{value:.6g}") for value in axis],
+            "arms": list(zip(map(_COLOURS.get, self.arms), self.overall()[1:], sent, bars, strict=True)),
             "heading": "By client" if len(clients) == len(sizes) else f"The {len(clients)} largest clients",
-            "clients": [(name, marks(name), self.gain_text(name)) for name in clients],
+            "clients": [(name, [error_bar(arm, name) for arm in self.arms], self.gain_text(name)) for name in clients],
         }
 
     def write(self, folder: Path) -> None:
+        """Write the comparison's `FILES` into `folder`."""
         data, text, picture, page = (folder / name for name in FILES)
         write_json(data, self.arms)
         write_file(text, self.markdown())

@@ -1,4 +1,4 @@
-"""Log lines, kept apart from the live progress bar. Users' text stays text in them."""
+"""Printing log lines without disturbing the live progress bar. Users' text is never read as markup."""
 
 import logging
 import re
@@ -14,11 +14,11 @@ _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Control characters are spelled out, so that a name cannot steer the terminal."""
+    """Escape control characters, so that a name cannot steer the terminal."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
-class _Lines(logging.Handler):
+class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
         # On a terminal both go through the console that knows of the bar.
@@ -28,10 +28,16 @@ class _Lines(logging.Handler):
 
 @contextmanager
 def showing_log(level: int = logging.INFO, timestamps: bool = False) -> Iterator[None]:
-    logger, handler = logging.getLogger("fedgraph"), _Lines()
-    handler.setFormatter(
-        logging.Formatter("%(asctime)s %(message)s" if timestamps else "%(message)s", "%Y-%m-%d %H:%M:%S")
-    )
+    """Print the package's log within a `with` block.
+
+    Args:
+        level: The lowest level to print.
+        timestamps: Whether each line starts with the date and time.
+    """
+    layout = "%(asctime)s %(message)s" if timestamps else "%(message)s"
+    handler = _ConsoleHandler()
+    handler.setFormatter(logging.Formatter(layout, "%Y-%m-%d %H:%M:%S"))
+    logger = logging.getLogger("fedgraph")
     before = logger.level
     logger.setLevel(level)
     logger.addHandler(handler)

@@ -1,17 +1,18 @@
-"""Clients' ledgers as tables, for `fedgraph audit` and the report."""
+"""Clients' ledgers, which record what each client sent, as tables for `fedgraph audit` and the report."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from jinja2.filters import do_filesizeformat
 
 from fedgraph.exchange.privacy import ledger_file
 from fedgraph.exchange.privacy.ledger_file import LedgerEntry, RunLedger
 from fedgraph.graph.partition import in_name_order
-from fedgraph.report.sections import spans
 from fedgraph.transport.channel import SERVER
 
+# What each kind of payload holds, as the user is told.
 MEANINGS = {
     "round": "counts, updates and scores for the server",
     "meet": "the ends of listed cut edges, on joining",
@@ -32,8 +33,18 @@ MEANINGS = {
 
 
 @dataclass(frozen=True)
-class Line:
-    """`nodes` are the sender's own that the payloads told about, each counted once."""
+class LedgerRow:
+    """One row of a ledger's table: what a client sent of one kind of payload.
+
+    Attributes:
+        kind: The kind of payload. See `MEANINGS`.
+        recipients: Who received it.
+        nodes: How many of the sender's own nodes the payloads told about, each counted once.
+        columns: The columns that they disclosed.
+        bytes: Their total size.
+        payloads: Their number.
+        rounds: The rounds in which they were sent, as text.
+    """
 
     kind: str
     recipients: tuple[str, ...]
@@ -44,59 +55,73 @@ class Line:
     rounds: str
 
     @classmethod
-    def of(cls, kind: str, entries: dict[str, LedgerEntry]) -> "Line":
+    def of(cls, kind: str, entries: dict[str, LedgerEntry]) -> "LedgerRow":
+        """Sum the `entries` of one `kind`, which are keyed by recipient."""
         total = LedgerEntry()
         for entry in entries.values():
             total.add_counts(entry)
-        counts = (total.bytes, total.payloads, spans(sorted(total.rounds)))
-        return cls(kind, tuple(entries), told(entries.values()), tuple(sorted(total.columns)), *counts)
+        columns = tuple(sorted(total.columns))
+        rounds = spans(sorted(total.rounds))
+        return cls(kind, tuple(entries), told(entries.values()), columns, total.bytes, total.payloads, rounds)
 
     @property
     def to(self) -> str:
+        """The recipient's name, or the number of recipients if there are several."""
         return f"{len(self.recipients)} peers" if len(self.recipients) > 1 else self.recipients[0] or "server"
 
 
 def told(entries: Iterable[LedgerEntry]) -> int:
+    """Count the distinct nodes that the entries told about."""
     return sum(map(len, ledger_file.distinct(entry.nodes for entry in entries).values()))
 
 
-def _grouped(account: RunLedger) -> dict[str, dict[str, LedgerEntry]]:
+def _grouped(ledger: RunLedger) -> dict[str, dict[str, LedgerEntry]]:
+    """The entries by kind and then by recipient, both sorted."""
     kinds: dict[str, dict[str, LedgerEntry]] = {}
-    for (kind, recipient), entry in sorted(account.entries.items()):
+    for (kind, recipient), entry in sorted(ledger.entries.items()):
         kinds.setdefault(kind, {})[recipient] = entry
     return {kind: {name: found[name] for name in in_name_order(found)} for kind, found in kinds.items()}
 
 
-def by_kind(account: RunLedger) -> list[Line]:
-    return [Line.of(kind, entries) for kind, entries in _grouped(account).items()]
+def by_kind(ledger: RunLedger) -> list[LedgerRow]:
+    """Return a row for each kind of payload, summed over its recipients."""
+    return [LedgerRow.of(kind, entries) for kind, entries in _grouped(ledger).items()]
 
 
-def by_recipient(account: RunLedger) -> list[Line]:
-    return [Line.of(kind, {to: entry}) for kind, found in _grouped(account).items() for to, entry in found.items()]
+def by_recipient(ledger: RunLedger) -> list[LedgerRow]:
+    """Return a row for each kind of payload and recipient."""
+    return [LedgerRow.of(kind, {to: entry}) for kind, found in _grouped(ledger).items() for to, entry in found.items()]
 
 
-def bytes_to_peers(account: RunLedger) -> int:
-    return sum(entry.bytes for (_, recipient), entry in account.entries.items() if recipient != SERVER)
+def bytes_to_peers(ledger: RunLedger) -> int:
+    """Return the bytes that a client sent to anyone but the server."""
+    return sum(entry.bytes for (_, recipient), entry in ledger.entries.items() if recipient != SERVER)
 
 
 def of_simulation(clients: Path) -> list[RunLedger]:
-    """`clients` holds a state folder for each. In name order."""
-    accounts = [one for folder in clients.glob(f"*/{ledger_file.FOLDER}") for one in ledger_file.load_all(folder)]
-    places = {name: place for place, name in enumerate(in_name_order({one.client for one in accounts}))}
-    return sorted(accounts, key=lambda one: places[one.client])
+    """Load a simulation's ledgers in name order. The folder `clients` holds a state folder for each client."""
+    ledgers = [found for folder in clients.glob(f"*/{ledger_file.FOLDER}") for found in ledger_file.load_all(folder)]
+    names = in_name_order({ledger.client for ledger in ledgers})
+    return sorted(ledgers, key=lambda ledger: names.index(ledger.client))
 
 
 def size(count: float) -> str:
+    """Format a number of bytes, as in "12 B" or "3.4 MB"."""
     return do_filesizeformat(count).replace("Bytes", "B").replace("Byte", "B")
 
 
 def table(rows: Sequence[Sequence[str]], right: Iterable[int]) -> list[str]:
-    """Lines of text. The columns in `right` are aligned that way."""
-    widths, right = [max(map(len, column)) for column in zip(*rows, strict=True)], set(right)
-    return [
-        "  "
-        + "  ".join(
-            cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(row)
-        ).rstrip()
-        for row in rows
-    ]
+    """Align `rows` as indented lines of text. The columns whose numbers are in `right` are aligned to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    right = set(right)
+    lines = []
+    for row in rows:
+        cells = [cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(row)]
+        lines.append("  " + "  ".join(cells).rstrip())
+    return lines
+
+
+def spans(rounds: list[int]) -> str:
+    """Write sorted round numbers as ranges, as in "1 to 3, 7"."""
+    runs = np.split(rounds, np.flatnonzero(np.diff(rounds) > 1) + 1) if rounds else []
+    return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]} to {run[-1]}" for run in runs)

@@ -1,4 +1,4 @@
-"""A paper's table: methods down, data sets across (docs/comparing.md)."""
+"""A results table for a paper, with a row for each method and columns for each data set (docs/comparing.md)."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +14,16 @@ _VIEWS = {"pooled": "pooled", "client_mean": "mean over clients"}
 
 @dataclass
 class Cell:
-    """`trials` hold each tried setting with its validation score, and `summaries` the chosen one's runs by seed."""
+    """The results of one method on one data set.
+
+    Attributes:
+        method: The row's name.
+        dataset: The column's name.
+        trials: Each combination of settings that was tried, with its validation score.
+        chosen: The settings of the best trial.
+        summaries: The summaries of the runs with the chosen settings, by seed.
+        error: Why the cell failed, if it did.
+    """
 
     method: str
     dataset: str
@@ -24,13 +33,14 @@ class Cell:
     error: str | None = None
 
     def plain(self) -> dict[str, Any]:
+        """Return the cell as it is stored in `table.json`, with its test scores averaged over the seeds."""
         metric = next((summary["metric"] for summary in self.summaries.values()), None)
         runs = [
             {
                 "seed": seed,
                 "out": summary["out"],
                 "pooled": summary["test"].get(metric),
-                "client_mean": mean([(one.get("test") or {}).get(metric) for one in summary["clients"].values()]),
+                "client_mean": mean([(client.get("test") or {}).get(metric) for client in summary["clients"].values()]),
             }
             for seed, summary in self.summaries.items()
         ]
@@ -52,40 +62,42 @@ def _settings(chosen: dict[str, str]) -> str:
 
 
 def _grid(cells: list[dict[str, Any]]) -> list[list[str]]:
-    metrics: dict[str, dict[str, None]] = {}
-    for cell in cells:
-        metrics.setdefault(cell["dataset"], {}).update(dict.fromkeys(filter(None, [cell["metric"]])))
+    """The table as it is printed: a row for each method, and a column for each data set and view."""
+    header = ["method"]
+    for dataset in dict.fromkeys(cell["dataset"] for cell in cells):
+        metrics = dict.fromkeys(cell["metric"] for cell in cells if cell["dataset"] == dataset and cell["metric"])
+        title = f"{dataset} {'/'.join(metrics)}".strip()
+        header += [f"{title}, {view}" for view in _VIEWS.values()]
     rows: dict[str, list[str]] = {}
     for cell in cells:
         rows.setdefault(cell["method"], []).extend(
             "failed" if cell["error"] else with_spread(cell[view]["mean"], cell[view]["deviation"]) for view in _VIEWS
         )
-    header = [
-        f"{name} {'/'.join(of)}".strip() + f", {view}" for name, of in metrics.items() for view in _VIEWS.values()
-    ]
-    return [["method", *header], *([method, *scores] for method, scores in rows.items())]
+    return [header, *([method, *scores] for method, scores in rows.items())]
 
 
 def _long(cells: list[dict[str, Any]]) -> list[list[Any]]:
-    figures = [(view, kind) for view in _VIEWS for kind in ("mean", "deviation")]
+    """The table in long form, with a row for each cell."""
     header = ["method", "dataset", "metric", "pooled", "pooled_deviation", "client_mean", "client_mean_deviation"]
-    return [[*header, "seeds", "trials", "chosen", "error"]] + [
-        [
-            *(cell[key] for key in header[:3]),
-            *(cell[view][kind] for view, kind in figures),
-            *(len(cell["runs"]), len(cell["trials"]), _settings(cell["chosen"]), cell["error"]),
-        ]
-        for cell in cells
-    ]
+    rows: list[list[Any]] = [[*header, "seeds", "trials", "chosen", "error"]]
+    for cell in cells:
+        scores = [cell[view][kind] for view in _VIEWS for kind in ("mean", "deviation")]
+        details = [len(cell["runs"]), len(cell["trials"]), _settings(cell["chosen"]), cell["error"]]
+        rows.append([cell["method"], cell["dataset"], cell["metric"], *scores, *details])
+    return rows
 
 
 def write_table(folder: Path, cells: list[Cell], seeds: list[int]) -> str:
-    """`cells` go method by method. Returns the Markdown."""
+    """Write the table as JSON, CSV, LaTeX and Markdown, and return the Markdown.
+
+    Args:
+        folder: Where `table.*` go.
+        cells: The results, method by method, with the data sets in the same order for each.
+        seeds: The seeds that every cell ran with.
+    """
     plain = [cell.plain() for cell in cells]
-    parts = [
-        f"Test scores: mean and deviation over the seeds {', '.join(map(str, seeds))}.\n",
-        as_markdown(_grid(plain)),
-    ]
+    caption = f"Test scores: mean and deviation over the seeds {', '.join(map(str, seeds))}.\n"
+    parts = [caption, as_markdown(_grid(plain))]
     if tuned := [cell for cell in cells if len(cell.trials) > 1 and not cell.error]:
         rows = [[cell.method, cell.dataset, str(len(cell.trials)), _settings(cell.chosen)] for cell in tuned]
         parts.append(as_markdown([["method", "data set", "trials", "chosen on validation data"], *rows]))

@@ -1,4 +1,4 @@
-"""Predictions as a CSV or Parquet file, in the user's own ids and class names."""
+"""Writing predictions as a CSV or Parquet file, in the user's own ids and class names."""
 
 import io
 import logging
@@ -22,15 +22,18 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # A spreadsheet would run a cell that begins so, unless it is just a number.
-_FORMULA, _NUMBER = r"^\s*[=+\-@]|^[\t\r]", r"^[+-]?\d+(\.\d+)?$"
+_FORMULA = r"^\s*[=+\-@]|^[\t\r]"
+_NUMBER = r"^[+-]?\d+(\.\d+)?$"
 
 
 def check_suffix(path: Path, setting: str) -> None:
+    """Raise `InputError`, naming `setting`, unless `path` is that of a CSV or Parquet file."""
     if path.suffix.lower() not in (".csv", ".parquet"):
         raise InputError(f"{setting}={path} must end in .csv or .parquet.")
 
 
 def _frame(part: Predictions, order: int) -> "pl.DataFrame":
+    """One client's predictions as a table. The columns that start with an underscore serve to sort and deduplicate."""
     import polars as pl
 
     columns = part.columns if part.ids is None else {"id": part.ids, **part.columns, "owner": part.owners}
@@ -45,7 +48,10 @@ def _frame(part: Predictions, order: int) -> "pl.DataFrame":
 
 
 def _each_edge_once(table: "pl.DataFrame") -> "pl.DataFrame":
-    """An edge that an owner only heard of may have no id there. If the ids are numbers, they give the order."""
+    """Drop the copies of edges that two owners both scored.
+
+    An edge that an owner only heard of may have no id there. If the ids are numbers, they give the order.
+    """
     import polars as pl
 
     if table["_part"].n_unique() > 1:
@@ -56,10 +62,17 @@ def _each_edge_once(table: "pl.DataFrame") -> "pl.DataFrame":
 
 
 def write_predictions(path: Path, parts: Sequence[Predictions]) -> int:
-    """Rows keep the order of the input. There is an `owner` column if ids repeat. Returns the rows written."""
+    """Write predictions to one file, in the order of the input, and return the number of rows.
+
+    The file has an `owner` column only if ids repeat.
+
+    Args:
+        path: The file. Its suffix selects CSV or Parquet.
+        parts: The predictions of each client.
+    """
     import polars as pl
 
-    filled = [one for one in parts if len(one.rows)] or parts[:1]
+    filled = [part for part in parts if len(part.rows)] or parts[:1]
     table = pl.concat([_frame(part, order) for order, part in enumerate(filled)], how="vertical_relaxed")
     if "_spare" in table.columns:
         table = _each_edge_once(table)
@@ -71,8 +84,8 @@ def write_predictions(path: Path, parts: Sequence[Predictions]) -> int:
         table.write_parquet(content)
     else:
         text = pl.col(pl.String)
-        runs = text.str.contains(_FORMULA) & ~text.str.contains(_NUMBER)
-        table.with_columns(pl.when(runs).then("'" + text).otherwise(text).name.keep()).write_csv(content)
+        is_formula = text.str.contains(_FORMULA) & ~text.str.contains(_NUMBER)
+        table.with_columns(pl.when(is_formula).then("'" + text).otherwise(text).name.keep()).write_csv(content)
     make_folder(path.parent)
     write_file(path, content.getvalue())
     return len(table)
@@ -80,7 +93,15 @@ def write_predictions(path: Path, parts: Sequence[Predictions]) -> int:
 
 @dataclass(frozen=True)
 class ClientResults:
-    """Keeps each run's model and predictions in its folder, and links the latest into the state folder above."""
+    """Stores the model and the predictions that a client receives at the end of a run.
+
+    They go in the run's folder, and the latest are also linked into the client's state folder above it.
+
+    Attributes:
+        name: The name of the predictions file, without a folder.
+        embeddings: Whether the file includes embeddings.
+        query: What to score in link prediction.
+    """
 
     name: str
     embeddings: bool
@@ -92,17 +113,21 @@ class ClientResults:
             raise InputError(f"predictions={self.name} must be a file's name. It is written to the folder in out=.")
 
     def keep_model(self, folder: Path, model: ModelFile) -> None:
+        """Save the best `model` in the run's `folder`."""
         make_folder(folder)
         model.save(folder / BEST)
         _link_latest(folder / BEST)
 
     def keep_predictions(self, folder: Path, predictions: Predictions) -> None:
+        """Write the client's `predictions` in the run's `folder`."""
         count = write_predictions(folder / self.name, [predictions])
         log.info("Wrote the model and %d predictions to %s.", count, _link_latest(folder / self.name).parent)
 
 
 def _link_latest(path: Path) -> Path:
-    latest, scratch = path.parent.parent / path.name, path.with_name(f".{path.name}.link")
+    """Hard-link a file into the folder above its own, in place of an earlier run's, and return the link."""
+    latest = path.parent.parent / path.name
+    scratch = path.with_name(f".{path.name}.link")
     with writing(latest):
         scratch.unlink(missing_ok=True)
         try:

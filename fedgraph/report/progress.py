@@ -1,4 +1,4 @@
-"""A run's progress: a live bar on a terminal, and plain lines anywhere else."""
+"""What the terminal shows of a run: its progress round by round, and its outcome."""
 
 import logging
 from typing import Any
@@ -14,14 +14,16 @@ _PACKING = (
     "Packs filled {node_efficiency:.1%} of their node slots and {edge_efficiency:.1%} of their edge slots, "
     "with {graphs_a_batch:.1f} graphs a batch.\n"
 )
-_UNSAID = ("loss", LOG_ODDS)
+_HIDDEN_METRICS = ("loss", LOG_ODDS)
 
 
 def megabytes(count: float) -> str:
+    """Format a number of bytes, as in "1,234.5 MB"."""
     return f"{count / 1e6:,.1f} MB"
 
 
 def _state(line: dict[str, Any], metric: str) -> str:
+    """A round's training loss and validation score, as text."""
     parts = []
     if (loss := line["train"]["loss"]) is not None:
         parts.append(f"loss {loss:.4f}")
@@ -30,9 +32,18 @@ def _state(line: dict[str, Any], metric: str) -> str:
     return "  ".join(parts)
 
 
-class Display:
+class ProgressDisplay:
+    """Shows a run's progress: a live bar on a terminal, and a log line for each round anywhere else.
+
+    Args:
+        done: The rounds that were finished before, in a resumed run.
+        rounds: The rounds in all.
+        metric: The validation metric to show.
+    """
+
     def __init__(self, done: int, rounds: int, metric: str) -> None:
-        self._rounds, self._metric = rounds, metric
+        self._rounds = rounds
+        self._metric = metric
         self._bar: Progress | None = None
         if console.is_terminal and log.isEnabledFor(logging.INFO):
             times = (TimeElapsedColumn(), TimeRemainingColumn())
@@ -42,17 +53,20 @@ class Display:
             self._bar.start()
 
     def show(self, line: dict[str, Any]) -> None:
+        """Show a finished round, given its line of `metrics.jsonl`."""
         if self._bar is None:
             log.info("round %d/%d  %s", line["round"], self._rounds, _state(line, self._metric))
         else:
             self._bar.update(self._task, completed=line["round"], description=_state(line, self._metric))
 
     def close(self) -> None:
+        """Stop the bar. It is safe to call this twice."""
         if self._bar is not None:
             self._bar.stop()
 
 
 def _protection(summary: dict[str, Any]) -> str:
+    """The lines on differential privacy and on withheld edges, where they apply."""
     text = ""
     if "epsilon" in (privacy := summary.get("privacy", {})):
         text += (
@@ -67,19 +81,19 @@ def _protection(summary: dict[str, Any]) -> str:
 
 
 def outcome(summary: dict[str, Any]) -> str:
+    """Describe a finished run in a few lines, given the content of its `summary.json`."""
     scores = ", ".join(
         f"{name} {score:.4f}"
         for name, score in summary["test"].items()
-        if isinstance(score, float) and name not in _UNSAID
+        if isinstance(score, float) and name not in _HIDDEN_METRICS
     )
     marked = " (estimated with eval.fanout)" if summary["estimate"] else ""
     if without := summary.get("evaluated_without"):
         marked += f" (without {', '.join(without)})"
-    sent, packing = summary["bytes"], summary.get("packing")
-    return (
-        (f"Test at the best round ({summary['best_round']}){marked}: {scores}.\n" if scores else "No test data.\n")
-        + _protection(summary)
-        + (_PACKING.format(**packing) if packing else "")
-        + f"{summary['rounds']} round{'s' * (summary['rounds'] != 1)} in {summary['seconds']:.1f} s. "
-        + f"Sent {megabytes(sent['model'])} of models and {megabytes(sent['exchange'])} between clients."
-    )
+    text = f"Test at the best round ({summary['best_round']}){marked}: {scores}.\n" if scores else "No test data.\n"
+    text += _protection(summary)
+    if packing := summary.get("packing"):
+        text += _PACKING.format(**packing)
+    text += f"{summary['rounds']} round{'' if summary['rounds'] == 1 else 's'} in {summary['seconds']:.1f} s. "
+    sent = summary["bytes"]
+    return text + f"Sent {megabytes(sent['model'])} of models and {megabytes(sent['exchange'])} between clients."

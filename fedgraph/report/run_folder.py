@@ -1,4 +1,4 @@
-"""A run's folder (docs/formats.md)."""
+"""The server's output folder for one run: its config, metrics, checkpoint, models and report (docs/formats.md)."""
 
 import fcntl
 import importlib.metadata
@@ -8,7 +8,7 @@ import os
 import platform
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,22 +21,24 @@ from fedgraph.federation.server.checkpoint import Checkpoint
 from fedgraph.federation.state_files import run_folder
 from fedgraph.files import check_format, make_folder, write_file, write_json, writing
 from fedgraph.report import ledger, page, tensorboard
-from fedgraph.report.progress import Display, outcome
-from fedgraph.report.summary import describe_labels, describe_protection, graph_counts, summarise
+from fedgraph.report.progress import ProgressDisplay, outcome
+from fedgraph.report.summary import graph_counts, summarise
 from fedgraph.settings import parse
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-METRICS, SUMMARY = "metrics.jsonl", "summary.json"
+METRICS = "metrics.jsonl"
+SUMMARY = "summary.json"
 CHECKPOINT = "checkpoint.safetensors"
-REPORT, TENSORBOARD = "report.html", "tensorboard"
+REPORT = "report.html"
+TENSORBOARD = "tensorboard"
 _CONTENTS = (SUMMARY, BEST, LAST, REPORT, CHECKPOINT, METRICS, CLIENTS, CONFIG)
 _PACKAGES = ("fedgraph-platform", "flwr", "torch", "torch-geometric", "numpy", "numba")
 
 
 def stored_config(path: Path) -> dict[str, Any] | None:
-    """The settings of the run in `path`, if it holds one."""
+    """Return the config of the run in the folder `path`, or None if it holds no run."""
     if not (path / CONFIG).is_file():
         return None
     try:
@@ -51,7 +53,11 @@ def stored_config(path: Path) -> dict[str, Any] | None:
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """The lock ends with the process, however it dies."""
+    """Create the folder `path` and lock it within a `with` block. The lock ends with the process, however it dies.
+
+    Raises:
+        InputError: If another process holds the lock.
+    """
     make_folder(path)
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -67,18 +73,37 @@ def locked(path: Path) -> Iterator[None]:
 
 
 class RunFolder:
-    """The server's `Journal`. Nothing in the folder changes until the run has passed its checks and begins."""
+    """Writes a run to its folder as it goes. It implements the server's `Journal`.
+
+    Entering it locks and checks the folder. Nothing in the folder changes until the run has passed its checks and
+    calls `begin`.
+
+    Args:
+        path: The folder.
+        config: The run's whole config as plain data, which is stored in the folder.
+        settings: The parsed config of the run.
+        resume: Whether to continue a run that the folder holds.
+        overwrite: Whether to replace such a run.
+
+    Attributes:
+        checkpoint: The checkpoint to resume from, if entering found one.
+        summary: The content of `summary.json`, once the run has ended.
+        watchers: Callbacks that get each new line of `metrics.jsonl`.
+    """
 
     def __init__(self, path: Path, config: dict[str, Any], settings: RunConfig, resume: bool, overwrite: bool) -> None:
         self.path = path
         self.summary: dict[str, Any] = {}
         self.watchers: list[Callable[[dict[str, Any]], None]] = []
-        self._config, self._settings, self._resume, self._overwrite = config, settings, resume, overwrite
+        self._config = config
+        self._settings = settings
+        self._resume = resume
+        self._overwrite = overwrite
         self._tensorboard = parse(bool, config.get("tensorboard", False), "tensorboard")
         if self._tensorboard:
             tensorboard.require_library()
         self._stack = ExitStack()
-        self._display: Display | None = None
+        self._display: ProgressDisplay | None = None
         self.checkpoint: Checkpoint | None = None
 
     def __enter__(self) -> "RunFolder":
@@ -96,8 +121,12 @@ class RunFolder:
         self._stack.close()
 
     def _inspect(self) -> None:
-        """Only a run's own files are ever replaced. One that never finished a round holds nothing to lose."""
-        path, found = self.path, [name for name in _CONTENTS if (self.path / name).exists()]
+        """Load the checkpoint to resume, or refuse a folder that has something to lose.
+
+        Only a run's own files are ever replaced. A run that never finished a round holds nothing to lose.
+        """
+        path = self.path
+        found = [name for name in _CONTENTS if (path / name).exists()]
         if found and stored_config(path) is None:
             raise InputError(f"{path} holds {found[0]}, which no run wrote. Choose another out=.")
         if self._resume and CHECKPOINT in found:
@@ -113,33 +142,22 @@ class RunFolder:
             )
 
     def begin(self, checkpoint: Checkpoint) -> None:
+        """Prepare the folder for a run that starts from `checkpoint`, and start showing progress."""
         progress = checkpoint.progress
         with writing(self.path):
-            stale = [self.path / name for name in (_CONTENTS if self.checkpoint is None else [SUMMARY, REPORT])]
-            if self.checkpoint is None:  # but for what this run's clients have set up already
-                stale.remove(self.path / CLIENTS)
-                kept = run_folder(self.path, progress.run).name
-                stale += [path for path in self.path.glob(f"{CLIENTS}/*/*") if path.name != kept]
-            if self.checkpoint is None or self._tensorboard:
-                stale += tensorboard.event_files(self.path / TENSORBOARD)
-            for path in [*stale, *self.path.glob(".*.tmp")]:
-                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-            for path in self.path.glob(f"{CLIENTS}/*") if self.checkpoint is None else ():
-                with suppress(OSError):
-                    path.rmdir()
-            versions = {"python": platform.python_version()} | {
-                name: importlib.metadata.version(name) for name in _PACKAGES
-            }
+            self._remove_stale_files(progress.run)
+            versions = {"python": platform.python_version()}
+            versions |= {name: importlib.metadata.version(name) for name in _PACKAGES}
             config = {"format": FORMAT, "id": progress.run, **self._config, "versions": versions}
             write_file(self.path / CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
             # Lines past the checkpoint are of a round that will be run again.
             written = (self.path / METRICS).read_bytes() if (self.path / METRICS).exists() else b""
             write_file(self.path / METRICS, b"".join(written.splitlines(keepends=True)[: progress.lines]))
         if self._tensorboard:
-            board = self._stack.enter_context(closing(tensorboard.Board(self.path / TENSORBOARD)))
+            writer = self._stack.enter_context(closing(tensorboard.EventWriter(self.path / TENSORBOARD)))
             for line in self._lines(progress.lines):
-                board.write(line)
-            self.watchers.append(board.write)
+                writer.write(line)
+            self.watchers.append(writer.write)
         counts = graph_counts(progress.descriptions)
         graphs = f"{counts['graphs']:,} graphs with " if "graphs" in counts else ""
         log.info(
@@ -148,11 +166,12 @@ class RunFolder:
         )
         if self.checkpoint is not None:
             log.info("Resuming %s after round %d.", self.path, progress.round)
-        self._display = Display(progress.lines, self._settings.rounds, progress.metric)
+        self._display = ProgressDisplay(progress.lines, self._settings.rounds, progress.metric)
         self._stack.callback(self._display.close)
         self.watchers.append(self._display.show)
 
     def record(self, checkpoint: Checkpoint, lines: list[dict[str, Any]]) -> None:
+        """Append `lines` to `metrics.jsonl`, then store the `checkpoint`, then pass the lines to the watchers."""
         with writing(self.path / METRICS), (self.path / METRICS).open("ab") as file:
             file.write("".join(json.dumps(line, allow_nan=False) + "\n" for line in lines).encode())
             file.flush()
@@ -163,26 +182,49 @@ class RunFolder:
                 watch(line)
 
     def end(self, checkpoint: Checkpoint, best: ModelFile, last: ModelFile, problem: BaseException | None) -> None:
+        """Write the models, the summary and the report, and log the outcome.
+
+        Args:
+            checkpoint: The state after the last finished round.
+            best: The model of the best round.
+            last: The model of the last round.
+            problem: The error or interrupt that ended the run early, if any.
+        """
         if self._display is not None:
             self._display.close()
-        self.summary = summarise(checkpoint.progress, self._settings.eval.estimate, problem)
-        self.summary |= describe_protection(checkpoint.progress, self._settings)
-        self.summary["labels"] = describe_labels(checkpoint.progress, self._settings.task)
+        progress = checkpoint.progress
+        self.summary = summarise(progress, self._settings, problem)
         # After a failure the disk may be full, and that failure is the one to report.
-        with suppress(*([RunError] if problem else [])):
+        with suppress(RunError) if problem else nullcontext():
             if (self.path / CHECKPOINT).exists():
                 best.save(self.path / BEST)
                 last.save(self.path / LAST)
             write_json(self.path / SUMMARY, self.summary)
-        self._write_report(checkpoint.progress.lines)
+        self._write_report(progress.lines)
         if problem is None:
             log.info("%s\nThe run is in %s.", outcome(self.summary), self.path)
         elif not isinstance(problem, Exception):
-            log.info(
-                "Stopped after round %d. resume=true out=%s continues the run.", checkpoint.progress.round, self.path
-            )
+            log.info("Stopped after round %d. resume=true out=%s continues the run.", progress.round, self.path)
+
+    def _remove_stale_files(self, run_id: str) -> None:
+        """Remove a resumed run's final outputs, or all that an earlier run left."""
+        fresh = self.checkpoint is None
+        stale = [self.path / name for name in (_CONTENTS if fresh else [SUMMARY, REPORT]) if name != CLIENTS]
+        if fresh:
+            # This run's clients have set up their folders already.
+            kept = run_folder(self.path, run_id).name
+            stale += [path for path in self.path.glob(f"{CLIENTS}/*/*") if path.name != kept]
+        if fresh or self._tensorboard:
+            stale += tensorboard.event_files(self.path / TENSORBOARD)
+        for path in [*stale, *self.path.glob(".*.tmp")]:
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        if fresh:
+            for path in self.path.glob(f"{CLIENTS}/*"):
+                with suppress(OSError):
+                    path.rmdir()
 
     def _lines(self, count: int) -> list[dict[str, Any]]:
+        """The first `count` lines of `metrics.jsonl`."""
         try:
             return [json.loads(line) for line in (self.path / METRICS).read_bytes().splitlines()[:count]]
         except ValueError:
@@ -191,8 +233,9 @@ class RunFolder:
     def _write_report(self, lines: int) -> None:
         """The run is complete without its report, so nothing that goes wrong here may fail it."""
         try:
-            name, accounts = self.path.resolve().name, ledger.of_simulation(self.path / CLIENTS)
-            write_file(self.path / REPORT, page.render(name, self.summary, self._lines(lines), accounts))
+            ledgers = ledger.of_simulation(self.path / CLIENTS)
+            html = page.render(self.path.resolve().name, self.summary, self._lines(lines), ledgers)
+            write_file(self.path / REPORT, html)
         except Exception as error:
             log.warning("The run is kept, but has no %s: %s", REPORT, error)
             log.debug("The report failed.", exc_info=True)

@@ -1,4 +1,4 @@
-"""Several seeds' summaries as one."""
+"""Means and standard deviations of the summaries of runs that differ only in their seed."""
 
 import statistics
 from collections.abc import Sequence
@@ -12,26 +12,34 @@ def _is_number(value: Any) -> bool:
 
 
 def mean(values: Sequence[Any]) -> Any:
-    """Key by key, over the values that are known. Counts stay whole, and what is not a number is the first's."""
+    """Return the mean of the values that are not None. Dicts are averaged key by key.
+
+    The mean of integers is rounded, so counts stay whole. Of values that are not numbers, the first is returned.
+    """
     known = [value for value in values if value is not None]
     if known and isinstance(known[0], dict):
-        return {key: mean([one.get(key) for one in known]) for key in dict.fromkeys(k for one in known for k in one)}
+        keys = dict.fromkeys(key for value in known for key in value)
+        return {key: mean([value.get(key) for value in known]) for key in keys}
     if known and all(map(_is_number, known)):
-        return round(statistics.fmean(known)) if all(isinstance(one, int) for one in known) else statistics.fmean(known)
+        average = statistics.fmean(known)
+        return round(average) if all(isinstance(value, int) for value in known) else average
     return next(iter(known), None)
 
 
 def deviation(values: Sequence[Any]) -> Any:
-    """The sample standard deviation, key by key. None for fewer than two numbers."""
+    """Return the sample standard deviation, or None for fewer than two numbers. Dicts are taken key by key."""
     known = [value for value in values if value is not None]
     if known and isinstance(known[0], dict):
-        keys = dict.fromkeys(key for one in known for key in one if not isinstance(one[key], list | str))
-        return {key: deviation([one.get(key) for one in known]) for key in keys}
+        keys = dict.fromkeys(key for value in known for key in value if not isinstance(value[key], list | str))
+        return {key: deviation([value.get(key) for value in known]) for key in keys}
     return float(statistics.stdev(known)) if len(known) > 1 and all(map(_is_number, known)) else None
 
 
 def over_seeds(summaries: dict[int, dict[str, Any]]) -> dict[str, Any]:
-    """Shaped like a summary, with means for figures. `spread` has their deviations, and `runs` each seed's own."""
+    """Combine runs' summaries, given by seed, into one of the same shape whose figures are means.
+
+    It also has `seeds`, the standard deviations in `spread`, and each seed's own figures in `runs`.
+    """
     parts = [{key: summary[key] for key in _AVERAGED} for summary in summaries.values()]
     first = next(iter(summaries.values()))
     return {
@@ -47,8 +55,17 @@ def over_seeds(summaries: dict[int, dict[str, Any]]) -> dict[str, Any]:
 
 
 def with_spread(value: float | None, spread: float | None, sign: str = "", like: float | None = None) -> str:
-    """Errors are in the user's units, and may be tiny. A difference is written as the score that it is `like`."""
+    """Format a mean with its standard deviation, as in "0.812 ± 0.004".
+
+    Args:
+        value: The mean. None gives a dash.
+        spread: The standard deviation, if there is one.
+        sign: "+" to write the sign of a positive value too.
+        like: For a difference of scores, the score whose notation it follows.
+    """
     if value is None:
         return "\N{EN DASH}"
-    form = ".2e" if 0 < abs(value if like is None else like) < 0.01 else ".3f" if abs(value) < 100 else ".0f"
+    form = ".3f" if abs(value) < 100 else ".0f"
+    if 0 < abs(value if like is None else like) < 0.01:  # errors are in the user's units, and may be tiny
+        form = ".2e"
     return f"{value:{sign}{form}}" + ("" if spread is None else f" \N{PLUS-MINUS SIGN} {spread:{form}}")

@@ -1,38 +1,39 @@
-"""`summary.json`."""
+"""Building `summary.json`, the results and costs of a run, from the server's `Progress`."""
 
 from typing import Any
 
-from fedgraph.federation.config import ClientRunConfig
+from fedgraph.federation.config import RunConfig
 from fedgraph.federation.messages import PartitionStats
 from fedgraph.federation.server.checkpoint import Progress
 from fedgraph.federation.updates.dp import spent
-from fedgraph.training.interfaces import Task
 
 FORMAT = 1
 
 
 def graph_counts(descriptions: dict[str, PartitionStats]) -> dict[str, int]:
-    edges = sum(sum(one.edges_from.values()) for one in descriptions.values())
-    inner = sum(one.edges_from.get(name, 0) for name, one in descriptions.items())
-    graphs = sum(one.graphs for one in descriptions.values())
+    """Sum the clients' statistics to the whole graph's numbers of nodes, edges, cut edges and small graphs."""
+    edges = sum(sum(stats.edges_from.values()) for stats in descriptions.values())
+    inner = sum(stats.edges_from.get(name, 0) for name, stats in descriptions.items())
+    graphs = sum(stats.graphs for stats in descriptions.values())
     return {
         **({"graphs": graphs} if graphs else {}),
-        "nodes": sum(one.nodes for one in descriptions.values()),
+        "nodes": sum(stats.nodes for stats in descriptions.values()),
         "edges": edges,
         "cut_edges": edges - inner,
     }
 
 
 def _packing(counts: dict[str, int]) -> dict[str, float]:
-    """Of the training batches. An efficiency is the share of their packs' slots that is not padding."""
+    """How well the training batches were packed. An efficiency is the share of the slots that is not padding."""
     shares = {f"{kind}_efficiency": (f"{kind}s", f"{kind}_slots") for kind in ("node", "edge", "graph")}
     shares["graphs_a_batch"] = ("graphs", "batches")
     return {name: counts.get(part, 0) / (counts.get(whole) or 1) for name, (part, whole) in shares.items()}
 
 
-def describe_labels(progress: Progress, task: Task) -> dict[str, Any]:
+def _labels(progress: Progress, config: RunConfig) -> dict[str, Any]:
     schema = progress.introduction.schema
-    target, objective = task.target(schema), task.objective(schema, progress.label_sums)
+    target = config.task.target(schema)
+    objective = config.task.objective(schema, progress.label_sums)
     return {
         "kind": target.kind,
         "names": list(target.names),
@@ -41,18 +42,29 @@ def describe_labels(progress: Progress, task: Task) -> dict[str, Any]:
     }
 
 
-def describe_protection(progress: Progress, plan: ClientRunConfig) -> dict[str, Any]:
+def _protection(progress: Progress, config: RunConfig) -> dict[str, Any]:
     """The sections on the privacy of updates and of summed features, where they apply."""
-    sections, privacy = {}, plan.privacy
+    sections = {}
+    privacy = config.privacy
     if privacy.setting:
-        account = spent(privacy.dp, progress.updates) if privacy.dp.on else {}
-        sections["privacy"] = {"secure_aggregation": privacy.secure_aggregation, **account}
-    return sections | plan.exchange.protection(sum(progress.totals.get("withheld_edges", {}).values()))
+        budget = spent(privacy.dp, progress.updates) if privacy.dp.on else {}
+        sections["privacy"] = {"secure_aggregation": privacy.secure_aggregation, **budget}
+    return sections | config.exchange.protection(sum(progress.totals.get("withheld_edges", {}).values()))
 
 
-def summarise(progress: Progress, estimate: bool, problem: BaseException | None) -> dict[str, Any]:
-    best, totals = progress.best, progress.totals
-    status = "finished" if problem is None else "failed" if isinstance(problem, Exception) else "stopped"
+def summarise(progress: Progress, config: RunConfig, problem: BaseException | None) -> dict[str, Any]:
+    """Return the content of `summary.json` (docs/formats.md).
+
+    Args:
+        progress: The server's record of the run.
+        config: The run's config.
+        problem: The error or interrupt that ended the run early, if any.
+    """
+    best = progress.best
+    totals = progress.totals
+    status = "finished"
+    if problem is not None:
+        status = "failed" if isinstance(problem, Exception) else "stopped"
     faults = {
         kind: {name: sorted(set(rounds)) for name, rounds in found.items()} if kind in ("missed", "dropped") else found
         for kind, found in totals["faults"].items()
@@ -64,7 +76,7 @@ def summarise(progress: Progress, estimate: bool, problem: BaseException | None)
         "rounds": progress.round,
         "best_round": best.round if best else None,
         "metric": progress.metric,
-        "estimate": estimate,
+        "estimate": config.eval.estimate,
         **({"evaluated_without": list(best.without)} if best and best.without else {}),
         "seconds": totals["seconds"],
         "val": best.val if best else {},
@@ -75,14 +87,16 @@ def summarise(progress: Progress, estimate: bool, problem: BaseException | None)
         "calls": totals.get("calls", {}),
         "client_seconds": totals.get("client_seconds", {}),
         "flops": {
-            "step": sum(one["step"] for one in progress.flops.values()),
-            "total": sum(one["step"] * one["steps"] for one in progress.flops.values()),
+            "step": sum(stats["step"] for stats in progress.flops.values()),
+            "total": sum(stats["step"] * stats["steps"] for stats in progress.flops.values()),
         },
         "faults": faults,
         **({"delivery": progress.delivery} if progress.delivery else {}),
         "clients": {
-            name: {**one.plain(), "val": {}, "test": {}, **(best.clients.get(name, {}) if best else {})}
+            name: {**stats.plain(), "val": {}, "test": {}, **(best.clients.get(name, {}) if best else {})}
             | ({"best_round": best.round_of(name)} if best and best.rounds else {})
-            for name, one in progress.descriptions.items()
+            for name, stats in progress.descriptions.items()
         },
+        **_protection(progress, config),
+        "labels": _labels(progress, config),
     }

@@ -1,4 +1,4 @@
-"""The lines of `metrics.jsonl` as TensorBoard scalars."""
+"""Exporting the lines of `metrics.jsonl` as TensorBoard scalars. tensorboardX is optional, and imported on use."""
 
 import importlib.util
 import time
@@ -14,6 +14,7 @@ _SUFFIX = ".fedgraph"
 
 
 def require_library() -> None:
+    """Raise `InputError` if tensorboardX is not installed."""
     if importlib.util.find_spec("tensorboardX") is None:
         raise InputError(
             "tensorboard=true needs the package tensorboardX. Install it with `pip install tensorboardX`, "
@@ -22,7 +23,7 @@ def require_library() -> None:
 
 
 def event_files(folder: Path) -> list[Path]:
-    """Only those that a run wrote."""
+    """List the event files in `folder` that a run wrote, and no others."""
     return sorted(folder.glob(f"events.out.tfevents.*{_SUFFIX}"))
 
 
@@ -34,8 +35,14 @@ def _scalars(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, f
             yield f"{prefix}{name}", value
 
 
-class Board:
-    """One event file, with the round as the step. It is written in the caller's thread, so errors surface."""
+class EventWriter:
+    """Writes one TensorBoard event file, with the round as the step.
+
+    It writes in the caller's thread, so that errors reach the caller.
+
+    Args:
+        folder: The folder of the event file. It is created if need be.
+    """
 
     def __init__(self, folder: Path) -> None:
         from tensorboardX.event_file_writer import EventsWriter
@@ -47,6 +54,7 @@ class Board:
             self._writer = EventsWriter(str(folder.absolute() / "events"), _SUFFIX)
 
     def write(self, line: dict[str, Any]) -> None:
+        """Write every number in a line of `metrics.jsonl`, tagged by its path, such as `val/accuracy`."""
         from tensorboardX.proto.event_pb2 import Event
 
         event = Event(step=line["round"], wall_time=time.time())
@@ -58,5 +66,6 @@ class Board:
             self._writer.flush()
 
     def close(self) -> None:
+        """Close the file."""
         with suppress(OSError):  # every write was flushed, or has raised already
             self._writer.close()

@@ -7,9 +7,12 @@ from fedgraph.errors import InputError
 from fedgraph.graph.columns import SparseRows, Text, spec_of, to_arrays
 from fedgraph.graph.graph import Edges, Graph, Nodes
 from fedgraph.graph.keys import key_order, node_keys
+from fedgraph.graph.partition import PartitionBook
 from fedgraph.graph.schema import EDGE, NODE, EdgeType
 from fedgraph.graph.splitting import assemble
 from fedgraph.graph.storage import open_partition, open_partitions, save_partition
+from fedgraph.kernels.hashing import combine, stream
+from fedgraph.kernels.segments import segment_ids
 from tests.graphs import graph_of, partitions_of, random_graph
 
 BUYS, SOLD, KNOWS = (
@@ -32,6 +35,20 @@ def typed_graph(rng, dtype):
 
     nodes = {"user": users, "item": items, "nobody": Nodes(np.arange(0))}
     return Graph(nodes, {BUYS: edges(20, 12, 90), SOLD: edges(12, 20, 0), KNOWS: edges(20, 20, 70)})
+
+
+def edge_book(partition, edge_type):
+    """A book of the partition's edges. An edge belongs to its target's owner, and its id is its place in the input.
+
+    Its key hashes the type, the two ends and the count of earlier edges between them, which are adjacent.
+    """
+    edges = partition.edges[edge_type]
+    targets = segment_ids(edges.indptr)
+    source_book, target_book = partition.nodes[edge_type.source].book, partition.nodes[edge_type.target].book
+    pairs = combine(combine(source_book.keys[edges.sources], stream("edge", *edge_type)), target_book.keys[targets])
+    positions = np.arange(len(pairs))
+    firsts = np.maximum.accumulate(np.where(np.diff(pairs, prepend=~pairs[:1]) != 0, positions, 0))
+    return PartitionBook(combine(pairs, positions - firsts), target_book.owners[targets], edges.rows)
 
 
 def assert_same_columns(found, expected):
@@ -76,10 +93,10 @@ def test_the_halo_is_the_nodes_within_reach_and_has_no_columns(halo_hops):
 def test_the_book_maps_nodes_and_edges_alike_at_every_client():
     rng = np.random.default_rng(2)
     graph, owners = random_graph(rng), rng.integers(3, size=40)
-    pooled = partitions_of(graph, np.zeros(40, int))[0].edge_book(EDGE)
+    pooled = edge_book(partitions_of(graph, np.zeros(40, int))[0], EDGE)
     assert len(set(pooled.keys.tolist())) == 160
     for partition in partitions_of(graph, owners, 2):
-        nodes, edges = partition.nodes[NODE].book, partition.edge_book(EDGE)
+        nodes, edges = partition.nodes[NODE].book, edge_book(partition, EDGE)
         assert np.array_equal(nodes.keys, node_keys(NODE, nodes.ids)) and np.array_equal(
             nodes.owners, owners[nodes.ids]
         )

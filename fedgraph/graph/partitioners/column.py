@@ -1,3 +1,5 @@
+"""`partition=column`: owners from a column of the nodes."""
+
 import numpy as np
 
 from fedgraph.errors import InputError
@@ -13,12 +15,17 @@ from fedgraph.kernels.hashing import KeyTable
 
 @partitioners.register("column")
 class ByColumn(Partitioner):
-    """One client for each value of a node column, named by that value."""
+    """Makes one client for each value of a node column, named by that value.
+
+    Attributes:
+        column: The column, which holds a name or an integer for each node of every type.
+    """
 
     column: str
 
     def assign_nodes(self, graph: Graph, clients: int | None, seed: int) -> Assignment:
-        numbers, names = {}, {}
+        numbers = {}
+        names = {}
         for node_type, nodes in graph.nodes.items():
             values = self._values(nodes)
             numbers[node_type], firsts = KeyTable().add(node_keys("", values))

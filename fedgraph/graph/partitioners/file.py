@@ -1,3 +1,5 @@
+"""`partition=file`: owners from a file, such as a partition that a paper published."""
+
 import numpy as np
 
 from fedgraph.errors import InputError
@@ -10,7 +12,11 @@ from fedgraph.graph.splitting import Assignment
 
 @partitioners.register("file")
 class FromFile(Partitioner):
-    """The owners that a file gives. Numbered owners become client-<number>."""
+    """Reads each node's owner from a file. An owner that is a number becomes `client-<number>`.
+
+    Attributes:
+        path: A file or folder in one of the formats of `read_groups`.
+    """
 
     path: str
 
@@ -23,7 +29,8 @@ class FromFile(Partitioner):
             for name, places in read_groups(self.path, "partition.path", nodes.ids).items()
             if len(places) and name not in ("", "-1")
         }
-        names, owners = in_name_order(groups), np.full(len(nodes), -1)
+        names = in_name_order(groups)
+        owners = np.full(len(nodes), -1)
         for number, name in enumerate(names):
             owners[groups[name]] = number
         if len(missing := np.flatnonzero(owners < 0)):

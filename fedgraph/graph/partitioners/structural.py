@@ -1,0 +1,70 @@
+"""Partitioners that read the edges and keep densely linked nodes together: METIS and Louvain."""
+
+import logging
+from typing import ClassVar
+
+import numpy as np
+
+from fedgraph.graph.partitioners.base import HomogeneousNodes, Partitioner, partitioners
+from fedgraph.kernels.hashing import stream
+from fedgraph.settings import Positive
+
+log = logging.getLogger(__name__)
+
+_MAX_EDGES = 40_000_000  # METIS takes 120 bytes for each at 240,000 nodes, and more with more nodes
+
+
+@partitioners.register("metis")
+class Metis(Partitioner):
+    """Makes partitions of equal size with few cut edges, with METIS."""
+
+    reads_edges: ClassVar[bool] = True
+
+    def owners(self, nodes: HomogeneousNodes, clients: int, seed: int) -> np.ndarray:
+        import pymetis
+
+        edges = sum(map(len, nodes.graph.edges.values()))
+        if edges > _MAX_EDGES:
+            log.warning(
+                "METIS reads %s of the %s edges, drawn at random, to fit in memory.", f"{_MAX_EDGES:,}", f"{edges:,}"
+            )
+        matrix = nodes.adjacency(_MAX_EDGES / max(edges, 1))
+        dtype = pymetis.zero_copy_dtype()
+        adjacency = pymetis.CSRAdjacency(matrix.indptr.astype(dtype), matrix.indices.astype(dtype))
+        options = pymetis.Options(seed=int(stream("partition", seed)) % 2**31)
+        return np.array(pymetis.part_graph(clients, adjacency, options=options).vertex_part, np.int64)
+
+
+@partitioners.register("louvain")
+class Louvain(Partitioner):
+    """Finds Louvain communities and gives them out, largest first, each to the client with fewest nodes.
+
+    A community that is larger than one client's share is cut up.
+
+    Attributes:
+        resolution: Louvain's resolution. A higher one gives smaller communities.
+    """
+
+    resolution: Positive
+
+    reads_edges: ClassVar[bool] = True
+
+    def owners(self, nodes: HomogeneousNodes, clients: int, seed: int) -> np.ndarray:
+        import networkx
+
+        communities = networkx.community.louvain_communities(
+            networkx.from_scipy_sparse_array(nodes.adjacency()),
+            weight=None,
+            resolution=self.resolution,
+            seed=int(stream("partition", seed)),
+        )
+        share = -(-len(nodes) // clients)
+        groups = []
+        for members in communities:
+            groups += np.split(np.sort(list(members)), range(share, len(members), share))
+        owners = np.empty(len(nodes), np.int64)
+        sizes = np.zeros(clients, np.int64)
+        for group in sorted(groups, key=lambda group: (-len(group), group[0])):
+            owners[group] = smallest = sizes.argmin()
+            sizes[smallest] += len(group)
+        return owners
