@@ -114,7 +114,12 @@ class Network:
             gate, counters = Gate(partition.name, ["features"]), Counters()
             self.dispatchers[partition.name] = Dispatcher(partition.name, RpcServer(partition, gate).answer)
             peers = RpcClient(
-                LocalChannel(partition.name, self.dispatchers), gate, settings, counters, threading.Event()
+                LocalChannel(partition.name, self.dispatchers),
+                gate,
+                partition.clients,
+                settings,
+                counters,
+                threading.Event(),
             )
             self.gates.append(gate)
             self.tallies.append(counters)

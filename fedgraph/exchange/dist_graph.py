@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from fedgraph.exchange.rpc.client import Caller, NodeRefs, Places, RpcClient
+from fedgraph.exchange.rpc.client import NodeRefs, Places, RpcClient
 from fedgraph.exchange.services.features import RowFetcher, Rows
 from fedgraph.exchange.services.neighbors import ask_neighbours, in_order
 from fedgraph.exchange.services.nodes import NodeDirectory
@@ -35,8 +35,13 @@ from fedgraph.kernels.segments import offsets
 class NodeTimes:
     """`fetch` gives the column `time` of distinct nodes. The halo's times are fetched once. Safe for many threads."""
 
-    def __init__(self, caller: Caller, fetch: Callable[[Mapping[str, NodeRefs]], tuple[Rows, Places]]) -> None:
-        self._caller, self._partition, self._fetch = caller, caller.partition, fetch
+    def __init__(
+        self,
+        partition: Partition,
+        peers: RpcClient | None,
+        fetch: Callable[[Mapping[str, NodeRefs]], tuple[Rows, Places]],
+    ) -> None:
+        self._peers, self._partition, self._fetch = peers, partition, fetch
         self._of_book: dict[str, np.ndarray] = {}
         self._orders: dict[tuple[EdgeType, str | None], EdgeOrder] = {}
         self._lock = threading.RLock()
@@ -57,7 +62,7 @@ class NodeTimes:
             list_rows[name], firsts = KeyTable().add(refs.keys[others[name]])
             distinct[name] = NodeRefs(*(array[others[name][firsts]] for array in refs))
         wholes = {name: self._whole(name, draw) for name, draw in draws.items()}
-        lists, lost = ask_neighbours(self._caller, distinct, wholes, PLAIN)
+        lists, lost = ask_neighbours(partition, self._peers, distinct, wholes, PLAIN)
         source_times, short = self._times_of(lists)
 
         found, here, there = {}, context.at(own), context.at(others)
@@ -100,7 +105,7 @@ class NodeTimes:
             part = self._partition.nodes[node_type]
             times, short = np.full(len(part.book), np.nan), False
             times[: part.own] = dense(part.columns[TIME])
-            if self._caller.peers is not None:
+            if self._peers is not None:
                 halo, short = self._pulled(
                     {node_type: NodeRefs(part.book.keys[part.own :], part.book.owners[part.own :])}
                 )
@@ -154,21 +159,21 @@ class DistGraph:
     """
 
     def __init__(self, partition: Partition, peers: RpcClient | None, columns: Sequence[str], cache_bytes: int) -> None:
-        self.partition, self.caller = partition, Caller(partition, peers)
-        self.fetcher = RowFetcher(self.caller, columns, cache_bytes)
-        self.directory = NodeDirectory(self.caller)
-        self._node_times = NodeTimes(self.caller, lambda nodes: self.for_columns([TIME]).rows(nodes))
+        self.partition, self.peers = partition, peers
+        self.fetcher = RowFetcher(partition, peers, columns, cache_bytes)
+        self.directory = NodeDirectory(partition, peers)
+        self._node_times = NodeTimes(partition, peers, lambda nodes: self.for_columns([TIME]).rows(nodes))
 
     def for_columns(self, columns: Sequence[str]) -> "DistGraph":
         """An asker for other columns, without a cache."""
-        return DistGraph(self.partition, self.caller.peers, columns, 0)
+        return DistGraph(self.partition, self.peers, columns, 0)
 
     def neighbours(
         self, nodes: Mapping[str, NodeRefs], draws: Mapping[EdgeType, DrawOptions], context: DrawContext = PLAIN
     ) -> tuple[dict[EdgeType, Neighbors], Places]:
         late = {name: draw for name, draw in draws.items() if self._node_times.decide(name, draw, context)}
         rest = {name: draw for name, draw in draws.items() if name not in late}
-        found, lost = ask_neighbours(self.caller, nodes, rest, context)
+        found, lost = ask_neighbours(self.partition, self.peers, nodes, rest, context)
         if late:
             more, also_lost = self._node_times.neighbours(nodes, late, context)
             found |= more

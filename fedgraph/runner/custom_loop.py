@@ -45,7 +45,9 @@ _BEGIN = b"own loop 1"
 
 def _sampler(owner: RpcServer, channel: Channel, exchange: CallingExchange, cache_mb: float, seed: int) -> Sampler:
     def peers(view: View) -> RpcClient:
-        return RpcClient(channel, owner.gate, exchange, Counters(), threading.Event(), view)
+        return RpcClient(
+            channel, owner.gate, owner.viewed(WHOLE).clients, exchange, Counters(), threading.Event(), view
+        )
 
     @cache
     def dist_graph(view: View) -> DistGraph:

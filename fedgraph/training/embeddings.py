@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedgraph.exchange.kvstore.embeddings import EmbeddingSpec, EmbeddingTable, EmbeddingTables
 from fedgraph.exchange.kvstore.push import Pusher
-from fedgraph.exchange.rpc.client import Caller, Counters, NodeRefs
+from fedgraph.exchange.rpc.client import Counters, NodeRefs
 from fedgraph.exchange.services.features import pull_tensor, rows_a_call
 from fedgraph.kernels.hashing import KeyTable
 from fedgraph.models.ops.spmm import is_counting
@@ -53,8 +53,8 @@ class Embeddings:
 
     def __init__(self, context: ClientContext, run_seed: int, node_types: Sequence[str], width: int, lr: float) -> None:
         self._context, self._partition, self._device = context, context.partition, context.hardware.torch_device()
-        self._caller = Caller(context.partition, context.peers)
-        self._pusher, self._run = Pusher(self._caller), context.folder.name
+        self._peers = context.peers
+        self._pusher, self._run = Pusher(self._partition, self._peers), context.folder.name
         tables = EmbeddingTables.attach(context.owner.attached, context.folder.parent, context.fsync, context.counters)
         self._tables: dict[str, EmbeddingTable] = {}
         for name in node_types:
@@ -75,7 +75,8 @@ class Embeddings:
         if len(firsts):
             new = NodeRefs(refs.keys[firsts], refs.owners[firsts])
             stamp = {"run": self._run, "after": self._round - 1, "best": self._best}
-            used.extend(new.owners, pull_tensor(self._caller, table.spec, new, partial(self._own, node_type), **stamp))
+            read_own = partial(self._own, node_type)
+            used.extend(new.owners, pull_tensor(self._partition, self._peers, table.spec, new, read_own, **stamp))
         rows = torch.from_numpy(used.rows.take(numbers, axis=0)).to(self._device)
         if torch.is_grad_enabled():
             rows.requires_grad_()

@@ -276,7 +276,7 @@ class Encoding:
         self._kept_bytes = 0.0
         times = seeds.times
         if times is not None and (late := ~np.isfinite(times) | capped).any():
-            times = np.where(late, np.fmin(times, horizon(self._dist_graph.caller)), times)
+            times = np.where(late, np.fmin(times, horizon(self._dist_graph.partition, self._dist_graph.peers)), times)
         numbers, firsts = KeyTable().add(seeds.keys if times is None else combine(seeds.keys, times.view(np.int64)))
         order = np.arange(len(firsts)) if times is None else np.argsort(times[firsts], kind="stable")
         self.places, rows = np.argsort(order)[numbers], firsts[order]

@@ -38,7 +38,9 @@ class Clients:
         EmbeddingTables.attach(owner.attached, self.folder / name, False, counters)
         self.dispatchers[name] = LocalDispatcher(name, owner.answer, threading.Semaphore())
         settings = FeatureExchange(name="features", timeout=0.2, on_failure="fail")
-        peers = RpcClient(LocalChannel(name, self.dispatchers), owner.gate, settings, counters, stopping)
+        peers = RpcClient(
+            LocalChannel(name, self.dispatchers), owner.gate, partition.clients, settings, counters, stopping
+        )
         hardware = Hardware(device="cpu", threads=1, cache_mb=1)
         return ClientContext(partition, owner, peers, counters, hardware, self.folder / name / "run-a", False, stopping)
 

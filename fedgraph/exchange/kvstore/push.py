@@ -9,9 +9,10 @@ import numpy as np
 
 from fedgraph.exchange.kvstore.registry import TensorRegistry, labels
 from fedgraph.exchange.kvstore.shard import TensorSpec
-from fedgraph.exchange.rpc.client import Caller, NodeRefs
+from fedgraph.exchange.rpc.client import NodeRefs, RpcClient
 from fedgraph.exchange.rpc.server import RequestContext, service
 from fedgraph.exchange.services.features import ask_about
+from fedgraph.graph.partition import Partition
 from fedgraph.transport.channel import CallError, Fault
 from fedgraph.transport.wire import Packet, WireError
 
@@ -35,14 +36,14 @@ def _serve(visit: RequestContext, request: Packet) -> Packet:
 class Pusher:
     """Each call carries a ticket, by which its owner knows a retry. Many threads may push at once."""
 
-    def __init__(self, caller: Caller) -> None:
-        self._caller, self._sender = caller, secrets.token_hex(8)
+    def __init__(self, partition: Partition, peers: RpcClient | None) -> None:
+        self._partition, self._peers, self._sender = partition, peers, secrets.token_hex(8)
         self._numbers, self._lock = itertools.count(10**9), threading.Lock()  # of one width, and so are the calls
         self._floors: set[int] = set()
 
     def push(self, spec: TensorSpec, refs: NodeRefs, values: np.ndarray, **fields: Any) -> None:
         """Send the rows that are other clients'. Each owner applies its rows in their order."""
-        label = labels(self._caller.partition.schema)[spec.of]
+        label = labels(self._partition.schema)[spec.of]
 
         def request(at: np.ndarray) -> Packet:
             with self._lock:
@@ -53,7 +54,7 @@ class Pusher:
         with self._lock:
             self._floors.add(floor := next(self._numbers))
         try:
-            list(ask_about(self._caller, spec, refs, request, lambda reply, at: reply))
+            list(ask_about(self._partition, self._peers, spec, refs, request, lambda reply, at: reply))
         finally:
             with self._lock:
                 self._floors.remove(floor)

@@ -21,7 +21,7 @@ from fedgraph.exchange.kvstore.embeddings import EMBEDDING
 from fedgraph.exchange.kvstore.push import Pusher
 from fedgraph.exchange.kvstore.registry import RegisteredTensor, TensorRegistry, labels
 from fedgraph.exchange.kvstore.shard import BUILT_IN, Handler, Shard, TensorSpec, Type, dtype_name, id_vector
-from fedgraph.exchange.rpc.client import Caller, NodeRefs, RpcClient
+from fedgraph.exchange.rpc.client import NodeRefs, RpcClient
 from fedgraph.exchange.rpc.mailbox import Collectives, Late, Tag, take_letter
 from fedgraph.exchange.rpc.server import RequestContext, RpcServer, service
 from fedgraph.exchange.services.features import SERVED, RowFetcher, pull_tensor, served_specs
@@ -70,27 +70,31 @@ def _serve_locate(visit: RequestContext, request: Packet) -> Packet:
     return Packet({}, found)
 
 
-def _edges_at(caller: Caller, edge_type: EdgeType, ids: np.ndarray) -> NodeRefs:
-    partition, label = caller.partition, labels(caller.partition.schema)[edge_type]
+def _edges_at(partition: Partition, peers: RpcClient, edge_type: EdgeType, ids: np.ndarray) -> NodeRefs:
+    label = labels(partition.schema)[edge_type]
     owners = np.where(_edge_places(partition, edge_type, ids) < 0, -1, partition.index).astype(np.int32)
     foreign = np.flatnonzero(owners < 0)
-    requests = dict.fromkeys(caller.others if len(foreign) else [], Packet({"kind": LOCATE}, {label: ids[foreign]}))
-    replies = caller.ask_owners(requests, lambda reply, owner: reply.integers(label, below=len(foreign)))
+    requests = dict.fromkeys(peers.others if len(foreign) else [], Packet({"kind": LOCATE}, {label: ids[foreign]}))
+    replies = peers.ask_owners(requests, lambda reply, owner: reply.integers(label, below=len(foreign)))
     for owner, places in replies.items():
         owners[foreign[places]] = owner
     return NodeRefs(ids, owners)
 
 
-def locate(caller: Caller, of: Type, ids: Any) -> NodeRefs:
+def locate(partition: Partition, peers: RpcClient, of: Type, ids: Any) -> NodeRefs:
     """All peers are asked about ids that are not own. A pair of keys and owners, from a batch, saves that."""
     if isinstance(ids, tuple) and len(ids) == 2 and np.ndim(ids[0]):
-        (keys, owners), clients = map(id_vector, ids), len(caller.partition.clients)
+        (keys, owners), clients = map(id_vector, ids), len(partition.clients)
         if len(keys) != len(owners) or not ((owners >= 0) & (owners < clients)).all():
             raise InputError(f"Each key needs an owner, as a number from 0 to {clients - 1}.")
         return NodeRefs(keys, owners.astype(np.int32))
     table = KeyTable()
     numbers, _ = table.add(id_vector(ids))
-    found = _edges_at(caller, of, table.keys) if isinstance(of, EdgeType) else NodeDirectory(caller).at(of, table.keys)
+    found = (
+        _edges_at(partition, peers, of, table.keys)
+        if isinstance(of, EdgeType)
+        else NodeDirectory(partition, peers).at(of, table.keys)
+    )
     if (found.owners < 0).any():
         kind = "an edge" if isinstance(of, EdgeType) else "a node"
         raise InputError(f"No client has {kind} of that type at position {table.keys[found.owners < 0][0]}.")
@@ -144,9 +148,9 @@ class TensorStore:
 
     def __init__(self, owner: RpcServer, peers: RpcClient) -> None:
         self._partition = partition = owner.viewed(WHOLE)
-        self._peers, self._caller, self._shelf = peers, Caller(partition, peers), TensorRegistry.of(owner.attached)
+        self._peers, self._shelf = peers, TensorRegistry.of(owner.attached)
         self._pusher, self._post, self._barriers = (
-            Pusher(self._caller),
+            Pusher(self._partition, self._peers),
             Collectives(peers, owner.attached, keep=False),
             0,
         )
@@ -229,13 +233,17 @@ class TensorStore:
     def pull(self, name: str, ids: Any, of: Any = None) -> np.ndarray:
         """[ids, *shape]. A row that is named twice travels once."""
         spec = self._spec(name, of)
-        refs = locate(self._caller, spec.of, ids)
+        refs = locate(self._partition, self._peers, spec.of, ids)
         numbers, firsts = KeyTable().add(combine(refs.keys, refs.owners))
         distinct = NodeRefs(refs.keys[firsts], refs.owners[firsts])
         places = own_places(self._partition, spec.of, distinct)
         if name not in SERVED:
-            return pull_tensor(self._caller, spec, distinct, lambda _: self.shard(name, spec.of).read(places))[numbers]
-        column = RowFetcher(self._caller, [name], 0).rows({str(spec.of): distinct})[0][str(spec.of)][name]
+            return pull_tensor(
+                self._partition, self._peers, spec, distinct, lambda _: self.shard(name, spec.of).read(places)
+            )[numbers]
+        column = RowFetcher(self._partition, self._peers, [name], 0).rows({str(spec.of): distinct})[0][str(spec.of)][
+            name
+        ]
         return (column.dense() if isinstance(column, SparseRows) else np.asarray(column))[numbers]
 
     def push(self, name: str, ids: Any, values: Any, how: str = "assign", of: Any = None) -> None:
@@ -243,7 +251,7 @@ class TensorStore:
         if name in SERVED:
             raise InputError(f"{name} is a column of the partitions, which are read-only.")
         spec = self._spec(name, of)
-        refs = locate(self._caller, spec.of, ids)
+        refs = locate(self._partition, self._peers, spec.of, ids)
         values = spec.fit(values, len(refs.keys))
         if len(places := own_places(self._partition, spec.of, refs)):
             entry = self._entry(name, spec.of)

@@ -12,7 +12,7 @@ import numpy as np
 
 from fedgraph.exchange.kvstore.registry import TensorRegistry, labels
 from fedgraph.exchange.kvstore.shard import TensorSpec
-from fedgraph.exchange.rpc.client import Caller, Keys, NodeRefs, Places, request_for
+from fedgraph.exchange.rpc.client import Keys, NodeRefs, Places, RpcClient, request_for
 from fedgraph.exchange.rpc.server import RequestContext, check_size, service
 from fedgraph.graph.columns import Column, ColumnSpec, Piece, SparseRows, from_arrays, merge, spec_of, take, to_arrays
 from fedgraph.graph.partition import Partition
@@ -214,16 +214,19 @@ def rows_a_call(spec: TensorSpec) -> int:
 
 
 def ask_about(
-    caller: Caller,
+    partition: Partition,
+    peers: RpcClient | None,
     spec: TensorSpec,
     refs: NodeRefs,
     request: Callable[[np.ndarray], Packet],
     unpack: Callable[[Packet, np.ndarray], T],
 ) -> Iterator[tuple[np.ndarray, T]]:
     """Call the other owners of a tensor's rows. Both functions take the positions in `refs` that a call is about."""
+    if peers is None:
+        return iter(())
     positions = {spec.name: NodeRefs(np.arange(len(refs.keys)), refs.owners)}
-    remote = {spec.name: np.flatnonzero(refs.owners != caller.partition.index)}
-    replies = caller.ask(
+    remote = {spec.name: np.flatnonzero(refs.owners != partition.index)}
+    replies = peers.ask(
         positions,
         remote,
         rows_a_call(spec),
@@ -235,20 +238,26 @@ def ask_about(
 
 
 def pull_tensor(
-    caller: Caller, spec: TensorSpec, refs: NodeRefs, read_own: Callable[[np.ndarray], np.ndarray], **fields: Any
+    partition: Partition,
+    peers: RpcClient | None,
+    spec: TensorSpec,
+    refs: NodeRefs,
+    read_own: Callable[[np.ndarray], np.ndarray],
+    **fields: Any,
 ) -> np.ndarray:
     """A row for each of `refs`. `read_own` takes keys. The rows of an owner that is skipped are zero."""
-    label = labels(caller.partition.schema)[spec.of]
+    label = labels(partition.schema)[spec.of]
     column = ColumnSpec(layout="dense", dtype=spec.dtype, shape=spec.shape)
     replies = ask_about(
-        caller,
+        partition,
+        peers,
         spec,
         refs,
         lambda at: Packet({"kind": PULL, "columns": [spec.name], **fields}, {label: refs.keys[at]}),
         lambda reply, at: _unpack_column(reply, "rows", column, len(at)),
     )
     rows = np.zeros((len(refs.keys), *spec.shape), spec.dtype)
-    if len(own := np.flatnonzero(refs.owners == caller.partition.index)):
+    if len(own := np.flatnonzero(refs.owners == partition.index)):
         rows[own] = read_own(refs.keys[own])
     for at, fetched in replies:
         rows[at] = fetched
@@ -258,9 +267,9 @@ def pull_tensor(
 class RowFetcher:
     """For one thread at a time."""
 
-    def __init__(self, caller: Caller, columns: Sequence[str], cache_bytes: int) -> None:
-        self.partition = partition = caller.partition
-        self._caller, self._columns, self._schema = caller, columns, partition.schema
+    def __init__(self, partition: Partition, peers: RpcClient | None, columns: Sequence[str], cache_bytes: int) -> None:
+        self.partition = partition
+        self._peers, self._columns, self._schema = peers, columns, partition.schema
         self._cache = RowCache(cache_bytes)
         widest = max(
             sum(8 * math.prod(spec.shape) for spec in served_specs(self._schema, node_type, columns).values())
@@ -288,13 +297,14 @@ class RowFetcher:
             for name, column in self._cache.columns(node_type).items():
                 pieces[node_type][name].append(Piece(column, cached[hits], others[hits]))
             remote[node_type] = others[np.flatnonzero(cached < 0)]  # several times as fast as by the mask
-        half = self._caller.peers is not None and self._caller.peers.half
+        half = self._peers is not None and self._peers.half
         fields: dict[str, Any] = {"kind": PULL, "columns": list(self._columns)} | ({"half": True} if half else {})
         request = partial(request_for, self._schema, **fields)
         unpack = partial(_unpack, self._schema, columns=self._columns, half=half)
         lost: Places = {}
         fetched = {node_type: np.zeros(len(refs.keys), bool) for node_type, refs in nodes.items()}
-        for asked, reply in self._caller.ask(nodes, remote, self._rows_a_call, request, unpack, lost):
+        replies = self._peers.ask(nodes, remote, self._rows_a_call, request, unpack, lost) if self._peers else ()
+        for asked, reply in replies:
             for node_type, columns in reply.items():
                 fetched[node_type][places := asked[node_type]] = True
                 for name, column in columns.items():

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedgraph.errors import InputError
-from fedgraph.exchange.rpc.client import Caller, Keys, NodeRefs, Places, request_for
+from fedgraph.exchange.rpc.client import Keys, NodeRefs, Places, RpcClient, request_for
 from fedgraph.exchange.rpc.server import RequestContext, check_size, service
 from fedgraph.graph.neighbors import (
     PLAIN,
@@ -150,13 +150,17 @@ def _serve(visit: RequestContext, request: Packet) -> Packet:
 
 
 def ask_neighbours(
-    caller: Caller, nodes: Mapping[str, NodeRefs], draws: Draws, context: DrawContext = PLAIN
+    partition: Partition,
+    peers: RpcClient | None,
+    nodes: Mapping[str, NodeRefs],
+    draws: Draws,
+    context: DrawContext = PLAIN,
 ) -> tuple[dict[EdgeType, Neighbors], Places]:
     """Sample the incoming edges of `nodes`, in their order. Only the edges' own times count here.
 
     Stored halo structure saves the call, unless a draw needs a column, which only the owner has.
     """
-    partition, schema = caller.partition, caller.partition.schema
+    schema = partition.schema
     local, rows, remote = {}, {}, {}
     for node_type in dict.fromkeys(edge_type.target for edge_type in draws):
         part = partition.nodes[node_type]
@@ -184,7 +188,8 @@ def ask_neighbours(
 
     beside = {name: arrays for name, arrays in (("streams", context.streams), ("times", context.times)) if arrays}
     lost: Places = {}
-    replies = caller.ask(nodes, remote, limits.IDS_A_REQUEST, request, partial(_unpack, partition, draws), lost, beside)
+    unpack = partial(_unpack, partition, draws)
+    replies = peers.ask(nodes, remote, limits.IDS_A_REQUEST, request, unpack, lost, beside) if peers else ()
 
     here = context.at(local)
     found = {name: local_neighbours(partition, name, rows[name.target], draw, here) for name, draw in draws.items()}

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from fedgraph.errors import InputError, RunError
-from fedgraph.exchange.rpc.client import Caller, NodeRefs
+from fedgraph.exchange.rpc.client import NodeRefs, RpcClient
 from fedgraph.exchange.rpc.server import RequestContext, check_size, service
 from fedgraph.exchange.services.neighbors import array_in
 from fedgraph.graph.neighbors import dense
@@ -112,9 +112,10 @@ def _serve_directory(visit: RequestContext, request: Packet) -> Packet:
 class NodeDirectory:
     """An owner that is skipped has no nodes for the draw. Safe for many threads."""
 
-    def __init__(self, caller: Caller) -> None:
-        self._caller, self._partition = caller, caller.partition
-        self._everyone = sorted([self._partition.index, *caller.others])
+    def __init__(self, partition: Partition, peers: RpcClient | None) -> None:
+        self._peers, self._partition = peers, partition
+        self._others = peers.others if peers else []
+        self._everyone = sorted([self._partition.index, *self._others])
         self._sizes: dict[str, tuple[int, dict[int, np.ndarray]]] = {}
         self._lock = threading.Lock()
 
@@ -139,7 +140,7 @@ class NodeDirectory:
             np.flatnonzero(rows < 0),
         )
         refs.keys[rows >= 0], refs.owners[rows >= 0] = nodes.book.keys[rows[rows >= 0]], self._partition.index
-        given = dict.fromkeys(self._caller.others if len(foreign) else [], positions[foreign])
+        given = dict.fromkeys(self._others if len(foreign) else [], positions[foreign])
         for owner, found in self._ask(node_type, "keys", given, lambda owner: None).items():
             places, keys = found[: len(found) // 2], found[len(found) // 2 :]
             if len(found) % 2 or ((places < 0) | (places >= len(foreign))).any():
@@ -210,7 +211,9 @@ class NodeDirectory:
         requests = {owner: Packet(fields, {"given": array}) for owner, array in given.items()}
         own = requests.pop(self._partition.index, None)
         most = 2**40 if question in ("sizes", "until", "positions") else None
-        found = self._caller.ask_owners(requests, lambda reply, owner: reply.integers("found", length(owner), most))
+        found = {}
+        if self._peers is not None:
+            found = self._peers.ask_owners(requests, lambda reply, owner: reply.integers("found", length(owner), most))
         if own is not None:
             answer = _answer(self._partition.nodes[node_type], own, lambda rows: None)
             found[self._partition.index] = answer.astype(np.int64)
@@ -246,8 +249,8 @@ def _unpack(reply: Packet) -> float:
     return float(time)
 
 
-def horizon(caller: Caller) -> float:
-    partition, peers, times = caller.partition, caller.peers, [_latest(caller.partition)]
+def horizon(partition: Partition, peers: RpcClient | None) -> float:
+    times = [_latest(partition)]
     if peers is not None:
         calls = [peers.start(name, Packet({"kind": HORIZON})) for name in partition.clients if name != partition.name]
         times += [time for call in calls if (time := peers.finish(call, _unpack)) is not None]

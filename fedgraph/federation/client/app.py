@@ -160,7 +160,7 @@ class Client:
             make_hook(name)
         method_of(order)
         if order.joint is not None and (self._membership is None or self._membership.run != order.run):
-            if (peers := self._peers(plan)) is not None:
+            if (peers := self._peers(plan, order.joint.clients)) is not None:
                 peers.begin_round(order.round, order.absent)
             self._membership = resolve(
                 self.partition, order.run, order.joint, plan.seed, peers, self._folder if self._durable else None
@@ -230,18 +230,18 @@ class Client:
     def _run_folder(self, order: RoundRequest) -> Path:
         return run_folder(self._folder, order.run)
 
-    def _peers(self, plan: ClientRunConfig) -> RpcClient | None:
+    def _peers(self, plan: ClientRunConfig, clients: tuple[str, ...]) -> RpcClient | None:
         if not isinstance(plan.exchange, CallingExchange):
             return None
         assert self.channel is not None
         view, half = plan.task.view(plan, self.partition.schema), plan.compression.features == "half"
-        return RpcClient(self.channel, self.gate, plan.exchange, self.counters, self._stopping, view, half)
+        return RpcClient(self.channel, self.gate, clients, plan.exchange, self.counters, self._stopping, view, half)
 
     def _context(self, order: RoundRequest, plan: ClientRunConfig) -> ClientContext:
         return ClientContext(
             self._graph(order),
             self.owner,
-            self._peers(plan),
+            self._peers(plan, self._graph(order).clients),
             self.counters,
             self._hardware,
             self._run_folder(order),

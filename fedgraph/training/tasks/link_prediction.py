@@ -54,7 +54,7 @@ def find_nodes(
     distinct, counts = np.unique(bare, return_counts=True)
     doubtful = np.isin(wanted, distinct[counts > 1]) & ~named
     found = NodeRefs(np.append(book.keys, 0)[rows], np.append(book.owners, np.int32(-1))[rows])
-    if not together and dist_graph.caller.peers is not None and (rows < 0).any():
+    if not together and dist_graph.peers is not None and (rows < 0).any():
         keys = [wanted, np.where(named, node_keys(node_type, ids, owners), 0)]
         for name in dist_graph.partition.clients:
             keys.append(np.where(named, 0, node_keys(node_type, ids, take(Text.of([name]), np.zeros_like(rows)))))

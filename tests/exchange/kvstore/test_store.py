@@ -11,7 +11,7 @@ import torch
 from fedgraph.errors import InputError, RunError
 from fedgraph.exchange.kvstore.store import TensorStore
 from fedgraph.exchange.privacy.gate import Gate
-from fedgraph.exchange.rpc.client import Caller, Counters, NodeRefs, RpcClient
+from fedgraph.exchange.rpc.client import Counters, NodeRefs, RpcClient
 from fedgraph.exchange.rpc.server import RpcServer
 from fedgraph.exchange.services.features import RowFetcher
 from fedgraph.graph.schema import EDGE, NODE
@@ -40,7 +40,9 @@ class Clients(list):
             owner = RpcServer(partition, Gate(partition.name, ["features"]))
             self.dispatchers[partition.name] = Dispatcher(partition.name, owner.answer)
             channel = LocalChannel(partition.name, self.dispatchers)
-            self.peers.append(RpcClient(channel, owner.gate, settings, Counters(), threading.Event(), half=half))
+            self.peers.append(
+                RpcClient(channel, owner.gate, partition.clients, settings, Counters(), threading.Event(), half=half)
+            )
             self.append(TensorStore(owner, self.peers[-1]))
 
     def create(self, name, *arguments, how=("assign", "add"), **options):
@@ -225,7 +227,7 @@ def test_features_travel_in_half_precision_if_they_fit(scale, halved):
     features = graph.nodes[NODE].columns["x"] = np.arange(COUNT * 64, dtype=np.float32).reshape(COUNT, 64) * scale
     partitions = partitions_of(graph, OWNERS)
     peers = Clients(partitions, half=True).peers[0]
-    rows, _ = RowFetcher(Caller(partitions[0], peers), ["x"], 0).rows({NODE: refs()})
+    rows, _ = RowFetcher(partitions[0], peers, ["x"], 0).rows({NODE: refs()})
     expected = np.where(OWNERS[:, None] == 0, features, features.astype(np.float16)) if halved else features
     assert rows[NODE]["x"].dtype == np.float32 and np.array_equal(dense(rows[NODE]["x"]), expected)
     assert (peers.counters.take()["exchange_bytes"] < 20 * 64 * 3) == halved
