@@ -30,7 +30,7 @@ from fedgraph.federation.server.delivery import predict_only
 from fedgraph.files import folder_name
 from fedgraph.graph.partition import Partition
 from fedgraph.training.hardware import Hardware, cores
-from fedgraph.transport.channel import SERVER, Dispatcher, LocalChannel, LocalDispatcher
+from fedgraph.transport.channel import SERVER, Dispatcher, LocalChannel, LocalDispatcher, Party
 
 # Work shorter than this is mostly Python, and a second thread would only fight the first for the GIL.
 _BRIEF_SECONDS = 0.05
@@ -90,7 +90,7 @@ def _introduce(partitions: Sequence[Partition], start: Checkpoint | ModelFile | 
     admission = Admission(len(partitions) if partitions[0].pending else None, start)
     names: list[str] = []
     for partition in partitions:
-        admission.admit(partition.name, Introduction.of(partition), names)
+        admission.admit(Party(partition.name), Introduction.of(partition), names)
         names.append(partition.name)
     count, who = admission.missing(names)
     if count:

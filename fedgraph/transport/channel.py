@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Protocol
+from typing import Literal, NamedTuple, Protocol, get_args
 
 from fedgraph.transport import limits
 from fedgraph.transport.wire import WireError
@@ -20,6 +20,41 @@ from fedgraph.workers import Workers
 log = logging.getLogger(__name__)
 
 SERVER = ""  # no client has the empty name
+
+# A client holds a partition. A computing party works on secret shares and holds no data. An operator submits jobs.
+Role = Literal["client", "compute", "operator"]
+
+_SEPARATOR = "\0"  # the relay admits no name that holds it
+
+
+class Party(NamedTuple):
+    """The identity of a process that connects to the server.
+
+    Attributes:
+        name: Its organisation's name, as in its certificate.
+        role: What it does in the federation.
+        rank: Which of the organisation's workers it is, counting from 0.
+    """
+
+    name: str
+    role: Role = "client"
+    rank: int = 0
+
+    @property
+    def address(self) -> str:
+        """The string by which channels and frames name the party. For a client's first worker, it is the name."""
+        return self.name if self == Party(self.name) else _SEPARATOR.join(map(str, self))
+
+    @classmethod
+    def at(cls, address: str) -> "Party":
+        """The party that has this `address`."""
+        match address.split(_SEPARATOR):
+            case [name, role, rank] if role in get_args(Role) and rank.isdecimal():
+                return cls(name, role, int(rank))  # type: ignore[arg-type]
+        return cls(address)
+
+    def __str__(self) -> str:
+        return self.name if self == Party(self.name) else f"{self.name} ({self.role}, rank {self.rank})"
 
 
 class Fault(IntEnum):

@@ -9,9 +9,9 @@ from enum import IntEnum
 from typing import Any, TypeVar
 
 from fedgraph.errors import InputError
-from fedgraph.settings import Settings, parse
+from fedgraph.settings import Natural, Settings, parse
 from fedgraph.transport import limits
-from fedgraph.transport.channel import SERVER, CallError, Fault
+from fedgraph.transport.channel import SERVER, CallError, Fault, Party, Role
 from fedgraph.transport.signed_keys import SignedKey
 from fedgraph.transport.wire import WireError, load_json
 
@@ -102,6 +102,17 @@ class Hello(Settings):
     trial: bool
     introduction: dict[str, Any]
     card: SignedKey | None = None
+    role: Role = "client"
+    rank: Natural = 0
+
+    @property
+    def party(self) -> Party:
+        """Who is greeting."""
+        return Party(self.name, self.role, self.rank)
+
+    def plain(self) -> dict[str, Any]:
+        """`role` and `rank` are left out at their defaults, since the first release refuses unknown keys."""
+        return {key: value for key, value in super().plain().items() if Party._field_defaults.get(key, ...) != value}
 
 
 class Member(Settings):

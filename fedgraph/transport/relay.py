@@ -13,7 +13,7 @@ from cryptography import x509
 
 from fedgraph.errors import InputError
 from fedgraph.transport import limits
-from fedgraph.transport.channel import SERVER, CallError, Fault
+from fedgraph.transport.channel import SERVER, CallError, Fault, Party
 from fedgraph.transport.credentials import Credentials, caller_certificate, common_name, fingerprint, lapse
 from fedgraph.transport.frames import Directory, End, Frame, Hello, Kind, Member, notify, read_frames
 from fedgraph.transport.health import serve_health
@@ -38,7 +38,10 @@ class _Connection:
 
 
 class Relay:
-    """`admit` sees each greeting and the names now connected, and refuses by raising `InputError`."""
+    """Connections go by `Party.address`, so one name may have several.
+
+    `admit` sees each greeting and the addresses now connected, and refuses by raising `InputError`.
+    """
 
     def __init__(self, address: str, credentials: Credentials | None, admit: Callable[[Hello, set[str]], None]) -> None:
         self._credentials, self._admit = credentials, admit
@@ -122,7 +125,8 @@ class Relay:
                 raise WireError("the first frame must be a greeting")
         if hello.address:
             split_address(hello.address, "advertise")
-        if hello.name == SERVER:
+        address = hello.party.address
+        if hello.name == SERVER or "\0" in hello.name:
             raise WireError("a client needs a name")
         if connection.certificate is not None:
             if (certified := common_name(connection.certificate.subject)) != hello.name:
@@ -130,27 +134,27 @@ class Relay:
             self._read_revoked()
             self._check_certificate(connection.certificate)
         with self._changed:
-            earlier = self._members.get(hello.name)
+            earlier = self._members.get(address)
             if earlier and earlier.hello and earlier.hello.instance != hello.instance and not hello.trial:
-                raise InputError(f"A client named {hello.name} is already connected. Stop that one first.")
+                raise InputError(f"A client named {hello.party} is already connected. Stop that one first.")
             self._admit(hello, set(self._members))
             if hello.trial or self._ending:
                 ending = End(status=0, message="The server would admit this client.") if hello.trial else self._ending
                 connection.outbox.close(notify(Kind.END, ending))  # type: ignore[arg-type]
-                self._told |= set() if hello.trial else {hello.name}
+                self._told |= set() if hello.trial else {address}
                 self._changed.notify_all()
                 return False
             if earlier:
                 earlier.context.cancel()
                 self._leave(earlier)
-            self._members[hello.name] = connection
-            log.info("%s joined (%d connected).", hello.name, len(self._members))
-            self._announce(newcomer=hello.name)
+            self._members[address] = connection
+            log.info("%s joined (%d connected).", hello.party, len(self._members))
+            self._announce(newcomer=address)
         return True
 
     def _route(self, connection: _Connection, frame: Frame) -> None:
         assert connection.hello is not None
-        sender = connection.hello.name
+        sender = connection.hello.party.address
         if frame.kind not in (Kind.CALL, Kind.REPLY, Kind.FAULT) or (frame.kind, frame.party) == (Kind.CALL, SERVER):
             raise WireError(f"a client may not send this {frame.kind.name} frame")
         if self._members.get(sender) is not connection:
@@ -162,13 +166,13 @@ class Relay:
         if recipient is not None and recipient.outbox.put(replace(frame, party=sender)):
             return
         if recipient is not None and self._ending is None:
-            log.warning("%s is not reading its connection, which is closed. It may reconnect.", frame.party)
+            log.warning("%s is not reading its connection, which is closed. It may reconnect.", Party.at(frame.party))
             recipient.context.cancel()
         if frame.kind == Kind.CALL:
             connection.outbox.put(frame.answer(CallError(Fault.UNREACHABLE, "it is not connected to the server")))
 
     def _refuse(self, connection: _Connection, why: str) -> None:
-        log.warning("Refused %s: %s", connection.hello.name if connection.hello else connection.context.peer(), why)
+        log.warning("Refused %s: %s", connection.hello.party if connection.hello else connection.context.peer(), why)
         connection.outbox.close(
             notify(Kind.END, End(status=InputError.status, message=f"Refused by the server: {why}"))
         )
@@ -176,12 +180,12 @@ class Relay:
 
     def _leave(self, connection: _Connection) -> None:
         with self._changed:
-            if connection.hello is None or self._members.get(name := connection.hello.name) is not connection:
+            if connection.hello is None or self._members.get(name := connection.hello.party.address) is not connection:
                 return
             del self._members[name]
             self._calls.abandon(name.__eq__, "its connection was lost")
             if self._ending is None and not self._stopped.is_set():
-                log.warning("%s disconnected.", name)
+                log.warning("%s disconnected.", connection.hello.party)
             self._announce()
 
     def _announce(self, newcomer: str | None = None) -> None:

@@ -12,6 +12,7 @@ import grpc
 
 from fedgraph.errors import InputError, RunError
 from fedgraph.transport import limits
+from fedgraph.transport.channel import Party
 from fedgraph.transport.credentials import Credentials
 from fedgraph.transport.diagnosis import diagnose
 from fedgraph.transport.frames import Directory, End, Frame, Hello, Kind, Member, notify, read_frames
@@ -37,8 +38,8 @@ class Route:
 class Uplink:
     """As a `Channel`, it reaches peers through the server's relay."""
 
-    def __init__(self, route: Route, name: str, introduction: dict[str, Any], card: SignedKey | None = None) -> None:
-        self._route, self._name, self._introduction, self._card = route, name, introduction, card
+    def __init__(self, route: Route, party: Party, introduction: dict[str, Any], card: SignedKey | None = None) -> None:
+        self._route, self._party, self._introduction, self._card = route, party, introduction, card
         self._cards: dict[str, SignedKey] = {}
         self._instance = secrets.token_hex(16)
         self._calls = Calls()
@@ -67,7 +68,7 @@ class Uplink:
             if (ending := self._session(self._hello(advertise, trial=False), dispatcher, patience)) is not None:
                 return ending
             if self._last_contact > began:
-                log.warning("%s lost its connection to the server, and will try again for %g s.", self._name, wait)
+                log.warning("%s lost its connection to the server, and will try again for %g s.", self._party, wait)
                 pause, reported = _FIRST_PAUSE, None
             else:
                 problem = diagnose(self._route.address, self._route.credentials, self._route.proxy, min(5, wait))
@@ -76,7 +77,7 @@ class Uplink:
                 if time.monotonic() > self._last_contact + wait:
                     raise RunError(f"Gave up on the server after wait={wait:g} s. {problem}")
                 if problem != reported:
-                    log.info("%s is waiting for the server. %s", self._name, problem)
+                    log.info("%s is waiting for the server. %s", self._party, problem)
                 pause, reported = min(2 * pause, _LONGEST_PAUSE), problem
             time.sleep(pause * (0.75 + secrets.randbelow(50) / 100))
 
@@ -87,7 +88,9 @@ class Uplink:
     def _hello(self, address: str | None, trial: bool) -> Hello:
         return Hello(
             protocol=limits.PROTOCOL,
-            name=self._name,
+            name=self._party.name,
+            role=self._party.role,
+            rank=self._party.rank,
             instance=self._instance,
             address=address,
             trial=trial,
@@ -110,7 +113,7 @@ class Uplink:
                         return frame.notice(End)
                     self._receive(frame, outbox, dispatcher)
             except WireError as error:
-                log.warning("%s refused a frame from the server: %s", self._name, error)
+                log.warning("%s refused a frame from the server: %s", self._party, error)
             except grpc.RpcError as error:
                 log.debug("The connection ended: %s", error)
             finally:
@@ -131,7 +134,7 @@ class Uplink:
                 lambda peer: peer in earlier and self.members.get(peer) != earlier[peer], "its connection was lost"
             )
             if not self.connected:
-                log.info("%s joined the server at %s.", self._name, self._route.address)
+                log.info("%s joined the server at %s.", self._party, self._route.address)
             self._outbox = outbox
         elif frame.kind == Kind.CALL and dispatcher is not None:
             dispatcher.submit(frame.party, frame.payload).add_done_callback(lambda done: outbox.put(frame.answer(done)))

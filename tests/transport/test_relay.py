@@ -19,10 +19,10 @@ import pytest
 from fedgraph.errors import InputError, RunError
 from fedgraph.transport import direct, limits
 from fedgraph.transport.authority import Authority
-from fedgraph.transport.channel import SERVER, CallError, Dispatcher, Fault
+from fedgraph.transport.channel import SERVER, CallError, Dispatcher, Fault, Party
 from fedgraph.transport.credentials import Credentials
 from fedgraph.transport.diagnosis import diagnose
-from fedgraph.transport.frames import End, Frame, Kind, read_frames
+from fedgraph.transport.frames import End, Frame, Hello, Kind, read_frames
 from fedgraph.transport.health import is_healthy
 from fedgraph.transport.relay import CONNECT, Relay
 from fedgraph.transport.sealing import Keyring, SealedChannel, SealedDispatcher
@@ -54,11 +54,11 @@ class Federation:
     def credentials(self, name):
         return Credentials.load(self.folder, name)
 
-    def join(self, name, credentials=None, proxy=None, listen=False, advertise=None, wait=20):
+    def join(self, name, credentials=None, proxy=None, listen=False, advertise=None, wait=20, **identity):
         """A client that answers with its name, its caller's and the payload."""
         credentials = credentials or self.credentials(name)
         dispatcher = Dispatcher(name, lambda sender, payload: f"{name}<{sender}:".encode() + payload)
-        uplink = Uplink(Route(self.address, credentials, proxy), name, {})
+        uplink = Uplink(Route(self.address, credentials, proxy), Party(name, **identity), {})
         if listen:
             listener = direct.listen("127.0.0.1:0", credentials, uplink, dispatcher)
             self.stack.callback(listener.stop)
@@ -111,6 +111,8 @@ def test_bad_frames_are_refused_with_the_cause_and_the_relay_goes_on(federation)
         "frame is truncated": [greeting("c"), header(Kind.REPLY, 10) + b"short"],
         "may not send this END": [greeting("c"), header(Kind.END, 0)],
         "the client speaks 0 and the server 1": [greeting("c", protocol=0)],
+        "a client needs a name": [greeting(Party("c", rank=1).address)],
+        "role='dealer'": [greeting("c", role="dealer")],
         "certificate is c's, but the partition is b's": [greeting("b")],
     }
     for cause, sent in cases.items():
@@ -130,6 +132,22 @@ def test_a_second_connection_under_a_live_name_is_refused(federation):
     federation.join("a")
     assert "a is already connected" in federation.join("a").ended.result(60).message
     assert federation.relay.call("a", b"").result(60) == b"a<:"
+
+
+def test_parties_of_one_name_are_told_apart_by_role_and_rank(federation):
+    a, worker, operator = federation.join("a"), federation.join("a", rank=1), federation.join("b", role="operator")
+    addresses = [party.address for party in (Party("a"), Party("a", rank=1), Party("b", "operator"))]
+    assert federation.relay.connected() == set(addresses) and addresses[0] == "a"
+    assert worker.uplink.call("a", b"").result(60) == f"a<{addresses[1]}:".encode()
+    assert operator.uplink.call(addresses[1], b"").result(60) == f"a<{addresses[2]}:".encode()
+    assert a.uplink.call("b", b"").exception(60).fault == Fault.UNREACHABLE
+    assert "a (client, rank 1) is already connected" in federation.join("a", rank=1).ended.result(60).message
+
+
+def test_a_greeting_leaves_out_the_default_role_and_rank():
+    given = {"protocol": 1, "name": "a", "instance": "1", "address": None, "trial": False, "introduction": {}}
+    assert Hello(**given).plain() == given | {"card": None}
+    assert Hello(**given, role="compute", rank=2).plain() == given | {"card": None, "role": "compute", "rank": 2}
 
 
 def test_a_client_that_does_not_read_stalls_nobody_and_is_dropped(federation, monkeypatch):
@@ -250,7 +268,7 @@ def test_sealed_calls_outlast_a_reconnection_and_a_restart(federation):
     def start(name):
         credentials = federation.credentials(name)
         keyring = Keyring(name, credentials, "127.0.0.1")
-        uplink = Uplink(Route(federation.address, credentials, None), name, {}, keyring.card)
+        uplink = Uplink(Route(federation.address, credentials, None), Party(name), {}, keyring.card)
         dispatcher = SealedDispatcher(Dispatcher(name, lambda _, payload: payload[::-1]), keyring, uplink.card_of)
         Workers(1, name).submit(uplink.serve, dispatcher, None, 20)
         return SealedChannel(uplink, keyring, uplink.card_of)

@@ -16,7 +16,7 @@ from fedgraph.exchange.privacy.ledger import Ledger
 from fedgraph.graph.partition import Partition
 from fedgraph.registry import Component
 from fedgraph.settings import Count, Natural, NonNegative, Settings
-from fedgraph.transport.channel import CallError, Fault
+from fedgraph.transport.channel import CallError, Fault, Party
 
 Demand = Literal["secure_aggregation", "dp", "encoder"]
 
@@ -104,7 +104,7 @@ class Gate:
         self.running: Component | None = None
         self.model: str | None = None
         self.closed: tuple[Fault, str] | None = None
-        self.members: Collection[str] | None = None
+        self.members: Collection[Party] | None = None
         self.withheld_columns: set[str] = set()
         self.round = 0
         self.run_secret: Callable[[], bytes] = partial(bytes, secrets.token_bytes(32))
@@ -124,7 +124,7 @@ class Gate:
                 f"Start that client with allow={consent}, or the server with exchange=none.",
             )
 
-    def admit(self, kind: str, peer: str) -> None:
+    def admit(self, kind: str, peer: Party) -> None:
         """Whether a payload of this kind may go to this peer at all."""
         self.require(*CONSENT[kind])
         if self.closed is not None:
@@ -133,9 +133,10 @@ class Gate:
             # Worth trying again: the caller may have heard of a new run first.
             why = f"{self.name} is in a run with exchange={self.running.name}, which has no calls of the kind {kind}"
             raise CallError(Fault.BUSY, why)
-        if self.members is not None and peer not in self.members:
+        known = peer.role == "client" if self.members is None else Party(peer.name, peer.role) in self.members
+        if not known:
             raise CallError(Fault.FORBIDDEN, f"{peer} is not among the clients that {self.name}'s partition names.")
-        if not self.policy.admits("peers", peer):
+        if not self.policy.admits("peers", peer.name):
             raise self._withheld(f"does not deal with {peer} (policy.peers)")
 
     def require_sums(self, min_group: int, clip: float | None, noise: float) -> None:
@@ -157,29 +158,22 @@ class Gate:
         if withheld := self.withheld_columns.intersection(columns):
             raise self._withheld(f"does not serve its column {min(withheld)} (policy.columns)")
 
-    def disclose(self, kind: str, peer: str, node_type: str, keys: np.ndarray, columns: Sequence[str]) -> None:
+    def disclose_rows(self, kind: str, peer: Party, node_type: str, rows: np.ndarray, columns: Sequence[str]) -> None:
         """Called before something about these own nodes leaves for `peer` in a payload of the kind `kind`."""
-        assert self._partition is not None
-        nodes = self._partition.nodes[node_type]
-        rows = nodes.book.find(keys)
-        self.disclose_rows(kind, peer, node_type, rows[(rows >= 0) & (rows < nodes.own)], columns)
-
-    def disclose_rows(self, kind: str, peer: str, node_type: str, rows: np.ndarray, columns: Sequence[str]) -> None:
-        """The same, by local id."""
         if not len(rows):
             return
         self.admit(kind, peer)
         self.permit(node_type, columns)
         assert self._ledger is not None
-        if not self._ledger.tell((kind, peer), node_type, rows, columns):
+        if not self._ledger.tell((kind, peer.name), node_type, rows, columns):
             raise self._withheld(f"tells its peers about at most {self.policy.max_rows} nodes (policy.max_rows)")
 
-    def release(self, kind: str, recipient: str, payload: bytes, round_number: int | None = None) -> bytes:
+    def release(self, kind: str, recipient: Party, payload: bytes, round_number: int | None = None) -> bytes:
         """`round_number` is the asker's, for a reply: the owner may not have had that round's message yet."""
         if kind != ROUND:
             self.admit(kind, recipient)
         assert self._ledger is not None
-        self._ledger.count((kind, recipient), len(payload), self.round if round_number is None else round_number)
+        self._ledger.count((kind, recipient.name), len(payload), self.round if round_number is None else round_number)
         return payload
 
     def sent(self) -> dict[tuple[str, str], int]:

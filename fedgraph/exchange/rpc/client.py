@@ -23,7 +23,7 @@ from fedgraph.errors import InputError, RunError
 from fedgraph.exchange.privacy.gate import Gate
 from fedgraph.graph.schema import Schema
 from fedgraph.graph.views import WHOLE, View
-from fedgraph.transport.channel import CallError, Channel, Fault, failed, giving_way
+from fedgraph.transport.channel import CallError, Channel, Fault, Party, failed, giving_way
 from fedgraph.transport.wire import Packet, WireError, decode, encode
 
 
@@ -265,7 +265,7 @@ class RpcClient:
 
     def _send(self, call: Call) -> None:
         try:
-            payload = self.gate.release(call.kind, call.peer, call.payload)
+            payload = self.gate.release(call.kind, Party.at(call.peer), call.payload)
         except CallError as error:  # this client's own policy
             call.future = failed(error.fault, str(error))
             return

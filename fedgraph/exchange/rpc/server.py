@@ -17,7 +17,7 @@ from fedgraph.graph.partition import Partition
 from fedgraph.graph.views import WHOLE, View
 from fedgraph.settings import parse
 from fedgraph.transport import limits
-from fedgraph.transport.channel import CallError, Fault, oversized
+from fedgraph.transport.channel import CallError, Fault, Party, oversized
 from fedgraph.transport.wire import Packet, WireError, decode, encode
 
 
@@ -28,12 +28,17 @@ class RequestContext:
     `attached` holds, by name, the objects of services that keep state.
     """
 
-    peer: str
+    sender: Party
     kind: str
     partition: Partition
     stored: Partition
     gate: Gate
     attached: dict[str, Any]
+
+    @property
+    def peer(self) -> str:
+        """The name of the sender. All workers of a client count as that client."""
+        return self.sender.name
 
     def own_rows(self, request: Packet) -> dict[str, np.ndarray]:
         """Local ids for the keys that `calls.request_for` packed."""
@@ -57,7 +62,7 @@ class RequestContext:
 
     def disclose(self, node_type: str, rows: np.ndarray, columns: Sequence[str] = ()) -> None:
         """A service calls this for the own nodes that its reply tells about, with the columns that it draws on."""
-        self.gate.disclose_rows(self.kind, self.peer, node_type, rows, columns)
+        self.gate.disclose_rows(self.kind, self.sender, node_type, rows, columns)
 
 
 _BORDERS: WeakKeyDictionary[Partition, dict[tuple[str, str], np.ndarray]] = WeakKeyDictionary()
@@ -122,7 +127,8 @@ class RpcServer:
                 self._viewed = (view, view.of(self._partition))
             return self._partition if view == WHOLE else self._viewed[1]
 
-    def answer(self, peer: str, payload: bytes) -> bytes:
+    def answer(self, sender: str, payload: bytes) -> bytes:
+        peer = Party.at(sender)
         request = decode(payload)
         kind = request.fields.get("kind")
         if not isinstance(kind, str) or kind not in CONSENT:

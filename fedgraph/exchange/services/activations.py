@@ -12,6 +12,7 @@ from fedgraph.exchange.rpc.server import RequestContext, RpcServer, check_size, 
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import EdgeType
 from fedgraph.kernels.segments import filter_offsets, offsets
+from fedgraph.transport.channel import Party
 from fedgraph.transport.wire import Packet, WireError, narrow
 
 ACTIVATIONS = "activations"
@@ -98,7 +99,7 @@ class Border(NamedTuple):
         }
         outgoing: dict[EdgeType, dict[str, CutBlock]] = {edge_type: {} for edge_type in partition.edges}
         for name, call in calls.items():
-            visit = RequestContext(name, ACTIVATIONS, partition, partition, owner.gate, owner.attached)
+            visit = RequestContext(Party(name), ACTIVATIONS, partition, partition, owner.gate, owner.attached)
             for edge_type, cut in (peers.finish(call, partial(_unpack, visit)) or {}).items():
                 outgoing[edge_type][name] = cut
         return cls(incoming, outgoing)

@@ -23,7 +23,7 @@ from fedgraph.exchange.rpc.client import RpcClient
 from fedgraph.exchange.rpc.server import MEET, RequestContext, service
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import TIME, WEIGHT
-from fedgraph.transport.channel import CallError
+from fedgraph.transport.channel import CallError, Party
 from fedgraph.transport.wire import Packet, WireError
 
 Arrays = dict[str, np.ndarray]
@@ -41,7 +41,7 @@ def _offer(imported: Partition, peer: str, gate: Gate) -> Arrays:
         part = edges[way.edge_type]
         shown = {"id": True, TIME: part.columns.time, WEIGHT: part.columns.weight, EDGE_FEATURES: part.features}
         columns = [name for name, there in shown.items() if there]
-        gate.disclose_rows(MEET, peer, way.near_type, np.unique(near), columns)
+        gate.disclose_rows(MEET, Party(peer), way.near_type, np.unique(near), columns)
     return make_offer(imported, peer)
 
 

@@ -10,7 +10,7 @@ from fedgraph.federation.messages import Introduction
 from fedgraph.graph.partition import Partition
 from fedgraph.settings import Seconds, Settings
 from fedgraph.transport import direct
-from fedgraph.transport.channel import Channel
+from fedgraph.transport.channel import Channel, Party
 from fedgraph.transport.credentials import credentials_for
 from fedgraph.transport.diagnosis import diagnose
 from fedgraph.transport.health import health_port
@@ -53,7 +53,7 @@ def _keyring(name: str, route: Route) -> Keyring:
 def connect(client: Client, joining: ConnectionConfig) -> None:
     route = joining.route(client.name)
     keyring = _keyring(client.name, route)
-    uplink = Uplink(route, client.name, Introduction.of(client.partition).plain(), keyring.card)
+    uplink = Uplink(route, Party(client.name), Introduction.of(client.partition).plain(), keyring.card)
     channel: Channel = uplink
     if joining.direct:
         channel = direct.DirectChannel(client.name, uplink, route.credentials, joining.proxy, client.counters.add)
@@ -84,7 +84,7 @@ def check_connection(partition: Partition, folder: Path, dialling: DialConfig) -
     route = dialling.route(partition.name)
     if route.credentials:
         log.info("Certificate: ok. It names %s.", route.credentials.name)
-    ending = Uplink(route, partition.name, Introduction.of(partition).plain()).trial(dialling.wait)
+    ending = Uplink(route, Party(partition.name), Introduction.of(partition).plain()).trial(dialling.wait)
     if ending is None:
         problem = diagnose(route.address, route.credentials, route.proxy, dialling.wait)
         raise error_for(InputError.status if problem.lasting else 1, str(problem))

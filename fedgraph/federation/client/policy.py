@@ -26,7 +26,7 @@ from fedgraph.graph.partition import Partition
 from fedgraph.settings import Settings, parse, suggest
 from fedgraph.training.interfaces import HELD_OUT, TaskData, exchanges
 from fedgraph.training.objectives.base import Objective, Sums
-from fedgraph.transport.channel import SERVER, CallError, Fault
+from fedgraph.transport.channel import SERVER, CallError, Fault, Party
 
 _ALONE = "alone"  # the strategy under which no update leaves, so that there is none to protect
 
@@ -123,7 +123,7 @@ class PolicyEnforcer:
         self.ledger = Ledger(self.partition, folder / ledger_file.FOLDER, durable, self._policy.max_rows)
         self.gate = gate = Gate(self.name, terms.allowed, self._policy, self.ledger)
         gate.run_secret = self._run_secret
-        gate.members = None if partition.pending else frozenset(partition.clients)
+        gate.members = None if partition.pending else frozenset(map(Party, partition.clients))
         gate.withheld_columns = withheld_columns(partition.schema, columns)
         # What these terms let peers have depends on the run, so peers wait until it is known.
         waits = any(exchanges.option(name).serves_by_run for name in terms.allowed)
@@ -157,7 +157,7 @@ class PolicyEnforcer:
 
     def release(self, reply: bytes) -> bytes:
         """Called with each reply to the server."""
-        self.gate.release(ROUND, SERVER, reply)
+        self.gate.release(ROUND, Party(SERVER), reply)
         if self._path is not None or self.gate.round:  # a simulation's folder is not touched before its first round
             self.ledger.flush()
         return reply

@@ -12,6 +12,7 @@ from fedgraph.graph.partition import in_name_order
 from fedgraph.graph.schema import Schema
 from fedgraph.graph.small import holds_small_graphs
 from fedgraph.settings import parse
+from fedgraph.transport.channel import Party
 
 
 def _without_scaling(schema: Schema) -> Schema:
@@ -33,7 +34,12 @@ class Admission:
         self._count = len(self._names) or clients
         self.settled = self._standard is not None
 
-    def admit(self, name: str, introduction: object, connected: Collection[str], trial: bool = False) -> None:
+    def admit(self, party: Party, introduction: object, connected: Collection[str], trial: bool = False) -> None:
+        name = party.name
+        if party.role != "client":
+            raise InputError(f"{name} has the role {party.role}, and this server admits only clients with a partition.")
+        if party.rank:
+            raise InputError(f"{name} connects as its worker {party.rank}, and this server admits only worker 0.")
         offered = parse(Introduction, introduction)
         if name not in offered.clients or offered.clients != in_name_order(set(offered.clients)):
             raise InputError(f"The partition of {name} lists its clients wrongly.")

@@ -102,7 +102,7 @@ def hosted(hosting: HostConfig, admission: Admission) -> Iterator[Relay]:
     """A failure dismisses the clients. An interrupt does not: they wait for the server to resume."""
 
     def admit(hello: Hello, connected: set[str]) -> None:
-        admission.admit(hello.name, hello.introduction, connected, hello.trial)
+        admission.admit(hello.party, hello.introduction, connected, hello.trial)
 
     keep_freed_memory()
     with ExitStack() as stack:

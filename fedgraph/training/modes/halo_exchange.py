@@ -15,6 +15,7 @@ from fedgraph.graph.schema import FEATURES, EdgeType
 from fedgraph.kernels.segments import filter_offsets, offsets, segment_ids
 from fedgraph.models.ops.spmm import CSR, is_counting, product, tensor
 from fedgraph.training.interfaces import ClientContext
+from fedgraph.transport.channel import Party
 
 
 class _Leg(NamedTuple):
@@ -112,7 +113,9 @@ class HaloExchange:
         letters: dict[str, dict[str, np.ndarray]] = {}
         for i, ((out, _), x) in enumerate(zip(legs, rows, strict=True)):
             for peer, node_type, told in out.told:
-                self._context.owner.gate.disclose_rows(kind, peer, node_type, told, [FEATURES] * (kind == ACTIVATIONS))
+                self._context.owner.gate.disclose_rows(
+                    kind, Party(peer), node_type, told, [FEATURES] * (kind == ACTIVATIONS)
+                )
             for peer, part in zip(out.sizes, x.detach().float().cpu().split([*out.sizes.values(), 0]), strict=False):
                 letters.setdefault(peer, {})[str(i)] = part.numpy().copy() if self._context.fsync else part.numpy()
         self._swaps += 1

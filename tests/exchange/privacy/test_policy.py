@@ -18,7 +18,7 @@ from fedgraph.federation.flower import serde
 from fedgraph.federation.messages import RoundRequest
 from fedgraph.graph.schema import EDGE, NODE
 from fedgraph.settings import parse, pick
-from fedgraph.transport.channel import CallError, Fault
+from fedgraph.transport.channel import CallError, Fault, Party
 from fedgraph.transport.wire import Packet, WireError, decode, encode
 from tests.exchange.privacy.support import SMALL, marked_data, tapped, to_peers
 from tests.graphs import graph_of, partitions_of
@@ -70,11 +70,21 @@ def test_only_listed_peers_are_answered_or_called(tmp_path):
         Fault.WITHHELD,
         "client-0 does not deal with client-2 (policy.peers)",
     )
-    assert refusal(site.enforcer.gate.release, "pull", "client-2", b"a request")[0] == Fault.WITHHELD
+    assert refusal(site.enforcer.gate.release, "pull", Party("client-2"), b"a request")[0] == Fault.WITHHELD
     assert "not among the clients" in refusal(Site(tmp_path, "allow=features").pull, KEYS[:1], "stranger")[1]
     assert set(site.enforcer.gate.sent()) == {("client-1", "pull")}
     with pytest.raises(InputError, match="Did you mean client-"):
         Site(tmp_path, "policy.peers=[client1]")
+
+
+def test_a_worker_counts_as_its_client_and_another_role_does_not(tmp_path):
+    site = Site(tmp_path, "allow=features", "policy.peers=client-1")
+    assert site.pull(KEYS[:1], Party("client-1", rank=1).address)
+    assert set(site.enforcer.gate.sent()) == {("client-1", "pull")}
+    assert refusal(site.pull, KEYS, Party("client-2", rank=1).address)[0] == Fault.WITHHELD
+    for role in ("compute", "operator"):
+        fault, why = refusal(site.pull, KEYS, Party("client-1", role).address)
+        assert fault == Fault.FORBIDDEN and f"client-1 ({role}, rank 0) is not among the clients" in why
 
 
 def test_other_node_types_and_times_are_not_served(tmp_path):
