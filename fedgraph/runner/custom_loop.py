@@ -3,7 +3,6 @@
 The sampler as Python calls, for a user's own training loop. Each takes the settings of one command that apply.
 """
 
-import secrets
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
@@ -89,8 +88,7 @@ def joined_sampler(
         raise InputError("A loop of your own asks for neighbours and rows, and serves them. Give allow=features.")
     if gate.policy.demands or not gate.policy.confirm_ids:
         raise InputError("A loop of your own cannot keep to policy.require or policy.confirm_ids=false. Drop them.")
-    gate.running, gate.closed = exchange, None
-    client.enforcer.ledger.begin(secrets.token_hex(8))
+    client.enforcer.begin_custom_run(exchange)
     begun: Future[None] = Future()
     over: Future[bool] = Future()
 
@@ -137,7 +135,7 @@ def serve_relay(hosting: HostConfig, timeout: float) -> None:
         if running:
             late = ", ".join(name for loop, name in loops.items() if loop in running)
             raise RunError(f"{late} did not finish within timeout={timeout:g} s. Raise it.")
-        relay.end(End(status=0, message="All loops have finished."), 0, 0)
+        relay.dismiss(End(status=0, message="All loops have finished."), 0, 0)
 
 
 _DAY = 86400

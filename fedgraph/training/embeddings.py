@@ -55,7 +55,7 @@ class Embeddings:
         self._context, self._partition, self._device = context, context.partition, context.hardware.torch_device()
         self._peers = context.peers
         self._pusher, self._run = Pusher(self._partition, self._peers), context.folder.name
-        tables = EmbeddingTables.attach(context.owner.attached, context.folder.parent, context.fsync, context.counters)
+        tables = EmbeddingTables.attach(context.owner.run, context.folder.parent, context.fsync, context.counters)
         self._tables: dict[str, EmbeddingTable] = {}
         for name in node_types:
             recipe = EmbeddingSpec(node_type=name, width=width, seed=run_seed, lr=lr, clients=context.partition.clients)

@@ -115,6 +115,10 @@ class Dispatcher:
         future.add_done_callback(lambda _: self._finished(sender))
         return future
 
+    def schedule(self, job: Callable[[], None]) -> Future[None]:
+        """Run `job` in turn with the server's calls: after those that have come, and before any other."""
+        return self._rounds.submit(job)
+
     def close(self, patience: float = 0) -> None:
         self._rounds.close()
         self._peers.close()

@@ -131,7 +131,7 @@ class Directory(Settings):
 
 
 class End(Settings):
-    """The server's last word: the status to exit with, and why."""
+    """The end of a run, or a refusal: the status with which a client exits, unless it stays up, and why."""
 
     status: int
     message: str

@@ -73,13 +73,26 @@ class Relay:
         with self._changed:
             return self._changed.wait_for(lambda: len(self._members) >= count, seconds)
 
-    def end(self, ending: End, count: int, seconds: float) -> None:
-        """Dismiss the clients, and wait up to `seconds` until `count` have come to hear it."""
+    def end_run(self, ending: End) -> None:
+        """Tell the connected clients that the run is over. The relay goes on, and clients that stay up are kept."""
+        with self._changed:
+            for member in self._members.values():
+                member.outbox.put(notify(Kind.END, ending))
+
+    def dismiss(self, ending: End, count: int = 0, seconds: float = 0) -> None:
+        """End the last run and close the connections. Whoever connects before `stop` hears `ending` too.
+
+        Args:
+            ending: What the clients are told.
+            count: How many clients to wait for, if fewer have heard it.
+            seconds: The longest wait.
+        """
         with self._changed:
             self._ending = ending
-            for name, member in self._members.items():
-                member.outbox.close(notify(Kind.END, ending))
-                self._told.add(name)
+            self.end_run(ending)
+            for address, member in self._members.items():
+                member.outbox.close()
+                self._told.add(address)
             self._changed.wait_for(lambda: len(self._told) >= count, seconds)
 
     def stop(self) -> None:

@@ -4,6 +4,7 @@ import logging
 import secrets
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -58,14 +59,24 @@ class Uplink:
     def call(self, to: str, payload: bytes) -> Future[bytes]:
         return self._calls.start(self._outbox, to, to, payload)
 
-    def serve(self, dispatcher: Receiver, advertise: str | None, wait: float) -> End:
-        """Answer calls until the server ends the run, or has been out of reach for `wait` seconds."""
+    def serve(
+        self,
+        dispatcher: Receiver,
+        advertise: str | None,
+        wait: float,
+        on_run_end: Callable[[End], object] | None = None,
+    ) -> End:
+        """Answer calls until the server ends the run, or has been out of reach for `wait` seconds.
+
+        With `on_run_end`, the end of a run is passed to it, and serving goes on until the server turns this party away.
+        """
         pause, reported = _FIRST_PAUSE, None
         self._last_contact = time.monotonic()
         while True:
             began = time.monotonic()
             patience = min(_WELCOME_SECONDS, max(1.0, self._last_contact + wait - began))
-            if (ending := self._session(self._hello(advertise, trial=False), dispatcher, patience)) is not None:
+            hello = self._hello(advertise, trial=False)
+            if (ending := self._session(hello, dispatcher, patience, on_run_end)) is not None:
                 return ending
             if self._last_contact > began:
                 log.warning("%s lost its connection to the server, and will try again for %g s.", self._party, wait)
@@ -98,7 +109,13 @@ class Uplink:
             card=self._card,
         )
 
-    def _session(self, hello: Hello, dispatcher: Receiver | None, patience: float) -> End | None:
+    def _session(
+        self,
+        hello: Hello,
+        dispatcher: Receiver | None,
+        patience: float,
+        on_run_end: Callable[[End], object] | None = None,
+    ) -> End | None:
         outbox = Outbox()
         outbox.put(notify(Kind.HELLO, hello))
         with dial(self._route.address, self._route.credentials, self._route.proxy) as channel:
@@ -109,9 +126,12 @@ class Uplink:
             try:
                 for frame in read_frames(stream):
                     timer.cancel()
-                    if frame.kind == Kind.END:
+                    if frame.kind != Kind.END:
+                        self._receive(frame, outbox, dispatcher)
+                    elif on_run_end is not None and self.connected:
+                        on_run_end(frame.notice(End))
+                    else:
                         return frame.notice(End)
-                    self._receive(frame, outbox, dispatcher)
             except WireError as error:
                 log.warning("%s refused a frame from the server: %s", self._party, error)
             except grpc.RpcError as error:

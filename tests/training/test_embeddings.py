@@ -35,7 +35,7 @@ class Clients:
         """A new process: it has its state folder, and has not heard of a run."""
         name, counters, stopping = partition.name, Counters(), threading.Event()
         owner = RpcServer(partition, Gate(name, ["features"]))
-        EmbeddingTables.attach(owner.attached, self.folder / name, False, counters)
+        EmbeddingTables.attach(owner.run, self.folder / name, False, counters)
         self.dispatchers[name] = LocalDispatcher(name, owner.answer, threading.Semaphore())
         settings = FeatureExchange(name="features", timeout=0.2, on_failure="fail")
         peers = RpcClient(

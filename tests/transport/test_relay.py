@@ -49,7 +49,7 @@ class Federation:
         self.relay = Relay("127.0.0.1:0", self.credentials("server"), lambda *_: None)
         self.address = f"127.0.0.1:{self.relay.port}"
         stack.callback(self.relay.stop)
-        stack.callback(self.relay.end, End(status=0, message="over"), 0, 0)
+        stack.callback(self.relay.dismiss, End(status=0, message="over"), 0, 0)
 
     def credentials(self, name):
         return Credentials.load(self.folder, name)

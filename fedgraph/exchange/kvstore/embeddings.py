@@ -16,6 +16,7 @@ from fedgraph.errors import InputError
 from fedgraph.exchange.kvstore.registry import TensorRegistry
 from fedgraph.exchange.kvstore.shard import TensorSpec, Type
 from fedgraph.exchange.rpc.client import Counters
+from fedgraph.exchange.run_context import RunContext
 from fedgraph.files import folder_name, make_folder
 from fedgraph.graph.array_files import Arrays, load_arrays, save_arrays
 from fedgraph.kernels.hashing import combine, stream
@@ -176,12 +177,12 @@ class EmbeddingTables:
         self._run, self._tables = "", dict[Type, EmbeddingTable]()
 
     @classmethod
-    def attach(cls, attached: dict[str, Any], folder: Path, fsync: bool, counters: Counters) -> "EmbeddingTables":
-        """`attached` is the owner's, and `folder` the client's state folder."""
-        if EMBEDDING not in attached:
-            attached[EMBEDDING] = tables = cls(folder, fsync, counters)
-            TensorRegistry.of(attached).finders[EMBEDDING] = tables.find
-        return attached[EMBEDDING]
+    def attach(cls, run: RunContext, folder: Path, fsync: bool, counters: Counters) -> "EmbeddingTables":
+        """The tables of `run`, which peers reach from now on. `folder` is the client's state folder."""
+        if cls not in run.state:
+            run.state[cls] = tables = cls(folder, fsync, counters)
+            run.get(TensorRegistry).finders[EMBEDDING] = tables.find
+        return run.state[cls]
 
     def open(self, run: str, recipe: EmbeddingSpec, keys: np.ndarray) -> EmbeddingTable:
         """`run` is the name of the run's folder."""

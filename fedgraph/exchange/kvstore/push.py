@@ -21,7 +21,7 @@ PUSH = "push"
 
 @service(PUSH)
 def _serve(visit: RequestContext, request: Packet) -> Packet:
-    shelf, name = TensorRegistry.of(visit.attached), request.fields.get("tensor")
+    shelf, name = visit.run.get(TensorRegistry), request.fields.get("tensor")
     if (reached := shelf.reach(visit, name, request)) is None:
         raise CallError(Fault.FORBIDDEN, f"{visit.partition.name} has opened no tensor {name!r:.50} for pushes.")
     held, places, *_ = reached

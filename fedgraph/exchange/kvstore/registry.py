@@ -94,10 +94,6 @@ class TensorRegistry:
         self.finders: dict[str, Callable[[Type, dict[str, Any]], Held]] = {}
         self.receipts = Receipts()
 
-    @staticmethod
-    def of(attached: dict[str, Any]) -> "TensorRegistry":
-        return attached.get("shelf") or attached.setdefault("shelf", TensorRegistry())
-
     def shown(self) -> list[TensorSpec]:
         return [entry.spec for entry in list(self.entries.values()) if not entry.private]
 

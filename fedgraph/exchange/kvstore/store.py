@@ -129,7 +129,7 @@ def _columns(partition: Partition) -> list[TensorSpec]:
 
 @service(LIST)
 def _serve(visit: RequestContext, request: Packet) -> Packet:
-    specs = [*_columns(visit.partition), *TensorRegistry.of(visit.attached).shown()]
+    specs = [*_columns(visit.partition), *visit.run.get(TensorRegistry).shown()]
     return Packet({"tensors": [spec.plain() for spec in specs]})
 
 
@@ -147,11 +147,11 @@ class TensorStore:
     """
 
     def __init__(self, owner: RpcServer, peers: RpcClient) -> None:
-        self._partition = partition = owner.viewed(WHOLE)
-        self._peers, self._shelf = peers, TensorRegistry.of(owner.attached)
+        self._partition = owner.viewed(WHOLE)
+        self._peers, self._shelf = peers, owner.run.get(TensorRegistry)
         self._pusher, self._post, self._barriers = (
             Pusher(self._partition, self._peers),
-            Collectives(peers, owner.attached, keep=False),
+            Collectives(peers, owner.run, keep=False),
             0,
         )
         self._folder = Path(tempfile.mkdtemp(prefix="fedgraph-store-"))

@@ -4,17 +4,15 @@ The one place where anything leaves a client.
 """
 
 import hmac
-import secrets
-from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import partial
+from collections.abc import Collection, Iterable, Sequence
 from typing import Literal
 
 import numpy as np
 
 from fedgraph.errors import InputError
 from fedgraph.exchange.privacy.ledger import Ledger
+from fedgraph.exchange.run_context import RunContext
 from fedgraph.graph.partition import Partition
-from fedgraph.registry import Component
 from fedgraph.settings import Count, Natural, NonNegative, Settings
 from fedgraph.transport.channel import CallError, Fault, Party
 
@@ -93,21 +91,15 @@ CONSENT: dict[str, list[str]] = {}
 class Gate:
     """Checks the owner's consent and policy, and keeps the ledger.
 
-    `running` is the exchange of the run that the owner has accepted, and `model` its model's name, if they are known.
-    While `closed` holds a refusal, peers get that and nothing else. `members` are the federation's clients, if the
-    partition names them.
+    `run` is the current run. `members` are the federation's clients, if the partition names them.
     """
 
     def __init__(self, name: str, allow: Iterable[str], policy: Policy = OPEN, ledger: Ledger | None = None) -> None:
         self.name, self.policy = name, policy
         self.allowed = set(allow)
-        self.running: Component | None = None
-        self.model: str | None = None
-        self.closed: tuple[Fault, str] | None = None
+        self.run = RunContext()
         self.members: Collection[Party] | None = None
         self.withheld_columns: set[str] = set()
-        self.round = 0
-        self.run_secret: Callable[[], bytes] = partial(bytes, secrets.token_bytes(32))
         self._ledger = ledger
         self._partition: Partition | None = None
 
@@ -115,6 +107,10 @@ class Gate:
         """Its `Owner` calls this. Own nodes have the same rows in every view of a partition."""
         self._partition = partition
         self._ledger = self._ledger or Ledger(partition)
+
+    def enter(self, run: RunContext) -> None:
+        """From now on, hold payloads to `run`. Calls that are being answered finish in the earlier one."""
+        self.run = run
 
     def require(self, consent: str, *alternatives: str) -> None:
         if self.allowed.isdisjoint([consent, *alternatives]):
@@ -127,11 +123,12 @@ class Gate:
     def admit(self, kind: str, peer: Party) -> None:
         """Whether a payload of this kind may go to this peer at all."""
         self.require(*CONSENT[kind])
-        if self.closed is not None:
-            raise CallError(*self.closed)
-        if self.running is not None and self.running.name not in CONSENT[kind]:
+        run = self.run
+        if run.refusal is not None:
+            raise CallError(*run.refusal)
+        if run.exchange is not None and run.exchange.name not in CONSENT[kind]:
             # Worth trying again: the caller may have heard of a new run first.
-            why = f"{self.name} is in a run with exchange={self.running.name}, which has no calls of the kind {kind}"
+            why = f"{self.name} is in a run with exchange={run.exchange.name}, which has no calls of the kind {kind}"
             raise CallError(Fault.BUSY, why)
         known = peer.role == "client" if self.members is None else Party(peer.name, peer.role) in self.members
         if not known:
@@ -144,12 +141,12 @@ class Gate:
         if why := self.policy.objection_to_sums(min_group, clip, noise):
             raise CallError(Fault.FORBIDDEN, f"{self.name} refuses: {why}.")
         terms = {"min_group": min_group, "clip": clip, "noise": noise}
-        if other := [name for name, value in terms.items() if getattr(self.running, name, value) != value]:
+        if other := [name for name, value in terms.items() if getattr(self.run.exchange, name, value) != value]:
             raise CallError(Fault.BUSY, f"{self.name} is in a run with another exchange.{other[0]}")
 
     def secret(self, purpose: str) -> bytes:
         """32 bytes that no other party knows, the same for this purpose throughout the run, restarts included."""
-        return hmac.digest(self.run_secret(), purpose.encode(), "sha256")
+        return hmac.digest(self.run.secret(), purpose.encode(), "sha256")
 
     def permit(self, node_type: str | None, columns: Sequence[str] = ()) -> None:
         """For a payload that draws on a type of own nodes, or on columns, without telling about single nodes."""
@@ -173,7 +170,9 @@ class Gate:
         if kind != ROUND:
             self.admit(kind, recipient)
         assert self._ledger is not None
-        self._ledger.count((kind, recipient.name), len(payload), self.round if round_number is None else round_number)
+        self._ledger.count(
+            (kind, recipient.name), len(payload), self.run.round if round_number is None else round_number
+        )
         return payload
 
     def sent(self) -> dict[tuple[str, str], int]:

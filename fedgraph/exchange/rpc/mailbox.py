@@ -11,6 +11,7 @@ import numpy as np
 from fedgraph.errors import RunError
 from fedgraph.exchange.rpc.client import Call, RpcClient
 from fedgraph.exchange.rpc.server import RequestContext
+from fedgraph.exchange.run_context import RunContext
 from fedgraph.transport import limits
 from fedgraph.transport.channel import CallError, Fault, giving_way
 from fedgraph.transport.wire import Packet, WireError
@@ -48,10 +49,6 @@ class Mailbox:
         self.letters: dict[str, dict[Tag, Arrays]] = {}
         self.sent: dict[str, dict[Tag, tuple[Any, Arrays]]] = {}
 
-    @staticmethod
-    def of(attached: dict[str, Any]) -> "Mailbox":
-        return attached.get("mail") or attached.setdefault("mail", Mailbox())
-
     def file(self, peer: str, letter: Packet) -> None:
         tag = Tag.read(letter.fields)
         with self.changed:
@@ -78,14 +75,14 @@ class Mailbox:
 def take_letter(visit: RequestContext, request: Packet) -> Packet:
     if visit.peer not in visit.partition.clients:
         raise WireError(f"{visit.peer} is not among the clients")
-    mailbox = Mailbox.of(visit.attached)
+    mailbox = visit.run.get(Mailbox)
     mailbox.file(visit.peer, request)
     return Packet({"token": mailbox.token})
 
 
 def send_again(visit: RequestContext, request: Packet) -> Packet:
     """The next of this round's letters that went to an earlier process of the peer, or nothing."""
-    mailbox, wanted, skip = Mailbox.of(visit.attached), Tag.read(request.fields), request.fields.get("skip")
+    mailbox, wanted, skip = visit.run.get(Mailbox), Tag.read(request.fields), request.fields.get("skip")
     if type(skip) is not int or skip < 0:
         raise WireError("skip is missing, or is not a count")
     with mailbox.changed:
@@ -106,8 +103,8 @@ class Late(RunError):
 class Collectives:
     """With `keep`, letters stay at both ends until their round is over, so that either end can repeat that round."""
 
-    def __init__(self, peers: RpcClient, attached: dict[str, Any], keep: bool) -> None:
-        self.mailbox, self._peers, self._keep = Mailbox.of(attached), peers, keep
+    def __init__(self, peers: RpcClient, run: RunContext, keep: bool) -> None:
+        self.mailbox, self._peers, self._keep = run.get(Mailbox), peers, keep
 
     def swap(
         self, kind: str, tag: Tag, letters: Mapping[str, Arrays], senders: Collection[str], timeout: float

@@ -6,13 +6,13 @@ The owner's end. It needs to know no run, so it answers between rounds, and stra
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from fedgraph.errors import InputError
 from fedgraph.exchange.privacy.gate import CONSENT, Gate
+from fedgraph.exchange.run_context import RunContext
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.views import WHOLE, View
 from fedgraph.settings import parse
@@ -23,17 +23,14 @@ from fedgraph.transport.wire import Packet, WireError, decode, encode
 
 @dataclass(frozen=True)
 class RequestContext:
-    """One call at its owner. `partition` is in the view that the call names, and `stored` is as it was opened.
-
-    `attached` holds, by name, the objects of services that keep state.
-    """
+    """One call at its owner. `partition` is in the view that the call names, and `stored` is as it was opened."""
 
     sender: Party
     kind: str
     partition: Partition
     stored: Partition
     gate: Gate
-    attached: dict[str, Any]
+    run: RunContext
 
     @property
     def peer(self) -> str:
@@ -106,14 +103,16 @@ def check_size(size: int) -> None:
 
 
 class RpcServer:
-    """`attached` holds, by name, the objects of services that keep state."""
-
     def __init__(self, partition: Partition, gate: Gate) -> None:
         self.gate = gate
         gate.guard(partition)
-        self.attached: dict[str, Any] = {}
         self._stored, self._viewing = partition, threading.Lock()
         self.serve(partition)
+
+    @property
+    def run(self) -> RunContext:
+        """The client's current run, in which services keep their state."""
+        return self.gate.run
 
     def serve(self, partition: Partition) -> None:
         """An imported partition is replaced by the joined one once its cut edges are resolved."""
@@ -141,7 +140,7 @@ class RpcServer:
             view = parse(View, request.fields["view"]) if "view" in request.fields else WHOLE
         except InputError:
             raise WireError("the view is malformed") from None
-        visit = RequestContext(peer, kind, self.viewed(view), self._stored, self.gate, self.attached)
+        visit = RequestContext(peer, kind, self.viewed(view), self._stored, self.gate, self.run)
         return self.gate.release(kind, peer, encode(SERVICES[kind](visit, request)), _round_of(request))
 
 

@@ -99,7 +99,7 @@ class Border(NamedTuple):
         }
         outgoing: dict[EdgeType, dict[str, CutBlock]] = {edge_type: {} for edge_type in partition.edges}
         for name, call in calls.items():
-            visit = RequestContext(Party(name), ACTIVATIONS, partition, partition, owner.gate, owner.attached)
+            visit = RequestContext(Party(name), ACTIVATIONS, partition, partition, owner.gate, owner.run)
             for edge_type, cut in (peers.finish(call, partial(_unpack, visit)) or {}).items():
                 outgoing[edge_type][name] = cut
         return cls(incoming, outgoing)

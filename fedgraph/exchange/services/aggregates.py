@@ -88,7 +88,7 @@ def _serve(visit: RequestContext, request: Packet) -> Packet:
     except InputError:
         raise WireError("the terms are malformed") from None
     visit.gate.require_sums(terms.min_group, terms.clip, terms.noise)
-    partition, model = visit.partition, visit.gate.model
+    partition, model = visit.partition, visit.run.model
     if model is not None and terms.normalised != normalises(model):  # two weightings of a pair give both rows
         raise CallError(Fault.BUSY, f"{partition.name} is in a run with model={model}, whose sums are other ones")
     if (

@@ -197,7 +197,7 @@ def _serve(visit: RequestContext, request: Packet) -> Packet:
 
 def _serve_tensor(visit: RequestContext, request: Packet, names: Any) -> Packet:
     name = names[0] if isinstance(names, list) and len(names) == 1 else None
-    if (reached := TensorRegistry.of(visit.attached).reach(visit, name, request)) is None:
+    if (reached := visit.run.get(TensorRegistry).reach(visit, name, request)) is None:
         raise WireError(f"only the columns {', '.join(SERVED)} and the tensors that it lists are served")
     held, places, node_type, nodes = reached
     check_size(len(places) * _row_bytes(held.spec))

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -73,10 +74,12 @@ class Client:
         durable: bool,
         results: ResultSink | None = None,
     ) -> None:
-        self.enforcer = PolicyEnforcer(partition, terms, folder, durable)
+        self.counters = Counters()
+        offer_embeddings = partial(EmbeddingTables.attach, folder=folder, fsync=durable, counters=self.counters)
+        self.enforcer = PolicyEnforcer(partition, terms, folder, durable, offer_embeddings)
         partition = self.enforcer.partition
         self.name, self.partition = partition.name, partition
-        self.gate, self.counters = self.enforcer.gate, Counters()
+        self.gate = self.enforcer.gate
         self.dispatcher = Dispatcher(self.name, self.handle)
         self.channel: Channel | None = None
         self.round = 0
@@ -85,9 +88,6 @@ class Client:
         self._membership = recall(partition, folder) if partition.pending and durable else None
         self.owner = RpcServer(partition, self.gate)
         self.owner.serve(self._membership.partition if self._membership else partition)
-        EmbeddingTables.attach(self.owner.attached, folder, durable, self.counters)
-        self._session: Session | None = None
-        self._masker = Masker()
         self.earlier = EarlierStates(folder, (folder,))
         self._plan: tuple[dict[str, Any], ClientRunConfig] | None = None
         self._stopping = threading.Event()
@@ -99,6 +99,14 @@ class Client:
         self.app.train()(self._answering(self._work))
         self.app.evaluate()(self._answering(self._work))
         self.app.evaluate("predict")(self._answering(self._predict))
+
+    def end_run(self) -> None:
+        """Drop all that the current run left in memory, and be ready for another. Call it between messages."""
+        self.enforcer.end_run()
+        self._membership = None
+        self.owner.serve(self.partition)
+        self.undelivered = None
+        self.counters.take()
 
     def close(self, patience: float = 0) -> None:
         self._stopping.set()
@@ -182,10 +190,10 @@ class Client:
         return messages.note(self.enforcer.description(description))
 
     def _keys(self, message: Message, order: RoundRequest, plan: ClientRunConfig) -> Records:
-        return self._masker.keys(message, order)
+        return self.gate.run.get(Masker).keys(message, order)
 
     def _work(self, message: Message, order: RoundRequest, plan: ClientRunConfig) -> Records:
-        return self._session_for(order, plan).work(message, order, self._masker)
+        return self._session_for(order, plan).work(message, order, self.gate.run.get(Masker))
 
     def _predict(self, message: Message, order: RoundRequest, plan: ClientRunConfig) -> Records:
         if (delivery := order.delivery) is None or self._results is None:
@@ -260,8 +268,10 @@ class Client:
         return ModelOrigin(tuple(run_folder(state, source.run) for state in states), number)
 
     def _session_for(self, order: RoundRequest, plan: ClientRunConfig) -> Session:
-        if self._session is None or self._session.identity != identity_of(order):
-            self._session, context = None, self._context(order, plan)
+        state = self.gate.run.state
+        if Session not in state or state[Session].identity != identity_of(order):
+            state.pop(Session, None)  # so that two are never in memory together
+            context = self._context(order, plan)
             self._hardware.use_threads(len(context.partition.clients))
-            self._session = Session(order, plan, context, self.enforcer)
-        return self._session
+            state[Session] = Session(order, plan, context, self.enforcer)
+        return state[Session]

@@ -50,7 +50,7 @@ def _keyring(name: str, route: Route) -> Keyring:
     return Keyring(name, route.credentials, split_address(route.address)[0])
 
 
-def connect(client: Client, joining: ConnectionConfig) -> None:
+def connect(client: Client, joining: ConnectionConfig, stay: bool = False) -> None:
     route = joining.route(client.name)
     keyring = _keyring(client.name, route)
     uplink = Uplink(route, Party(client.name), Introduction.of(client.partition).plain(), keyring.card)
@@ -69,7 +69,8 @@ def connect(client: Client, joining: ConnectionConfig) -> None:
             advertised = advertised or f"{joining.listen.rpartition(':')[0]}:{listener.port}"
         if joining.health:
             stack.callback(health_port(joining.health, lambda: uplink.connected).stop)
-        ending = uplink.serve(dispatcher, advertised, joining.wait)
+        on_run_end = (lambda _: client.dispatcher.schedule(client.end_run)) if stay else None
+        ending = uplink.serve(dispatcher, advertised, joining.wait, on_run_end)
     if ending.status:
         raise error_for(ending.status, ending.message)
     if client.undelivered:

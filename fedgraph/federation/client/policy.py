@@ -8,9 +8,10 @@ import json
 import logging
 import secrets
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,14 @@ from fedgraph.errors import InputError
 from fedgraph.exchange.privacy import ledger_file
 from fedgraph.exchange.privacy.gate import OPEN, ROUND, Gate, Policy
 from fedgraph.exchange.privacy.ledger import Ledger
+from fedgraph.exchange.run_context import RunContext
 from fedgraph.federation.client.blanking import blanked, withheld_columns
 from fedgraph.federation.config import ClientRunConfig
 from fedgraph.federation.messages import PartitionStats, RoundRequest
 from fedgraph.files import check_format, make_folder, write_file, write_json
 from fedgraph.graph.partition import Partition
 from fedgraph.settings import Settings, parse, suggest
-from fedgraph.training.interfaces import HELD_OUT, TaskData, exchanges
+from fedgraph.training.interfaces import HELD_OUT, ExchangeMode, TaskData, exchanges
 from fedgraph.training.objectives.base import Objective, Sums
 from fedgraph.transport.channel import SERVER, CallError, Fault, Party
 
@@ -113,52 +115,78 @@ _SECRET_BYTES = 32
 class PolicyEnforcer:
     """`partition` is the one to use: the columns that the owner withholds are blank in it."""
 
-    def __init__(self, partition: Partition, terms: Consent, folder: Path, durable: bool) -> None:
+    def __init__(
+        self,
+        partition: Partition,
+        terms: Consent,
+        folder: Path,
+        durable: bool,
+        prepare_run: Callable[[RunContext], object] = lambda run: None,
+    ) -> None:
         check_names(terms, partition)
         self.name, self._terms, self._policy = partition.name, terms, terms.policy
         self._path = folder / ACCEPTED if durable else None
         self._accepted: dict[str, Any] | None = None
-        self._folder, self._run, self._secret, self._lock = folder, "", b"", threading.Lock()
+        self._folder, self._secret, self._lock = folder, b"", threading.Lock()
+        self._prepare_run = prepare_run
         self.partition = blanked(partition, columns := self._policy.listed("columns"))
         self.ledger = Ledger(self.partition, folder / ledger_file.FOLDER, durable, self._policy.max_rows)
         self.gate = gate = Gate(self.name, terms.allowed, self._policy, self.ledger)
-        gate.run_secret = self._run_secret
         gate.members = None if partition.pending else frozenset(map(Party, partition.clients))
         gate.withheld_columns = withheld_columns(partition.schema, columns)
-        # What these terms let peers have depends on the run, so peers wait until it is known.
-        waits = any(exchanges.option(name).serves_by_run for name in terms.allowed)
-        if waits or self._policy.demands or not self._policy.confirm_ids:
-            gate.closed = (Fault.BUSY, "it has not been told the run's settings yet")
+        gate.enter(self._new_run(""))
         self._recall()
 
-    def consent(self, plan: ClientRunConfig, strategy: object = None) -> None:
-        """Open the gate for this run, or close it and raise the reason."""
+    def consent(self, plan: ClientRunConfig, strategy: object = None, run: RunContext | None = None) -> None:
+        """Open the gate for this run, or close it and raise the reason. `run` is the current one by default."""
+        run = run or self.gate.run
         try:
             if plan.exchange.services:
                 self.gate.require(plan.exchange.name)
             if why := next(self._terms.objections(plan, strategy), None):
                 raise CallError(Fault.FORBIDDEN, f"{self.name} refuses this run: {why}.")
         except CallError as error:
-            self.gate.closed = (error.fault, str(error))
+            run.refusal = (error.fault, str(error))
             raise InputError(str(error)) from None
-        self.gate.running, self.gate.model, self.gate.closed = plan.exchange, plan.model.name, None
+        run.exchange = plan.exchange
+        run.model = plan.model.name
+        run.refusal = None
 
     def accept(self, order: RoundRequest, plan: ClientRunConfig) -> None:
-        """Called for each message of the server, before anything is done for it."""
+        """Called for each message of the server, before anything is done for it. A new id ends the earlier run."""
         self.ledger.begin(order.run)
-        self.gate.round = order.round
-        if self._path is not None:
-            self._run = order.run
-        self.consent(plan, order.method and order.method.get("name"))
+        run = self.gate.run
+        if run.id != order.run:
+            # Peers may hear of a run first, so what they sent while this client was in none belongs to it.
+            run = self._new_run(order.run, None if run.id else run.state)
+        run.round = order.round
+        try:
+            self.consent(plan, order.method and order.method.get("name"), run)
+        finally:
+            self.gate.enter(run)
         if self._path is not None and self._accepted != (accepted := {"run": order.run, "plan": order.plan}):
             make_folder(self._folder)
             write_json(self._path, {"format": FORMAT, **accepted})
             self._accepted = accepted
 
+    def begin_custom_run(self, exchange: ExchangeMode) -> None:
+        """Open the gate for a user's own training loop, for which no server sends a config."""
+        run = replace(self._new_run(secrets.token_hex(8)), exchange=exchange, refusal=None)
+        self.ledger.begin(run.id)
+        self.gate.enter(run)
+
+    def end_run(self) -> None:
+        """Write the run's ledger and drop its state. The gate is then as it was before any run, restarts included."""
+        self.gate.enter(self._new_run(""))
+        self.ledger.begin("")
+        self._accepted = None
+        if self._path is not None:
+            self._path.unlink(missing_ok=True)
+
     def release(self, reply: bytes) -> bytes:
         """Called with each reply to the server."""
         self.gate.release(ROUND, Party(SERVER), reply)
-        if self._path is not None or self.gate.round:  # a simulation's folder is not touched before its first round
+        if self._path is not None or self.gate.run.round:  # a simulation's folder is not touched before its first round
             self.ledger.flush()
         return reply
 
@@ -180,7 +208,12 @@ class PolicyEnforcer:
             for split, found in sums.items():
                 if (score := objective.scores(found).get(metric := objective.metrics[0])) is not None:
                     log.info(
-                        "After round %d: %s's own %s %s is %.4f.", self.gate.round - 1, self.name, split, metric, score
+                        "After round %d: %s's own %s %s is %.4f.",
+                        self.gate.run.round - 1,
+                        self.name,
+                        split,
+                        metric,
+                        score,
                     )
         return {split: objective.empty_sums() for split in sums}
 
@@ -192,7 +225,17 @@ class PolicyEnforcer:
         hidden = not self._policy.show_labels and data.run.task.class_weight is not None
         return float(len(data.examples["train"])) if hidden and weight else weight
 
-    def _run_secret(self) -> bytes:
+    def _new_run(self, run_id: str, state: dict[type, Any] | None = None) -> RunContext:
+        secret = partial(self._run_secret, "" if self._path is None else run_id)
+        run = RunContext(run_id, secret=secret, state={} if state is None else state)
+        # What this consent lets peers have depends on the run's config, so peers wait until it is known.
+        waits = any(exchanges.option(name).serves_by_run for name in self._terms.allowed)
+        if waits or self._policy.demands or not self._policy.confirm_ids:
+            run.refusal = (Fault.BUSY, "it has not been told the run's settings yet")
+        self._prepare_run(run)
+        return run
+
+    def _run_secret(self, run_id: str) -> bytes:
         """Noise that was drawn anew after a restart could be averaged away. A simulated client has one run."""
         with self._lock:
             if not self._secret:
@@ -202,18 +245,17 @@ class PolicyEnforcer:
                 make_folder(self._folder)
                 write_file(self._folder / SECRET, secret := secrets.token_bytes(_SECRET_BYTES), mode=0o600)
                 self._secret = secret
-        return hmac.digest(self._secret, self._run.encode(errors="replace"), "sha256")
+        return hmac.digest(self._secret, run_id.encode(errors="replace"), "sha256")
 
     def _recall(self) -> None:
         """After a restart, peers may call long before the server does."""
         if self._path is None or not self._path.exists():
             return
-        closed = self.gate.closed
         try:
             stored = json.loads(self._path.read_bytes())
             check_format(stored["format"], FORMAT, self._path)
-            self._run = str(stored["run"])
-            self.consent(parse(ClientRunConfig, stored["plan"]))
+            run = self._new_run(str(stored["run"]))
+            self.consent(parse(ClientRunConfig, stored["plan"]), run=run)
+            self.gate.enter(run)
         except (InputError, OSError, ValueError, KeyError, TypeError) as error:
             log.debug("%s does not take up its last run's settings: %s", self.name, error)
-            self.gate.closed = closed

@@ -71,7 +71,7 @@ def serve(
             client_manager.excuse(set(introduction.clients) - relay.connected())
             Server(settings, introduction, journal, start, delivering=True).run(client_manager)
             patience = min(hosting.wait, _DISMISSAL_SECONDS) if over else 0
-            relay.end(End(status=0, message="The run has finished."), len(introduction.clients), patience)
+            relay.dismiss(End(status=0, message="The run has finished."), len(introduction.clients), patience)
 
 
 @contextmanager
@@ -82,7 +82,7 @@ def gathered(hosting: HostConfig, rules: RoundConfig) -> Iterator[tuple[Introduc
         introduction = gather(relay, admission, hosting.wait, lambda missing, present: False)
         with over_relay(relay, introduction.clients, rules) as client_manager:
             yield introduction, client_manager
-        relay.end(End(status=0, message="The comparison has finished."), len(introduction.clients), 0)
+        relay.dismiss(End(status=0, message="The comparison has finished."), len(introduction.clients), 0)
 
 
 def serve_predictions(hosting: HostConfig, plan: ClientRunConfig, rules: RoundConfig, model: ModelFile) -> None:
@@ -94,7 +94,7 @@ def serve_predictions(hosting: HostConfig, plan: ClientRunConfig, rules: RoundCo
         with over_relay(relay, introduction.clients, rules) as client_manager:
             missed = predict_only(client_manager, introduction, plan, model, absent)["missed"]
         log.info("%d of %d clients scored their nodes.", len(model.clients) - len(missed), len(model.clients))
-        relay.end(End(status=0, message="The run has finished."), 0, 0)
+        relay.dismiss(End(status=0, message="The run has finished."), 0, 0)
 
 
 @contextmanager
@@ -116,7 +116,7 @@ def hosted(hosting: HostConfig, admission: Admission) -> Iterator[Relay]:
             yield relay
         except Exception as error:
             status, why = (error.status, error) if isinstance(error, FedgraphError) else (1, type(error).__name__)
-            relay.end(End(status=status, message=f"The server stopped the run: {why}"), 0, 0)
+            relay.dismiss(End(status=status, message=f"The server stopped the run: {why}"), 0, 0)
             raise
 
 

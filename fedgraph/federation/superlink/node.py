@@ -63,6 +63,9 @@ class NodeDispatcher(Dispatcher):
         self._supersede(payload)
         return super().submit(sender, payload)
 
+    def schedule(self, job: Callable[[], None]) -> Future[None]:
+        return self._dispatcher.schedule(job)
+
     def close(self, patience: float = 0) -> None:
         self._supersede(None)
         super().close(_CLOSING_SECONDS)

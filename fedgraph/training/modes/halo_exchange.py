@@ -60,7 +60,7 @@ class HaloExchange:
         )
         self._peers, self._post = (
             context.peers,
-            Collectives(context.peers, context.owner.attached, keep=context.fsync),
+            Collectives(context.peers, context.owner.run, keep=context.fsync),
         )
         self._border: Border | None = None
         self._routes: dict[object, _Route] = {}

@@ -166,7 +166,9 @@ def test_a_demand_keeps_the_gate_closed_until_a_run_meets_it(tmp_path, demand, w
     assert refusal(site.pull, KEYS)[0] == Fault.BUSY
     with pytest.raises(InputError, match=r"policy\.require"):
         site.told(*weak.split())
-    assert refusal(site.pull, KEYS)[0] == Fault.FORBIDDEN and site.told(*strong.split()).enforcer.gate.closed is None
+    assert (
+        refusal(site.pull, KEYS)[0] == Fault.FORBIDDEN and site.told(*strong.split()).enforcer.gate.run.refusal is None
+    )
 
 
 def test_columns_go_by_the_owners_names_from_joining_to_predicting(command, tmp_path):

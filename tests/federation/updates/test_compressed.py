@@ -4,6 +4,7 @@ from safetensors.numpy import load_file
 
 import fedgraph
 from fedgraph.federation.client.app import Client
+from fedgraph.federation.client.session import Session
 from fedgraph.federation.updates import compressed
 from fedgraph.transport.wire import WireError
 from tests.processes import PLUGIN, summary_of
@@ -51,7 +52,7 @@ def test_a_client_that_restarts_or_sits_out_is_sent_the_whole_model(simulate, mo
 
     def forgetful(client, sender, payload):
         if not sender and client.round % 2:
-            client._session = None
+            client.gate.run.state.pop(Session, None)
         return handle(client, sender, payload)
 
     monkeypatch.setattr(Client, "handle", forgetful)

@@ -106,8 +106,7 @@ def test_a_round_begins_again_for_a_client_that_restarted(simulate, monkeypatch)
 
     def restarting(client, sender, payload):
         if (client.name, sender) == ("client-1", SERVER) and b"collect_masked" in payload and not restarted:
-            restarted.append(client._masker)
-            client._masker = masking.Masker()
+            restarted.append(client.gate.run.state.pop(masking.Masker))
         return handle(client, sender, payload)
 
     plain = simulate("plain", "rounds=1")

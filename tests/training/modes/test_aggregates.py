@@ -77,7 +77,7 @@ def owner_of(x):
     column = SparseRows(rows.indptr.astype(np.int64), rows.indices.astype(np.int32), rows.data, rows.shape[1])
     mine = replace(mine, nodes={NODE: replace(mine.nodes[NODE], columns={"x": column})})
     owner = RpcServer(mine, Gate(mine.name, ["aggregates"]))
-    owner.gate.model = "sage"
+    owner.run.model = "sage"
 
     def ask(normalised=False):
         terms = {"min_group": 2, "clip": None, "noise": 0, "normalised": normalised}
