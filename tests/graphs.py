@@ -111,7 +111,7 @@ class Network:
         settings = FeatureExchange(name="features", timeout=timeout, on_failure=on_failure)
         self.dispatchers, self.gates, self.tallies, self.peers, self.askers = {}, [], [], [], []
         for partition in partitions:
-            gate, counters = Gate(partition.name, ["features"]), Counters()
+            gate, counters = Gate(partition, ["features"]), Counters()
             self.dispatchers[partition.name] = Dispatcher(partition.name, RpcServer(partition, gate).answer)
             peers = RpcClient(
                 LocalChannel(partition.name, self.dispatchers),
@@ -137,7 +137,7 @@ class Network:
 def bench_for(partition, *overrides):
     """The workbench of a lone client, with the settings of `fedgraph simulate`."""
     (job,) = compose.expand("simulate", ["exchange=none", *overrides])
-    owner, hardware = RpcServer(partition, Gate(partition.name, [])), pick(Hardware, job.config)
+    owner, hardware = RpcServer(partition, Gate(partition, [])), pick(Hardware, job.config)
     site = ClientContext(partition, owner, None, Counters(), hardware, Path("unused"), False, threading.Event())
     return pick(TrainConfig, job.config).task_data(site)
 

@@ -65,7 +65,14 @@ def bench_of(graphs, plan, shares=(1, 0, 0)):
     partition = alone(from_list(graphs, shares, 0), "lab")
     hardware = pick(Hardware, config_of())
     site = ClientContext(
-        partition, RpcServer(partition, Gate("lab", [])), None, Counters(), hardware, Path(), False, threading.Event()
+        partition,
+        RpcServer(partition, Gate(partition, [])),
+        None,
+        Counters(),
+        hardware,
+        Path(),
+        False,
+        threading.Event(),
     )
     return plan.task_data(site)
 

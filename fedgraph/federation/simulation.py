@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from fedgraph.errors import InputError, RunError
+from fedgraph.exchange.rpc.client import Counters
 from fedgraph.federation.client.app import Client, EarlierStates, ResultSink
 from fedgraph.federation.client.policy import CONSENTING, SimulatedConsent
 from fedgraph.federation.config import ClientRunConfig, RoundConfig, RunConfig
@@ -111,26 +112,39 @@ def _client_manager(
 ) -> Iterator[tuple[ClientManager, list[Client]]]:
     """A client for each partition. Each keeps its state under `state`."""
     threads = torch.get_num_threads()
-    clients = [
-        Client(part, own, hardware, state / folder_name(part.name), False, results)
-        for part, own in zip(partitions, terms.for_clients([part.name for part in partitions], plan), strict=True)
-    ]
-    dispatchers: dict[str, Dispatcher] = {}
-    turns = threading.Semaphore(len(clients)) if plan.exchange.in_step else Turns(max(2, cores()))
+    consents = terms.for_clients([part.name for part in partitions], plan)
+    turns = threading.Semaphore(len(partitions)) if plan.exchange.in_step else Turns(max(2, cores()))
     earlier = start.states if isinstance(start, ModelFile) else None
+    readable = tuple(sorted(earlier.glob("*"))) if earlier else ()
+    clients = []
+    dispatchers: dict[str, Dispatcher] = {}
+    for partition, consent in zip(partitions, consents, strict=True):
+        folder = folder_name(partition.name)
+        client = Client(
+            partition,
+            consent,
+            hardware,
+            state / folder,
+            LocalChannel(partition.name, dispatchers),
+            Counters(),
+            restartable=False,
+            verbose=False,
+            results=results,
+            earlier=EarlierStates(earlier / folder, readable) if earlier else None,
+        )
+        clients.append(client)
+        dispatchers[client.name] = LocalDispatcher(client.name, client.owner.answer, client.handle, turns)
     for client in clients:
-        if earlier is not None:
-            client.earlier = EarlierStates(earlier / folder_name(client.name), tuple(sorted(earlier.glob("*"))))
         client.enforcer.consent(plan)  # a peer may call before the client has had its turn
-        dispatchers[client.name] = client.dispatcher = LocalDispatcher(client.name, client.handle, turns)
-        client.channel = LocalChannel(client.name, dispatchers)
     grid = ChannelGrid(LocalChannel(SERVER, dispatchers), list(dispatchers))
     try:
         yield ClientManager(grid, grid.node_ids, rules, grid.wait), clients
     finally:
+        for client in clients:
+            client.close()
         for patience in (0, _SHUTDOWN_SECONDS / len(clients)):
-            for client in clients:
-                client.close(patience)
+            for dispatcher in dispatchers.values():
+                dispatcher.close(patience)
         torch.set_num_threads(threads)
 
 

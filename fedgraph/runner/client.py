@@ -4,7 +4,7 @@ from fedgraph.config.compose import Job
 from fedgraph.data.pairs import read_pairs
 from fedgraph.errors import InputError
 from fedgraph.federation.client.app import Client
-from fedgraph.federation.client.connection import ConnectionConfig, DialConfig, check_connection, connect
+from fedgraph.federation.client.connection import Connection, ConnectionConfig, DialConfig, check_connection
 from fedgraph.federation.client.policy import Consent
 from fedgraph.federation.model_file import CONFIG
 from fedgraph.federation.superlink.settings import ClientRuntime
@@ -17,6 +17,7 @@ from fedgraph.report.run_folder import METRICS
 from fedgraph.settings import Count, Settings, pick
 from fedgraph.training.hardware import Hardware
 from fedgraph.training.prediction import LinkQuery
+from fedgraph.transport.channel import Dispatcher
 
 
 class _Keeping(Settings):
@@ -50,14 +51,26 @@ def run_client(job: Job) -> None:
     query = LinkQuery(read_pairs(keeping.pairs, {}) if keeping.pairs else None, keeping.top)
     results = ClientResults(keeping.predictions, keeping.embeddings, query)
     partition, state = open_folders(job)
-    client = Client(partition, terms, hardware, state, durable=True, results=results)
+    connection = Connection(partition, joining)
+    client = Client(
+        partition,
+        terms,
+        hardware,
+        state,
+        connection.channel,
+        connection.counters,
+        restartable=True,
+        verbose=True,
+        results=results,
+    )
+    dispatcher = Dispatcher(client.name, client.owner.answer, client.handle)
     if job.config["metrics"]:
         serve_client_metrics(str(job.config["metrics"]), client)
     if choice.runtime == "superlink":
         from fedgraph.federation.superlink.node import NodeDispatcher  # takes a second to import
 
-        client.dispatcher = NodeDispatcher(client, choice.supernode, joining)
-    connect(client, joining)
+        dispatcher = NodeDispatcher(client.name, dispatcher, choice.supernode, joining)
+    connection.serve(client, dispatcher)
 
 
 def check_client(job: Job) -> None:

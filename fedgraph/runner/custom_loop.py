@@ -19,7 +19,7 @@ from fedgraph.exchange.privacy.gate import Gate
 from fedgraph.exchange.rpc.client import Counters, RpcClient
 from fedgraph.exchange.rpc.server import RpcServer
 from fedgraph.federation.client.app import Client
-from fedgraph.federation.client.connection import ConnectionConfig, connect
+from fedgraph.federation.client.connection import Connection, ConnectionConfig
 from fedgraph.federation.client.policy import Consent
 from fedgraph.federation.server.admission import Admission
 from fedgraph.federation.server.host import HostConfig, gather, hosted
@@ -33,7 +33,7 @@ from fedgraph.settings import Natural, Seconds, parse, pick
 from fedgraph.training.hardware import Hardware
 from fedgraph.training.interfaces import CallingExchange
 from fedgraph.training.modes.features import FeatureExchange
-from fedgraph.transport.channel import SERVER, CallError, Channel, Dispatcher, Fault, LocalChannel, LocalDispatcher
+from fedgraph.transport.channel import CallError, Channel, Dispatcher, Fault, LocalChannel, LocalDispatcher
 from fedgraph.transport.frames import End
 from fedgraph.transport.wire import WireError
 from fedgraph.workers import Workers
@@ -71,15 +71,15 @@ def local_samplers(
     samplers = []
     for partition in partitions:
         _require_whole(partition)
-        owner = RpcServer(partition, Gate(partition.name, [exchange.name]))
-        dispatchers[partition.name] = LocalDispatcher(partition.name, owner.answer, threading.Semaphore())
+        owner = RpcServer(partition, Gate(partition, [exchange.name]))
+        dispatchers[partition.name] = LocalDispatcher(partition.name, owner.answer)
         samplers.append(_sampler(owner, LocalChannel(partition.name, dispatchers), exchange, cache_mb, seed))
     return samplers
 
 
 @contextmanager
 def joined_sampler(
-    client: Client, joining: ConnectionConfig, exchange: CallingExchange, cache_mb: float, seed: int, timeout: float
+    client: Client, connection: Connection, exchange: CallingExchange, cache_mb: float, seed: int, timeout: float
 ) -> Iterator[Sampler]:
     """Enters when all clients have joined. Leaving waits up to `timeout` seconds for theirs, and serves them."""
     _require_whole(client.partition)
@@ -92,9 +92,7 @@ def joined_sampler(
     begun: Future[None] = Future()
     over: Future[bool] = Future()
 
-    def handle(sender: str, payload: bytes) -> bytes:
-        if sender != SERVER:
-            return client.handle(sender, payload)
+    def handle(payload: bytes) -> bytes:
         if payload != _BEGIN or begun.done():
             raise WireError("it runs a loop of its own, once, for which the server must be fedgraph.relay()")
         begun.set_result(None)
@@ -102,24 +100,23 @@ def joined_sampler(
             raise CallError(Fault.FAILED, "its loop raised an error")
         return b""
 
-    client.dispatcher, worker = Dispatcher(client.name, handle), Workers(1, f"{client.name} connection")
-    connection, well = worker.submit(connect, client, joining), False
+    dispatcher, worker = Dispatcher(client.name, client.owner.answer, handle), Workers(1, f"{client.name} connection")
+    serving, well = worker.submit(connection.serve, client, dispatcher), False
     try:
-        wait([begun, connection], 2 * joining.wait, return_when="FIRST_COMPLETED")
+        wait([begun, serving], 2 * connection.config.wait, return_when="FIRST_COMPLETED")
         if not begun.done():
-            if connection.done():
-                connection.result()
-            raise RunError(f"The other clients did not join within wait={joining.wait:g} s.")
-        assert client.channel is not None
-        yield _sampler(client.owner, client.channel, exchange, cache_mb, seed)
+            if serving.done():
+                serving.result()
+            raise RunError(f"The other clients did not join within wait={connection.config.wait:g} s.")
+        yield _sampler(client.owner, connection.channel, exchange, cache_mb, seed)
         well = True
     finally:
         over.set_result(well)
-        wait([connection], timeout if well else 5)
+        wait([serving], timeout if well else 5)
         worker.close()
-    if not connection.done():
+    if not serving.done():
         raise RunError(f"The other clients' loops did not end within {timeout:g} s of this one.")
-    connection.result()
+    serving.result()
 
 
 def serve_relay(hosting: HostConfig, timeout: float) -> None:
@@ -179,8 +176,11 @@ def join(*overrides: str, seed: int = 0, timeout: float = _DAY, **settings: Any)
     joining, hardware, terms = pick(ConnectionConfig, job.config), pick(Hardware, job.config), pick(Consent, job.config)
     seed, timeout = parse(Natural, seed, "seed"), parse(Seconds, timeout, "timeout")
     partition, state = open_folders(job)
-    client = Client(partition, terms, hardware, state, durable=True)
-    with joined_sampler(client, joining, _exchange(*calling), hardware.cache_mb, seed, timeout) as sampler:
+    connection = Connection(partition, joining)
+    client = Client(
+        partition, terms, hardware, state, connection.channel, connection.counters, restartable=True, verbose=True
+    )
+    with joined_sampler(client, connection, _exchange(*calling), hardware.cache_mb, seed, timeout) as sampler:
         yield sampler
 
 

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from typing import Literal, NamedTuple, Protocol, get_args
 
 from fedgraph.transport import limits
@@ -95,11 +96,19 @@ class Dispatcher:
     """Where a client's incoming calls land.
 
     The server's are handled one at a time, in order. Peers' are handled on other threads, so that a client
-    answers them while it trains.
+    answers them while it trains. Without `answer_server`, the server's calls go to `answer_peer` too.
     """
 
-    def __init__(self, name: str, handle: Callable[[str, bytes], bytes], threads: int = 4) -> None:
-        self._name, self._handle = name, handle
+    def __init__(
+        self,
+        name: str,
+        answer_peer: Callable[[str, bytes], bytes],
+        answer_server: Callable[[bytes], bytes] | None = None,
+        threads: int = 4,
+    ) -> None:
+        self._name = name
+        self.answer_peer = answer_peer
+        self._answer_server = answer_server or partial(answer_peer, SERVER)
         self._rounds, self._peers = Workers(1, name), Workers(threads, f"{name} serving")
         self._in_flight: Counter[str] = Counter()
         self._idle = threading.Condition()
@@ -132,7 +141,7 @@ class Dispatcher:
 
     def _answer(self, sender: str, payload: bytes) -> bytes:
         try:
-            reply = self._handle(sender, payload)
+            reply = self._answer_server(payload) if sender == SERVER else self.answer_peer(sender, payload)
             if len(reply) > limits.MESSAGE_BYTES:
                 raise oversized(len(reply), "the reply")
             return reply
@@ -169,9 +178,15 @@ class LocalDispatcher(Dispatcher):
     cannot deadlock while an owner's answer waits for nothing, and a client that waits for another gives way.
     """
 
-    def __init__(self, name: str, handle: Callable[[str, bytes], bytes], turns: threading.Semaphore) -> None:
-        super().__init__(name, handle)
-        self._turns = turns
+    def __init__(
+        self,
+        name: str,
+        answer_peer: Callable[[str, bytes], bytes],
+        answer_server: Callable[[bytes], bytes] | None = None,
+        turns: threading.Semaphore | None = None,
+    ) -> None:
+        super().__init__(name, answer_peer, answer_server)
+        self._turns = turns or threading.Semaphore()
 
     def submit(self, sender: str, payload: bytes) -> Future[bytes]:
         if sender == SERVER:

@@ -23,7 +23,7 @@ PULL = ("pull", "client-1")
 
 def test_a_ledger_outlasts_its_process_wherever_that_dies(parts, tmp_path):
     partition = open_partition(parts / "client-0")
-    ledger = Ledger(partition, tmp_path / "live", durable=True)
+    ledger = Ledger(partition, tmp_path / "live", write_ahead=True)
     ledger.tell(PULL, NODE, np.array([5, 9, 5]), ["x"])  # before the server has named the run
     ledger.count(PULL, 100, 0)
     ledger.begin("a/run")
@@ -43,7 +43,7 @@ def test_a_ledger_outlasts_its_process_wherever_that_dies(parts, tmp_path):
     ]
 
     path.write_bytes(content[:-3])
-    restarted = Ledger(partition, tmp_path / "live", durable=True)
+    restarted = Ledger(partition, tmp_path / "live", write_ahead=True)
     restarted.count(PULL, 1, 4)
     restarted.begin("a/run")
     restarted.count(PULL, 1, 4)
@@ -54,7 +54,7 @@ def test_a_ledger_outlasts_its_process_wherever_that_dies(parts, tmp_path):
     for place in range(0, len(content), 7):
         path.write_bytes(content[:place] + bytes([content[place] ^ 4]) + content[place + 1 :])
         with pytest.raises(InputError, match="is damaged"):
-            Ledger(partition, tmp_path / "live", durable=True, cap=10)
+            Ledger(partition, tmp_path / "live", write_ahead=True, cap=10)
 
 
 def test_the_sample_ledger_opens(command):

@@ -82,4 +82,4 @@ def test_a_malformed_question_is_refused(fields, given):
     partition = partitions_of(graph_with(times=True), OWNERS)[1]
     request = Packet({"kind": "census", "type": NODE, "bits": 0} | fields, {"given": np.array(given)})
     with pytest.raises(WireError):
-        RpcServer(partition, Gate(partition.name, ["features"])).answer("client-0", encode(request))
+        RpcServer(partition, Gate(partition, ["features"])).answer("client-0", encode(request))

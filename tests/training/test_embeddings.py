@@ -34,9 +34,9 @@ class Clients:
     def start(self, partition):
         """A new process: it has its state folder, and has not heard of a run."""
         name, counters, stopping = partition.name, Counters(), threading.Event()
-        owner = RpcServer(partition, Gate(name, ["features"]))
+        owner = RpcServer(partition, Gate(partition, ["features"]))
         EmbeddingTables.attach(owner.run, self.folder / name, False, counters)
-        self.dispatchers[name] = LocalDispatcher(name, owner.answer, threading.Semaphore())
+        self.dispatchers[name] = LocalDispatcher(name, owner.answer)
         settings = FeatureExchange(name="features", timeout=0.2, on_failure="fail")
         peers = RpcClient(
             LocalChannel(name, self.dispatchers), owner.gate, partition.clients, settings, counters, stopping

@@ -94,19 +94,22 @@ class Gate:
     `run` is the current run. `members` are the federation's clients, if the partition names them.
     """
 
-    def __init__(self, name: str, allow: Iterable[str], policy: Policy = OPEN, ledger: Ledger | None = None) -> None:
-        self.name, self.policy = name, policy
+    def __init__(
+        self,
+        partition: Partition,
+        allow: Iterable[str],
+        policy: Policy = OPEN,
+        ledger: Ledger | None = None,
+        members: Collection[Party] | None = None,
+        withheld_columns: Iterable[str] = (),
+    ) -> None:
+        self.name = partition.name
         self.allowed = set(allow)
+        self.policy = policy
         self.run = RunContext()
-        self.members: Collection[Party] | None = None
-        self.withheld_columns: set[str] = set()
-        self._ledger = ledger
-        self._partition: Partition | None = None
-
-    def guard(self, partition: Partition) -> None:
-        """Its `Owner` calls this. Own nodes have the same rows in every view of a partition."""
-        self._partition = partition
-        self._ledger = self._ledger or Ledger(partition)
+        self._ledger = ledger or Ledger(partition)
+        self._members = members
+        self._withheld_columns = set(withheld_columns)
 
     def enter(self, run: RunContext) -> None:
         """From now on, hold payloads to `run`. Calls that are being answered finish in the earlier one."""
@@ -130,19 +133,11 @@ class Gate:
             # Worth trying again: the caller may have heard of a new run first.
             why = f"{self.name} is in a run with exchange={run.exchange.name}, which has no calls of the kind {kind}"
             raise CallError(Fault.BUSY, why)
-        known = peer.role == "client" if self.members is None else Party(peer.name, peer.role) in self.members
+        known = peer.role == "client" if self._members is None else Party(peer.name, peer.role) in self._members
         if not known:
             raise CallError(Fault.FORBIDDEN, f"{peer} is not among the clients that {self.name}'s partition names.")
         if not self.policy.admits("peers", peer.name):
             raise self._withheld(f"does not deal with {peer} (policy.peers)")
-
-    def require_sums(self, min_group: int, clip: float | None, noise: float) -> None:
-        """Terms for sums of features must satisfy the owner, and be those of the run."""
-        if why := self.policy.objection_to_sums(min_group, clip, noise):
-            raise CallError(Fault.FORBIDDEN, f"{self.name} refuses: {why}.")
-        terms = {"min_group": min_group, "clip": clip, "noise": noise}
-        if other := [name for name, value in terms.items() if getattr(self.run.exchange, name, value) != value]:
-            raise CallError(Fault.BUSY, f"{self.name} is in a run with another exchange.{other[0]}")
 
     def secret(self, purpose: str) -> bytes:
         """32 bytes that no other party knows, the same for this purpose throughout the run, restarts included."""
@@ -152,7 +147,7 @@ class Gate:
         """For a payload that draws on a type of own nodes, or on columns, without telling about single nodes."""
         if node_type is not None and not self.policy.admits("node_types", node_type):
             raise self._withheld(f"tells nothing about its nodes of the type {node_type} (policy.node_types)")
-        if withheld := self.withheld_columns.intersection(columns):
+        if withheld := self._withheld_columns.intersection(columns):
             raise self._withheld(f"does not serve its column {min(withheld)} (policy.columns)")
 
     def disclose_rows(self, kind: str, peer: Party, node_type: str, rows: np.ndarray, columns: Sequence[str]) -> None:
@@ -161,7 +156,6 @@ class Gate:
             return
         self.admit(kind, peer)
         self.permit(node_type, columns)
-        assert self._ledger is not None
         if not self._ledger.tell((kind, peer.name), node_type, rows, columns):
             raise self._withheld(f"tells its peers about at most {self.policy.max_rows} nodes (policy.max_rows)")
 
@@ -169,7 +163,6 @@ class Gate:
         """`round_number` is the asker's, for a reply: the owner may not have had that round's message yet."""
         if kind != ROUND:
             self.admit(kind, recipient)
-        assert self._ledger is not None
         self._ledger.count(
             (kind, recipient.name), len(payload), self.run.round if round_number is None else round_number
         )
@@ -177,8 +170,7 @@ class Gate:
 
     def sent(self) -> dict[tuple[str, str], int]:
         """Bytes so far in this run, by recipient and kind."""
-        sent = self._ledger.sent() if self._ledger else {}
-        return {(recipient, kind): count for (kind, recipient), count in sent.items()}
+        return {(recipient, kind): count for (kind, recipient), count in self._ledger.sent().items()}
 
     def _withheld(self, what: str) -> CallError:
         return CallError(Fault.WITHHELD, f"{self.name} {what}")

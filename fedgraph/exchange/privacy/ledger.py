@@ -60,20 +60,20 @@ class _Marks:
 
 
 class Ledger:
-    """A `durable` ledger writes each record before its payload leaves. Another is written by `save`.
+    """A `write_ahead` ledger writes each record before its payload leaves. Another is written by `save`.
 
-    With a `cap`, no more than that many nodes are ever told about, over all the runs in a durable `folder`.
+    With a `cap`, no more than that many nodes are ever told about, over all the runs written ahead in `folder`.
     """
 
     def __init__(
-        self, partition: Partition, folder: Path | None = None, durable: bool = False, cap: int | None = None
+        self, partition: Partition, folder: Path | None = None, write_ahead: bool = False, cap: int | None = None
     ) -> None:
-        self._partition, self._folder, self._durable, self._cap = partition, folder, durable, cap
+        self._partition, self._folder, self._write_ahead, self._cap = partition, folder, write_ahead, cap
         self._lock = threading.Lock()
         self._file: int | None = None
         self._appended, self._saved = 0, time.monotonic()
         self._told, self._count = _Marks(partition), 0
-        if cap is not None and durable and folder is not None:
+        if cap is not None and write_ahead and folder is not None:
             for account in ledger_file.load_all(folder):
                 for entry in account.entries.values():
                     self._told.add_keys(entry.nodes)
@@ -93,7 +93,7 @@ class Ledger:
             self._close()
             self._run, self._started = run, time.time()
             self._take_up()
-            if self._durable and self._folder is not None and not earlier:
+            if self._write_ahead and self._folder is not None and not earlier:
                 self._write()
                 with writing(self._folder):
                     ledger_file.path_of(self._folder, "").unlink(missing_ok=True)
@@ -111,7 +111,7 @@ class Ledger:
                     return False
                 self._told.add(node_type, unseen)
                 self._count += first
-            if self._durable:
+            if self._write_ahead:
                 keys = self._partition.nodes[node_type].book.keys[new]
                 self._append(address, LedgerEntry(columns=set(columns), nodes={node_type: keys}), sync=first > 0)
             marks.add(node_type, new)
@@ -120,7 +120,7 @@ class Ledger:
 
     def count(self, address: Address, size: int, round_number: int) -> None:
         with self._lock:
-            if self._durable:
+            if self._write_ahead:
                 self._append(address, LedgerEntry(size, 1, {round_number}))
             entry, _ = self._entry(address)
             entry.bytes, entry.payloads = entry.bytes + size, entry.payloads + 1
@@ -137,7 +137,7 @@ class Ledger:
     def flush(self) -> None:
         """Called after each message of the server."""
         with self._lock:
-            if self._appended > _RECORDS or (not self._durable and time.monotonic() > self._saved + _SAVE_SECONDS):
+            if self._appended > _RECORDS or (not self._write_ahead and time.monotonic() > self._saved + _SAVE_SECONDS):
                 self._write()
             elif self._file is not None and self._folder is not None:
                 with writing(self._folder):
@@ -178,7 +178,7 @@ class Ledger:
         if self._folder is not None and (self._entries or even_empty):
             make_folder(self._folder)
             path = ledger_file.path_of(self._folder, self._run)
-            write_file(path, ledger_file.dump(self._account()), sync=self._durable)
+            write_file(path, ledger_file.dump(self._account()), sync=self._write_ahead)
         self._appended, self._saved = 0, time.monotonic()
 
     def _append(self, address: Address, entry: LedgerEntry, sync: bool = False) -> None:

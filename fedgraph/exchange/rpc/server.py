@@ -6,6 +6,7 @@ The owner's end. It needs to know no run, so it answers between rounds, and stra
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -79,18 +80,29 @@ def _bordering(partition: Partition, peer: str, node_type: str) -> np.ndarray:
     return known[peer, node_type]
 
 
-Service = Callable[[RequestContext, Packet], Packet]
+Answer = Callable[[RequestContext, Packet], Packet]
+
+
+class Service(NamedTuple):
+    """The owner's end of one kind of RPC.
+
+    Attributes:
+        answer: Makes the reply to a request.
+        needs_cut_edges: Whether requests must wait until an imported partition has resolved its cut edges.
+    """
+
+    answer: Answer
+    needs_cut_edges: bool
+
 
 SERVICES: dict[str, Service] = {}
 
-MEET = "meet"  # the one kind that is answered before the cut edges are resolved
 
-
-def service(kind: str) -> Callable[[Service], Service]:
+def service(kind: str, needs_cut_edges: bool = True) -> Callable[[Answer], Answer]:
     """Answer calls of this kind, for a client that allows an exchange whose `services` list it."""
 
-    def add(answer: Service) -> Service:
-        SERVICES[kind] = answer
+    def add(answer: Answer) -> Answer:
+        SERVICES[kind] = Service(answer, needs_cut_edges)
         return answer
 
     return add
@@ -105,7 +117,6 @@ def check_size(size: int) -> None:
 class RpcServer:
     def __init__(self, partition: Partition, gate: Gate) -> None:
         self.gate = gate
-        gate.guard(partition)
         self._stored, self._viewing = partition, threading.Lock()
         self.serve(partition)
 
@@ -134,14 +145,14 @@ class RpcServer:
             raise WireError(f"there is no call of the kind {kind!r:.50}")
         # Before the ids are looked up: that one exists is already something to consent to.
         self.gate.admit(kind, peer)
-        if kind != MEET and self._partition.pending:
+        if SERVICES[kind].needs_cut_edges and self._partition.pending:
             raise CallError(Fault.BUSY, "it has not resolved its cut edges yet")
         try:
             view = parse(View, request.fields["view"]) if "view" in request.fields else WHOLE
         except InputError:
             raise WireError("the view is malformed") from None
         visit = RequestContext(peer, kind, self.viewed(view), self._stored, self.gate, self.run)
-        return self.gate.release(kind, peer, encode(SERVICES[kind](visit, request)), _round_of(request))
+        return self.gate.release(kind, peer, encode(SERVICES[kind].answer(visit, request)), _round_of(request))
 
 
 def _round_of(request: Packet) -> int | None:

@@ -78,6 +78,20 @@ def _factors(partition: Partition, terms: SumOptions, edges: "csr_array") -> np.
     return factors
 
 
+def _check_options(context: RequestContext, options: SumOptions) -> None:
+    """The options of a request must satisfy the owner's policy, and be those of the run."""
+    name = context.gate.name
+    run = context.run
+    if why := context.gate.policy.objection_to_sums(options.min_group, options.clip, options.noise):
+        raise CallError(Fault.FORBIDDEN, f"{name} refuses: {why}.")
+    for setting in ("min_group", "clip", "noise"):
+        asked = getattr(options, setting)
+        if getattr(run.exchange, setting, asked) != asked:
+            raise CallError(Fault.BUSY, f"{name} is in a run with another exchange.{setting}")
+    if run.model is not None and options.normalised != normalises(run.model):  # two weightings of a pair give both rows
+        raise CallError(Fault.BUSY, f"{name} is in a run with model={run.model}, whose sums are other ones")
+
+
 @service(SUMS)
 def _serve(visit: RequestContext, request: Packet) -> Packet:
     """The asker lists each target's sources. Any protection holds only for the groups that the owner sees too."""
@@ -87,10 +101,8 @@ def _serve(visit: RequestContext, request: Packet) -> Packet:
         terms = parse(SumOptions, request.fields.get("terms"))
     except InputError:
         raise WireError("the terms are malformed") from None
-    visit.gate.require_sums(terms.min_group, terms.clip, terms.noise)
-    partition, model = visit.partition, visit.run.model
-    if model is not None and terms.normalised != normalises(model):  # two weightings of a pair give both rows
-        raise CallError(Fault.BUSY, f"{partition.name} is in a run with model={model}, whose sums are other ones")
+    _check_options(visit, terms)
+    partition = visit.partition
     if (
         len(partition.nodes) != 1
         or len(partition.edges) != 1

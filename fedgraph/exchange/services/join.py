@@ -20,7 +20,7 @@ from fedgraph.data.tables.join.protocol import (
 from fedgraph.errors import FedgraphError, InputError
 from fedgraph.exchange.privacy.gate import Gate
 from fedgraph.exchange.rpc.client import RpcClient
-from fedgraph.exchange.rpc.server import MEET, RequestContext, service
+from fedgraph.exchange.rpc.server import RequestContext, service
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import TIME, WEIGHT
 from fedgraph.transport.channel import CallError, Party
@@ -29,6 +29,7 @@ from fedgraph.transport.wire import Packet, WireError
 Arrays = dict[str, np.ndarray]
 
 
+MEET = "meet"
 EDGE_FEATURES = "edge features"
 
 _ANSWER = "unknown"
@@ -45,7 +46,7 @@ def _offer(imported: Partition, peer: str, gate: Gate) -> Arrays:
     return make_offer(imported, peer)
 
 
-@service(MEET)
+@service(MEET, needs_cut_edges=False)
 def _serve(visit: RequestContext, request: Packet) -> Packet:
     imported, peer = visit.stored, visit.peer
     try:

@@ -35,7 +35,7 @@ from fedgraph.training.inference import check_embeddings
 from fedgraph.training.interfaces import CallingExchange, ClientContext, ModelOrigin
 from fedgraph.training.loop import make_hook
 from fedgraph.training.prediction import LinkQuery, Predictions
-from fedgraph.transport.channel import SERVER, CallError, Channel, Dispatcher
+from fedgraph.transport.channel import CallError, Channel
 from fedgraph.transport.wire import WireError
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class EarlierStates(NamedTuple):
 
 
 class Client:
-    """`durable` is for a process of its own: it waits for the disk when it stores its state, and logs its rounds."""
+    """A `restartable` client stores all that it needs after a crash, and syncs it. A `verbose` one logs its rounds."""
 
     def __init__(
         self,
@@ -71,24 +71,29 @@ class Client:
         terms: Consent,
         hardware: Hardware,
         folder: Path,
-        durable: bool,
+        channel: Channel,
+        counters: Counters,
+        *,
+        restartable: bool,
+        verbose: bool,
         results: ResultSink | None = None,
+        earlier: EarlierStates | None = None,
     ) -> None:
-        self.counters = Counters()
-        offer_embeddings = partial(EmbeddingTables.attach, folder=folder, fsync=durable, counters=self.counters)
-        self.enforcer = PolicyEnforcer(partition, terms, folder, durable, offer_embeddings)
+        self.counters = counters
+        offer_embeddings = partial(EmbeddingTables.attach, folder=folder, fsync=restartable, counters=self.counters)
+        self.enforcer = PolicyEnforcer(partition, terms, folder, restartable, offer_embeddings)
         partition = self.enforcer.partition
         self.name, self.partition = partition.name, partition
         self.gate = self.enforcer.gate
-        self.dispatcher = Dispatcher(self.name, self.handle)
-        self.channel: Channel | None = None
+        self._channel = channel
+        self._verbose = verbose
         self.round = 0
         self.undelivered: str | None = None  # why the latest predictions could not be made
-        self._hardware, self._folder, self._durable, self._results = hardware, folder, durable, results
-        self._membership = recall(partition, folder) if partition.pending and durable else None
+        self._hardware, self._folder, self._restartable, self._results = hardware, folder, restartable, results
+        self._membership = recall(partition, folder) if partition.pending and restartable else None
         self.owner = RpcServer(partition, self.gate)
         self.owner.serve(self._membership.partition if self._membership else partition)
-        self.earlier = EarlierStates(folder, (folder,))
+        self._earlier = earlier or EarlierStates(folder, (folder,))
         self._plan: tuple[dict[str, Any], ClientRunConfig] | None = None
         self._stopping = threading.Event()
         self._flower_context = serde.empty_context()
@@ -108,13 +113,10 @@ class Client:
         self.undelivered = None
         self.counters.take()
 
-    def close(self, patience: float = 0) -> None:
+    def close(self) -> None:
         self._stopping.set()
-        self.dispatcher.close(patience)
 
-    def handle(self, sender: str, payload: bytes) -> bytes:
-        if sender != SERVER:
-            return self.owner.answer(sender, payload)
+    def handle(self, payload: bytes) -> bytes:
         reply = self.app(serde.deserialise(payload), self._flower_context)
         return self.enforcer.release(serde.serialise(reply))
 
@@ -142,7 +144,7 @@ class Client:
                 return Message(RecordDict(handle(message, order, plan)), reply_to=message)
             except (FedgraphError, CallError, WireError) as error:
                 status, reason = (error.status if isinstance(error, FedgraphError) else InputError.status, str(error))
-                level = logging.WARNING if self._durable and not self._stopping.is_set() else logging.DEBUG
+                level = logging.WARNING if self._verbose and not self._stopping.is_set() else logging.DEBUG
                 log.log(level, "Round %d: %s: %s", self.round, self.name, reason)
             except Exception as error:
                 if not self._stopping.is_set():
@@ -171,7 +173,7 @@ class Client:
             if (peers := self._peers(plan, order.joint.clients)) is not None:
                 peers.begin_round(order.round, order.absent)
             self._membership = resolve(
-                self.partition, order.run, order.joint, plan.seed, peers, self._folder if self._durable else None
+                self.partition, order.run, order.joint, plan.seed, peers, self._folder if self._restartable else None
             )
             self.owner.serve(self._membership.partition)
         partition = self._graph(order)
@@ -204,7 +206,7 @@ class Client:
         else:
             ending = delivery.run == order.run
             try:
-                own = own_model(self._folder if ending else self.earlier.own, self.name, delivery.run, delivery.round)
+                own = own_model(self._folder if ending else self._earlier.own, self.name, delivery.run, delivery.round)
             except InputError as error:  # at the end of a run, that must not fail it for the others
                 raise (RunError(str(error)) if ending else error) from None
             weights = session.blank.updated(own)
@@ -241,9 +243,8 @@ class Client:
     def _peers(self, plan: ClientRunConfig, clients: tuple[str, ...]) -> RpcClient | None:
         if not isinstance(plan.exchange, CallingExchange):
             return None
-        assert self.channel is not None
         view, half = plan.task.view(plan, self.partition.schema), plan.compression.features == "half"
-        return RpcClient(self.channel, self.gate, clients, plan.exchange, self.counters, self._stopping, view, half)
+        return RpcClient(self._channel, self.gate, clients, plan.exchange, self.counters, self._stopping, view, half)
 
     def _context(self, order: RoundRequest, plan: ClientRunConfig) -> ClientContext:
         return ClientContext(
@@ -253,17 +254,17 @@ class Client:
             self.counters,
             self._hardware,
             self._run_folder(order),
-            self._durable,
+            self._restartable,
             self._stopping,
             order.label_sums,
             self._results.query if self._results else LinkQuery(),
             self._origin(order.source) if order.source else None,
             order.unshown or 0,
-            verbose=self._durable,
+            verbose=self._verbose,
         )
 
     def _origin(self, source: ModelSource) -> ModelOrigin:
-        states = (self.earlier.own,) if source.own else self.earlier.readable
+        states = (self._earlier.own,) if source.own else self._earlier.readable
         number = (source.own or {}).get(self.name, source.round)
         return ModelOrigin(tuple(run_folder(state, source.run) for state in states), number)
 

@@ -5,12 +5,13 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from fedgraph.errors import InputError, RunError, error_for
+from fedgraph.exchange.rpc.client import Counters
 from fedgraph.federation.client.app import Client
 from fedgraph.federation.messages import Introduction
 from fedgraph.graph.partition import Partition
 from fedgraph.settings import Seconds, Settings
 from fedgraph.transport import direct
-from fedgraph.transport.channel import Channel, Party
+from fedgraph.transport.channel import Channel, Dispatcher, Party
 from fedgraph.transport.credentials import credentials_for
 from fedgraph.transport.diagnosis import diagnose
 from fedgraph.transport.health import health_port
@@ -50,32 +51,61 @@ def _keyring(name: str, route: Route) -> Keyring:
     return Keyring(name, route.credentials, split_address(route.address)[0])
 
 
-def connect(client: Client, joining: ConnectionConfig, stay: bool = False) -> None:
-    route = joining.route(client.name)
-    keyring = _keyring(client.name, route)
-    uplink = Uplink(route, Party(client.name), Introduction.of(client.partition).plain(), keyring.card)
-    channel: Channel = uplink
-    if joining.direct:
-        channel = direct.DirectChannel(client.name, uplink, route.credentials, joining.proxy, client.counters.add)
-    client.channel = SealedChannel(channel, keyring, uplink.card_of)
-    dispatcher = SealedDispatcher(client.dispatcher, keyring, uplink.card_of)
-    with ExitStack() as stack:
-        stack.callback(client.enforcer.ledger.save)
-        stack.callback(client.close)
-        advertised = joining.advertise
-        if joining.listen:
-            listener = direct.listen(joining.listen, route.credentials, uplink, dispatcher)
-            stack.callback(listener.stop)
-            advertised = advertised or f"{joining.listen.rpartition(':')[0]}:{listener.port}"
-        if joining.health:
-            stack.callback(health_port(joining.health, lambda: uplink.connected).stop)
-        on_run_end = (lambda _: client.dispatcher.schedule(client.end_run)) if stay else None
-        ending = uplink.serve(dispatcher, advertised, joining.wait, on_run_end)
-    if ending.status:
-        raise error_for(ending.status, ending.message)
-    if client.undelivered:
-        raise RunError(f"The run has finished, but {client.name} has no predictions from it. {client.undelivered}")
-    log.info("%s: %s", client.name, ending.message)
+class Connection:
+    """A client's link to the server, and through it to its peers. Nothing is dialled before `serve`.
+
+    Args:
+        partition: The client's partition, with which it introduces itself.
+        config: Where and how to connect.
+
+    Attributes:
+        channel: Carries the client's calls to its peers, encrypted from end to end.
+        counters: The client's counters, to which the channel adds its direct calls.
+    """
+
+    def __init__(self, partition: Partition, config: ConnectionConfig) -> None:
+        name = partition.name
+        self.config = config
+        self.counters = Counters()
+        self._route = route = config.route(name)
+        self._keyring = _keyring(name, route)
+        self._uplink = Uplink(route, Party(name), Introduction.of(partition).plain(), self._keyring.card)
+        channel: Channel = self._uplink
+        if config.direct:
+            channel = direct.DirectChannel(name, self._uplink, route.credentials, config.proxy, self.counters.add)
+        self.channel = SealedChannel(channel, self._keyring, self._uplink.card_of)
+
+    def serve(self, client: Client, dispatcher: Dispatcher, stay: bool = False) -> None:
+        """Answer the server and the peers until the run ends, then close `client` and `dispatcher`.
+
+        Args:
+            client: The client that was made with this connection's channel.
+            dispatcher: Where incoming calls go.
+            stay: Whether to drop a run that ends and wait for the next, until the server turns this client away.
+
+        Raises:
+            FedgraphError: The server refused this client or stopped the run, or the predictions could not be made.
+        """
+        config = self.config
+        sealed = SealedDispatcher(dispatcher, self._keyring, self._uplink.card_of)
+        with ExitStack() as stack:
+            stack.callback(client.enforcer.ledger.save)
+            stack.callback(dispatcher.close)
+            stack.callback(client.close)
+            advertised = config.advertise
+            if config.listen:
+                listener = direct.listen(config.listen, self._route.credentials, self._uplink, sealed)
+                stack.callback(listener.stop)
+                advertised = advertised or f"{config.listen.rpartition(':')[0]}:{listener.port}"
+            if config.health:
+                stack.callback(health_port(config.health, lambda: self._uplink.connected).stop)
+            on_run_end = (lambda _: dispatcher.schedule(client.end_run)) if stay else None
+            ending = self._uplink.serve(sealed, advertised, config.wait, on_run_end)
+        if ending.status:
+            raise error_for(ending.status, ending.message)
+        if client.undelivered:
+            raise RunError(f"The run has finished, but {client.name} has no predictions from it. {client.undelivered}")
+        log.info("%s: %s", client.name, ending.message)
 
 
 def check_connection(partition: Partition, folder: Path, dialling: DialConfig) -> None:

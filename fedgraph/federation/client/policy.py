@@ -120,21 +120,21 @@ class PolicyEnforcer:
         partition: Partition,
         terms: Consent,
         folder: Path,
-        durable: bool,
+        restartable: bool,
         prepare_run: Callable[[RunContext], object] = lambda run: None,
     ) -> None:
         check_names(terms, partition)
         self.name, self._terms, self._policy = partition.name, terms, terms.policy
-        self._path = folder / ACCEPTED if durable else None
+        self._path = folder / ACCEPTED if restartable else None
         self._accepted: dict[str, Any] | None = None
         self._folder, self._secret, self._lock = folder, b"", threading.Lock()
         self._prepare_run = prepare_run
         self.partition = blanked(partition, columns := self._policy.listed("columns"))
-        self.ledger = Ledger(self.partition, folder / ledger_file.FOLDER, durable, self._policy.max_rows)
-        self.gate = gate = Gate(self.name, terms.allowed, self._policy, self.ledger)
-        gate.members = None if partition.pending else frozenset(map(Party, partition.clients))
-        gate.withheld_columns = withheld_columns(partition.schema, columns)
-        gate.enter(self._new_run(""))
+        self.ledger = Ledger(self.partition, folder / ledger_file.FOLDER, restartable, self._policy.max_rows)
+        members = None if partition.pending else frozenset(map(Party, partition.clients))
+        withheld = withheld_columns(partition.schema, columns)
+        self.gate = Gate(self.partition, terms.allowed, self._policy, self.ledger, members, withheld)
+        self.gate.enter(self._new_run(""))
         self._recall()
 
     def consent(self, plan: ClientRunConfig, strategy: object = None, run: RunContext | None = None) -> None:

@@ -13,7 +13,6 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from flwr.app import Error, Message
 
 from fedgraph.errors import InputError
-from fedgraph.federation.client.app import Client
 from fedgraph.federation.client.connection import ConnectionConfig
 from fedgraph.federation.flower import serde
 from fedgraph.federation.flower.superlink import APP_FAILED, ApiError, Endpoint, Tasks, await_program
@@ -38,10 +37,10 @@ Ending = Callable[[], str | None]
 class NodeDispatcher(Dispatcher):
     """Stands before a client's own desk. Peers' calls pass, and the server's only enrol a SuperNode."""
 
-    def __init__(self, client: Client, settings: NodeSettings, joining: ConnectionConfig) -> None:
-        super().__init__(client.name, self._enrolment)
-        self._dispatcher, self._settings, self._joining = client.dispatcher, settings, joining
-        credentials = joining.route(client.name).credentials
+    def __init__(self, name: str, inner: Dispatcher, settings: NodeSettings, joining: ConnectionConfig) -> None:
+        super().__init__(name, inner.answer_peer, self._enrolment)
+        self._dispatcher, self._settings, self._joining = inner, settings, joining
+        credentials = joining.route(name).credentials
         assert credentials is not None
         self._authority = read_authority(settings.ca) or credentials.authority
         self._key: ec.EllipticCurvePrivateKey | None = None
@@ -76,7 +75,7 @@ class NodeDispatcher(Dispatcher):
             self._latest = call
             self._superseded.set()
 
-    def _enrolment(self, sender: str, payload: bytes) -> bytes:
+    def _enrolment(self, payload: bytes) -> bytes:
         with self._lock:
             if payload is self._latest:
                 self._superseded.clear()

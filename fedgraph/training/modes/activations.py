@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from fedgraph.errors import InputError
 from fedgraph.exchange.privacy.gate import Policy
 from fedgraph.exchange.privacy.preview import CutSurvey, Disclosure, Marks, count_marks, mark_ends
-from fedgraph.exchange.rpc.server import MEET
 from fedgraph.exchange.services.activations import ACTIVATIONS, CUT, GRADIENTS, RESEND
+from fedgraph.exchange.services.join import MEET
 from fedgraph.graph.columns import ColumnSpec, take
 from fedgraph.graph.schema import FEATURES, Schema
 from fedgraph.models.base import Network

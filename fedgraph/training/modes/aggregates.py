@@ -14,7 +14,6 @@ from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.privacy.gate import Policy
 from fedgraph.exchange.privacy.noise import gaussian_epsilon
 from fedgraph.exchange.privacy.preview import CutSurvey, Disclosure, Marks, count_marks, mark_ends, row_bytes
-from fedgraph.exchange.rpc.server import MEET
 from fedgraph.exchange.services.aggregates import (
     SUMS,
     Received,
@@ -24,6 +23,7 @@ from fedgraph.exchange.services.aggregates import (
     normalises,
     own_features,
 )
+from fedgraph.exchange.services.join import MEET
 from fedgraph.graph.columns import SPARSE_BELOW, Column, SparseRows, spec_of
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import FEATURES, UNRESOLVED, Schema

@@ -17,8 +17,8 @@ from fedgraph.exchange.privacy.preview import (
     mark_reach,
     row_bytes,
 )
-from fedgraph.exchange.rpc.server import MEET
 from fedgraph.exchange.services.features import PULL
+from fedgraph.exchange.services.join import MEET
 from fedgraph.exchange.services.neighbors import SAMPLE
 from fedgraph.exchange.services.nodes import CENSUS, HORIZON
 from fedgraph.training.interfaces import CallingExchange, TrainConfig, register_exchange

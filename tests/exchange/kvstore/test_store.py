@@ -37,7 +37,7 @@ class Clients(list):
         self.dispatchers, self.peers = {}, []
         settings = FeatureExchange(name="features", timeout=10, on_failure="fail")
         for partition in partitions:
-            owner = RpcServer(partition, Gate(partition.name, ["features"]))
+            owner = RpcServer(partition, Gate(partition, ["features"]))
             self.dispatchers[partition.name] = Dispatcher(partition.name, owner.answer)
             channel = LocalChannel(partition.name, self.dispatchers)
             self.peers.append(

@@ -38,7 +38,7 @@ class Site:
 
     def __init__(self, folder, *overrides, partition=PART):
         self.enforcer = PolicyEnforcer(
-            partition, pick(Consent, settings_of("client", *overrides)), folder, durable=True
+            partition, pick(Consent, settings_of("client", *overrides)), folder, restartable=True
         )
         self.owner = RpcServer(self.enforcer.partition, self.enforcer.gate)
 

@@ -69,7 +69,7 @@ def test_a_peer_that_comes_back_in_time_is_retried(partitions):
 
 
 def test_an_owner_without_consent_serves_nothing_even_under_skip(partitions):
-    gate = Gate("client-1", ["none"])
+    gate = Gate(partitions[1], ["none"])
     with Network(partitions, on_failure="skip") as network:
         network.dispatchers["client-1"] = Dispatcher("client-1", RpcServer(partitions[1], gate).answer)
         with pytest.raises(InputError, match=r"client-1 does not allow exchange=features.*allow=features"):

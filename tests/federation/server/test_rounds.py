@@ -13,6 +13,7 @@ import fedgraph
 from fedgraph.config.compose import expand
 from fedgraph.data.conversion import from_pyg
 from fedgraph.exchange.privacy.gate import OPEN
+from fedgraph.exchange.rpc.client import Counters
 from fedgraph.federation import messages
 from fedgraph.federation.client.app import Client
 from fedgraph.federation.client.policy import Consent
@@ -21,7 +22,7 @@ from fedgraph.federation.flower import serde
 from fedgraph.graph.storage import open_partition, save_partition
 from fedgraph.settings import pick
 from fedgraph.training.hardware import Hardware
-from fedgraph.transport.channel import SERVER, CallError, LocalChannel
+from fedgraph.transport.channel import SERVER, CallError, Dispatcher, LocalChannel
 from tests.graphs import partitions_of, random_data
 from tests.processes import PLUGIN, lines_of, summary_of
 
@@ -195,23 +196,30 @@ def test_init_refuses_another_schema_or_model(simulate, tmp_path):
 def test_a_client_takes_only_plain_settings_and_goes_on(parts, tmp_path):
     hardware = Hardware(device="cpu", threads=1, cache_mb=1)
     client = Client(
-        open_partition(parts / "client-0"), Consent(allow="features", policy=OPEN), hardware, tmp_path, durable=False
+        open_partition(parts / "client-0"),
+        Consent(allow="features", policy=OPEN),
+        hardware,
+        tmp_path,
+        LocalChannel("client-0", {}),
+        Counters(),
+        restartable=False,
+        verbose=False,
     )
     plan = pick(RunConfig, next(expand("simulate", [])).config).plan()
     serde.begin_run()
-    client.channel = LocalChannel(client.name, {})
+    dispatcher = Dispatcher(client.name, client.owner.answer, client.handle)
 
     def reply(**changes):
         content = RecordDict(messages.note(messages.RoundRequest(run="1", plan=plan | changes)))
         request = serde.serialise(Message(content, 2, messages.DESCRIBE))
-        return serde.deserialise(client.dispatcher.submit(SERVER, request).result(60))
+        return serde.deserialise(dispatcher.submit(SERVER, request).result(60))
 
     assert "_target_" in reply(model=plan["model"] | {"_target_": "os.system"}).error.reason
     assert "interpolation" in reply(hooks=["${oc.env:HOME}"]).error.reason
     assert "not registered on this machine" in reply(model={"name": "torch.nn.Linear"}).error.reason
     assert "Unknown setting plugins" in reply(plugins=["os"]).error.reason
     with pytest.raises(CallError, match="not a Flower message"):
-        client.dispatcher.submit(SERVER, b"\xff\xff").result(60)
+        dispatcher.submit(SERVER, b"\xff\xff").result(60)
     assert messages.read_note(reply().content, messages.PartitionStats).nodes == 100
 
 

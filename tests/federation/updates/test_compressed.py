@@ -50,10 +50,10 @@ def test_a_client_that_restarts_or_sits_out_is_sent_the_whole_model(simulate, mo
     settings = ("compression.model=int8", "strategy.fraction=0.67", "eval.every=5")
     undisturbed, handle = simulate("a", *settings), Client.handle
 
-    def forgetful(client, sender, payload):
-        if not sender and client.round % 2:
+    def forgetful(client, payload):
+        if client.round % 2:
             client.gate.run.state.pop(Session, None)
-        return handle(client, sender, payload)
+        return handle(client, payload)
 
     monkeypatch.setattr(Client, "handle", forgetful)
     assert np.array_equal(simulate("b", *settings), undisturbed)

@@ -15,7 +15,6 @@ from fedgraph.federation.client.app import Client
 from fedgraph.federation.flower import secagg, serde
 from fedgraph.federation.updates import secure as masking
 from fedgraph.report.run_folder import RunFolder
-from fedgraph.transport.channel import SERVER
 from tests.processes import PLUGIN, eventually, lines_of, summary_of
 
 SECURE = "privacy.secure_aggregation=true"
@@ -47,11 +46,9 @@ def tap(monkeypatch):
     handle, replies = Client.handle, []
 
     def install(watch=lambda name, message: None):
-        def tapped(client, sender, payload):
-            if sender != SERVER:
-                return handle(client, sender, payload)
+        def tapped(client, payload):
             watch(client.name, message := serde.deserialise(payload))
-            replies.append(serde.deserialise(reply := handle(client, sender, serde.serialise(message))))
+            replies.append(serde.deserialise(reply := handle(client, serde.serialise(message))))
             return reply
 
         monkeypatch.setattr(Client, "handle", tapped)
@@ -104,10 +101,10 @@ def test_a_client_lost_at_any_stage_leaves_the_sum_of_the_others(simulate, tap):
 def test_a_round_begins_again_for_a_client_that_restarted(simulate, monkeypatch):
     handle, restarted = Client.handle, []
 
-    def restarting(client, sender, payload):
-        if (client.name, sender) == ("client-1", SERVER) and b"collect_masked" in payload and not restarted:
+    def restarting(client, payload):
+        if client.name == "client-1" and b"collect_masked" in payload and not restarted:
             restarted.append(client.gate.run.state.pop(masking.Masker))
-        return handle(client, sender, payload)
+        return handle(client, payload)
 
     plain = simulate("plain", "rounds=1")
     monkeypatch.setattr(Client, "handle", restarting)

@@ -76,7 +76,7 @@ def owner_of(x):
     rows = sparse.csr_array(np.array(x, np.float32)[mine.nodes[NODE].rows])
     column = SparseRows(rows.indptr.astype(np.int64), rows.indices.astype(np.int32), rows.data, rows.shape[1])
     mine = replace(mine, nodes={NODE: replace(mine.nodes[NODE], columns={"x": column})})
-    owner = RpcServer(mine, Gate(mine.name, ["aggregates"]))
+    owner = RpcServer(mine, Gate(mine, ["aggregates"]))
     owner.run.model = "sage"
 
     def ask(normalised=False):
