@@ -105,11 +105,11 @@ def random_data(seed=0, count=60, edges=240, width=5, density=1.0):
 
 
 class Network:
-    """Owners and askers for some partitions, on the simulation's transport."""
+    """Owners and dist_graphs for some partitions, on the simulation's transport."""
 
     def __init__(self, partitions, columns=("x", "degree"), cache=1 << 20, timeout=30, on_failure="fail"):
         settings = FeatureExchange(name="features", timeout=timeout, on_failure=on_failure)
-        self.dispatchers, self.gates, self.tallies, self.peers, self.askers = {}, [], [], [], []
+        self.dispatchers, self.gates, self.counters, self.peers, self.dist_graphs = {}, [], [], [], []
         for partition in partitions:
             gate, counters = Gate(partition, ["features"]), Counters()
             self.dispatchers[partition.name] = Dispatcher(partition.name, RpcServer(partition, gate).answer)
@@ -122,9 +122,9 @@ class Network:
                 threading.Event(),
             )
             self.gates.append(gate)
-            self.tallies.append(counters)
+            self.counters.append(counters)
             self.peers.append(peers)
-            self.askers.append(DistGraph(partition, peers, columns, cache))
+            self.dist_graphs.append(DistGraph(partition, peers, columns, cache))
 
     def __enter__(self):
         return self
@@ -134,7 +134,7 @@ class Network:
             dispatcher.close()
 
 
-def bench_for(partition, *overrides):
+def task_data_for(partition, *overrides):
     """The workbench of a lone client, with the settings of `fedgraph simulate`."""
     (job,) = compose.expand("simulate", ["exchange=none", *overrides])
     owner, hardware = RpcServer(partition, Gate(partition, [])), pick(Hardware, job.config)

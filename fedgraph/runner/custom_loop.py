@@ -14,10 +14,10 @@ from fedgraph.config import compose
 from fedgraph.config.compose import as_overrides
 from fedgraph.errors import InputError, RunError
 from fedgraph.exchange.dist_graph import DistGraph
-from fedgraph.exchange.kvstore.store import TensorStore
 from fedgraph.exchange.privacy.gate import Gate
 from fedgraph.exchange.rpc.client import Counters, RpcClient
 from fedgraph.exchange.rpc.server import RpcServer
+from fedgraph.exchange.tensor_store import TensorStore
 from fedgraph.federation.client.app import Client
 from fedgraph.federation.client.connection import Connection, ConnectionConfig
 from fedgraph.federation.client.policy import Consent

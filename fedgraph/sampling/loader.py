@@ -13,8 +13,8 @@ import torch
 
 from fedgraph.errors import InputError
 from fedgraph.exchange.dist_graph import DistGraph
-from fedgraph.exchange.kvstore.store import TensorStore
 from fedgraph.exchange.rpc.client import NodeRefs
+from fedgraph.exchange.tensor_store import TensorStore
 from fedgraph.graph.columns import take
 from fedgraph.graph.neighbors import SERVED, WEIGHT, dense
 from fedgraph.graph.schema import FEATURES, LABEL, SPLIT, SPLITS, TIME, EdgeType

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from fedgraph.exchange.kvstore.embeddings import EmbeddingSpec, EmbeddingTable, EmbeddingTables
-from fedgraph.exchange.kvstore.push import Pusher
 from fedgraph.exchange.rpc.client import Counters, NodeRefs
-from fedgraph.exchange.services.features import pull_tensor, rows_a_call
+from fedgraph.exchange.services.tensors import Pusher, pull_tensor, rows_per_call
 from fedgraph.kernels.hashing import KeyTable
 from fedgraph.models.ops.spmm import is_counting
 from fedgraph.training.interfaces import ClientContext
@@ -58,15 +57,15 @@ class Embeddings:
         tables = EmbeddingTables.attach(context.owner.run, context.folder.parent, context.fsync, context.counters)
         self._tables: dict[str, EmbeddingTable] = {}
         for name in node_types:
-            recipe = EmbeddingSpec(node_type=name, width=width, seed=run_seed, lr=lr, clients=context.partition.clients)
+            config = EmbeddingSpec(node_type=name, width=width, seed=run_seed, lr=lr, clients=context.partition.clients)
             nodes = context.partition.nodes[name]
-            self._tables[name] = tables.open(self._run, recipe, np.asarray(nodes.book.keys[: nodes.own]))
+            self._tables[name] = tables.open(self._run, config, np.asarray(nodes.book.keys[: nodes.own]))
         self.begin(1, 0)
 
     def begin(self, round_number: int, best_round: int) -> None:
         """From now on, rows are those after `round_number - 1`. Owners keep those of `best_round`."""
         self._round, self._best = round_number, best_round
-        self._used = {name: _Used(table.recipe.width) for name, table in self._tables.items()}
+        self._used = {name: _Used(table.config.width) for name, table in self._tables.items()}
 
     def rows(self, node_type: str, refs: NodeRefs) -> Tensor:
         """[keys, width]. Keys may repeat. While grad is enabled, the tensor's gradient is gathered."""
@@ -94,7 +93,7 @@ class Embeddings:
                 log.warning("Round %d: %s drops gradients of embeddings that overflowed.", self._round, self._name)
                 self._context.counters.add("dropped_pushes")
                 continue
-            most = rows_a_call(table.spec)
+            most = rows_per_call(table.spec)
             for part, start in enumerate(range(0, len(numbers), most)):
                 at, values = numbers[start : start + most], gradients[start : start + most]
                 refs, stamp = NodeRefs(used.table.keys[at], used.owners[at]), {"round": self._round, "part": part}
@@ -110,7 +109,7 @@ class Embeddings:
         for folder in folders:
             for path in sorted(folder.glob("embeddings/*/table.safetensors")):
                 table = EmbeddingTable(path.parent, False, Counters())
-                found.setdefault(table.recipe.node_type, []).append((table.keys, table.peek(round_number)))
+                found.setdefault(table.config.node_type, []).append((table.keys, table.peek(round_number)))
         return {
             name: (np.concatenate([keys for keys, _ in parts]), np.concatenate([rows for _, rows in parts]))
             for name, parts in found.items()
@@ -120,7 +119,7 @@ class Embeddings:
         """Start from exported rows. Returns how many own nodes are not among them, and keep their first rows."""
         missing = 0
         for name, table in self._tables.items():
-            start = table.recipe.first_rows(table.keys)
+            start = table.config.first_rows(table.keys)
             keys, known = rows.get(name, (table.keys[:0], start[:0]))
             places = KeyTable(keys).find(table.keys)
             start[places >= 0] = known[places[places >= 0]]
@@ -141,6 +140,6 @@ class Embeddings:
     def _own(self, node_type: str, keys: np.ndarray) -> np.ndarray:
         """A peer could name as ours a node that is not. Its row is zero."""
         table, places = self._tables[node_type], self._places(node_type, keys)
-        rows = np.zeros((len(keys), table.recipe.width), np.float32)
+        rows = np.zeros((len(keys), table.config.width), np.float32)
         rows[places >= 0] = table.after(self._round - 1, self._best)[places[places >= 0]]
         return rows

@@ -33,11 +33,13 @@ def assert_uniform(graph, drawn, among):
 def test_negatives_are_uniform_and_the_same_for_any_owners():
     graph = graph_with(times=False)
     with Network(partitions_of(graph, OWNERS)) as many, Network(partitions_of(graph, OWNERS * 0)) as one:
-        drawn = negatives(many.askers[2], NODE, ANCHORS, 2, seed=1, step=5)
-        assert np.array_equal(negatives(one.askers[0], NODE, ANCHORS[7:9], 2, seed=1, step=5).keys, drawn.keys[14:18])
-        assert np.array_equal(negatives(one.askers[0], NODE, ANCHORS, 2, seed=1, step=5).keys, drawn.keys)
-        assert (negatives(many.askers[2], NODE, ANCHORS, 2, seed=1, step=6).keys != drawn.keys).mean() > 0.9
-        everyone = all_nodes(many.askers[0], NODE)
+        drawn = negatives(many.dist_graphs[2], NODE, ANCHORS, 2, seed=1, step=5)
+        assert np.array_equal(
+            negatives(one.dist_graphs[0], NODE, ANCHORS[7:9], 2, seed=1, step=5).keys, drawn.keys[14:18]
+        )
+        assert np.array_equal(negatives(one.dist_graphs[0], NODE, ANCHORS, 2, seed=1, step=5).keys, drawn.keys)
+        assert (negatives(many.dist_graphs[2], NODE, ANCHORS, 2, seed=1, step=6).keys != drawn.keys).mean() > 0.9
+        everyone = all_nodes(many.dist_graphs[0], NODE)
     assert_uniform(graph, drawn, np.ones(COUNT, bool))
     assert np.array_equal(everyone.keys, np.sort(graph.keys[NODE]))
     assert np.array_equal(everyone.owners, OWNERS[graph.key_orders[NODE]])
@@ -46,9 +48,9 @@ def test_negatives_are_uniform_and_the_same_for_any_owners():
 def test_negatives_exist_by_their_time():
     graph, times = graph_with(times=True), np.array([4.0, 50, np.inf])
     with Network(partitions_of(graph, OWNERS)) as many:
-        drawn = negatives(many.askers[0], NODE, ANCHORS, 2, np.repeat(times, 1000))
+        drawn = negatives(many.dist_graphs[0], NODE, ANCHORS, 2, np.repeat(times, 1000))
         with pytest.raises(InputError, match="exists by the time -1"):
-            negatives(many.askers[0], NODE, ANCHORS[:1], 1, np.array([-1.0]))
+            negatives(many.dist_graphs[0], NODE, ANCHORS[:1], 1, np.array([-1.0]))
     for i, time in enumerate(times):
         part = type(drawn)(*(array[2000 * i : 2000 * (i + 1)] for array in drawn))
         assert_uniform(graph, part, graph.nodes[NODE].columns["time"] <= time)
@@ -61,9 +63,9 @@ def test_negatives_come_from_the_owners_that_can_be_reached(timed):
     exists = np.arange(COUNT) < COUNT - timed
     assert_uniform(graph, negatives(DistGraph(parts[3], None, [], 0), NODE, ANCHORS, 1, times), exists & (OWNERS == 3))
     with Network(parts, on_failure="skip") as many:
-        negatives(many.askers[0], NODE, ANCHORS[:1], 1, times[:1])
+        negatives(many.dist_graphs[0], NODE, ANCHORS[:1], 1, times[:1])
         many.peers[0].begin_round(1, ["client-1"])
-        assert_uniform(graph, negatives(many.askers[0], NODE, ANCHORS, 1, times), exists & (OWNERS != 1))
+        assert_uniform(graph, negatives(many.dist_graphs[0], NODE, ANCHORS, 1, times), exists & (OWNERS != 1))
 
 
 @pytest.mark.parametrize(

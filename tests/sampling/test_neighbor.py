@@ -36,8 +36,8 @@ def test_many_clients_sample_what_one_does(case):
     options = {"with_replacement": case % 3 == 0, "seed": case, "step": (1, case)}
     parts = partitions_of(graph, owners, halo_hops=int(rng.integers(1, 4)))
     with Network(partitions_of(graph, owners * 0)) as one, Network(parts, cache=int(rng.integers(800))) as many:
-        expected = batch_at(one.askers[0], ids, fanout, **options)
-        dist_graph = many.askers[owners[0]]
+        expected = batch_at(one.dist_graphs[0], ids, fanout, **options)
+        dist_graph = many.dist_graphs[owners[0]]
         for _ in range(2):  # the second time, partly from the cache
             batch = fetch_columns(dist_graph, batch_at(dist_graph, ids, fanout, **options))
             assert_same_structure(batch, expected)
@@ -70,7 +70,7 @@ def test_typed_graphs_take_the_same_path():
     with Network(partitions_of(graph, pooled), ["x"]) as one, Network(partitions_of(graph, owners), ["x"]) as many:
         found, expected = (
             fetch_columns(dist_graph, batch_at(dist_graph, graph.nodes["item"].ids[:6:2], [3, 2, 2], "item"))
-            for dist_graph in (many.askers[0], one.askers[0])
+            for dist_graph in (many.dist_graphs[0], one.dist_graphs[0])
         )
     assert_same_structure(found, expected)
     assert expected.nodes["user"].within[-1] > expected.nodes["user"].within[1] > 0
@@ -82,14 +82,16 @@ def test_a_peers_neighbours_are_chosen_uniformly():
     counts = Counter()
     with Network(partitions_of(graph, np.arange(12) % 4)) as network:
         for step in range(600):
-            counts.update(batch_at(network.askers[0], np.array([0]), [1, 3], step=step).nodes[NODE].keys[2:].tolist())
+            counts.update(
+                batch_at(network.dist_graphs[0], np.array([0]), [1, 3], step=step).nodes[NODE].keys[2:].tolist()
+            )
     assert len(counts) == 10 and chisquare(list(counts.values())).pvalue > 1e-3
 
 
 def test_only_the_owners_in_the_frontier_are_called():
     graph = graph_of(5, [2, 3, 1], [0, 2, 4])
     with Network(partitions_of(graph, [0, 1, 2, 3, 1])) as network:
-        batch = fetch_columns(network.askers[0], batch_at(network.askers[0], np.array([0]), [5, 5]))
+        batch = fetch_columns(network.dist_graphs[0], batch_at(network.dist_graphs[0], np.array([0]), [5, 5]))
     assert batch.nodes[NODE].columns["x"][:, 0].tolist() == [0, 2, 3]
     assert set(network.gates[0].sent()) == {("client-2", "sample"), ("client-2", "pull"), ("client-3", "pull")}
     assert not network.gates[1].sent()
@@ -100,24 +102,24 @@ def test_one_call_a_peer_and_hop_unless_the_answer_is_here(halo_hops, cache, cal
     graph, ids = random_graph(np.random.default_rng(0), 40, 600), np.arange(0, 40, 4)
     with Network(partitions_of(graph, np.arange(40) % 4, halo_hops), cache=cache) as network:
         for expected in calls:
-            fetch_columns(network.askers[0], batch_at(network.askers[0], ids, [-1, -1]))
-            assert network.tallies[0].take().get("calls", 0) == expected
+            fetch_columns(network.dist_graphs[0], batch_at(network.dist_graphs[0], ids, [-1, -1]))
+            assert network.counters[0].take().get("calls", 0) == expected
 
 
 def test_the_askers_count_is_what_left_the_gates():
     graph = random_graph(np.random.default_rng(0), 40, 600)
     with Network(partitions_of(graph, np.arange(40) % 4)) as network:
-        fetch_columns(network.askers[0], batch_at(network.askers[0], np.array([0, 4]), [3, 3]))
-    assert network.tallies[0].take()["exchange_bytes"] == sum(sum(gate.sent().values()) for gate in network.gates) > 0
+        fetch_columns(network.dist_graphs[0], batch_at(network.dist_graphs[0], np.array([0, 4]), [3, 3]))
+    assert network.counters[0].take()["exchange_bytes"] == sum(sum(gate.sent().values()) for gate in network.gates) > 0
 
 
 def test_a_frontier_past_the_limit_is_asked_for_in_portions(monkeypatch):
     monkeypatch.setattr(limits, "IDS_A_REQUEST", 3)
     graph, owners, ids = random_graph(np.random.default_rng(0), 40, 600), np.arange(40) % 3, np.array([0, 3, 6])
     with Network(partitions_of(graph, owners)) as network:
-        batch = fetch_columns(network.askers[0], batch_at(network.askers[0], ids, [-1, 4]))
+        batch = fetch_columns(network.dist_graphs[0], batch_at(network.dist_graphs[0], ids, [-1, 4]))
     check_against_brute_force(graph, owners, batch, ids, replace=False)
-    assert network.tallies[0].take()["calls"] > 8
+    assert network.counters[0].take()["calls"] > 8
 
 
 def test_prefetching_keeps_the_order_and_stays_within_its_depth():

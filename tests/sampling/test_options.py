@@ -145,7 +145,7 @@ def test_every_combination(typed, node_times, edge_times):
                 continue
             options = SamplerOptions(*settings, edge_columns=("x", "time"), edge_ids=True)
             directional = sampled_alike(options, *arguments)
-            check_directional(graph, fetch_columns(many.askers[case % 3], directional), options)
+            check_directional(graph, fetch_columns(many.dist_graphs[case % 3], directional), options)
             for name, given in at.items():
                 nodes, places = directional.nodes[name], directional.places[name]
                 assert np.array_equal(nodes.keys[places], graph.keys[name][given])
@@ -170,7 +170,7 @@ def sampled_alike(options, graph, many, one, owners, at, times, groups, case):
     pooled = {name: of_type * 0 for name, of_type in owners.items()}
     found, expected = (
         sample_from(dist_graph, seeds_of(graph, of, at, times, groups), options, seed=case, step=(1, 2))
-        for dist_graph, of in ((many.askers[case % 3], owners), (one.askers[0], pooled))
+        for dist_graph, of in ((many.dist_graphs[case % 3], owners), (one.dist_graphs[0], pooled))
     )
     assert comparable(found) == comparable(expected)
     for name, nodes in found.nodes.items():
@@ -198,8 +198,8 @@ def test_a_subgraph_ignores_later_events_and_the_rest_of_its_batch(how, node_tim
     with Network(partitions_of(graph, owners)) as whole, Network(partitions_of(past, owners)) as cut:
         crowd = seeds_of(graph, owners, {NODE: np.array([3, 1, 0])}, {NODE: np.array([9, 2, 6])})
         alone = seeds_of(graph, owners, {NODE: np.array([0])}, {NODE: np.array([6])})
-        expected = subgraph_of(sample_from(cut.askers[1], alone, options), 0)
-        assert subgraph_of(sample_from(whole.askers[0], crowd, options), 2) == expected and len(expected[0]) > 3
+        expected = subgraph_of(sample_from(cut.dist_graphs[1], alone, options), 0)
+        assert subgraph_of(sample_from(whole.dist_graphs[0], crowd, options), 2) == expected and len(expected[0]) > 3
 
 
 @pytest.mark.parametrize("weights", [[1, 0, 2, 3, 4], [500, 1, 0, 2, 3]])
@@ -226,7 +226,7 @@ def test_an_owner_neither_serves_labels_nor_draws_by_them(draw):
     with pytest.raises(InputError, match="never leaves its owner"):
         SamplerOptions((1,), weight=draw.weight, edge_columns=draw.columns)
     with Network(partitions_of(graph, owners)) as network, pytest.raises(RunError, match="only the edge columns"):
-        network.askers[0].neighbours({NODE: NodeRefs(graph.keys[NODE][1:2], owners[1:2])}, {EDGE: draw})
+        network.dist_graphs[0].neighbours({NODE: NodeRefs(graph.keys[NODE][1:2], owners[1:2])}, {EDGE: draw})
 
 
 def test_fanouts_by_relation():
@@ -248,8 +248,8 @@ def test_a_skipped_owners_nodes_have_no_time_and_the_batch_says_so():
     seeds = seeds_of(graph, owners, {NODE: np.array([0])}, {NODE: np.array([9])})
     with Network(partitions_of(graph, owners), on_failure="skip") as network:
         network.peers[0].begin_round(1, ["client-2"])
-        short = sample_from(network.askers[0], seeds, SamplerOptions((-1,)))
+        short = sample_from(network.dist_graphs[0], seeds, SamplerOptions((-1,)))
         network.peers[0].begin_round(2)
-        whole = sample_from(network.askers[0], seeds, SamplerOptions((-1,)))
+        whole = sample_from(network.dist_graphs[0], seeds, SamplerOptions((-1,)))
     assert whole.complete and set(whole.nodes[NODE].owners) == {0, 1, 2}
     assert not short.complete and set(short.nodes[NODE].owners) == {0, 1}

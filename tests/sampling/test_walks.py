@@ -21,7 +21,6 @@ from fedgraph.sampling.saint import Frequencies, walked_subgraph
 from fedgraph.sampling.walks import WalkOptions, walk
 from tests.graphs import (
     Network,
-    bench_for,
     graph_of,
     partitions_of,
     positions_of,
@@ -29,6 +28,7 @@ from tests.graphs import (
     random_graph,
     rich_graph,
     scattered,
+    task_data_for,
 )
 from tests.sampling.test_options import BOTH, GRAPHS, comparable, eligible, networks
 
@@ -50,11 +50,11 @@ def test_every_combination_of_walks(typed, node_times, edge_times):
             options = WalkOptions(3, 2, restart, weight, path, edge_ids=True)
             if (timed and not (node_times or edge_times)) or (typed and weight and not path):
                 with pytest.raises(InputError, match=r"A time for each seed|weight cannot choose"):
-                    walk(many.askers[0], start, seeds_at(graph, owners, start, at, times), options)
+                    walk(many.dist_graphs[0], start, seeds_at(graph, owners, start, at, times), options)
                 continue
             found, expected = (
                 walk(dist_graph, start, seeds_at(graph, of, start, at, times), options, seed=3)
-                for dist_graph, of in ((many.askers[1], owners), (one.askers[0], pooled))
+                for dist_graph, of in ((many.dist_graphs[1], owners), (one.dist_graphs[0], pooled))
             )
             np.testing.assert_equal(found._replace(owners=None), expected._replace(owners=None))
             assert (found.keys[:, :, 0] == graph.keys[start][at, None]).all() and found.lengths.max() > 1
@@ -78,11 +78,11 @@ def test_a_step_is_uniform_over_all_types_and_restarts_end_walks_geometrically()
     graph = rich_graph(rng := np.random.default_rng(0), typed=True)
     owners = scattered(rng, graph, 3)
     with Network(partitions_of(graph, owners)) as many:
-        dist_graph, seeds = many.askers[0], seeds_at(graph, owners, "user", [0])
+        dist_graph, seeds = many.dist_graphs[0], seeds_at(graph, owners, "user", [0])
         steps = walk(dist_graph, "user", seeds, WalkOptions(1, 4000, edge_ids=True))
-        many.tallies[0].take()
+        many.counters[0].take()
         lengths = walk(dist_graph, "user", seeds, WalkOptions(3, 4000, 0.4, metapath=("rev_buys", "buys"))).lengths
-        assert many.tallies[0].take()["calls"] <= 3 * 2
+        assert many.counters[0].take()["calls"] <= 3 * 2
         with pytest.raises(InputError, match="Step 2 of metapath"):
             walk(dist_graph, "user", seeds, WalkOptions(2, metapath=("rev_buys",)))
     counts = Counter(zip(steps.edge_types.ravel(), steps.edge_ids.ravel(), strict=True))
@@ -98,7 +98,7 @@ def test_many_clients_take_the_layers_and_subgraphs_that_one_does(typed):
     at, batches = np.flatnonzero(owners[name] == 0), []
     one, many = networks(graph, owners)
     with one, many:
-        for dist_graph in (one.askers[0], many.askers[0]):
+        for dist_graph in (one.dist_graphs[0], many.dist_graphs[0]):
             book = dist_graph.partition.nodes[name].book
             rows = book.find(graph.keys[name][at])
             layers = sample_layers(dist_graph, {name: Seeds(book.keys[rows[:3]], book.owners[rows[:3]])}, [3, 2], ["x"])
@@ -135,7 +135,8 @@ def test_saints_scales_undo_its_bias():
         everyone, rng, frequencies = np.arange(30), np.random.default_rng(0), Frequencies([NODE], [EDGE])
         roots = [rng.permutation(30)[:6] for _ in range(500)]
         drawn = [
-            walked_subgraph(one.askers[0], NODE, of, everyone, WalkOptions(2), 1, step=i) for i, of in enumerate(roots)
+            walked_subgraph(one.dist_graphs[0], NODE, of, everyone, WalkOptions(2), 1, step=i)
+            for i, of in enumerate(roots)
         ]
     for batch in drawn[:250]:
         frequencies.add(batch)
@@ -157,7 +158,7 @@ def test_a_layers_scales_undo_the_preference_for_shared_neighbours():
     graph = random_graph(np.random.default_rng(0), 30, 200)
     with Network(partitions_of(graph, np.zeros(30, int))) as one:
         seeds = {NODE: Seeds(graph.keys[NODE][:5], np.zeros(5, int))}
-        batches = [sample_layers(one.askers[0], seeds, [10], step=step) for step in range(300)]
+        batches = [sample_layers(one.dist_graphs[0], seeds, [10], step=step) for step in range(300)]
     scaled, plain = (
         abs(sum(mean_weights(graph, batch, scaled) for batch in batches) / 300 - whole_mean_weights(graph))[:5].sum()
         for scaled in (True, False)
@@ -169,7 +170,7 @@ def test_a_layers_scales_undo_the_preference_for_shared_neighbours():
 def test_a_layer_counts_a_message_by_its_scale(model):
     """An edge with the scale 2, beside others with 1, weighs as two edges do."""
     (twice,), (once,) = (partitions_of(graph_of(3, of, [0] * len(of)), [0, 0, 0]) for of in ([1, 2, 2], [1, 2]))
-    data = bench_for(twice, f"model={model}", "model.layers=1", "model.dropout=0")
+    data = task_data_for(twice, f"model={model}", "model.layers=1", "model.dropout=0")
     seeds, keys = twice.nodes[NODE].book.find_ids(np.array([0])), graph_of(3, [], []).keys[NODE]
 
     def output(partition, scales=None):
@@ -205,7 +206,7 @@ def test_the_trainers_serve_typed_graphs(settings):
     graph.nodes["user"].columns |= {"y": np.arange(14) % 2, "split": np.ones(14, np.uint8)}
     graph.target = Target(node_type="user", kind="class", names=("a", "b"))
     (partition,) = partitions_of(graph, {name: np.zeros(len(of), int) for name, of in graph.nodes.items()})
-    data = bench_for(partition, *settings, "trainer.batch_size=3")
+    data = task_data_for(partition, *settings, "trainer.batch_size=3")
     (prepared,) = data.loader().batches(1, 1)
     data.backward(prepared, torch.nn.functional.cross_entropy, 0)
     assert all(len(edges.scales) == len(edges.sources) for edges in prepared.batch.edges.values())

@@ -55,8 +55,8 @@ class EmbeddingTable:
 
     def __init__(self, folder: Path, fsync: bool, counters: Counters) -> None:
         header, arrays = load_arrays(folder / "table.safetensors", FORMAT)
-        self.recipe, self.keys = parse(EmbeddingSpec, header), arrays["keys"]
-        self.spec = TensorSpec(name=EMBEDDING, of=self.recipe.node_type, dtype="float32", shape=(self.recipe.width,))
+        self.config, self.keys = parse(EmbeddingSpec, header), arrays["keys"]
+        self.spec = TensorSpec(name=EMBEDDING, of=self.config.node_type, dtype="float32", shape=(self.config.width,))
         self._folder, self._fsync, self._counters, self._lock = folder, fsync, counters, threading.Lock()
         self._versions = [0, *sorted(number for (number,) in self._numbered("rows"))]
         self._waiting = {push for push in self._numbered("push") if push[0] > self._versions[-1]}
@@ -64,12 +64,12 @@ class EmbeddingTable:
         self._best = 0
 
     @classmethod
-    def open(cls, folder: Path, recipe: EmbeddingSpec, keys: np.ndarray, fsync: bool, counters: Counters) -> Self:
+    def open(cls, folder: Path, config: EmbeddingSpec, keys: np.ndarray, fsync: bool, counters: Counters) -> Self:
         if not (folder / "table.safetensors").exists():
             make_folder(folder)
-            save_arrays(folder / "table.safetensors", FORMAT, recipe.plain(), {"keys": keys}, fsync)
+            save_arrays(folder / "table.safetensors", FORMAT, config.plain(), {"keys": keys}, fsync)
         table = cls(folder, fsync, counters)
-        if table.recipe != recipe or not np.array_equal(table.keys, keys):
+        if table.config != config or not np.array_equal(table.keys, keys):
             raise InputError(f"{folder} holds embeddings of other nodes or settings. Give this client another out=.")
         return table
 
@@ -99,9 +99,9 @@ class EmbeddingTable:
 
     def write(self, sender: str, places: np.ndarray, values: np.ndarray, fields: dict[str, Any]) -> None:
         """A round that is repeated sends the same parts again, and they replace the earlier ones."""
-        if sender not in self.recipe.clients or not np.isfinite(values).all():
+        if sender not in self.config.clients or not np.isfinite(values).all():
             raise WireError("the gradients are not finite, or not from a client of this run")
-        push = (_number(fields, "round"), self.recipe.clients.index(sender), _number(fields, "part"))
+        push = (_number(fields, "round"), self.config.clients.index(sender), _number(fields, "part"))
         with self._lock:
             if push[0] <= self._versions[-1]:
                 log.warning("Round %d: the gradients of embeddings from %s came too late.", push[0], sender)
@@ -118,7 +118,7 @@ class EmbeddingTable:
             if number or self._path("rows", (0,)).exists():
                 self._loaded = number, load_arrays(self._path("rows", (number,)), FORMAT)[1]
             else:
-                self._loaded = number, {"rows": self.recipe.first_rows(self.keys)}
+                self._loaded = number, {"rows": self.config.first_rows(self.keys)}
         return self._loaded[1]
 
     def _stepped(self, state: Arrays, number: int) -> Arrays:
@@ -132,7 +132,7 @@ class EmbeddingTable:
         gradients, (first, second) = total[touched], _BETAS
         new["mean"][touched] = mean = first * new["mean"][touched] + (1 - first) * gradients
         new["square"][touched] = square = second * new["square"][touched] + (1 - second) * gradients**2
-        size = self.recipe.lr * math.sqrt(1 - second**number) / (1 - first**number)
+        size = self.config.lr * math.sqrt(1 - second**number) / (1 - first**number)
         new["rows"][touched] -= size * mean / (np.sqrt(square) + _EPS)
         return new
 
@@ -184,15 +184,15 @@ class EmbeddingTables:
             run.get(TensorRegistry).finders[EMBEDDING] = tables.find
         return run.state[cls]
 
-    def open(self, run: str, recipe: EmbeddingSpec, keys: np.ndarray) -> EmbeddingTable:
+    def open(self, run: str, config: EmbeddingSpec, keys: np.ndarray) -> EmbeddingTable:
         """`run` is the name of the run's folder."""
         with self._lock:
             if run != self._run:
                 self._run, self._tables = run, {}
-            if recipe.node_type not in self._tables:
-                folder = table_folder(self._folder / run, recipe.node_type)
-                self._tables[recipe.node_type] = EmbeddingTable.open(folder, recipe, keys, self._fsync, self._counters)
-            return self._tables[recipe.node_type]
+            if config.node_type not in self._tables:
+                folder = table_folder(self._folder / run, config.node_type)
+                self._tables[config.node_type] = EmbeddingTable.open(folder, config, keys, self._fsync, self._counters)
+            return self._tables[config.node_type]
 
     def find(self, node_type: Type, fields: dict[str, Any]) -> EmbeddingTable:
         if not isinstance(run := fields.get("run"), str) or not re.fullmatch(r"\w[\w%.~-]{0,200}", run):

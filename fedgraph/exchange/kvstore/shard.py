@@ -36,6 +36,11 @@ class TensorSpec(Settings):
     dtype: Dtype
     shape: tuple[Count, ...]
 
+    @property
+    def row_bytes(self) -> int:
+        """The size of one row."""
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
     def fit(self, values: Any, count: int) -> np.ndarray:
         """A caller's values as `count` rows of this tensor. One number stands for all."""
         array = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)

@@ -1,4 +1,4 @@
-"""Letters between clients that work in step. An owner files a letter at once, and whoever needs it waits for it."""
+"""Messages between clients that work in step. An owner files a message at once, and whoever needs it waits for it."""
 
 import secrets
 import threading
@@ -19,12 +19,12 @@ from fedgraph.transport.wire import Packet, WireError
 Arrays = dict[str, np.ndarray]
 
 _TICK = 0.2
-_BYTES_A_LETTER = 1 << 16  # beyond its arrays, so that a flood of empty ones is bounded too
+_BYTES_A_MESSAGE = 1 << 16  # beyond its arrays, so that a flood of empty ones is bounded too
 _BYTES_A_PEER = 8 * limits.MESSAGE_BYTES
 
 
 class Tag(NamedTuple):
-    """Which letter of which round."""
+    """Which message of which round."""
 
     run: str
     number: int
@@ -35,34 +35,34 @@ class Tag(NamedTuple):
         match fields.get("tag"):
             case [str() as run, int() as number, str() as step] if len(run) + len(step) < 1000:
                 return cls(run, number, step)
-        raise WireError("the letter has no tag")
+        raise WireError("the message has no tag")
 
     def is_over(self, run: str, number: int) -> bool:
         return self.run != run or self.number < number
 
 
 class Mailbox:
-    """`token` tells this process from the one that a restart replaced. `sent` notes which one took each letter."""
+    """`token` tells this process from the one that a restart replaced. `sent` notes which one took each message."""
 
     def __init__(self) -> None:
         self.token, self.changed = secrets.token_hex(8), threading.Condition()
-        self.letters: dict[str, dict[Tag, Arrays]] = {}
+        self.messages: dict[str, dict[Tag, Arrays]] = {}
         self.sent: dict[str, dict[Tag, tuple[Any, Arrays]]] = {}
 
-    def file(self, peer: str, letter: Packet) -> None:
-        tag = Tag.read(letter.fields)
+    def file(self, peer: str, message: Packet) -> None:
+        tag = Tag.read(message.fields)
         with self.changed:
-            held = self.letters.setdefault(peer, {})
-            sizes = (_BYTES_A_LETTER + sum(array.nbytes for array in arrays.values()) for arrays in held.values())
+            held = self.messages.setdefault(peer, {})
+            sizes = (_BYTES_A_MESSAGE + sum(array.nbytes for array in arrays.values()) for arrays in held.values())
             if tag not in held and sum(sizes) > _BYTES_A_PEER:
-                raise CallError(Fault.BUSY, f"it holds at most {_BYTES_A_PEER} bytes of one peer's letters")
-            held[tag] = letter.arrays
+                raise CallError(Fault.BUSY, f"it holds at most {_BYTES_A_PEER} bytes of one peer's messages")
+            held[tag] = message.arrays
             self.changed.notify_all()
 
     def tidy(self, run: str, number: int) -> None:
         """Drop what belongs to earlier rounds."""
         with self.changed:
-            boxes: list[dict[Tag, Any]] = [*self.letters.values(), *self.sent.values()]
+            boxes: list[dict[Tag, Any]] = [*self.messages.values(), *self.sent.values()]
             for held in boxes:
                 for tag in [tag for tag in held if tag.is_over(run, number)]:
                     del held[tag]
@@ -72,7 +72,7 @@ class Mailbox:
             self.changed.notify_all()
 
 
-def take_letter(visit: RequestContext, request: Packet) -> Packet:
+def receive_message(visit: RequestContext, request: Packet) -> Packet:
     if visit.peer not in visit.partition.clients:
         raise WireError(f"{visit.peer} is not among the clients")
     mailbox = visit.run.get(Mailbox)
@@ -80,8 +80,8 @@ def take_letter(visit: RequestContext, request: Packet) -> Packet:
     return Packet({"token": mailbox.token})
 
 
-def send_again(visit: RequestContext, request: Packet) -> Packet:
-    """The next of this round's letters that went to an earlier process of the peer, or nothing."""
+def resend_message(visit: RequestContext, request: Packet) -> Packet:
+    """The next of this round's messages that went to an earlier process of the peer, or nothing."""
     mailbox, wanted, skip = visit.run.get(Mailbox), Tag.read(request.fields), request.fields.get("skip")
     if type(skip) is not int or skip < 0:
         raise WireError("skip is missing, or is not a count")
@@ -94,36 +94,36 @@ def send_again(visit: RequestContext, request: Packet) -> Packet:
     return missed[skip] if skip < len(missed) else Packet()
 
 
-class Late(RunError):
+class CollectiveTimeout(RunError):
     def __init__(self, peers: list[str]) -> None:
         super().__init__(", ".join(peers))
         self.peers = peers
 
 
 class Collectives:
-    """With `keep`, letters stay at both ends until their round is over, so that either end can repeat that round."""
+    """With `keep`, messages stay at both ends until their round is over, so that either can repeat it."""
 
     def __init__(self, peers: RpcClient, run: RunContext, keep: bool) -> None:
         self.mailbox, self._peers, self._keep = run.get(Mailbox), peers, keep
 
-    def swap(
-        self, kind: str, tag: Tag, letters: Mapping[str, Arrays], senders: Collection[str], timeout: float
+    def all_to_all(
+        self, kind: str, tag: Tag, messages: Mapping[str, Arrays], senders: Collection[str], timeout: float
     ) -> dict[str, Arrays]:
-        """Deliver `letters`, and return those of `senders`. Raises `Late` with the peers that held that up."""
+        """Deliver `messages`, and return those of `senders`. Raises `CollectiveTimeout`."""
         mailbox, peers, began = self.mailbox, self._peers, time.monotonic()
-        calls = [peers.start(peer, Packet({"kind": kind, "tag": tag}, arrays)) for peer, arrays in letters.items()]
+        calls = [peers.start(peer, Packet({"kind": kind, "tag": tag}, arrays)) for peer, arrays in messages.items()]
         for call in calls:
             assert call.future is not None
             call.future.add_done_callback(mailbox.wake)
 
         def silent() -> list[str]:
-            return [peer for peer in senders if tag not in mailbox.letters.get(peer, ())]
+            return [peer for peer in senders if tag not in mailbox.messages.get(peer, ())]
 
         def ready() -> bool:
             return not silent() and all(call.answered for call in calls)
 
         while True:
-            calls = [call for call in calls if not self._delivered(call, tag, letters[call.peer])]
+            calls = [call for call in calls if not self._delivered(call, tag, messages[call.peer])]
             if not calls and not silent():
                 break
             if peers.stopping.is_set():
@@ -131,17 +131,17 @@ class Collectives:
             if (left := began + timeout - time.monotonic()) <= 0:
                 for call in calls:
                     call.cancel()
-                raise Late([call.peer for call in calls] or silent())
+                raise CollectiveTimeout([call.peer for call in calls] or silent())
             waiting = time.monotonic()
             with giving_way(), mailbox.changed:
                 mailbox.changed.wait_for(ready, min(_TICK, left))
             peers.counters.add("waiting_seconds", time.monotonic() - waiting)
         with mailbox.changed:
-            held = mailbox.letters
+            held = mailbox.messages
             return {peer: held[peer][tag] if self._keep else held[peer].pop(tag) for peer in senders}
 
     def catch_up(self, kind: str, run: str, number: int, senders: Collection[str]) -> None:
-        """Fetch the letters of this round that went to the process that this one replaces."""
+        """Fetch the messages of this round that went to the process that this one replaces."""
         fields, skip = {"kind": kind, "tag": Tag(run, number, ""), "token": self.mailbox.token}, 0
         while senders:
             calls = [self._peers.start(peer, Packet(fields | {"skip": skip})) for peer in senders]

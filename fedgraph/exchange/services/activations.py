@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedgraph.exchange.rpc.client import RpcClient
-from fedgraph.exchange.rpc.mailbox import send_again, take_letter
+from fedgraph.exchange.rpc.mailbox import receive_message, resend_message
 from fedgraph.exchange.rpc.server import RequestContext, RpcServer, check_size, service
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import EdgeType
@@ -18,9 +18,9 @@ from fedgraph.transport.wire import Packet, WireError, narrow
 ACTIVATIONS = "activations"
 CUT, GRADIENTS, RESEND = "cut", "gradients", "resend"
 
-service(ACTIVATIONS)(take_letter)
-service(GRADIENTS)(take_letter)
-service(RESEND)(send_again)
+service(ACTIVATIONS)(receive_message)
+service(GRADIENTS)(receive_message)
+service(RESEND)(resend_message)
 
 
 class CutBlock(NamedTuple):
@@ -80,14 +80,14 @@ def _unpack(visit: RequestContext, reply: Packet) -> dict[EdgeType, CutBlock]:
     return cuts
 
 
-class Border(NamedTuple):
+class CutBlocks(NamedTuple):
     """A client's cut edges in both directions, by type and then by peer in name order."""
 
     incoming: Mapping[EdgeType, Mapping[str, CutBlock]]
     outgoing: Mapping[EdgeType, Mapping[str, CutBlock]]
 
     @classmethod
-    def ask(cls, partition: Partition, owner: RpcServer, peers: RpcClient) -> "Border":
+    def ask(cls, partition: Partition, owner: RpcServer, peers: RpcClient) -> "CutBlocks":
         """An edge is stored with its target, so each peer is asked for those that leave own nodes."""
         others = {name: number for number, name in enumerate(partition.clients) if name != partition.name}
         calls = {name: peers.start(name, Packet({"kind": CUT})) for name in others}

@@ -167,7 +167,7 @@ def _unpack(count: int, width: int, reply: Packet) -> tuple[np.ndarray, Any, int
     return rows, csr_array((sums, columns, indptr), shape=(len(rows), width)), unconfirmed
 
 
-class Received(NamedTuple):
+class PeerSums(NamedTuple):
     """The sums for some own nodes, and how many edges each stands for. `sums` is None if `peer` was skipped."""
 
     peer: str
@@ -176,7 +176,7 @@ class Received(NamedTuple):
     edges: np.ndarray
 
 
-def ask_sums(partition: Partition, peers: RpcClient, terms: SumOptions) -> Iterator[Received]:
+def ask_sums(partition: Partition, peers: RpcClient, terms: SumOptions) -> Iterator[PeerSums]:
     """In the order of the owners' names."""
     ((nodes,), (edges,)) = partition.nodes.values(), partition.edges.values()
     width, indptr = own_features(partition).shape[1], edges.indptr[: nodes.own + 1]
@@ -197,12 +197,12 @@ def ask_sums(partition: Partition, peers: RpcClient, terms: SumOptions) -> Itera
             )
             reply = peers.finish(peers.start(name, request), partial(_unpack, len(rows[part]), width))
             if reply is None:
-                yield Received(name, rows[part], None, counts[part])
+                yield PeerSums(name, rows[part], None, counts[part])
             else:
                 kept, sums, refused = reply
                 unconfirmed += refused
                 peers.counters.add("withheld_edges", len(members) - int(counts[part][kept].sum()))
-                yield Received(name, rows[part][kept], sums, counts[part][kept])
+                yield PeerSums(name, rows[part][kept], sums, counts[part][kept])
     if unconfirmed:
         log.warning(
             "%s gets no sum for %d groups whose edges do not all run both ways, as their owners cannot check them. "

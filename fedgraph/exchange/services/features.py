@@ -4,14 +4,13 @@ The call for rows of features or of any other tensor, at both ends. All that is 
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from fedgraph.exchange.kvstore.registry import TensorRegistry, labels
-from fedgraph.exchange.kvstore.shard import TensorSpec
+from fedgraph.exchange.kvstore.registry import TensorRegistry
 from fedgraph.exchange.rpc.client import Keys, NodeRefs, Places, RpcClient, request_for
 from fedgraph.exchange.rpc.server import RequestContext, check_size, service
 from fedgraph.graph.columns import Column, ColumnSpec, Piece, SparseRows, from_arrays, merge, spec_of, take, to_arrays
@@ -100,8 +99,6 @@ class RowCache:
         self._keys.setdefault(node_type, KeyTable()).add(keys[rows[:fitting]])
         self.bytes += int(sizes[fitting - 1])
 
-
-T = TypeVar("T")
 
 PULL = "pull"
 
@@ -200,68 +197,9 @@ def _serve_tensor(visit: RequestContext, request: Packet, names: Any) -> Packet:
     if (reached := visit.run.get(TensorRegistry).reach(visit, name, request)) is None:
         raise WireError(f"only the columns {', '.join(SERVED)} and the tensors that it lists are served")
     held, places, node_type, nodes = reached
-    check_size(len(places) * _row_bytes(held.spec))
+    check_size(len(places) * held.spec.row_bytes)
     visit.disclose(node_type, nodes, names)
     return Packet({}, {"rows": held.read(places, request.fields)})
-
-
-def _row_bytes(spec: TensorSpec) -> int:
-    return math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
-
-
-def rows_a_call(spec: TensorSpec) -> int:
-    return max(1, min(limits.IDS_A_REQUEST, limits.MESSAGE_BYTES // 2 // _row_bytes(spec)))
-
-
-def ask_about(
-    partition: Partition,
-    peers: RpcClient | None,
-    spec: TensorSpec,
-    refs: NodeRefs,
-    request: Callable[[np.ndarray], Packet],
-    unpack: Callable[[Packet, np.ndarray], T],
-) -> Iterator[tuple[np.ndarray, T]]:
-    """Call the other owners of a tensor's rows. Both functions take the positions in `refs` that a call is about."""
-    if peers is None:
-        return iter(())
-    positions = {spec.name: NodeRefs(np.arange(len(refs.keys)), refs.owners)}
-    remote = {spec.name: np.flatnonzero(refs.owners != partition.index)}
-    replies = peers.ask(
-        positions,
-        remote,
-        rows_a_call(spec),
-        lambda asked: request(asked[spec.name]),
-        lambda reply, asked: unpack(reply, asked[spec.name]),
-        {},
-    )
-    return ((asked[spec.name], reply) for asked, reply in replies)
-
-
-def pull_tensor(
-    partition: Partition,
-    peers: RpcClient | None,
-    spec: TensorSpec,
-    refs: NodeRefs,
-    read_own: Callable[[np.ndarray], np.ndarray],
-    **fields: Any,
-) -> np.ndarray:
-    """A row for each of `refs`. `read_own` takes keys. The rows of an owner that is skipped are zero."""
-    label = labels(partition.schema)[spec.of]
-    column = ColumnSpec(layout="dense", dtype=spec.dtype, shape=spec.shape)
-    replies = ask_about(
-        partition,
-        peers,
-        spec,
-        refs,
-        lambda at: Packet({"kind": PULL, "columns": [spec.name], **fields}, {label: refs.keys[at]}),
-        lambda reply, at: _unpack_column(reply, "rows", column, len(at)),
-    )
-    rows = np.zeros((len(refs.keys), *spec.shape), spec.dtype)
-    if len(own := np.flatnonzero(refs.owners == partition.index)):
-        rows[own] = read_own(refs.keys[own])
-    for at, fetched in replies:
-        rows[at] = fetched
-    return rows
 
 
 class RowFetcher:

@@ -26,7 +26,7 @@ from fedgraph.kernels.segments import offsets, ranges
 from fedgraph.transport.channel import CallError, Fault
 from fedgraph.transport.wire import Packet, WireError, narrow
 
-CENSUS = "census"
+DIRECTORY = "census"
 
 _MOST_BITS = 22  # bounds what one call makes an owner compute; past 32 million nodes the buckets grow
 _BUCKET_BITS = 3  # a bucket has 4 to 8 nodes on average
@@ -95,7 +95,7 @@ def _answer(nodes: NodePart, request: Packet, disclose: Callable[[np.ndarray], N
     return nodes.book.keys[rows]
 
 
-@service(CENSUS)
+@service(DIRECTORY)
 def _serve_directory(visit: RequestContext, request: Packet) -> Packet:
     name = request.fields.get("type")
     if not isinstance(name, str) or name not in visit.partition.nodes:
@@ -207,7 +207,7 @@ class NodeDirectory:
         self, node_type: str, question: str, given: dict[int, np.ndarray], length: Callable[[int], Any], bits: int = 0
     ) -> dict[int, np.ndarray]:
         """The answers in the owners' order, this client's among them."""
-        fields = {"kind": CENSUS, "type": node_type, "question": question, "bits": bits}
+        fields = {"kind": DIRECTORY, "type": node_type, "question": question, "bits": bits}
         requests = {owner: Packet(fields, {"given": array}) for owner, array in given.items()}
         own = requests.pop(self._partition.index, None)
         most = 2**40 if question in ("sizes", "until", "positions") else None

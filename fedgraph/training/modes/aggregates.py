@@ -16,7 +16,7 @@ from fedgraph.exchange.privacy.noise import gaussian_epsilon
 from fedgraph.exchange.privacy.preview import CutSurvey, Disclosure, Marks, count_marks, mark_ends, row_bytes
 from fedgraph.exchange.services.aggregates import (
     SUMS,
-    Received,
+    PeerSums,
     SumOptions,
     adjacency,
     ask_sums,
@@ -50,7 +50,7 @@ class _Summed(nn.Module):
         return project(head(x, block.targets), torch.cat([self.lin_l.weight, self.lin_r.weight], 1)) + self.lin_l.bias
 
 
-def first_layer_inputs(partition: Partition, received: Iterable[Received], terms: SumOptions) -> Column:
+def first_layer_inputs(partition: Partition, received: Iterable[PeerSums], terms: SumOptions) -> Column:
     """GCN's normalised sum, or GraphSAGE's mean beside the node's own row.
 
     The neighbours that were heard stand in for those whose sums were withheld.
@@ -81,7 +81,7 @@ def first_layer_inputs(partition: Partition, received: Iterable[Received], terms
 class _SummedData(NodeData):
     """The sums are asked for once, so a peer that is skipped then is missing from every round, and counted in each."""
 
-    _skipped: list[Received] | None = None
+    _skipped: list[PeerSums] | None = None
 
     def begin(self, round_number: int, best_round: int) -> None:
         super().begin(round_number, best_round)
@@ -91,13 +91,13 @@ class _SummedData(NodeData):
         for part in self._skipped:
             self.context.peers.skipped(part.peer, len(part.rows))
 
-    def _take_sums(self) -> list[Received]:
+    def _take_sums(self) -> list[PeerSums]:
         """Put the first layer's inputs in place of the features, and return what was skipped."""
         exchange, peers, local = self.run.exchange, self.context.peers, self.dist_graph.partition
         assert isinstance(exchange, AggregateExchange) and peers is not None
         terms, nodes, skipped = exchange.terms(self.run.model.name), local.nodes[self.node_type], []
 
-        def heard() -> Iterator[Received]:
+        def heard() -> Iterator[PeerSums]:
             for part in ask_sums(self.partition, peers, terms):
                 if part.sums is None:
                     skipped.append(part)

@@ -5,8 +5,6 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedgraph.exchange.kvstore.push import PUSH
-from fedgraph.exchange.kvstore.store import BARRIER, LIST, LOCATE
 from fedgraph.exchange.privacy.gate import Policy
 from fedgraph.exchange.privacy.preview import (
     CutSurvey,
@@ -20,7 +18,9 @@ from fedgraph.exchange.privacy.preview import (
 from fedgraph.exchange.services.features import PULL
 from fedgraph.exchange.services.join import MEET
 from fedgraph.exchange.services.neighbors import SAMPLE
-from fedgraph.exchange.services.nodes import CENSUS, HORIZON
+from fedgraph.exchange.services.nodes import DIRECTORY, HORIZON
+from fedgraph.exchange.services.tensors import PUSH
+from fedgraph.exchange.tensor_store import BARRIER, LIST, LOCATE
 from fedgraph.training.interfaces import CallingExchange, TrainConfig, register_exchange
 
 
@@ -28,7 +28,7 @@ from fedgraph.training.interfaces import CallingExchange, TrainConfig, register_
 class FeatureExchange(CallingExchange):
     """Peers serve the neighbourhoods of a client's examples, so its batches are those of the pooled graph."""
 
-    services: ClassVar[tuple[str, ...]] = (MEET, SAMPLE, PULL, CENSUS, HORIZON, PUSH, LOCATE, LIST, BARRIER)
+    services: ClassVar[tuple[str, ...]] = (MEET, SAMPLE, PULL, DIRECTORY, HORIZON, PUSH, LOCATE, LIST, BARRIER)
     samples_batches: ClassVar[bool] = True
     sends_rows: ClassVar[bool] = True
     exact: ClassVar[bool] = True

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fedgraph.errors import RunError
-from fedgraph.exchange.rpc.mailbox import Collectives, Late, Tag
-from fedgraph.exchange.services.activations import ACTIVATIONS, GRADIENTS, RESEND, Border, CutBlock
+from fedgraph.exchange.rpc.mailbox import Collectives, CollectiveTimeout, Tag
+from fedgraph.exchange.services.activations import ACTIVATIONS, GRADIENTS, RESEND, CutBlock, CutBlocks
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import FEATURES, EdgeType
 from fedgraph.kernels.segments import filter_offsets, offsets, segment_ids
@@ -58,20 +58,20 @@ class HaloExchange:
             timeout,
             context.hardware.torch_device(),
         )
-        self._peers, self._post = (
+        self._peers, self._collectives = (
             context.peers,
             Collectives(context.peers, context.owner.run, keep=context.fsync),
         )
-        self._border: Border | None = None
+        self._border: CutBlocks | None = None
         self._routes: dict[object, _Route] = {}
         self._round, self._pass, self._swaps, self._link = 0, "", 0, torch.zeros(())
 
     def begin(self, round_number: int) -> None:
         self._round, run = round_number, self._context.folder.name
-        self._post.mailbox.tidy(run, round_number)
+        self._collectives.mailbox.tidy(run, round_number)
         if self._border is None:
-            border = Border.ask(self._partition, self._context.owner, self._peers)
-            self._post.catch_up(RESEND, run, round_number, border.peers)
+            border = CutBlocks.ask(self._partition, self._context.owner, self._peers)
+            self._collectives.catch_up(RESEND, run, round_number, border.peers)
             self._border = border
 
     def start(self, name: str) -> None:
@@ -110,20 +110,20 @@ class HaloExchange:
         """Send each tensor along its first leg, and return what arrives along the second."""
         if is_counting():  # only this client makes that pass
             return [x.new_zeros(sum(back.sizes.values()), x.shape[1]) for (_, back), x in zip(legs, rows, strict=True)]
-        letters: dict[str, dict[str, np.ndarray]] = {}
+        messages: dict[str, dict[str, np.ndarray]] = {}
         for i, ((out, _), x) in enumerate(zip(legs, rows, strict=True)):
             for peer, node_type, told in out.told:
                 self._context.owner.gate.disclose_rows(
                     kind, Party(peer), node_type, told, [FEATURES] * (kind == ACTIVATIONS)
                 )
             for peer, part in zip(out.sizes, x.detach().float().cpu().split([*out.sizes.values(), 0]), strict=False):
-                letters.setdefault(peer, {})[str(i)] = part.numpy().copy() if self._context.fsync else part.numpy()
+                messages.setdefault(peer, {})[str(i)] = part.numpy().copy() if self._context.fsync else part.numpy()
         self._swaps += 1
         tag = Tag(self._context.folder.name, self._round, f"{self._pass}/{self._swaps}")
         senders = list(dict.fromkeys(peer for _, back in legs for peer in back.sizes))
         try:
-            heard = self._post.swap(kind, tag, letters, senders, self._timeout)
-        except Late as late:
+            heard = self._collectives.all_to_all(kind, tag, messages, senders, self._timeout)
+        except CollectiveTimeout as late:
             raise RunError(
                 f"The peer {late} did not keep step within exchange.timeout={self._timeout:g} s, "
                 "and exchange=activations needs every client for every layer."
@@ -150,7 +150,7 @@ class HaloExchange:
             self._routes[key] = make(self._border, *arguments)
         return self._routes[key]
 
-    def _summing(self, border: Border, edge_type: EdgeType, loops: bool) -> _Route:
+    def _summing(self, border: CutBlocks, edge_type: EdgeType, loops: bool) -> _Route:
         """One sparse matrix gives the sums for own targets, and below them those for each peer's."""
         partition, outgoing, incoming = self._partition, border.outgoing[edge_type], border.incoming[edge_type]
         edges, own = partition.edges[edge_type], partition.nodes[edge_type.source].own
@@ -166,7 +166,7 @@ class HaloExchange:
             self._chained([rows for *_, rows in _targets(edge_type, incoming)]),
         )
 
-    def _copying(self, border: Border, types: tuple[EdgeType, ...]) -> _Route:
+    def _copying(self, border: CutBlocks, types: tuple[EdgeType, ...]) -> _Route:
         nodes = self._partition.nodes[types[0].source]
 
         def ends(side: Mapping[EdgeType, Mapping[str, CutBlock]]) -> dict[str, np.ndarray]:

@@ -21,7 +21,7 @@ def partitions():
 
 
 def whole_batch(network):
-    dist_graph = network.askers[0]
+    dist_graph = network.dist_graphs[0]
     return fetch_columns(
         dist_graph, sample(dist_graph, NODE, np.arange(dist_graph.partition.nodes[NODE].own), [-1, -1])
     )
@@ -50,7 +50,7 @@ def test_a_skipped_peers_nodes_send_no_message_and_are_counted(partitions, caplo
     with Network(partitions, timeout=2, on_failure="skip") as network:
         dispatcher = network.dispatchers.pop("client-2")
         batch = whole_batch(network).without_lost()
-        nodes, counts = batch.nodes[NODE], network.tallies[0].take()
+        nodes, counts = batch.nodes[NODE], network.counters[0].take()
         assert np.array_equal(nodes.lost, nodes.owners == 2) and nodes.lost.any()
         assert set(nodes.owners[batch.edges[EDGE].sources]) == {0, 1}
         assert counts["skipped/client-2"] >= nodes.lost.sum() and counts["retries"] > 0

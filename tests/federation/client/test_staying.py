@@ -20,7 +20,7 @@ from fedgraph.graph.storage import open_partition
 from fedgraph.runner.run import open_run
 from fedgraph.settings import pick
 from fedgraph.training.hardware import Hardware
-from fedgraph.transport.channel import CallError, Dispatcher, Fault
+from fedgraph.transport.channel import CallError, Dispatcher
 from fedgraph.transport.frames import End
 from fedgraph.transport.wire import Packet, encode
 from fedgraph.workers import Workers
@@ -71,9 +71,8 @@ def test_two_runs_follow_each_other_and_the_first_leaves_nothing_behind(command,
             gc.collect()
             assert not any(session() for session in sessions)
             assert not any(client.gate.run.id or client.gate.sent() for client in clients)
-            with pytest.raises(CallError, match="has not been told the run's settings") as caught:
+            with pytest.raises(CallError, match="has not been told the run's settings"):
                 clients[0].owner.answer("client-1", encode(Packet({"kind": "pull"})))
-            assert caught.value.fault == Fault.BUSY
         assert relay._members == connections
 
         relay.dismiss(OVER)

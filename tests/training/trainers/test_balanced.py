@@ -7,7 +7,7 @@ from fedgraph.graph.partitioners.base import partitioners
 from fedgraph.graph.schema import EDGE, FEATURES, LABEL, NODE, SPLIT, Target
 from fedgraph.training.objectives.classification import Classification
 from fedgraph.training.trainers.neighbor import balanced
-from tests.graphs import bench_for
+from tests.graphs import task_data_for
 
 LABELS = np.array([0] * 115 + [2] * 5)
 
@@ -19,7 +19,7 @@ def batches(ids, round_number=1):
     graph = Graph({NODE: Nodes(ids, columns)}, edges, Target(node_type=NODE, kind="class", names=("a", "b", "c")))
     (partition,) = partitioners.parse({"name": "random", "halo_hops": 1}).split(graph, 1, 0)
     own = partition.nodes[NODE].columns
-    loader = bench_for(partition, "model.layers=1", "trainer.batch_size=40", "trainer.balance=true").loader()
+    loader = task_data_for(partition, "model.layers=1", "trainer.batch_size=40", "trainer.balance=true").loader()
     return [
         (np.asarray(own[FEATURES])[one.batch.seeds, 0].astype(int).tolist(), one.labels.tolist())
         for one in loader.batches(round_number, len(loader))

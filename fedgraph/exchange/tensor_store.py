@@ -18,14 +18,14 @@ import numpy as np
 
 from fedgraph.errors import InputError, RunError
 from fedgraph.exchange.kvstore.embeddings import EMBEDDING
-from fedgraph.exchange.kvstore.push import Pusher
 from fedgraph.exchange.kvstore.registry import RegisteredTensor, TensorRegistry, labels
 from fedgraph.exchange.kvstore.shard import BUILT_IN, Handler, Shard, TensorSpec, Type, dtype_name, id_vector
 from fedgraph.exchange.rpc.client import NodeRefs, RpcClient
-from fedgraph.exchange.rpc.mailbox import Collectives, Late, Tag, take_letter
+from fedgraph.exchange.rpc.mailbox import Collectives, CollectiveTimeout, Tag, receive_message
 from fedgraph.exchange.rpc.server import RequestContext, RpcServer, service
-from fedgraph.exchange.services.features import SERVED, RowFetcher, pull_tensor, served_specs
+from fedgraph.exchange.services.features import SERVED, RowFetcher, served_specs
 from fedgraph.exchange.services.nodes import NodeDirectory
+from fedgraph.exchange.services.tensors import Pusher, pull_tensor
 from fedgraph.graph.columns import SparseRows
 from fedgraph.graph.partition import EdgePart, Partition
 from fedgraph.graph.schema import EdgeType
@@ -116,7 +116,7 @@ def own_places(partition: Partition, of: Type, refs: NodeRefs) -> np.ndarray:
 
 LIST, BARRIER = "list", "barrier"
 
-service(BARRIER)(take_letter)
+service(BARRIER)(receive_message)
 
 
 def _columns(partition: Partition) -> list[TensorSpec]:
@@ -149,7 +149,7 @@ class TensorStore:
     def __init__(self, owner: RpcServer, peers: RpcClient) -> None:
         self._partition = owner.viewed(WHOLE)
         self._peers, self._shelf = peers, owner.run.get(TensorRegistry)
-        self._pusher, self._post, self._barriers = (
+        self._pusher, self._collectives, self._barriers = (
             Pusher(self._partition, self._peers),
             Collectives(peers, owner.run, keep=False),
             0,
@@ -262,10 +262,10 @@ class TensorStore:
         """Wait until every client has called this as often."""
         others = [name for name in self._partition.clients if name != self._partition.name]
         tag, timeout = Tag("", self._barriers, BARRIER), parse(Seconds, timeout, "timeout")
-        self._post.mailbox.tidy(tag.run, tag.number)
+        self._collectives.mailbox.tidy(tag.run, tag.number)
         try:
-            self._post.swap(BARRIER, tag, {name: {} for name in others}, others, timeout)
-        except Late as late:
+            self._collectives.all_to_all(BARRIER, tag, {name: {} for name in others}, others, timeout)
+        except CollectiveTimeout as late:
             raise RunError(f"{late} did not reach barrier {tag.number + 1} within {timeout:g} s.") from None
         self._barriers += 1
 

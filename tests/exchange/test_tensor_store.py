@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from fedgraph.errors import InputError, RunError
-from fedgraph.exchange.kvstore.store import TensorStore
 from fedgraph.exchange.privacy.gate import Gate
 from fedgraph.exchange.rpc.client import Counters, NodeRefs, RpcClient
 from fedgraph.exchange.rpc.server import RpcServer
 from fedgraph.exchange.services.features import RowFetcher
+from fedgraph.exchange.tensor_store import TensorStore
 from fedgraph.graph.schema import EDGE, NODE
 from fedgraph.training.modes.features import FeatureExchange
 from fedgraph.transport import limits
