@@ -1,1 +1,13 @@
-"""Data sets and users' tables, as graphs."""
+"""Data sources: everything that turns a data set, a PyG object or the user's files into a `Graph`.
+
+Start with `base.py`: each option of the `data` group is a `Source`, registered in `sources`.
+
+- `tables/`: the user's node and edge tables, also when each owner imports its own.
+- `graphs/`: sets of small graphs, such as molecules.
+- `pyg.py`, `conversion.py`, `planetoid.py`: PyG's data sets and `Data` objects.
+- `temporal.py`, `synthetic.py`, `partitions.py`: public timed graphs, generated graphs and stored partitions.
+- `preparation.py`, `splits.py`, `relations.py`: steps that sources share, such as splits and reverse edges.
+- `pairs.py`: a table of node pairs for a link model to score.
+
+The registry imports every module in this folder, so they import polars, torch and PyG only inside functions.
+"""

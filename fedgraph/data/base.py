@@ -1,4 +1,4 @@
-"""Data sets and users' tables, as graphs."""
+"""The base class of data sources, and their registry."""
 
 from fedgraph.graph.graph import Graph
 from fedgraph.registry import Registry
@@ -6,11 +6,20 @@ from fedgraph.settings import Settings
 
 
 class Source(Settings):
-    """One option of the `data` group. Several options, such as `cora` and `photo`, share one reader."""
+    """One option of the `data` group: its settings, and the code that loads its graph.
+
+    Attributes:
+        reader: The name under which the class is registered. Several options, such as `cora` and `photo`, share one.
+    """
 
     reader: str
 
     def load(self, seed: int) -> Graph:
+        """Return the whole graph, with its labels and its split.
+
+        Args:
+            seed: The seed of a random split.
+        """
         raise NotImplementedError
 
 

@@ -1,4 +1,7 @@
-"""From PyG's `Data`, `HeteroData` and `TemporalData` to a graph. `where` is how the user spells a store."""
+"""Conversion of PyG's `Data`, `HeteroData` and `TemporalData` to a `Graph`.
+
+Throughout, `where` is how the user spells a store or an attribute, such as `data['user'].x`, for messages.
+"""
 
 import logging
 from typing import Any
@@ -76,6 +79,7 @@ def _labels(value: Any, where: str, count: int, what: str) -> tuple[np.ndarray, 
 
 
 def _split(store: Store, where: str, count: int, what: str) -> dict[str, Column]:
+    """The split column from a store's masks, or no column if it has none."""
     masks = {name: f"{name}_mask" for name in SPLITS} | ({} if "val_mask" in store else {"val": "valid_mask"})
     if not (masks := {name: key for name, key in masks.items() if key in store}):
         return {}
@@ -94,6 +98,7 @@ def _split(store: Store, where: str, count: int, what: str) -> dict[str, Column]
 
 
 def _others(store: Store, where: str, count: int, reserved: set[str]) -> dict[str, Column]:
+    """The dense tensors with a row for each node or edge that have no role of their own."""
     import torch
 
     return {
@@ -120,14 +125,14 @@ def _edges(store: Store, where: str) -> Edges:
     index = _array(store.get("edge_index", np.empty((2, 0), np.int64)), f"{where}.edge_index")
     if index.ndim != 2 or len(index) != 2:
         raise InputError(f"{where}.edge_index must have the shape [2, edges], not {list(index.shape)}.")
-    count, columns = index.shape[1], dict[str, Column]()
+    count = index.shape[1]
+    columns = dict[str, Column]()
     if "edge_attr" in store:
         features = _features(store["edge_attr"], f"{where}.edge_attr", count)
         columns[FEATURES] = features.dense() if isinstance(features, SparseRows) else features
         if (largest := np.abs(np.asarray(columns[FEATURES])).max(initial=0)) > _LARGE:
-            log.warning(
-                "%s.edge_attr reaches %g, and is used as it is. Standardised, it trains better.", where, largest
-            )
+            message = "%s.edge_attr reaches %g, and is used as it is. Standardised, it trains better."
+            log.warning(message, where, largest)
     if name := next((name for name in ("edge_time", "time") if name in store), None):
         columns[TIME] = _vector(store[name], f"{where}.{name}", count)
     if "edge_weight" in store:
@@ -141,6 +146,7 @@ def _edges(store: Store, where: str) -> Edges:
 
 
 def _edge_label_name(store: Store, where: str) -> str | None:
+    """The attribute that holds a label for each edge, if there is one."""
     if "edge_label_index" in store and "edge_index" in store:
         listed, index = (_array(store[name], f"{where}.{name}") for name in ("edge_label_index", "edge_index"))
         if not np.array_equal(listed, index):
@@ -165,17 +171,14 @@ def _untyped(data: Any) -> tuple[Store, Store, int]:
         if shapes.get("y") and shapes["y"] != index.shape[-1:]:
             count = max(count, shapes["y"][0])
     edges = tuple(getattr(given.get("edge_index"), "shape", ()))[-1:]
-    of_edges = {
-        name
-        for name in given
-        if name in (*_EDGE_NAMES, "adj", "adj_t")
-        or (name != "x" and edges and shapes[name] == edges and (edges != (count,) or "edge" in name))
-    }
+    sized = {name for name in given if name != "x" and edges and shapes[name] == edges}
+    of_edges = {*_EDGE_NAMES, "adj", "adj_t", *(name for name in sized if edges != (count,) or "edge" in name)}
     nodes = {name: value for name, value in given.items() if name not in of_edges}
     return nodes, {name: value for name, value in given.items() if name in of_edges}, count
 
 
 def _stores(data: Any) -> tuple[dict[str, tuple[Store, int]], dict[EdgeType, Store], bool]:
+    """Each node type's attributes and count, each edge type's attributes, and whether `data` has types."""
     import torch
     from torch_geometric.data import Data, HeteroData, TemporalData
 
@@ -197,9 +200,17 @@ def _stores(data: Any) -> tuple[dict[str, tuple[Store, int]], dict[EdgeType, Sto
 
 
 def from_pyg(data: Any, task: str | None = None) -> Graph:
-    """A node's id is its position. Other node and edge tensors are kept as columns of the same name.
+    """Convert a PyG object to a graph, and check its attributes.
 
-    Where both nodes and edges have labels, those of the nodes count, unless `task` is about edges.
+    A node's id is its position. Other node and edge tensors are kept as columns of the same name.
+
+    Args:
+        data: A `Data`, `HeteroData` or `TemporalData`.
+        task: The task's name. Where both nodes and edges have labels, those of the nodes count, unless the task is
+            about edges.
+
+    Raises:
+        InputError: An attribute has a wrong shape, type or value.
     """
     node_stores, edge_stores, typed = _stores(data)
     if not any(count for _, count in node_stores.values()):

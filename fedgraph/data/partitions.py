@@ -1,3 +1,5 @@
+"""`data=partitions`: partitions that were written earlier."""
+
 from pathlib import Path
 
 from fedgraph.data.base import Source, sources
@@ -9,11 +11,16 @@ from fedgraph.graph.storage import open_partitions
 
 @sources.register("partitions")
 class Partitions(Source):
-    """Partition folders. A simulation takes them as they are, and `fedgraph partition` splits them anew."""
+    """Partition folders. A simulation takes them as they are, and `fedgraph partition` splits them anew.
+
+    Attributes:
+        root: The folder that holds the partitions.
+    """
 
     root: str
 
     def open(self) -> list[Partition]:
+        """Open the partitions, without putting them together."""
         return open_partitions(Path(self.root).expanduser())
 
     def load(self, seed: int) -> Graph:

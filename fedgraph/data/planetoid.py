@@ -36,14 +36,8 @@ class _Unpickler(pickle.Unpickler):
     """Builds arrays, lists and dictionaries, and calls nothing else."""
 
     def find_class(self, module: str, name: str) -> Any:
-        known = {
-            "csr_matrix": _Matrix,
-            "ndarray": np.ndarray,
-            "dtype": np.dtype,
-            "defaultdict": defaultdict,
-            "list": list,
-        }
-        known["_reconstruct"] = np.empty(0).__reduce__()[0]  # type: ignore[assignment]
+        known: dict[str, Any] = {kind.__name__: kind for kind in (np.ndarray, np.dtype, defaultdict, list)}
+        known |= {"csr_matrix": _Matrix, "_reconstruct": np.empty(0).__reduce__()[0]}
         if name not in known:
             raise pickle.UnpicklingError(f"it holds a {module}.{name}")
         return known[name]
@@ -55,7 +49,15 @@ def _load(path: Path) -> Any:
 
 
 def read_planetoid(root: Path, name: str) -> Graph | None:
-    """None where PyG is needed: for another data set, or to download a file."""
+    """Read Cora, CiteSeer or PubMed, with the public split.
+
+    Args:
+        root: The folder that PyG's `Planetoid` takes as its root.
+        name: The data set's name.
+
+    Returns:
+        None where PyG is needed: for another data set, or to download a file.
+    """
     paths = [root / name / "raw" / f"ind.{name.lower()}.{part}" for part in (*_PICKLED, "test.index")]
     if name.lower() not in _NAMES or not all(path.is_file() for path in paths):
         return None
@@ -71,12 +73,17 @@ def read_planetoid(root: Path, name: str) -> Graph | None:
 def _graph(*contents: Any) -> Graph:
     """Test nodes are stored apart, in the order of `tested`. A node that no file has gets zeros and the class 0."""
     features, test_features, train_labels, labels, test_labels, neighbours, tested = contents
-    count, trained = int(tested.max()) + 1, len(train_labels)
-    x, y = np.zeros((count, features._shape[1]), np.float32), np.zeros(count, np.int64)
-    x[: len(labels)], x[tested] = features.dense(), test_features.dense()
-    y[: len(labels)], y[tested] = labels.argmax(axis=1), test_labels.argmax(axis=1)
+    count = int(tested.max()) + 1
+    trained = len(train_labels)
+    x = np.zeros((count, features._shape[1]), np.float32)
+    y = np.zeros(count, np.int64)
+    x[: len(labels)] = features.dense()
+    x[tested] = test_features.dense()
+    y[: len(labels)] = labels.argmax(axis=1)
+    y[tested] = test_labels.argmax(axis=1)
     flags = np.zeros(count, np.uint8)
-    flags[:trained], flags[trained : trained + _VALIDATION] = SPLITS["train"], SPLITS["val"]
+    flags[:trained] = SPLITS["train"]
+    flags[trained : trained + _VALIDATION] = SPLITS["val"]
     flags[tested] |= SPLITS["test"]
     pairs = [target * count + source for source, ends in neighbours.items() for target in ends if target != source]
     targets, sources = np.divmod(np.unique(pairs), count)

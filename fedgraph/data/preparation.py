@@ -1,23 +1,17 @@
-"""Steps that any source may apply: reverse edges, splits, stand-ins for features, and their normalisation."""
+"""`DataSet`, the base of sources that read one finished graph, and the steps that prepare it for a run.
+
+The steps add reverse edges, splits and stand-ins for missing features, and normalise the features.
+"""
 
 from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 
+from fedgraph.data import splits
 from fedgraph.data.base import Source
 from fedgraph.data.relations import has_timed_examples, in_degrees, pair_keys, pair_up, share_columns, structural_inputs
-from fedgraph.data.splits import (
-    DEFAULT_SHARES,
-    EVENT_SHARES,
-    Shares,
-    exact_split,
-    labelled,
-    no_labels,
-    random_split,
-    time_cuts,
-    time_split,
-)
+from fedgraph.data.splits import DEFAULT_SHARES, EVENT_SHARES, Shares, labelled, no_labels
 from fedgraph.graph.columns import SparseRows
 from fedgraph.graph.graph import Graph
 from fedgraph.graph.schema import FEATURES, LABEL, SPLIT, TIME, EdgeType, Schema, Target
@@ -25,6 +19,7 @@ from fedgraph.kernels.segments import segment_ids
 
 
 def _unit_rows(features: np.ndarray | SparseRows) -> np.ndarray | SparseRows:
+    """Scale each row so that its absolute values sum to 1."""
     if isinstance(features, np.ndarray):
         sums = np.abs(features).sum(axis=1, keepdims=True)
         return features / np.where(sums > 0, sums, 1)
@@ -34,33 +29,52 @@ def _unit_rows(features: np.ndarray | SparseRows) -> np.ndarray | SparseRows:
 
 
 def _leave_unlabelled(graph: Graph, target: Target) -> None:
+    """Give the graph a trained model's target, with a label column in which no row has a label."""
     holder = graph.edges.get(target.edge_type) if target.edge_type else graph.nodes.get(target.node_type)
     if holder is not None:
         like = np.empty(0, np.int64) if target.kind == "class" else np.empty((0, len(target.names)), np.float32)
-        graph.target, holder.columns[LABEL] = target, no_labels(like, len(holder))
+        graph.target = target
+        holder.columns[LABEL] = no_labels(like, len(holder))
 
 
 class DataSet(Source):
-    """A source of a finished graph. `split` replaces its own split; one without is split by time, else at random."""
+    """A source of one finished graph. A subclass implements `read`.
+
+    Attributes:
+        split: The [train, val, test] shares, which replace the graph's own split. A graph without a split is split by
+            time, else at random.
+        normalize: `row` scales each node's features to a sum of 1.
+    """
 
     split: Shares | None
     normalize: Literal["none", "row"]
 
     def read(self) -> Graph:
+        """Return the graph as it is published, before `prepare`."""
         raise NotImplementedError
 
     def load(self, seed: int) -> Graph:
         return self.prepare(self.read(), seed)
 
     def reverses(self, graph: Graph) -> bool:
-        """Whether a directed relation is stored from its other end too. Bare edges among labelled nodes are not."""
+        """Whether a directed relation is stored from its other end too. Bare edges among labelled nodes are not.
+
+        Args:
+            graph: The graph as it was read.
+        """
         telling = {FEATURES, LABEL} if graph.target else {FEATURES, TIME}
-        return len(graph.nodes) + len(graph.edges) > 2 or any(
-            telling & one.columns.keys() for one in graph.edges.values()
-        )
+        typed = len(graph.nodes) + len(graph.edges) > 2
+        return typed or any(telling & edges.columns.keys() for edges in graph.edges.values())
 
     def prepare(self, graph: Graph, seed: int, trained: Schema | None = None) -> Graph:
-        """A graph that is to be scored by a model of the schema `trained` needs no labels, and is stored alike."""
+        """Add reverse edges, splits and missing features to a graph, in place, and return it.
+
+        Args:
+            graph: The graph as it was read.
+            seed: The seed of a random split.
+            trained: The schema of the model that is to score the graph, if there is one. The graph then needs no
+                labels, and is stored as that model's was.
+        """
         if trained is not None and trained.target is not None and graph.target is None:
             _leave_unlabelled(graph, trained.target)
         target = graph.target
@@ -81,19 +95,21 @@ class DataSet(Source):
         return graph
 
     def _split_nodes(self, graph: Graph, node_type: str, seed: int) -> None:
-        columns, shares = graph.nodes[node_type].columns, self.split or DEFAULT_SHARES
+        columns = graph.nodes[node_type].columns
+        shares = self.split or DEFAULT_SHARES
         if self.split is None and SPLIT in columns:
             return
         known = labelled(np.asarray(columns[LABEL]))
         flags = np.zeros(len(known), np.uint8)
         if TIME in columns and known.any():
             times = np.asarray(columns[TIME])[known]
-            flags[known] = time_split(times, time_cuts(times, shares))
+            flags[known] = splits.time_split(times, splits.time_cuts(times, shares))
         else:
-            flags[known] = exact_split(graph.keys[node_type][known], shares, seed)
+            flags[known] = splits.exact_split(graph.keys[node_type][known], shares, seed)
         columns[SPLIT] = flags
 
     def _prepare_edges(self, graph: Graph, seed: int, trained: Schema | None) -> None:
+        """Pair each relation with its reverse, split the edges, and make both copies of an edge agree."""
         add = trained is None and self.reverses(graph)
         apart = [name for name in graph.edges if trained and name.reverse() in trained.edge_columns]
         if not (add or apart or len(graph.edges) > 1 or any(edges.columns for edges in graph.edges.values())):
@@ -105,9 +121,9 @@ class DataSet(Source):
             if name in given and self.split is None:
                 continue
             if TIME in edges.columns and cuts:
-                edges.columns[SPLIT] = time_split(np.asarray(edges.columns[TIME]), cuts)
+                edges.columns[SPLIT] = splits.time_split(np.asarray(edges.columns[TIME]), cuts)
             elif LABEL in edges.columns or name in given:
-                edges.columns[SPLIT] = random_split(pair_keys(graph, name), self.split or DEFAULT_SHARES, seed)
+                edges.columns[SPLIT] = splits.random_split(pair_keys(graph, name), self.split or DEFAULT_SHARES, seed)
         for name, mirror in mirrors.items():
             if mirror is not None:
                 share_columns(graph, name, mirror)
@@ -115,6 +131,8 @@ class DataSet(Source):
     def _edge_cuts(self, graph: Graph, relations: list[EdgeType]) -> tuple[float, float, float] | None:
         """One set of times cuts every relation. They share out the labelled edges, if those have times."""
         timed = [graph.edges[name].columns for name in relations if TIME in graph.edges[name].columns]
-        found = [np.asarray(one[TIME])[labelled(np.asarray(one[LABEL]))] for one in timed if LABEL in one]
-        times = np.concatenate([np.empty(0), *(found or [np.asarray(one[TIME]) for one in timed])])
-        return time_cuts(times, self.split or EVENT_SHARES) if len(times) else None
+        found = [
+            np.asarray(columns[TIME])[labelled(np.asarray(columns[LABEL]))] for columns in timed if LABEL in columns
+        ]
+        times = np.concatenate([np.empty(0), *(found or [np.asarray(columns[TIME]) for columns in timed])])
+        return splits.time_cuts(times, self.split or EVENT_SHARES) if len(times) else None

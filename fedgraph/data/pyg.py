@@ -23,7 +23,11 @@ from fedgraph.task_traits import traits_of
 
 
 def largest_component(graph: Graph) -> Graph:
-    """The largest weakly connected part of a graph. Its nodes keep their ids and their order."""
+    """Return the largest weakly connected component. Its nodes keep their ids and their order.
+
+    Args:
+        graph: One graph with one type of node.
+    """
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
@@ -34,7 +38,9 @@ def largest_component(graph: Graph) -> Graph:
     matrix = coo_array((np.ones(ends.shape[1], bool), tuple(ends)), shape=(len(nodes), len(nodes)))
     _, labels = connected_components(matrix, directed=False)
     inside = labels == np.bincount(labels).argmax()
-    rows, numbers, kept = np.flatnonzero(inside), np.cumsum(inside) - 1, {}
+    rows = np.flatnonzero(inside)
+    numbers = np.cumsum(inside) - 1
+    kept = {}
     for edge_type, edges in graph.edges.items():
         within = np.flatnonzero(inside[edges.sources])
         columns = {name: take(column, within) for name, column in edges.columns.items()}
@@ -44,18 +50,34 @@ def largest_component(graph: Graph) -> Graph:
 
 
 class _FromPyg(DataSet):
+    """A source whose graph comes from a PyG object.
+
+    Attributes:
+        task: The task's name, which chooses between labels on nodes and on edges.
+        reverse: Whether directed edges are stored from their other end too. None decides by the task and the graph.
+    """
+
     task: str | None = None
     reverse: bool | None = None
 
     def reverses(self, graph: Graph) -> bool:
         if self.reverse is False and graph.target and graph.target.level == "edge":
             raise InputError("data.reverse=false does not go with labels on edges, which need both ends. Leave it out.")
-        return traits_of(self.task).holds_out_edges or super().reverses(graph) if self.reverse is None else self.reverse
+        if self.reverse is not None:
+            return self.reverse
+        return traits_of(self.task).holds_out_edges or super().reverses(graph)
 
 
 @sources.register("pyg")
 class PygDataSet(_FromPyg):
-    """A class in `torch_geometric.datasets` that holds one graph, or for task=graph many."""
+    """A class in `torch_geometric.datasets` that holds one graph, or for `task=graph` many.
+
+    Attributes:
+        kind: The name of the class.
+        name: Its `name` argument, if it takes one.
+        root: Its `root` argument. Only what is missing is downloaded.
+        largest_component: Whether to keep only the largest connected component.
+    """
 
     kind: str
     name: str | None
@@ -97,9 +119,8 @@ class PygDataSet(_FromPyg):
         arguments |= {} if self.name is None else {"name": self.name}
         with tempfile.TemporaryDirectory() as scratch:
             # PyG would write pickles beside the raw files, in a folder that may be read-only.
-            unwritten = type(
-                kind.__name__, (kind,), {"processed_dir": scratch, "log": property(lambda _: False, lambda *_: None)}
-            )
+            overrides = {"processed_dir": scratch, "log": property(lambda _: False, lambda *_: None)}
+            unwritten = type(kind.__name__, (kind,), overrides)
             try:
                 dataset = unwritten(**arguments)
             except Exception as error:
@@ -115,6 +136,13 @@ class GivenGraph(_FromPyg):
     """The `Data` that a Python caller passes."""
 
     def graph_of(self, data: Any, seed: int, trained: Schema | None = None) -> Graph:
+        """Convert and prepare the caller's object, in place of `load`.
+
+        Args:
+            data: A `Data`, `HeteroData` or `TemporalData`.
+            seed: The seed of a random split.
+            trained: The schema of the model that is to score the graph, if there is one.
+        """
         task = trained.target.level if trained and trained.target else self.task
         return self.prepare(from_pyg(data, task), seed, trained)
 

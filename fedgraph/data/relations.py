@@ -1,6 +1,7 @@
-"""A relation's edges are stored from both ends, and the two copies of an edge agree.
+"""The two stored copies of each edge, and the features that nodes without any get from their edges.
 
-A directed or typed relation has its other copies in `edge_type.reverse()`, and an undirected one in its own type.
+A relation's edges are stored from both ends, and the two copies of an edge agree. A directed or typed relation has its
+other copies in `edge_type.reverse()`, and an undirected one in its own type.
 """
 
 import logging
@@ -22,17 +23,19 @@ _DEGREE_BANDS = 14
 
 
 class Mirror(NamedTuple):
-    """Edge i of a relation has its other copy at `rows[i]` of `edge_type`."""
+    """Where a relation's edges are stored from their other end.
+
+    Attributes:
+        edge_type: The type that holds the other copies.
+        rows: [edges]. Edge i has its other copy at `rows[i]` of that type.
+    """
 
     edge_type: EdgeType
     rows: np.ndarray
 
 
-def reversed_edges(edges: Edges) -> Edges:
-    return Edges(edges.targets, edges.sources, dict(edges.columns))
-
-
 def _signatures(edges: Edges, first: np.ndarray, second: np.ndarray, columns: list[str]) -> np.ndarray:
+    """A hash of each edge's ends and of its values in `columns`."""
     found = combine(first.astype(np.int64), second)
     for name in columns:
         for values in np.asarray(edges.columns[name], np.float64).reshape(len(edges), -1).T:
@@ -41,7 +44,16 @@ def _signatures(edges: Edges, first: np.ndarray, second: np.ndarray, columns: li
 
 
 def mirror_rows(edges: Edges, other: Edges, alike: tuple[str, ...]) -> np.ndarray | None:
-    """Where `other` holds each edge from its other end, if it holds just those, with equal columns `alike`."""
+    """Find each edge's copy from its other end among other edges.
+
+    Args:
+        edges: The edges to look for.
+        other: The edges among which to look.
+        alike: The columns in which two copies must be equal, if both have them.
+
+    Returns:
+        The row of `other` for each edge, or None unless `other` holds just those copies.
+    """
     if len(edges) != len(other):
         return None
     columns = [name for name in alike if name in edges.columns and name in other.columns and len(edges)]
@@ -54,47 +66,65 @@ def mirror_rows(edges: Edges, other: Edges, alike: tuple[str, ...]) -> np.ndarra
     return rows
 
 
+def _find_mirror(graph: Graph, edges: Edges, candidates: list[EdgeType], alike: tuple[str, ...]) -> Mirror | None:
+    """The first of the `candidates` that holds `edges` from their other end."""
+    found = ((name, mirror_rows(edges, graph.edges[name], alike)) for name in candidates)
+    return next((Mirror(name, rows) for name, rows in found if rows is not None), None)
+
+
 def pair_up(graph: Graph, *, add: bool, apart: Collection[EdgeType] = ()) -> dict[EdgeType, Mirror | None]:
-    """Each relation, and where its other copies are. With `add`, one that has none gets them.
+    """Find or add the reverse copies of each relation, in place.
 
     A type that mirrors an earlier one is renamed as its reverse, so that a held-out edge is hidden in both.
-    The types in `apart` get a reverse even if they mirror themselves.
+
+    Args:
+        graph: The graph, whose `edges` may gain types or have them renamed.
+        add: Whether a relation that has no reverse copies gets them.
+        apart: The types that get a reverse even if they mirror themselves.
+
+    Returns:
+        Each relation, and where its other copies are.
     """
     labelled_type = graph.target and graph.target.edge_type
     mirrors: dict[EdgeType, Mirror | None] = {}
     left = sorted(graph.edges, key=lambda name: (name != labelled_type, name.is_reverse))
     while left:
         name = left.pop(0)
-        edges, reverse = graph.edges[name], name.reverse()
+        edges = graph.edges[name]
+        reverse = name.reverse()
         swapped = [other for other in left if (other.target, other.source) == (name.source, name.target)]
-        candidates = (
-            [reverse]
-            if reverse in left
-            else [name] * (name.source == name.target and name not in apart) + swapped * bool(edges)
-        )
-        alike = (TIME, LABEL) if reverse in left else (TIME, LABEL, FEATURES)
-        found = (
-            Mirror(one, rows) for one in candidates if (rows := mirror_rows(edges, graph.edges[one], alike)) is not None
-        )
-        mirror = next(found, None)
+        itself = [name] if name.source == name.target and name not in apart else []
+        if reverse in left:
+            mirror = _find_mirror(graph, edges, [reverse], (TIME, LABEL))
+        else:
+            mirror = _find_mirror(graph, edges, itself + swapped if edges else itself, (TIME, LABEL, FEATURES))
         if reverse in left:
             left.remove(reverse)
             if mirror is None and name == labelled_type:
                 raise InputError(f"{tuple(reverse)} does not mirror the labelled edges {tuple(name)}. Leave it out.")
         elif mirror is None and (add or name in apart):
-            graph.edges[reverse], mirror = reversed_edges(edges), Mirror(reverse, np.arange(len(edges)))
+            graph.edges[reverse] = Edges(edges.targets, edges.sources, dict(edges.columns))
+            mirror = Mirror(reverse, np.arange(len(edges)))
         elif mirror is not None and mirror.edge_type != name:
             log.info("The edges %s mirror %s, so they are named %s.", *map(tuple, (mirror.edge_type, name, reverse)))
             left.remove(mirror.edge_type)
-            graph.edges = {reverse if key == mirror.edge_type else key: one for key, one in graph.edges.items()}
+            graph.edges = {reverse if key == mirror.edge_type else key: kept for key, kept in graph.edges.items()}
             mirror = Mirror(reverse, mirror.rows)
         mirrors[name] = mirror
     return mirrors
 
 
 def share_columns(graph: Graph, name: EdgeType, mirror: Mirror) -> None:
-    """Give the other copies what they lack, and leave each label on one copy: that at the source's owner."""
-    edges, other, back = graph.edges[name], graph.edges[mirror.edge_type], np.argsort(mirror.rows)
+    """Give the other copies what they lack, and leave each label on one copy: that at the source's owner.
+
+    Args:
+        graph: The graph, which is changed in place.
+        name: The relation.
+        mirror: Where its other copies are.
+    """
+    edges = graph.edges[name]
+    other = graph.edges[mirror.edge_type]
+    back = np.argsort(mirror.rows)
     rows = np.arange(len(edges))
     firsts = np.minimum(rows, mirror.rows) if other is edges else rows
     if LABEL in edges.columns:
@@ -106,7 +136,8 @@ def share_columns(graph: Graph, name: EdgeType, mirror: Mirror) -> None:
             other.columns[column] = take(values, back)
     if LABEL in edges.columns:
         labels = np.asarray(edges.columns[LABEL])
-        moved, known = no_labels(labels, len(labels)), labelled(labels) & (firsts == rows)
+        moved = no_labels(labels, len(labels))
+        known = labelled(labels) & (firsts == rows)
         moved[mirror.rows[known]] = labels[known]
         edges.columns[LABEL] = no_labels(labels, len(labels))
         other.columns[LABEL] = moved
@@ -115,29 +146,51 @@ def share_columns(graph: Graph, name: EdgeType, mirror: Mirror) -> None:
 
 
 def pair_keys(graph: Graph, name: EdgeType) -> np.ndarray:
-    """A key for each edge that its reverse and its repeats share."""
+    """Return a key for each edge that its reverse and its repeats share.
+
+    Args:
+        graph: The graph that holds the edges.
+        name: Their type.
+    """
     edges = graph.edges[name]
     return unordered_keys(graph.keys[name.source][edges.sources], graph.keys[name.target][edges.targets])
 
 
 def unordered_keys(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Return a key for each pair of nodes that does not depend on which of them comes first.
+
+    Args:
+        sources: The keys of the first nodes.
+        targets: The keys of the second nodes.
+    """
     return combine(np.minimum(sources, targets), np.maximum(sources, targets))
 
 
 def structural_inputs(degrees: np.ndarray, *, timed: bool = False) -> np.ndarray:
-    """A constant, the log of the in-degree and its band. An owner knows these for its own nodes.
+    """Return features for nodes that have none: a constant, the log of the in-degree, and its band.
 
-    Where examples are `timed` there is only the constant, since a degree counts later edges too.
+    An owner knows these for its own nodes.
+
+    Args:
+        degrees: [nodes] in-degrees.
+        timed: Whether examples have times. Then there is only the constant, since a degree counts later edges too.
     """
     if timed:
         return np.ones((len(degrees), 1), np.float32)
     inputs = np.zeros((len(degrees), 2 + _DEGREE_BANDS), np.float32)
-    inputs[:, 0], inputs[:, 1] = 1, np.log1p(degrees)
+    inputs[:, 0] = 1
+    inputs[:, 1] = np.log1p(degrees)
     inputs[np.arange(len(degrees)), 2 + np.minimum(np.frexp(degrees)[1], _DEGREE_BANDS - 1)] = 1
     return inputs
 
 
 def in_degrees(graph: Graph, node_type: str) -> np.ndarray:
+    """Count the edges of all types that end at each node.
+
+    Args:
+        graph: The graph that holds the nodes.
+        node_type: Their type.
+    """
     degrees = np.zeros(len(graph.nodes[node_type]), np.int64)
     for name, edges in graph.edges.items():
         if name.target == node_type:
@@ -146,6 +199,11 @@ def in_degrees(graph: Graph, node_type: str) -> np.ndarray:
 
 
 def has_timed_examples(schema: Schema) -> bool:
-    """Whether edges have times, and so has whatever is predicted."""
-    timed, target = any(TIME in edges.columns for edges in schema.edges), schema.target
+    """Whether edges have times, and so has whatever is predicted.
+
+    Args:
+        schema: The graph's schema.
+    """
+    timed = any(TIME in edges.columns for edges in schema.edges)
+    target = schema.target
     return timed and (target is None or target.level == "edge" or TIME in schema.nodes[target.node_type])

@@ -1,6 +1,6 @@
-"""Splits into training, validation and test parts, as flags.
+"""Splits into training, validation and test parts: at random, by time, or from a file.
 
-A published split of a data set's nodes or graphs.
+A split is a uint8 column with one of the flags in `SPLITS` for each row, or 0 for a row in no part.
 """
 
 import logging
@@ -17,14 +17,16 @@ from fedgraph.graph.schema import SPLIT, SPLITS
 from fedgraph.kernels.hashing import combine, shuffled, stream
 from fedgraph.settings import NonNegative
 
+log = logging.getLogger(__name__)
 
-def _whole(shares: tuple[float, ...]) -> tuple[float, ...]:
+
+def _check_shares(shares: tuple[float, ...]) -> tuple[float, ...]:
     if len(shares) != 3 or shares[0] == 0 or sum(shares) > 1 + 1e-9:
         raise ValueError("give the shares [train,val,test], with some to train on and a sum of at most 1")
     return shares
 
 
-Shares = Annotated[tuple[NonNegative, ...], AfterValidator(_whole)]
+Shares = Annotated[tuple[NonNegative, ...], AfterValidator(_check_shares)]
 DEFAULT_SHARES = (0.6, 0.2, 0.2)
 EVENT_SHARES = (0.7, 0.15, 0.15)  # of edges that are split by time
 
@@ -38,27 +40,55 @@ PARTS = {
 
 
 def labelled(labels: np.ndarray) -> np.ndarray:
+    """Mark the rows that have a label.
+
+    Args:
+        labels: [rows] classes with -1 for none, or [rows, outputs] floats with NaN for none.
+    """
     return labels >= 0 if labels.ndim == 1 else ~np.isnan(labels).all(axis=1)
 
 
 def no_labels(like: np.ndarray, count: int) -> np.ndarray:
+    """Return a label column in which no row has a label.
+
+    Args:
+        like: A label column whose type and width to take.
+        count: The number of rows.
+    """
     return np.full((count, *like.shape[1:]), -1 if like.ndim == 1 else np.nan, like.dtype)
 
 
 def random_split(keys: np.ndarray, shares: tuple[float, ...], seed: int) -> np.ndarray:
-    """Split flags for `keys`. Each depends on its own key alone, so owners who split apart agree."""
+    """Draw split flags. Each depends on its own key alone, so owners who split apart agree.
+
+    Args:
+        keys: The key of each node or edge.
+        shares: The shares of the training, validation and test parts.
+        seed: The seed of a random split.
+    """
     uniform = combine(keys, stream("split", seed)).view(np.uint64) / 2.0**64
     return _flags(np.searchsorted(np.cumsum(shares), uniform, side="right"))
 
 
 def exact_split(keys: np.ndarray, shares: tuple[float, ...], seed: int) -> np.ndarray:
-    """Split flags in the given shares to the nearest node, for one who holds all the keys."""
+    """Draw split flags in the given shares to the nearest row, for one who holds all the keys.
+
+    Args:
+        keys: The key of each node or graph.
+        shares: The shares of the training, validation and test parts.
+        seed: The seed of a random split.
+    """
     ranks = np.argsort(shuffled(keys, stream("split", seed)))
     return _flags(np.searchsorted(np.cumsum(shares) * len(keys), ranks + 0.5))
 
 
 def time_cuts(times: np.ndarray, shares: tuple[float, ...]) -> tuple[float, float, float]:
-    """The last times of three parts with these shares. There must be a time, and equal times stay together."""
+    """Return the last time of each part. Equal times stay together.
+
+    Args:
+        times: The time of each row. There must be at least one.
+        shares: The shares of the training, validation and test parts.
+    """
     ordered = np.sort(times)
     places = np.round(np.cumsum(shares) * len(ordered)).astype(int) - 1
     train, val, test = ordered[places.clip(0, len(ordered) - 1)].tolist()
@@ -67,15 +97,18 @@ def time_cuts(times: np.ndarray, shares: tuple[float, ...]) -> tuple[float, floa
 
 
 def time_split(times: np.ndarray, cuts: tuple[float, ...]) -> np.ndarray:
-    """Split flags by time. `cuts` are the last times of the training, validation and test parts."""
+    """Return split flags by time.
+
+    Args:
+        times: The time of each row.
+        cuts: The last times of the training, validation and test parts.
+    """
     return _flags(np.searchsorted(cuts, times))
 
 
 def _flags(parts: np.ndarray) -> np.ndarray:
     return np.array([*SPLITS.values(), 0], np.uint8)[parts]
 
-
-log = logging.getLogger(__name__)
 
 _SPELLINGS = {
     "train": {"train", "training", "tr"},
@@ -86,7 +119,12 @@ _UNUSED = ("", "none", "unused", "-1")
 
 
 def apply_split_file(graph: Graph, file: str) -> None:
-    """Replace the graph's split. Nodes that the file leaves out are in no part."""
+    """Replace a graph's split by a published one. Nodes that the file leaves out are in no part.
+
+    Args:
+        graph: A graph with labels on nodes or on small graphs.
+        file: The setting `split_file`, which lists the ids of each part.
+    """
     if graph.target is None or graph.target.level == "edge":
         raise InputError("split_file lists labelled nodes or graphs, and this data has none. Leave it out.")
     nodes = graph.nodes[graph.target.node_type]

@@ -1,3 +1,5 @@
+"""Generated graphs, which need no download: `data=demo` and `data=generated`."""
+
 from typing import Annotated
 
 import numpy as np
@@ -10,15 +12,20 @@ from fedgraph.graph.graph import Edges, Graph, Nodes
 from fedgraph.graph.schema import EDGE, FEATURES, LABEL, NODE, Target
 from fedgraph.settings import Count
 
-_CLASSES, _FEATURES, _LINKS_A_NODE = 4, 16, 5
+_CLASSES = 4
+_FEATURES = 16
+_LINKS_A_NODE = 5
 
 
 @sources.register("demo")
 class Demo(DataSet):
     """A generated graph, the same for every seed, on which cut edges matter.
 
-    A node's class is whichever of the first four features is largest over its neighbours, so its own
-    features say nothing. The edges are random, so every partitioner cuts many of them.
+    A node's class is whichever of the first four features is largest over its neighbours, so its own features say
+    nothing. The edges are random, so every partitioner cuts many of them.
+
+    Attributes:
+        nodes: The number of nodes.
     """
 
     nodes: Count
@@ -48,8 +55,14 @@ class Generated(DataSet):
     """A heavy-tailed graph of any size, the same for every seed.
 
     Both ends of an edge are drawn with a chance that falls as the root of a node's rank, so the share of nodes with d
-    edges falls as the cube of d. Half the edges are kept within a class. Each is there in both directions, and two
-    busy nodes may be joined more than once.
+    edges falls as the cube of d. Half the edges are kept within a class. Each is there in both directions, and two busy
+    nodes may be joined more than once.
+
+    Attributes:
+        nodes: The number of nodes.
+        edges: The number of directed edges, which is even.
+        features: The number of features of a node.
+        classes: The number of classes.
     """
 
     nodes: Annotated[int, Field(ge=2, lt=2**31)]
@@ -75,7 +88,8 @@ class Generated(DataSet):
             raise InputError(f"This graph needs {size:,.0f} GB of memory. Lower data.nodes or data.edges.") from None
         for start in range(0, ends.shape[2], _BLOCK):
             pairs = by_rank[self._ranks(generator, min(_BLOCK, ends.shape[2] - start))]
-            ends[:, 0, start : start + _BLOCK], ends[:, 1, start : start + _BLOCK] = pairs, pairs[::-1]
+            ends[:, 0, start : start + _BLOCK] = pairs
+            ends[:, 1, start : start + _BLOCK] = pairs[::-1]
         means = generator.standard_normal((self.classes, self.features), dtype=np.float32)
         means *= _SIGNAL / self.features**0.5
         for start in range(0, self.nodes, rows := max(1, _BLOCK // self.features)):

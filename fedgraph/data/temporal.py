@@ -22,7 +22,7 @@ def _find(root: str, folders: tuple[str, ...], names: tuple[str, ...], remedy: s
     """A file that belongs in `root/folders`. `root` may also be one of those folders, or the one above."""
     start = Path(root).expanduser()
     below = ["/".join(folders[i:]) for i in range(len(folders) + 1)]
-    for folder in [*below, *(f"*/{one}" for one in below)]:
+    for folder in [*below, *(f"*/{tail}" for tail in below)]:
         for name in names:
             if found := sorted(start.glob(str(Path(folder, name)))):
                 return found[0]
@@ -50,7 +50,14 @@ def _read(path: Path, columns: dict[str, type], separator: str = ",") -> "pl.Dat
 
 @sources.register("movielens")
 class MovieLens(DataSet):
-    """A movie's features are its genres and its year. Users have none."""
+    """MovieLens (ml-latest-small): users, movies and timed ratings.
+
+    A movie's features are its genres and its year. Users have none.
+
+    Attributes:
+        root: The folder that holds `raw/ml-latest-small`.
+        label: `rating` makes each edge's rating its label, for regression.
+    """
 
     root: str
     label: Literal["rating"] | None
@@ -60,7 +67,8 @@ class MovieLens(DataSet):
         folder = _find(self.root, ("raw", "ml-latest-small"), ("ratings.csv",), remedy).parent
         movies = _read(folder / "movies.csv", {"movieId": int, "title": str, "genres": str}).sort("movieId")
         ratings = _read(folder / "ratings.csv", {"userId": int, "movieId": int, "rating": float, "timestamp": float})
-        movie_ids, rated = movies["movieId"].to_numpy(), ratings["movieId"].to_numpy()
+        movie_ids = movies["movieId"].to_numpy()
+        rated = ratings["movieId"].to_numpy()
         if len(unknown := np.setdiff1d(rated, movie_ids)):
             raise InputError(f"{folder / 'movies.csv'} lacks the rated movie {unknown[0]}. {remedy} again.")
         user_ids, users = np.unique(ratings["userId"].to_numpy(), return_inverse=True)
@@ -76,7 +84,8 @@ class MovieLens(DataSet):
 def _movie_features(movies: "pl.DataFrame") -> np.ndarray:
     """The year, scaled; a mark where it is unknown; its decade; and the genres."""
     years = movies["title"].str.extract(r"\((\d{4})[^()]*\)\W*$").cast(float).to_numpy()
-    known, lists = ~np.isnan(years), movies["genres"].str.split("|")
+    known = ~np.isnan(years)
+    lists = movies["genres"].str.split("|")
     decades = (np.searchsorted(_DECADES, years, side="right")[:, None] == np.arange(len(_DECADES) + 1)) & known[:, None]
     genres = [lists.list.contains(genre).to_numpy() for genre in sorted(set(lists.explode()))]
     return np.column_stack([np.where(known, (years - 1995) / 20, 0), ~known, decades, *genres]).astype(np.float32)
@@ -84,6 +93,13 @@ def _movie_features(movies: "pl.DataFrame") -> np.ndarray:
 
 @sources.register("collegemsg")
 class CollegeMsg(DataSet):
+    """SNAP's CollegeMsg: timed messages between students, with no features and no labels.
+
+    Attributes:
+        root: The folder that holds `raw/CollegeMsg.txt`, plain or gzipped.
+        normalize: Always `none`, since there are no features.
+    """
+
     root: str
     normalize: Literal["none"] = "none"
 

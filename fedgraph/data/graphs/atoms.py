@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -25,14 +26,11 @@ def _coordinates(parsed: Any) -> np.ndarray:
     from rdkit import Chem, rdBase
     from rdkit.Chem import rdDistGeom
 
-    whole, count = Chem.AddHs(parsed), parsed.GetNumAtoms()
-    try:
-        with rdBase.BlockLogs():
-            if rdDistGeom.EmbedMolecule(whole, maxAttempts=10, randomSeed=1) >= 0:
-                return whole.GetConformer().GetPositions()[:count]
-    except (RuntimeError, ValueError):
-        pass
-    return np.full((count, 3), np.nan)
+    whole = Chem.AddHs(parsed)
+    with suppress(RuntimeError, ValueError), rdBase.BlockLogs():
+        if rdDistGeom.EmbedMolecule(whole, maxAttempts=10, randomSeed=1) >= 0:
+            return whole.GetConformer().GetPositions()[: parsed.GetNumAtoms()]
+    return np.full((parsed.GetNumAtoms(), 3), np.nan)
 
 
 def _codes(values: list[int], form: Form) -> np.ndarray:
@@ -41,9 +39,19 @@ def _codes(values: list[int], form: Form) -> np.ndarray:
 
 
 def molecules(smiles: Sequence[str], coordinates: bool) -> SmallGraphs:
-    """A text that does not parse gives a graph without nodes."""
-    sizes, atoms, bonds, ends, positions = [], [], [], [], [np.empty((0, 3))]  # type: ignore[var-annotated]
-    hybrids, start = {name: code for code, name in enumerate(_HYBRIDS)}, 0
+    """Parse SMILES into graphs. A text that does not parse gives a graph without nodes.
+
+    Args:
+        smiles: One text for each molecule.
+        coordinates: Whether to compute a conformer for each.
+    """
+    sizes = []
+    atoms: list[int] = []
+    bonds: list[int] = []
+    ends: list[int] = []
+    positions = [np.empty((0, 3))]
+    hybrids = {name: code for code, name in enumerate(_HYBRIDS)}
+    start = 0
     for text in smiles:
         parsed = molecule(text)
         sizes.append(0 if parsed is None else parsed.GetNumAtoms())
@@ -68,7 +76,7 @@ def molecules(smiles: Sequence[str], coordinates: bool) -> SmallGraphs:
         if coordinates:
             positions.append(_coordinates(parsed))
         start += sizes[-1]
-    if failed := sum(np.isnan(one).any() for one in positions):
+    if failed := sum(np.isnan(conformer).any() for conformer in positions):
         log.warning("RDKit found no conformer for %d molecules, so they have no coordinates.", failed)
     return SmallGraphs.of(
         np.array(sizes, np.int64),

@@ -1,8 +1,8 @@
-"""Sets of small graphs: molecules from SMILES, TU data sets and lists of PyG's `Data`."""
+"""`GraphSet`, the base of sources of small graphs, and the settings that its readers take."""
 
 import logging
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import replace
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -17,18 +17,20 @@ from fedgraph.graph.keys import node_keys
 from fedgraph.graph.schema import LABEL, SPLIT, SPLITS, Schema, Target
 from fedgraph.graph.small import GRAPH, Forms, SmallGraphs, as_graph
 from fedgraph.kernels.hashing import shuffled, stream
-from fedgraph.settings import Share
+from fedgraph.settings import Count, Share
 
 log = logging.getLogger(__name__)
 
 SHARES = (0.8, 0.1, 0.1)
 
 
-@dataclass(frozen=True)
-class Request:
-    """`trained` is the schema of a model that is to score the graphs: then labels and splits are not read.
+class ReadRequest(NamedTuple):
+    """What a set of graphs is read for.
 
-    `owner` is the name of a client that imports its own graphs.
+    Attributes:
+        seed: The seed of the split, and of the choice of a `fraction`.
+        trained: The schema of a model that is to score the graphs. Then labels and splits are not read.
+        owner: The name of a client that imports its own graphs.
     """
 
     seed: int
@@ -36,9 +38,15 @@ class Request:
     owner: str | None = None
 
 
-@dataclass(frozen=True)
-class Collection:
-    """`heads` has a node for each of `graphs`. Without `target` they have no labels."""
+class GraphCollection(NamedTuple):
+    """Small graphs as a reader returns them, before they are split.
+
+    Attributes:
+        heads: A node that stands for each graph, with its id, label, owner and any given split.
+        graphs: The graphs' own nodes and edges.
+        forms: How the features of nodes and edges are encoded.
+        target: What the labels mean, or None if there are none.
+    """
 
     heads: Nodes
     graphs: SmallGraphs
@@ -47,7 +55,14 @@ class Collection:
 
 
 class GraphSet(Source):
-    """A source of small graphs. conf/data/graphs.yaml describes the settings."""
+    """A source of small graphs. A subclass implements `read`.
+
+    Attributes:
+        split: The [train, val, test] shares, or the column or attribute that holds the split. None takes one named
+            `split`, or else 80/10/10.
+        split_by: `scaffold` keeps the molecules with one scaffold in one part.
+        fraction: The share of the graphs to use.
+    """
 
     split: Shares | str | None
     split_by: Literal["random", "scaffold"]
@@ -57,34 +72,63 @@ class GraphSet(Source):
         if self.split in ("random", "scaffold"):
             raise InputError(f"data.split gives the shares, or a column. Set data.split_by={self.split} instead.")
 
-    def read(self, request: Request) -> Collection:
-        """Only the graphs that `sample` chooses."""
+    def read(self, request: ReadRequest) -> GraphCollection:
+        """Read the graphs that `sample` chooses, and only those.
+
+        Args:
+            request: What the graphs are read for.
+        """
         raise NotImplementedError
 
     def load(self, seed: int, trained: Schema | None = None, owner: str | None = None) -> Graph:
-        request = Request(seed, trained, owner)
+        """Read and split the graphs, and return them as one `Graph`.
+
+        Args:
+            seed: The seed of a random split.
+            trained: The schema of a model that is to score the graphs. Then labels and splits are not read.
+            owner: The name of a client that imports its own graphs.
+        """
+        request = ReadRequest(seed, trained, owner)
         return self.finish(self.read(request), request)
 
     def sample(self, heads: Nodes, seed: int) -> tuple[np.ndarray, Nodes]:
-        """The rows of `fraction` of the graphs, and their heads. A larger fraction includes a smaller one."""
+        """Choose `fraction` of the graphs. A larger fraction includes a smaller one.
+
+        Args:
+            heads: A node for each graph.
+            seed: The seed of the choice.
+
+        Returns:
+            The ascending rows of the chosen graphs, and their heads.
+        """
         order = shuffled(node_keys(GRAPH, heads.ids, heads.scopes), stream("fraction", seed))
         rows = np.sort(order[: max(1, round(self.fraction * len(heads)))])
         columns = {name: take(column, rows) for name, column in heads.columns.items()}
         scopes = heads.scopes and take(heads.scopes, rows)
         return rows, Nodes(take(heads.ids, rows), columns, scopes, heads.owner_names)
 
-    def finish(self, found: Collection, request: Request) -> Graph:
-        heads, target = found.heads, request.trained.target if request.trained else found.target
+    def finish(self, found: GraphCollection, request: ReadRequest) -> Graph:
+        """Give the graphs their label and split columns, and join them into one `Graph`.
+
+        A graph with no nodes loses its label.
+
+        Args:
+            found: What `read` returned.
+            request: What the graphs are read for.
+        """
+        heads = found.heads
+        target = request.trained.target if request.trained else found.target
         if target is None:
             raise InputError("The graphs have no labels. Give each a y, or name the table's columns in data.label.")
         blank = -1 if target.kind == "class" else np.float32("nan")
         if request.trained:
             shape = () if target.kind == "class" else (len(target.names),)
-            labels, flags = np.full((len(heads), *shape), blank), np.zeros(len(heads), np.uint8)
+            labels = np.full((len(heads), *shape), blank)
+            flags = np.zeros(len(heads), np.uint8)
         else:
             labels = np.array(heads.columns[LABEL])
             labels[found.graphs.sizes[:, 0] == 0] = blank
-            flags = self._flags(heads, labelled(labels), request.seed)
+            flags = self._split_flags(heads, labelled(labels), request.seed)
             parts = ", ".join(f"{np.count_nonzero(flags & flag):,} {name}" for name, flag in SPLITS.items())
             log.info("%s graphs, with labels of the kind %s: %s.", f"{len(heads):,}", target.kind, parts)
         heads = replace(heads, columns=heads.columns | {LABEL: labels, SPLIT: flags})
@@ -96,12 +140,13 @@ class GraphSet(Source):
             raise InputError(f"data.split={self.split} and data.split_by={self.split_by} both split. Choose one.")
         return not isinstance(self.split, tuple) and self.split_by == "random"
 
-    def _flags(self, heads: Nodes, known: np.ndarray, seed: int) -> np.ndarray:
+    def _split_flags(self, heads: Nodes, known: np.ndarray, seed: int) -> np.ndarray:
         if SPLIT in heads.columns:
             return np.asarray(heads.columns[SPLIT]) * known
         if isinstance(self.split, str):
             raise InputError(f"This data has no column {self.split}. Give data.split=[train,val,test] as shares.")
-        shares, flags = self.split or SHARES, np.zeros(len(known), np.uint8)
+        shares = self.split or SHARES
+        flags = np.zeros(len(known), np.uint8)
         if self.split_by == "random":
             flags[known] = exact_split(node_keys(GRAPH, heads.ids, heads.scopes)[known], shares, seed)
         else:
@@ -111,6 +156,46 @@ class GraphSet(Source):
         return flags
 
 
-class Labelling(GraphSet):
+class LabelledGraphSet(GraphSet):
+    """A source whose user may say what the labels mean.
+
+    Attributes:
+        label_kind: `class`, `multilabel` or `regression`. None guesses.
+        classes: All classes, in order. None takes those in the labels.
+    """
+
     label_kind: LabelKind | None
     classes: tuple[str, ...] | None
+
+
+class SmilesConfig(LabelledGraphSet):
+    """The settings of `data=smiles`. A column is given by name or by position, and None guesses or detects.
+
+    Attributes:
+        file: The table, with a molecule a row.
+        smiles: The column of SMILES.
+        id: The column of ids. Without one, the ids are the rows' numbers from 0.
+        label: The label column, or several.
+        owner: The column that names each molecule's owner.
+        nulls: The spellings of a missing label.
+        coordinates: Whether each molecule gets the 3-D coordinates of one conformer.
+        header: Whether the file has a header, or the header's line number.
+        separator: One character, or its name.
+        encoding: The file's text encoding.
+        decimal: The decimal mark.
+        dates: No setting, since no column is read as dates. `read_table` asks for it.
+    """
+
+    file: str
+    smiles: str | None
+    id: str | None
+    label: str | tuple[str, ...] | None
+    owner: str | None
+    nulls: str | tuple[str, ...] | None
+    coordinates: bool
+
+    header: bool | Count | None
+    separator: str | None
+    encoding: str | None
+    decimal: Literal["point", "comma"] | None
+    dates: ClassVar[None] = None

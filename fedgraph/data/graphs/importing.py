@@ -13,12 +13,24 @@ from fedgraph.graph.splitting import Assignment, split
 
 
 def alone(graph: Graph, name: str) -> Partition:
+    """Return the whole graph as the partition of a single client.
+
+    Args:
+        graph: Any graph.
+        name: The client's name.
+    """
     owners = {node_type: np.zeros(len(nodes), np.int32) for node_type, nodes in graph.nodes.items()}
     return next(split(graph, Assignment((name,), owners)))
 
 
 def import_graphs(name: str, source: GraphSet, trained: Schema | None) -> Partition:
-    """With `trained`, the graphs are to be scored by the model that has this schema."""
+    """Return the partition of one owner's graphs, which is to be `joined` before use.
+
+    Args:
+        name: The owner's name.
+        source: The source of its graphs.
+        trained: The schema of the model that is to score the graphs, if there is one.
+    """
     if not name or name != name.strip():
         raise InputError(f"name={name!r} is empty or has spaces around it. Give the name on this owner's certificate.")
     partition = alone(source.load(0, trained, name), name)
@@ -26,7 +38,12 @@ def import_graphs(name: str, source: GraphSet, trained: Schema | None) -> Partit
 
 
 def joined(imported: Partition, clients: tuple[str, ...]) -> Partition:
-    """The imported partition as one of those of `clients`."""
+    """Return an imported partition as one of the partitions of a run.
+
+    Args:
+        imported: What `import_graphs` returned.
+        clients: The run's clients, which include this owner.
+    """
     index = clients.index(imported.name)
     nodes = {
         name: replace(part, book=PartitionBook(part.book.keys, np.full_like(part.book.owners, index), part.book.ids))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedgraph.data.graphs.base import Labelling
+from fedgraph.data.graphs.base import LabelledGraphSet
 from fedgraph.data.tables.schema.model import LabelKind
 from fedgraph.errors import InputError
 from fedgraph.graph.partition import in_name_order
@@ -42,18 +42,25 @@ def _guess(known: np.ndarray, columns: int, integers: bool | None) -> LabelKind:
 
 
 def from_numbers(
-    values: np.ndarray, names: Sequence[str], options: Labelling, integers: bool | None = None
+    values: np.ndarray, names: Sequence[str], config: LabelledGraphSet, integers: bool | None = None
 ) -> tuple[np.ndarray, Target]:
-    """`values` is float [graphs, names]. `integers` says whether the source's type is an integer, if it has types."""
+    """Turn numeric labels into a label column and its target, guessing their kind unless it is set.
+
+    Args:
+        values: float [graphs, names], with NaN for a missing label.
+        names: The name of each column of `values`.
+        config: The source's settings, for `label_kind` and `classes`.
+        integers: Whether the source's type is an integer, if it has types.
+    """
     known = values[~np.isnan(values)]
-    kind = options.label_kind or ("class" if options.classes else _guess(known, len(names), integers))
+    kind = config.label_kind or ("class" if config.classes else _guess(known, len(names), integers))
     if kind == "class":
         if len(names) > 1:
             raise InputError(f"Classes need one label a graph, and there are {len(names)}. Check data.label_kind.")
         cells = [None if np.isnan(value) else f"{value + 0:.15g}" for value in values[:, 0].tolist()]
         usual = ([-1, 1] if -1 in known else [0, 1]) if _binary(known) else np.unique(known).tolist()
-        return from_names(cells, options, [f"{value + 0:.15g}" for value in usual])
-    if options.classes:
+        return from_names(cells, config, [f"{value + 0:.15g}" for value in usual])
+    if config.classes:
         raise InputError(f"data.classes does not go with data.label_kind={kind}. Leave one out.")
     if kind == "multilabel" and not _binary(known):
         raise InputError("data.label_kind=multilabel needs labels of 0 and 1, or of -1 and 1. Correct the others.")
@@ -62,9 +69,18 @@ def from_numbers(
     return (np.maximum(values, 0) if kind == "multilabel" else values).astype(np.float32), _target(kind, names)
 
 
-def from_names(cells: Sequence[str | None], options: Labelling, usual: Sequence[str] = ()) -> tuple[np.ndarray, Target]:
+def from_names(
+    cells: Sequence[str | None], config: LabelledGraphSet, usual: Sequence[str] = ()
+) -> tuple[np.ndarray, Target]:
+    """Turn class names into an int64 label column and its target.
+
+    Args:
+        cells: Each graph's class, or None for no label.
+        config: The source's settings, for `label_kind` and `classes`.
+        usual: The classes to take if `data.classes` is not set. Without either, they are those in `cells`.
+    """
     found = {cell for cell in cells if cell is not None}
-    classes = options.classes or usual or in_name_order(found)
+    classes = config.classes or usual or in_name_order(found)
     if len(set(classes)) < len(classes):
         raise InputError("data.classes lists a class twice. List each once.")
     if unknown := sorted(found.difference(classes)):

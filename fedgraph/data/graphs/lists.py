@@ -10,7 +10,7 @@ from torch_geometric.data import Batch, Data, Dataset
 
 from fedgraph.data.graphs import labels
 from fedgraph.data.graphs.atoms import ATOMS, BONDS
-from fedgraph.data.graphs.base import Collection, Labelling, Request
+from fedgraph.data.graphs.base import GraphCollection, LabelledGraphSet, ReadRequest
 from fedgraph.data.splits import PARTS
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import Text
@@ -32,6 +32,7 @@ def _array(value: Any, index: int, name: str) -> np.ndarray:
 
 
 def _ends(data: Data, index: int, nodes: int) -> np.ndarray:
+    """int64 [2, edges]: the checked `edge_index` of the graph at `index`."""
     if data.edge_index is None and {"adj", "adj_t"} & set(data.keys()):
         raise InputError(f"Graph {index}: the edges must be in edge_index. Leave out ToSparseTensor.")
     if data.edge_index is None or not (ends := _array(data.edge_index, index, "edge_index")).size:
@@ -81,6 +82,7 @@ def _form(rows: np.ndarray, molecular: Form) -> Form:
 
 
 def _encoded(rows: np.ndarray, form: Form, name: str) -> np.ndarray:
+    """The rows of the attribute `name`, as `form` stores them. An unseen category gets the code -1."""
     width = len(form.sizes) if form.kind == "codes" else sum(form.sizes)
     if not len(rows) or not width:
         rows = np.zeros((len(rows), width))
@@ -100,6 +102,7 @@ def _encoded(rows: np.ndarray, form: Form, name: str) -> np.ndarray:
 
 
 def _positions(graphs: Sequence[Data], counts: Sequence[int]) -> np.ndarray:
+    """float32 [nodes of all graphs, 3], with NaN for a graph that has no finite coordinates."""
     parts = [np.full((count, 3), np.nan, np.float32) for count in counts]
     for index, (data, part) in enumerate(zip(graphs, parts, strict=True)):
         if data.pos is not None and len(part):
@@ -112,7 +115,15 @@ def _positions(graphs: Sequence[Data], counts: Sequence[int]) -> np.ndarray:
 
 
 def as_list(graphs: Any) -> list[Data]:
-    graphs = graphs.to_data_list() if isinstance(graphs, Batch) else [graphs] if isinstance(graphs, Data) else graphs
+    """Return the caller's graphs as a list of at least one `Data`.
+
+    Args:
+        graphs: A `Data`, a `Batch`, a `Dataset` or a sequence of `Data`.
+    """
+    if isinstance(graphs, Batch):
+        graphs = graphs.to_data_list()
+    elif isinstance(graphs, Data):
+        graphs = [graphs]
     if not isinstance(graphs, Sequence | Dataset) or not len(graphs):
         raise InputError("Expected a list of torch_geometric.data.Data, with at least one graph.")
     listed = list(graphs)
@@ -123,22 +134,39 @@ def as_list(graphs: Any) -> list[Data]:
 
 
 def unbatched(x: Any, edge_index: Any, batch: Any, edge_attr: Any, pos: Any) -> list[Data]:
-    """The graphs in a batch's tensors. Without `batch` they are one graph."""
-    sized = next((one for one in (batch, x, pos) if one is not None), None)
+    """Return the graphs in a PyG batch's tensors.
+
+    Args:
+        x: [nodes, features], or None.
+        edge_index: [2, edges].
+        batch: [nodes], the graph of each node. With None they are one graph.
+        edge_attr: [edges, features], or None.
+        pos: [nodes, 3] coordinates, or None.
+    """
+    sized = next((tensor for tensor in (batch, x, pos) if tensor is not None), None)
     whole = Data(x, edge_index, edge_attr, pos=pos, **({} if sized is None else {"num_nodes": len(sized)}))
     return [whole] if batch is None else [whole.subgraph(batch == graph) for graph in range(int(batch.max()) + 1)]
 
 
 def convert(graphs: Sequence[Data], forms: Forms | None) -> tuple[SmallGraphs, Forms]:
-    """Encode as `forms` says, or else as the graphs suggest."""
+    """Check graphs and encode their nodes and edges. Labels are not read.
+
+    Args:
+        graphs: The `Data` objects.
+        forms: How a trained model encodes features. None takes what the graphs suggest.
+
+    Returns:
+        The graphs, and the forms that were used.
+    """
     nodes = [int(data.num_nodes or 0) for data in graphs]
     ends = [_ends(data, index, count) for index, (data, count) in enumerate(zip(graphs, nodes, strict=True))]
-    x, edge_attr = _stacked(graphs, "x", nodes), _stacked(graphs, "edge_attr", [one.shape[1] for one in ends])
+    x = _stacked(graphs, "x", nodes)
+    edge_attr = _stacked(graphs, "edge_attr", [index.shape[1] for index in ends])
     placed = any(data.pos is not None for data in graphs)
     forms = forms or Forms(nodes=_form(x, ATOMS), edges=_form(edge_attr, BONDS), coordinates=placed)
     return SmallGraphs.of(
         np.array(nodes, np.int64),
-        np.concatenate([one + start for one, start in zip(ends, np.cumsum([0, *nodes]), strict=False)], axis=1),
+        np.concatenate([index + start for index, start in zip(ends, np.cumsum([0, *nodes]), strict=False)], axis=1),
         _encoded(x, forms.nodes, "x"),
         _encoded(edge_attr, forms.edges, "edge_attr"),
         _positions(graphs, nodes) if forms.coordinates else None,
@@ -154,7 +182,7 @@ def _texts(graphs: Sequence[Data], name: str) -> list[str]:
     return [cell if isinstance(cell, str) else str(torch.as_tensor(cell).item()) for cell in cells]
 
 
-def _labels(graphs: Sequence[Data], options: Labelling) -> tuple[np.ndarray, Target]:
+def _labels(graphs: Sequence[Data], config: LabelledGraphSet) -> tuple[np.ndarray, Target]:
     given = {index: _array(data.y, index, "y").reshape(-1) for index, data in enumerate(graphs) if data.y is not None}
     first = next(iter(given))
     values = np.full((len(graphs), len(given[first])), np.nan)
@@ -166,7 +194,7 @@ def _labels(graphs: Sequence[Data], options: Labelling) -> tuple[np.ndarray, Tar
             )
         values[index] = row
     integers = all(row.dtype.kind != "f" or np.isnan(row).all() for row in given.values())
-    return labels.from_numbers(values, [str(i) for i in range(values.shape[1])], options, integers)
+    return labels.from_numbers(values, [str(i) for i in range(values.shape[1])], config, integers)
 
 
 def _split(graphs: Sequence[Data], name: str) -> np.ndarray:
@@ -176,24 +204,31 @@ def _split(graphs: Sequence[Data], name: str) -> np.ndarray:
     return np.array([PARTS[cell] for cell in cells], np.uint8)
 
 
-def collect(given: Any, options: Labelling, request: Request, owner: str | None) -> Collection:
-    """A graph's id is its position in the list. `owner` is the attribute that names its owner."""
-    graphs, target = as_list(given), None
+def collect(given: Any, config: LabelledGraphSet, request: ReadRequest, owner: str | None) -> GraphCollection:
+    """Read `Data` objects with their labels, owners and splits. A graph's id is its position in the list.
+
+    Args:
+        given: Whatever `as_list` takes.
+        config: The source's settings.
+        request: What the graphs are read for.
+        owner: The attribute that names each graph's owner.
+    """
+    graphs = as_list(given)
+    target = None
     small, forms = convert(graphs, Forms.of(request.trained) if request.trained else None)
     heads = Nodes(np.arange(len(graphs)))
     if all(SMILES in data for data in graphs):
         heads.columns[SMILES] = Text.of(_texts(graphs, SMILES))
     if owner is not None and (request.trained is None or owner in graphs[0]):
-        heads.columns[OWNER], heads.owner_names = Text.of(_texts(graphs, owner)), (owner,)
+        heads.columns[OWNER] = Text.of(_texts(graphs, owner))
+        heads.owner_names = (owner,)
     if request.trained is None:
-        if options.reads_split() and (isinstance(options.split, str) or SPLIT in graphs[0]):
-            heads.columns[SPLIT] = _split(graphs, str(options.split or SPLIT))
+        if config.reads_split() and (isinstance(config.split, str) or SPLIT in graphs[0]):
+            heads.columns[SPLIT] = _split(graphs, str(config.split or SPLIT))
         if any(data.y is not None for data in graphs):
-            heads.columns[LABEL], target = _labels(graphs, options)
+            heads.columns[LABEL], target = _labels(graphs, config)
     if len(empty := np.flatnonzero(small.sizes[:, 0] == 0)):
-        log.warning(
-            "%d graphs have no nodes, such as graph %d. They are not trained on, and get no prediction.",
-            *(len(empty), empty[0]),
-        )
-    rows, heads = options.sample(heads, request.seed)
-    return Collection(heads, small.take(rows), forms, target)
+        message = "%d graphs have no nodes, such as graph %d. They are not trained on, and get no prediction."
+        log.warning(message, len(empty), empty[0])
+    rows, heads = config.sample(heads, request.seed)
+    return GraphCollection(heads, small.take(rows), forms, target)

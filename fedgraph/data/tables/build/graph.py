@@ -1,7 +1,4 @@
-"""From nodes and links to a graph whose columns a model can read.
-
-From one set of tables to a whole graph.
-"""
+"""The whole path from one set of tables to a graph whose columns a model can read."""
 
 import logging
 from collections.abc import Mapping
@@ -13,20 +10,19 @@ import numpy as np
 
 from fedgraph.data.relations import has_timed_examples, in_degrees, mirror_rows, structural_inputs
 from fedgraph.data.splits import labelled, random_split
-from fedgraph.data.tables.build.edges import distinct_ends, ends_of, known_rows, locate, no_links, read_ends, read_links
+from fedgraph.data.tables.build.edges import no_links, read_links
+from fedgraph.data.tables.build.ends import find_nodes, give_owners, known_rows, locate, owners_wanted, read_ends
 from fedgraph.data.tables.build.links import NUMBERS, Links, stored_edges
-from fedgraph.data.tables.build.owners import check_unowned, give_owners, owners_wanted
 from fedgraph.data.tables.columns.features import describe_features, no_features, read_features
 from fedgraph.data.tables.columns.labels import blank_labels, describe_labels, describe_split, given_split, read_labels
-from fedgraph.data.tables.config import listed
+from fedgraph.data.tables.config import TableConfig, listed
 from fedgraph.data.tables.infer import ALL, draft
 from fedgraph.data.tables.io.dialect import fold
 from fedgraph.data.tables.io.table import some
-from fedgraph.data.tables.roles.inputs import Inputs, read_inputs
-from fedgraph.data.tables.roles.sheets import Sheet, spelled
-from fedgraph.data.tables.schema.model import TableSchema, load_schema, schema_of
+from fedgraph.data.tables.roles.inputs import InputTables, read_inputs
+from fedgraph.data.tables.roles.sheets import Sheet
+from fedgraph.data.tables.schema.model import TableSchema, load_schema, schema_of, type_name
 from fedgraph.data.tables.schema.scaling import node_inputs, sums_of, with_scaling
-from fedgraph.data.tables.source import TableSource
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import Text
 from fedgraph.graph.graph import Graph, Nodes
@@ -36,8 +32,128 @@ from fedgraph.task_traits import traits_of
 log = logging.getLogger(__name__)
 
 
-class Encoded(NamedTuple):
-    """A graph, its nodes' unscaled numbers, and whether the nodes' split was drawn from the seed."""
+def read_graph(config: TableConfig, seed: int) -> Graph:
+    """Read the graph of `data=tables`. Its `encoding` holds the schema, scaling included.
+
+    Args:
+        config: The settings of `data=tables`.
+        seed: The seed of a random split.
+    """
+    graph = _read_pooled(config, given_schema(config), seed, scoring=False)
+    for first, second in combinations([name for name in graph.edges if not name.is_reverse], 2):
+        swapped = first[::2] == second[::-2] and len(graph.edges[first])
+        if swapped and mirror_rows(graph.edges[first], graph.edges[second], (TIME,)) is not None:
+            problem = (
+                f"The relation {second.relation} is {first.relation} from its other end, so it would give held-out "
+                "links away. Leave it out: messages pass both ways without it."
+            )
+            if traits_of(config.task).holds_out_edges:
+                raise InputError(problem)
+            log.warning("%s", problem)
+    return graph
+
+
+def encode_tables(config: TableConfig, encoding: Mapping[str, Any], seed: int = 0) -> Graph:
+    """Read new tables, and encode them exactly as those on which a model was trained.
+
+    The label, split and owner columns may be absent. Unseen categories set no input, and unseen classes count as no
+    label.
+
+    Args:
+        config: The settings for the new tables. Columns that it does not name are found by their names in the encoding.
+        encoding: The run's encoding.
+        seed: The seed of a random split.
+    """
+    return _read_pooled(config, given_schema(config, schema_of(encoding)), seed, scoring=True)
+
+
+def _read_pooled(config: TableConfig, schema: TableSchema | None, seed: int, *, scoring: bool) -> Graph:
+    """Read the tables, draft a schema if there is none, find the nodes, links and owners, and encode them."""
+    inputs = read_inputs(config, schema)
+    schema = schema or draft([inputs])
+    ends = {name: read_ends(sheet) for name, sheet in inputs.edges.items()}
+    found = {name: find_nodes(name, inputs, schema, ends) for name in schema.nodes}
+    nodes = {}
+    for name, (ids, owners) in found.items():
+        scopes = owners if schema.ids == "per_owner" else None
+        nodes[name] = Nodes(ids, {} if owners is None else {OWNER: owners}, scopes)
+    if not any(map(len, nodes.values())):
+        raise InputError(f"{listed(config.edges)[0]} holds no edges, and there is no node table. Set data.nodes.")
+    links = {name: no_links(part, schema) for name, part in schema.edges.items()}
+    for relation, sheet in inputs.edges.items():
+        places = [locate(end, *found[of]) for of, end in zip(relation[::2], ends[relation], strict=True)]
+        known = known_rows(sheet, ends[relation], places, config, "")
+        links[relation] = read_links(relation, sheet, schema, places, known, scoring=scoring)
+    if owners_wanted(inputs):
+        give_owners(nodes, ends, links)
+    if all(OWNER in of_type.columns or not len(of_type) for of_type in nodes.values()):
+        roles = [sheet.columns for sheet in inputs.sheets.values()]
+        names = [config.owner, *(role.owner for role in roles), *(role.source_owner for role in roles)]
+        for of_type in nodes.values():
+            of_type.columns.setdefault(OWNER, Text.of([]))
+            of_type.owner_names = tuple(dict.fromkeys(filter(None, names)))
+    del ends, found
+    return encode(inputs, schema, nodes, links, seed, scoring=scoring).graph
+
+
+def given_schema(config: TableConfig, schema: TableSchema | None = None) -> TableSchema | None:
+    """Return the caller's schema or that of `data.schema`, if there is either.
+
+    Args:
+        config: The settings of `data=tables`.
+        schema: The caller's schema, if it has one.
+
+    Raises:
+        InputError: There are both, or a setting contradicts the schema.
+    """
+    if config.schema is not None:
+        if schema is not None:
+            raise InputError("data.schema is set, but a schema is given already. Leave data.schema out.")
+        schema = load_schema(Path(config.schema))
+    if schema is None:
+        return None
+    roles = [part.columns for part in schema.parts.values()]
+    types = {fold(feature.column): feature.type for part in schema.parts.values() for feature in part.features}
+    of_edges = {fold(feature.column) for part in schema.edges.values() for feature in part.features}
+    of_nodes = {fold(feature.column) for part in schema.nodes.values() for feature in part.features}
+    edge_features = listed(config.edge_features)
+    features = set(types) if config.edge_features is None else of_nodes
+    split_column = any(columns.split for columns in roles)
+    if isinstance(config.split, str):
+        split_agrees = split_column or any(part.columns.label for part in schema.nodes.values())
+    else:
+        split_agrees = config.split == schema.shares and not split_column
+    agrees = {
+        "features": set(map(fold, listed(config.features))) == features,
+        "edge_features": bool(of_edges) if edge_features == (ALL,) else set(map(fold, edge_features)) == of_edges,
+        "exclude": not types.keys() & set(map(fold, listed(config.exclude))),
+        "types": all(types.get(fold(name)) == kind for name, kind in (config.types or {}).items()),
+        "label": schema.label is not None,
+        "label_kind": schema.label is not None and schema.label.kind == config.label_kind,
+        "split": split_agrees,
+        "time": any(columns.time for columns in roles),
+        "weight": any(columns.weight for columns in roles),
+        "directed": config.directed == schema.directed,
+        "reverse": config.reverse == schema.reverse,
+        "ids": config.ids == schema.ids,
+        "nulls": set(listed(config.nulls)) == set(schema.nulls),
+    }
+    for name, agreed in agrees.items():
+        if getattr(config, name) is not None and not agreed:
+            raise InputError(f"data.{name} contradicts the schema. Leave it out, or change the schema.")
+    if config.nodes is None and all(part.features or part.columns.label for part in schema.nodes.values()):
+        raise InputError("The schema has features or labels, so it needs a node table. Set data.nodes.")
+    return schema
+
+
+class EncodedGraph(NamedTuple):
+    """A graph, and what an imported partition needs to scale and split it again.
+
+    Attributes:
+        graph: The graph, with all its columns.
+        numbers: The unscaled numbers of each type of node that has features.
+        drawn: Whether the nodes' split was drawn from the seed.
+    """
 
     graph: Graph
     numbers: dict[str, np.ndarray]
@@ -45,15 +161,24 @@ class Encoded(NamedTuple):
 
 
 def encode(
-    inputs: Inputs,
+    inputs: InputTables,
     schema: TableSchema,
     nodes: dict[str, Nodes],
     links: dict[EdgeType, Links],
     seed: int,
     *,
     scoring: bool,
-) -> Encoded:
-    """Give the nodes and edges their columns. Scaling that the schema lacks comes from these."""
+) -> EncodedGraph:
+    """Give the nodes and edges their features, times, labels and splits.
+
+    Args:
+        inputs: The tables, as `read_inputs` returns them.
+        schema: The table schema. Scaling that it lacks comes from these nodes and links.
+        nodes: The nodes of each type, in the order of their sheet. They gain columns in place.
+        links: The edges of each relation.
+        seed: The seed of a random split.
+        scoring: Whether a trained model is to score the tables, which then need no labels and no split.
+    """
     _describe(schema, nodes, links)
     unscaled = {
         name: read_features(inputs.nodes[name].table, part, schema.nulls) if name in inputs.nodes else no_features(part)
@@ -66,24 +191,23 @@ def encode(
             for kind, part in schema.parts.items()
             if part.numeric
         ]
-        schema = with_scaling(schema, np.hstack([sums_of(one) for one in numbers]))
+        schema = with_scaling(schema, np.hstack([sums_of(of_type) for of_type in numbers]))
     structural = tuple(name for name in nodes if name not in unscaled)
-    graph, drawn = Graph(nodes, {}, schema.target, schema.encoding(), structural), False
+    graph = Graph(nodes, {}, schema.target, schema.encoding(), structural)
+    drawn = False
     for name, part in schema.nodes.items():
-        columns, sheet = nodes[name].columns, inputs.nodes.get(name)
+        sheet = inputs.nodes.get(name)
         if part.features:
-            columns[FEATURES] = node_inputs(unscaled[name], part)
+            nodes[name].columns[FEATURES] = node_inputs(unscaled[name], part)
         if part.columns.time:
-            columns[TIME] = np.full(len(nodes[name]), np.nan) if sheet is None else sheet.times
+            nodes[name].columns[TIME] = np.full(len(nodes[name]), np.nan) if sheet is None else sheet.times
         if part.columns.label:
             drawn = _label_nodes(graph, name, sheet, schema, seed, scoring)
     for relation, edges in links.items():
         graph.edges |= stored_edges(edges, relation, schema, graph.keys, seed)
         if SPLIT in graph.edges[relation].columns and not scoring:
-            flags, roles = (
-                np.asarray(graph.edges[relation].columns[SPLIT])[: len(edges)],
-                schema.edges[relation].columns,
-            )
+            flags = np.asarray(graph.edges[relation].columns[SPLIT])[: len(edges)]
+            roles = schema.edges[relation].columns
             column = roles.split or (schema.edge_time_cuts and roles.time)
             how = f"of the edges by the column {column}" if column else "of the edges at random"
             if roles.label:
@@ -93,11 +217,11 @@ def encode(
     timed = has_timed_examples(graph.schema)
     for name in structural:
         nodes[name].columns[FEATURES] = structural_inputs(in_degrees(graph, name), timed=timed)
-    return Encoded(graph, {name: one.numbers for name, one in unscaled.items()}, drawn)
+    return EncodedGraph(graph, {name: of_type.numbers for name, of_type in unscaled.items()}, drawn)
 
 
 def _label_nodes(graph: Graph, name: str, sheet: Sheet | None, schema: TableSchema, seed: int, scoring: bool) -> bool:
-    """Returns whether the split was drawn."""
+    """Give the nodes of the type `name` their labels and their split, and return whether the split was drawn."""
     if sheet is None:
         graph.nodes[name].columns |= {LABEL: blank_labels(schema, 0), SPLIT: np.zeros(0, np.uint8)}
         return False
@@ -116,111 +240,8 @@ def _describe(schema: TableSchema, nodes: dict[str, Nodes], links: dict[EdgeType
     log.info("Graph: %d nodes, %d %s edges.", sum(map(len, nodes.values())), sum(map(len, links.values())), way)
     if schema.types:
         counts = [*nodes.items(), *links.items()]
-        log.info("Types: %s.", some((f"{len(one)} {spelled(kind)}" for kind, one in counts), 20))  # type: ignore[arg-type]
+        log.info("Types: %s.", some((f"{len(rows)} {type_name(kind)}" for kind, rows in counts), 20))  # type: ignore[arg-type]
     for part in schema.parts.values():
         describe_features(part)
     if schema.label is None:
         log.info("There is no label column; data.label names one.")
-
-
-def read_graph(options: TableSource, seed: int) -> Graph:
-    """The graph of `data=tables`. Its `encoding` holds the schema, scaling included."""
-    graph = _whole(options, given_schema(options), seed, scoring=False)
-    for one, other in combinations([name for name in graph.edges if not name.is_reverse], 2):
-        swapped = one[::2] == other[::-2] and len(graph.edges[one])
-        if swapped and mirror_rows(graph.edges[one], graph.edges[other], (TIME,)) is not None:
-            problem = (
-                f"The relation {other.relation} is {one.relation} from its other end, so it would give held-out links "
-                "away. Leave it out: messages pass both ways without it."
-            )
-            if traits_of(options.task).holds_out_edges:
-                raise InputError(problem)
-            log.warning("%s", problem)
-    return graph
-
-
-def encode_tables(options: TableSource, encoding: Mapping[str, Any], seed: int = 0) -> Graph:
-    """New tables, encoded exactly as those from which a run's `encoding` came.
-
-    Columns that `options` does not name are found by their names in the encoding. The label, split and
-    owner columns may be absent. Unseen categories set no input and unseen classes count as no label.
-    """
-    return _whole(options, given_schema(options, schema_of(encoding)), seed, scoring=True)
-
-
-def given_schema(options: TableSource, schema: TableSchema | None = None) -> TableSchema | None:
-    """The caller's schema or that of `data.schema`, once it is clear that no setting contradicts it."""
-    if options.schema is not None:
-        if schema is not None:
-            raise InputError("data.schema is set, but a schema is given already. Leave data.schema out.")
-        schema = load_schema(Path(options.schema))
-    if schema is None:
-        return None
-    parts, roles = schema.parts.values(), [part.columns for part in schema.parts.values()]
-    types = {fold(feature.column): feature.type for part in parts for feature in part.features}
-    of_edges = {fold(feature.column) for part in schema.edges.values() for feature in part.features}
-    of_nodes = {fold(feature.column) for part in schema.nodes.values() for feature in part.features}
-    edge_features = listed(options.edge_features)
-    agrees = {
-        "features": set(map(fold, listed(options.features)))
-        == (set(types) if options.edge_features is None else of_nodes),
-        "edge_features": bool(of_edges) if edge_features == (ALL,) else set(map(fold, edge_features)) == of_edges,
-        "exclude": not types.keys() & set(map(fold, listed(options.exclude))),
-        "types": all(types.get(fold(name)) == kind for name, kind in (options.types or {}).items()),
-        "label": schema.label is not None,
-        "label_kind": schema.label is not None and schema.label.kind == options.label_kind,
-        "split": bool(any(one.split for one in roles) or any(part.columns.label for part in schema.nodes.values()))
-        if isinstance(options.split, str)
-        else options.split == schema.shares and not any(one.split for one in roles),
-        "time": any(one.time for one in roles),
-        "weight": any(one.weight for one in roles),
-        "directed": options.directed == schema.directed,
-        "reverse": options.reverse == schema.reverse,
-        "ids": options.ids == schema.ids,
-        "nulls": set(listed(options.nulls)) == set(schema.nulls),
-    }
-    for name, agreed in agrees.items():
-        if getattr(options, name) is not None and not agreed:
-            raise InputError(f"data.{name} contradicts the schema. Leave it out, or change the schema.")
-    if options.nodes is None and all(part.features or part.columns.label for part in schema.nodes.values()):
-        raise InputError("The schema has features or labels, so it needs a node table. Set data.nodes.")
-    return schema
-
-
-def from_ends(node_type: str, inputs: Inputs, schema: TableSchema) -> bool:
-    """Whether the nodes of a type with no sheet are the edges' ends. Otherwise there are none of them here."""
-    part = schema.nodes[node_type]
-    return not (part.features or part.columns.label or (part.columns.id and inputs.nodes))
-
-
-def _whole(options: TableSource, schema: TableSchema | None, seed: int, *, scoring: bool) -> Graph:
-    inputs = read_inputs(options, schema)
-    schema = schema or draft([inputs])
-    ends, nodes, found = {name: read_ends(sheet) for name, sheet in inputs.edges.items()}, {}, {}
-    for name in schema.nodes:
-        if (sheet := inputs.nodes.get(name)) is not None and sheet.ids is not None:
-            found[name] = sheet.ids, sheet.owners
-        else:
-            found[name] = distinct_ends(ends_of(name, ends) if from_ends(name, inputs, schema) else [])
-        ids, owners = found[name]
-        if owners is None and not owners_wanted(inputs) and len(ids):
-            check_unowned(inputs, schema, ends_of(name, ends))
-        scopes = owners if schema.ids == "per_owner" else None
-        nodes[name] = Nodes(ids, {} if owners is None else {OWNER: owners}, scopes)
-    if not any(map(len, nodes.values())):
-        raise InputError(f"{listed(options.edges)[0]} holds no edges, and there is no node table. Set data.nodes.")
-    links = {name: no_links(part, schema) for name, part in schema.edges.items()}
-    for relation, sheet in inputs.edges.items():
-        places = [locate(end, *found[of]) for of, end in zip(relation[::2], ends[relation], strict=True)]
-        known = known_rows(sheet, ends[relation], places, options, "")
-        links[relation] = read_links(relation, sheet, schema, places, known, scoring=scoring)
-    if owners_wanted(inputs):
-        give_owners(nodes, ends, links)
-    if all(OWNER in one.columns or not len(one) for one in nodes.values()):
-        columns = [one.columns for one in inputs.sheets.values()]
-        names = [options.owner, *(one.owner for one in columns), *(one.source_owner for one in columns)]
-        for one in nodes.values():
-            one.columns.setdefault(OWNER, Text.of([]))
-            one.owner_names = tuple(dict.fromkeys(filter(None, names)))
-    del ends, found
-    return encode(inputs, schema, nodes, links, seed, scoring=scoring).graph

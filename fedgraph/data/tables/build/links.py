@@ -1,7 +1,5 @@
 """Edges as owners list them, the rule by which repeats count once, and the copies that a graph stores."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from fedgraph.data.relations import unordered_keys
@@ -20,13 +18,18 @@ AT_SOURCE = "at_source"  # bool: the label goes to the copy at the source's owne
 
 
 def blank_columns(part: Part, count: int) -> dict[str, np.ndarray]:
-    """The arrays that every owner's links of this relation have, in zeros. Ids and labels come on top."""
-    known, columns = part.columns, {}
-    if known.time:
+    """Return the arrays that every owner's links of a relation have, in zeros. Ids and labels come on top.
+
+    Args:
+        part: The relation's schema.
+        count: The number of rows.
+    """
+    columns = {}
+    if part.columns.time:
         columns[TIME] = np.zeros(count)
-    if known.weight:
+    if part.columns.weight:
         columns[WEIGHT] = np.zeros(count, np.float32)
-    if known.split:
+    if part.columns.split:
         columns[SPLIT] = np.zeros(count, np.uint8)
     if part.features:
         columns |= {NUMBERS: np.zeros((count, len(part.numeric))), FLAGS: np.zeros((count, part.flag_count), bool)}
@@ -34,43 +37,61 @@ def blank_columns(part: Part, count: int) -> dict[str, np.ndarray]:
 
 
 def blank_ids(count: int) -> Text:
+    """Return a column of empty ids.
+
+    Args:
+        count: The number of rows.
+    """
     return Text(np.zeros(count + 1, np.int64), np.empty(0, np.uint8))
 
 
-@dataclass(frozen=True, eq=False)
-class Links:
-    """The rows of one relation, each edge once."""
+class Links(Edges):
+    """The edges of one relation as a table lists them: in one direction, with their features unscaled.
 
-    sources: np.ndarray
-    targets: np.ndarray
-    columns: dict[str, Column]
-
-    def __len__(self) -> int:
-        return len(self.sources)
+    `links[name]` is a column as an array.
+    """
 
     def __getitem__(self, name: str) -> np.ndarray:
         return np.asarray(self.columns[name])
 
     def take(self, rows: np.ndarray) -> "Links":
-        return Links(self.sources[rows], self.targets[rows], {k: take(one, rows) for k, one in self.columns.items()})
+        """Return some of the links.
+
+        Args:
+            rows: Their positions, in the order wanted.
+        """
+        columns = {name: take(column, rows) for name, column in self.columns.items()}
+        return Links(self.sources[rows], self.targets[rows], columns)
 
     def where(self, marks: np.ndarray) -> "Links":
+        """Return the marked links, without a copy if all are marked.
+
+        Args:
+            marks: bool [links].
+        """
         return self if marks.all() else self.take(np.flatnonzero(marks))
 
     @staticmethod
     def chain(parts: "list[Links]") -> "Links":
-        """With the columns of the first."""
+        """Put links end to end.
+
+        Args:
+            parts: At least one set of links. The result has the columns of the first.
+        """
         return Links(
-            np.concatenate([one.sources for one in parts]),
-            np.concatenate([one.targets for one in parts]),
-            {name: concatenate([one.columns[name] for one in parts]) for name in parts[0].columns},
+            np.concatenate([part.sources for part in parts]),
+            np.concatenate([part.targets for part in parts]),
+            {name: concatenate([part.columns[name] for part in parts]) for name in parts[0].columns},
         )
 
     def distinct(self, symmetric: bool) -> "Links":
-        """Each edge once, in an order that the order of the rows cannot change.
+        """Return each edge once, in an order that the order of the rows cannot change.
 
-        Of its rows, the earliest in time counts, else the first. It takes the first label and id that any of them
-        has, and the split that holds it out longest.
+        Of its rows, the earliest in time counts, else the first. It takes the first label and id that any of them has,
+        and the split that holds it out longest.
+
+        Args:
+            symmetric: Whether a row and its reverse are the same edge.
         """
         low, high = self.sources, self.targets
         if symmetric:
@@ -101,7 +122,7 @@ class Links:
         return Links(low[rows].astype(dtype), high[rows].astype(dtype), columns)
 
 
-def edge_split(
+def _edge_split(
     links: Links, name: EdgeType, schema: TableSchema, keys: dict[str, np.ndarray], seed: int
 ) -> np.ndarray | None:
     """By the split column, else by time, else at random if there are labels. Both owners of an edge get the same."""
@@ -117,19 +138,33 @@ def edge_split(
 
 def stored_edges(
     links: Links, name: EdgeType, schema: TableSchema, keys: dict[str, np.ndarray], seed: int
-) -> dict[EdgeType, Edges]:
-    """The relation's types of edge under a scaled schema. An undirected edge goes both ways, a self-loop once."""
+) -> dict[EdgeType, Links]:
+    """Return the edges that a graph stores for a relation, with scaled features and a split.
+
+    An undirected edge goes both ways, and a self-loop once. A label is on one of an edge's two copies.
+
+    Args:
+        links: The relation's edges, each once.
+        name: The relation.
+        schema: A scaled table schema.
+        keys: The keys of the nodes of each type, from which a random split is drawn.
+        seed: The seed of a random split.
+
+    Returns:
+        The edges of the relation, and of its reverse if the schema asks for that.
+    """
     columns: dict[str, Column] = {}
     if NUMBERS in links.columns:
         columns[FEATURES] = np.hstack([scaled_numbers(links[NUMBERS], schema.edges[name]), links[FLAGS]])
     columns |= {column: links.columns[column] for column in (TIME, WEIGHT, EDGE_ID) if column in links.columns}
-    if (flags := edge_split(links, name, schema, keys, seed)) is not None:
+    if (flags := _edge_split(links, name, schema, keys, seed)) is not None:
         columns[SPLIT] = flags
     symmetric = schema.symmetric(name)
     ahead, back = Links(links.sources, links.targets, columns), Links(links.targets, links.sources, dict(columns))
     twice = links.sources != links.targets if symmetric else np.ones(len(links), bool)
     if LABEL in links.columns:
-        labels, blank = links[LABEL], no_labels(links[LABEL], len(links))
+        labels = links[LABEL]
+        blank = no_labels(links[LABEL], len(links))
         behind = (links[AT_SOURCE] & twice).reshape(-1, *[1] * (labels.ndim - 1))
         ahead.columns[LABEL], back.columns[LABEL] = np.where(behind, blank, labels), np.where(behind, labels, blank)
         if symmetric:
@@ -137,4 +172,4 @@ def stored_edges(
     stored = {name: Links.chain([ahead, back.where(twice)]) if symmetric else ahead}
     if schema.reverse and not symmetric:
         stored[name.reverse()] = back
-    return {edge_type: Edges(one.sources, one.targets, one.columns) for edge_type, one in stored.items()}
+    return stored

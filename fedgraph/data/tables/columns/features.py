@@ -7,18 +7,27 @@ from scipy import sparse
 
 from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.table import Table, mask, some
-from fedgraph.data.tables.io.values import dates
-from fedgraph.data.tables.roles.sheets import spelled
-from fedgraph.data.tables.schema.model import Feature, Part
+from fedgraph.data.tables.schema.model import Feature, Part, type_name
 from fedgraph.data.tables.schema.scaling import Unscaled
 from fedgraph.graph.schema import EDGE, NODE
 
 log = logging.getLogger(__name__)
 
-READERS = {"number": values.numbers, "boolean": values.booleans, "date": dates}
+READERS = {"number": values.numbers, "boolean": values.booleans, "date": values.dates}
 
 
 def read_values(kind: str, table: Table, column: str, nulls: tuple[str, ...]) -> np.ndarray:
+    """Read a column as float64, with NaN where a value is missing.
+
+    Args:
+        kind: A key of `READERS`.
+        table: The table that holds the column.
+        column: The column's name, as the table spells it.
+        nulls: The spellings of a missing value.
+
+    Raises:
+        InputError: A cell is not of that kind.
+    """
     read = READERS[kind](table, column, nulls)
     if read.bad.any():
         remedy = (
@@ -30,30 +39,38 @@ def read_values(kind: str, table: Table, column: str, nulls: tuple[str, ...]) ->
 
 
 def read_features(table: Table, part: Part, nulls: tuple[str, ...]) -> Unscaled:
-    """A category or token that the schema does not list sets no input, and is reported."""
+    """Read the features of one type of node or edge, unscaled.
+
+    A category or token that the schema does not list sets no input, and is reported.
+
+    Args:
+        table: The rows of that type.
+        part: The schema of this type of node or edge.
+        nulls: The spellings of a missing value.
+    """
     numbers = np.empty((len(part.numeric), len(table)))
     rows, places = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
-    width, done, gaps = 0, 0, []
+    width = done = 0  # the flags and the numbers so far
+    gaps = []
     for feature in part.features:
         column = table.require(feature.column, "a feature in the schema")
         if feature.values:
             absent, found, at = _members(table, column, feature, nulls)
             rows.append(found)
             places.append(width + at)
-            width += len(feature.values)
         else:
             read = read_values(feature.type, table, column, nulls)
             absent = np.isnan(read)
             if feature.numeric:
-                numbers[done], done = read, done + 1
+                numbers[done] = read
+                done += 1
             else:
                 rows.append(np.flatnonzero(read == 1))
                 places.append(np.full(len(rows[-1]), width))
-                width += 1
+        width += feature.flag_count
         if feature.missing:
             rows.append(np.flatnonzero(absent))
-            places.append(np.full(len(rows[-1]), width))
-            width += 1
+            places.append(np.full(len(rows[-1]), width - 1))
         if absent.any():
             gaps.append(f"{column} ({absent.sum()})")
     if gaps:
@@ -66,28 +83,32 @@ def _members(
     table: Table, column: str, feature: Feature, nulls: tuple[str, ...]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Which cells are empty, then the row and the place in `feature.values` of each known item."""
-    if feature.separator:
-        cells = values.without(table[column], nulls)
-        rows, items = values.tokens(cells, feature.separator)
-    else:
-        cells = values.categories(table, column, nulls)
-        rows, items = np.flatnonzero(mask(cells.is_not_null())), cells.drop_nulls()
+    cells = values.without(table[column], nulls) if feature.separator else values.categories(table, column, nulls)
+    rows, items = values.items(cells, feature.separator)
     places = values.positions(items, feature.values)
     if (unseen := places < 0).any():
-        log.warning(
-            "%s, column %s: %d values are not in the schema and set no input: %s.",
-            *(table.path, column, unseen.sum(), some(items.filter(unseen).unique(maintain_order=True))),
-        )
+        names = some(items.filter(unseen).unique(maintain_order=True))
+        message = "%s, column %s: %d values are not in the schema and set no input: %s."
+        log.warning(message, table.path, column, unseen.sum(), names)
     return mask(cells.is_null()), rows[~unseen], places[~unseen]
 
 
 def no_features(part: Part) -> Unscaled:
-    """The features of a type that has no rows here."""
+    """Return the features of a type that has no rows here.
+
+    Args:
+        part: The schema of this type of node or edge.
+    """
     return Unscaled(np.empty((0, len(part.numeric))), sparse.csr_array((0, part.flag_count), dtype=np.float32))
 
 
 def describe_features(part: Part) -> None:
-    whose = {NODE: "Features", EDGE: "Edge features"}.get(part.type, f"{spelled(part.type)}: features")
+    """Log a type's feature columns, by kind.
+
+    Args:
+        part: The schema of this type of node or edge.
+    """
+    whose = {NODE: "Features", EDGE: "Edge features"}.get(part.type, f"{type_name(part.type)}: features")
     by_type: dict[str, list[str]] = {}
     for feature in part.features:
         size = f" ({len(feature.values)})" if feature.values else ""

@@ -1,4 +1,4 @@
-"""What kind of feature or label a column holds."""
+"""Guessing what kind of feature or label a column holds."""
 
 import logging
 from collections.abc import Callable
@@ -10,45 +10,64 @@ import polars as pl
 from fedgraph.data.tables.columns.features import READERS, read_values
 from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.table import Table, note_look_alikes, some
-from fedgraph.data.tables.io.values import dates, look_like_dates
 from fedgraph.data.tables.schema.model import Feature, Label, LabelKind
 from fedgraph.errors import InputError
 from fedgraph.graph.partition import in_name_order
 
 log = logging.getLogger(__name__)
 
-_MAX_CATEGORIES, _MAX_TOKENS, _MAX_NUMBERED_CLASSES = 1000, 20_000, 50
+_MAX_CATEGORIES = 1000
+_MAX_TOKENS = 20_000
+_MAX_NUMBERED_CLASSES = 50
 _FEW = 10  # So few distinct values are categories, however short the table.
 _MOSTLY = 0.8  # A column with this share of numbers is one of numbers, and the rest are mistakes.
 
 
-class Cells(NamedTuple):
-    """One column over all owners' tables, each of which may spell its name another way."""
+class PooledColumn(NamedTuple):
+    """One column over all owners' tables, put end to end.
+
+    Attributes:
+        parts: Each table, and its own spelling of the column's name.
+        nulls: The spellings of a missing value.
+    """
 
     parts: list[tuple[Table, str]]
     nulls: tuple[str, ...]
 
     def read(self, reader: Callable[..., values.Parsed]) -> values.Parsed:
+        """Parse the column in each table, and join the results.
+
+        Args:
+            reader: A function such as `values.numbers`.
+        """
         found = [reader(table, name, self.nulls) for table, name in self.parts]
         return values.Parsed(*(np.concatenate(arrays) for arrays in zip(*found, strict=True)))
 
     def raw(self) -> pl.Series:
+        """Return the cells as they are written, with null for missing ones."""
         return pl.concat([values.without(table[name], self.nulls).alias("") for table, name in self.parts])
 
     def names(self) -> pl.Series:
+        """Return the cells as `values.categories` reads them."""
         return pl.concat([values.categories(table, name, self.nulls).alias("") for table, name in self.parts])
 
 
 def guess_feature(
-    name: str, column: Cells, kind: Any, asked: bool, most: int | None = None
+    name: str, column: PooledColumn, kind: Any, asked: bool, most: int | None = None
 ) -> tuple[Feature, int] | str:
-    """The feature and its count of inputs that are not zero, or the reason to leave the column out.
+    """Decide how a column becomes a feature.
 
-    `most` lowers the limit on a guessed column's distinct values.
+    Args:
+        name: The column's name.
+        column: Its cells.
+        kind: Its `FeatureType` in `data.types`, or None to guess it.
+        asked: Whether the settings name the column. Then numbers are not taken for ids.
+        most: A lower limit than the usual one on a guessed column's distinct values.
+
+    Returns:
+        The feature and its count of inputs that are not zero, or the reason to leave the column out.
     """
-    read = None
-    if kind is None:
-        kind, read = _scalar_type(column)
+    kind, read = _scalar_type(column) if kind is None else (kind, None)
     if kind in READERS:
         if read is None or read.bad.any():
             read = column.read(lambda *args: values.Parsed(read_values(kind, *args), np.zeros(0, bool)))
@@ -62,7 +81,8 @@ def guess_feature(
         return Feature(column=name, type=kind, missing=absent > 0), int(count)
     cells = column.names() if kind == "category" else column.raw()
     known_cells = cells.drop_nulls()
-    separator = None if kind == "category" else _separator(known_cells) or (" " if kind else None)
+    default = " " if kind else None
+    separator = None if kind == "category" else _separator(known_cells) or default
     items = values.tokens(known_cells, separator)[1] if separator else known_cells
     distinct = items.unique()
     if not len(distinct):
@@ -78,31 +98,30 @@ def guess_feature(
         if not separator:
             distinct = column.names().drop_nulls().unique()
             _note_mixed(column, "categories")
-    feature = Feature(
-        column=name, type="tokens" if separator else "category", values=in_name_order(distinct), separator=separator
-    )
-    return feature, len(items)
+    kind = "tokens" if separator else "category"
+    return Feature(column=name, type=kind, values=in_name_order(distinct), separator=separator), len(items)
 
 
-def _share(read: values.Parsed) -> float:
+def _readable_share(read: values.Parsed) -> float:
     """How much of what a column holds could be read."""
     good = np.count_nonzero(~np.isnan(read.values))
     return float(good / (good + read.bad.sum())) if read.bad.any() else 1.0
 
 
-def _scalar_type(column: Cells) -> tuple[str | None, values.Parsed | None]:
+def _scalar_type(column: PooledColumn) -> tuple[str | None, values.Parsed | None]:
+    """`boolean`, `date` or `number` with the parsed cells, or two Nones for a column of text."""
     flags = column.read(values.booleans)
     if not flags.bad.any():
         return "boolean", flags
     cells = column.raw()
-    if look_like_dates(cells):
-        read = column.read(dates)
-        return ("date", read) if _share(read) >= _MOSTLY else (None, None)
+    if values.look_like_dates(cells):
+        read = column.read(values.dates)
+        return ("date", read) if _readable_share(read) >= _MOSTLY else (None, None)
     # Codes such as 007 are names, not amounts.
     if cells.str.contains(r"^0\d+$").any() or not cells.str.contains(r"^[^\p{L}]*\d|^[A-Z]{3} ?\d").any():
         return None, None
     read = column.read(values.numbers)
-    return ("number", read) if _share(read) >= _MOSTLY else (None, None)
+    return ("number", read) if _readable_share(read) >= _MOSTLY else (None, None)
 
 
 def _separator(cells: pl.Series) -> str | None:
@@ -110,14 +129,20 @@ def _separator(cells: pl.Series) -> str | None:
     for separator in "|;,":
         if cells.str.contains(separator, literal=True).any():
             distinct = cells.unique()
-            if separator == "|" or values.tokens(distinct, separator)[1].n_unique() <= len(distinct) - (
-                separator == ","
-            ):
+            most = len(distinct) - 1 if separator == "," else len(distinct)
+            if separator == "|" or values.tokens(distinct, separator)[1].n_unique() <= most:
                 return separator
     return "," if len(cells) and cells.str.contains(r"^\[.*\]$").all() else None
 
 
-def guess_label(names: tuple[str, ...], columns: list[Cells], kind: LabelKind | None) -> Label:
+def guess_label(names: tuple[str, ...], columns: list[PooledColumn], kind: LabelKind | None) -> Label:
+    """Decide what the label columns mean, and list their classes.
+
+    Args:
+        names: The columns' names.
+        columns: Their cells.
+        kind: The setting `data.label_kind`, or None to guess it.
+    """
     if len(names) > 1:
         if kind == "class":
             raise InputError("data.label_kind=class takes one column. Give only one in data.label.")
@@ -144,7 +169,7 @@ def guess_label(names: tuple[str, ...], columns: list[Cells], kind: LabelKind | 
     return Label(kind="class", names=classes)
 
 
-def _note_mixed(column: Cells, what: str) -> None:
+def _note_mixed(column: PooledColumn, what: str) -> None:
     """A word for "missing" can make a column of numbers look like one of names."""
     cells = column.raw().drop_nulls()
     words = cells.filter(~cells.str.contains(r"^[-+]?[\d.,]*\d$"))
@@ -156,7 +181,7 @@ def _note_mixed(column: Cells, what: str) -> None:
         )
 
 
-def _is_quantity(column: Cells) -> bool:
+def _is_quantity(column: PooledColumn) -> bool:
     """Numbers are classes if they are whole and few."""
     kind, read = _scalar_type(column)
     if kind != "number" or read is None:

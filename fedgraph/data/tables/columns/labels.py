@@ -16,17 +16,28 @@ log = logging.getLogger(__name__)
 
 
 def blank_labels(schema: TableSchema, count: int) -> np.ndarray:
+    """Return a label column in which no row has a label.
+
+    Args:
+        schema: A table schema with labels.
+        count: The number of rows.
+    """
     assert schema.label is not None
     shape = (count, len(schema.label.names))
     return np.full(count, -1) if schema.label.kind == "class" else np.full(shape, np.nan, np.float32)
 
 
 def read_labels(sheet: Sheet, schema: TableSchema, *, scoring: bool = False) -> np.ndarray:
-    """Labels as `Target` describes them. With no label column, no row has a label.
+    """Read the labels, as `Target` describes them. With no label column, no row has a label.
 
-    A class that the schema does not list is an error, except when `scoring`: then it counts as no label.
+    Args:
+        sheet: The rows of one type of node or edge.
+        schema: A table schema with labels.
+        scoring: Whether a class that the schema does not list counts as no label. Otherwise it is an error.
     """
-    table, columns, label = sheet.table, sheet.columns.label, schema.label
+    table = sheet.table
+    columns = sheet.columns.label
+    label = schema.label
     assert label is not None and schema.labelled is not None
     wanted = schema.labelled.columns.label
     if not columns:
@@ -38,12 +49,9 @@ def read_labels(sheet: Sheet, schema: TableSchema, *, scoring: bool = False) -> 
     if label.kind != "class" and not label.separator:
         return np.stack([_quantity(table, name, schema) for name in columns], axis=1).astype(np.float32)
     cells = values.categories(table, columns[0], schema.nulls)
-    if spelled := table[columns[0]].filter(cells.is_null()).drop_nulls().unique().sort().to_list():
-        log.info("%s, column %s: %s means no label (data.nulls).", table.path, columns[0], some(spelled))
-    filled = mask(cells.is_not_null())
-    rows, items = (
-        values.tokens(cells, label.separator) if label.separator else (np.flatnonzero(filled), cells.drop_nulls())
-    )
+    if nulls_found := table[columns[0]].filter(cells.is_null()).drop_nulls().unique().sort().to_list():
+        log.info("%s, column %s: %s means no label (data.nulls).", table.path, columns[0], some(nulls_found))
+    rows, items = values.items(cells, label.separator)
     places = values.positions(items, label.names)
     if (unseen := places < 0).any():
         bad = np.isin(np.arange(len(table)), rows[unseen])
@@ -57,11 +65,12 @@ def read_labels(sheet: Sheet, schema: TableSchema, *, scoring: bool = False) -> 
         return classes
     flags = np.zeros((len(table), len(label.names)), np.float32)
     flags[rows[~unseen], places[~unseen]] = 1
-    flags[~filled] = np.nan
+    flags[mask(cells.is_null())] = np.nan
     return flags
 
 
 def _quantity(table: Table, column: str, schema: TableSchema) -> np.ndarray:
+    """One column of a regression's numbers, or of several labels' booleans."""
     regression = schema.label is not None and schema.label.kind == "regression"
     read = (values.numbers if regression else values.booleans)(table, column, schema.nulls)
     if read.bad.any():
@@ -70,10 +79,15 @@ def _quantity(table: Table, column: str, schema: TableSchema) -> np.ndarray:
     return read.values
 
 
-def read_split(sheet: Sheet) -> np.ndarray:
-    """The flags in the split column."""
-    table, column = sheet.table, str(sheet.columns.split)
-    cells = values.without(table[column], sheet.nulls).str.to_lowercase()
+def read_split(table: Table, column: str, nulls: tuple[str, ...]) -> np.ndarray:
+    """Read a split column as uint8 flags, with 0 for an empty cell.
+
+    Args:
+        table: The table that holds the column.
+        column: The column's name, as the table spells it.
+        nulls: The spellings of a missing value.
+    """
+    cells = values.without(table[column], nulls).str.to_lowercase()
     places = values.positions(cells, tuple(PARTS))
     if (bad := (places < 0) & mask(cells.is_not_null())).any():
         remedy = "Use train, val or test, or leave it empty."
@@ -82,24 +96,40 @@ def read_split(sheet: Sheet) -> np.ndarray:
 
 
 def given_split(sheet: Sheet, schema: TableSchema, labels: np.ndarray, *, scoring: bool) -> np.ndarray | None:
-    """The nodes' split flags from the split column or from time, or None where the split is random."""
+    """Return the nodes' split flags from the split column or from time, or None where the split is random.
+
+    Args:
+        sheet: The labelled type's nodes.
+        schema: A table schema with labels.
+        labels: Their labels. A node without one is in no part.
+        scoring: Whether a trained model is to score the tables, which then need no labels and no split.
+    """
     assert schema.labelled is not None
-    table, columns, wanted, known = sheet.table, sheet.columns, schema.labelled.columns, labelled(labels)
-    if columns.split is not None:
-        return read_split(sheet) * known
-    if schema.time_cuts and columns.time:
+    known = labelled(labels)
+    if sheet.columns.split is not None:
+        return read_split(sheet.table, sheet.columns.split, sheet.nulls) * known
+    if schema.time_cuts and sheet.columns.time:
         if not scoring and (bad := np.isnan(sheet.times) & known).any():
-            raise table.error(columns.time, bad, "is no time", "A split by time needs one for each label.")
+            raise sheet.table.error(sheet.columns.time, bad, "is no time", "A split by time needs one for each label.")
         return time_split(sheet.times, schema.time_cuts) * known
-    needed = wanted.split or (schema.time_cuts and wanted.time)
+    needed = schema.labelled.columns.split or (schema.time_cuts and schema.labelled.columns.time)
     if needed and known.any() and not scoring:
-        table.require(needed, "by which the schema splits; set data.split or data.time")
+        sheet.table.require(needed, "by which the schema splits; set data.split or data.time")
     return None
 
 
 def describe_labels(schema: TableSchema, labels: np.ndarray, flags: np.ndarray, how: str) -> None:
+    """Log the classes with their counts and the split of the labelled rows, and warn of a single class.
+
+    Args:
+        schema: A table schema with labels.
+        labels: The label column.
+        flags: [rows] split flags.
+        how: How the rows were split, in words that follow "Split".
+    """
     assert schema.label is not None
-    names, known = schema.label.names, labelled(labels)
+    names = schema.label.names
+    known = labelled(labels)
     if schema.label.kind == "regression":
         found = some(names)
     else:
@@ -115,5 +145,11 @@ def describe_labels(schema: TableSchema, labels: np.ndarray, flags: np.ndarray, 
 
 
 def describe_split(flags: np.ndarray, how: str) -> None:
+    """Log the size of each part of a split.
+
+    Args:
+        flags: [rows] split flags.
+        how: How the rows were split, in words that follow "Split".
+    """
     parts = ", ".join(f"{np.count_nonzero(flags & flag)} {name}" for name, flag in SPLITS.items())
     log.info("Split %s: %s.", how, parts)

@@ -5,7 +5,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -13,33 +13,50 @@ from typing import NamedTuple
 from fedgraph.errors import InputError
 
 SEPARATORS = {"tab": "\t", "semicolon": ";", "comma": ",", "pipe": "|", "space": " "}
-_SAMPLE_ROWS, _SAMPLE_BYTES = 200, 1 << 20
+_SAMPLE_ROWS = 200
+_SAMPLE_BYTES = 1 << 20
 _NUMERIC = re.compile(r"[-+(]?[$€£]?[.,]?\d[\d.,:/ +-]*([eET][-+]?\d[\d.:+-]*Z?)?[%)]?")
 _BLANK = {"", "\\n", "na", "n/a", "null", "nan", "none"}
 _NEVER_VALUES = {"id", "label", "labels", "class"}
 
 
 def fold(name: str) -> str:
-    """A column's name without case, spaces and punctuation. A position keeps its sign."""
+    """Return a column's name without case, spaces and punctuation. A position keeps its sign.
+
+    Args:
+        name: A name from a header, a setting or a schema.
+    """
     return name if re.fullmatch(r"-\d+", name) else re.sub(r"[\W_]+", "", name.casefold()) or name
 
 
-@dataclass(frozen=True)
-class Hints:
-    """The user's settings for one file, whose names start with `prefix`, and what else is known of it.
+class Hints(NamedTuple):
+    """The user's settings for one file's layout, and what else is known of the file.
 
-    `names` are folded column names that a header is likely to hold. `is_value` recognises node ids.
+    Attributes:
+        prefix: What the names of those settings start with, for messages.
+        header: Whether the file has a header, or its line number. None detects it.
+        separator: One character, or its name in `SEPARATORS`. None detects it.
+        names: Folded column names that a header is likely to hold.
+        is_value: Recognises a cell of data, such as a node's id.
     """
 
     prefix: str
     header: bool | int | None
     separator: str | None
     names: frozenset[str]
-    is_value: Callable[[str], bool]
+    is_value: Callable[[str], bool] = lambda _: False
 
 
 class Layout(NamedTuple):
-    """`skip` lines come before the first row of data. `titles` are those of them that were passed over."""
+    """How a delimited file is laid out.
+
+    Attributes:
+        separator: The character between cells.
+        width: The number of columns.
+        header: The header's cells, if there is one.
+        skip: The number of lines before the first row of data.
+        titles: Those of these lines that were passed over.
+    """
 
     separator: str
     width: int
@@ -49,15 +66,19 @@ class Layout(NamedTuple):
 
 
 class _Row(NamedTuple):
+    """A row that is not blank, and the range of lines that it takes, counted from 0."""
+
     start: int
     end: int
     cells: list[str]
 
 
 def _rows(text: str, separator: str) -> list[_Row]:
+    """The file's first rows, as they would be under this separator."""
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    rows, start = [], 0
-    try:
+    rows = []
+    start = 0
+    with suppress(csv.Error):  # A cell too long for the sample; the rows before it decide.
         for cells in islice(reader, _SAMPLE_ROWS):
             cells = [cell.strip() for cell in cells]
             if separator == " " and cells and not cells[-1]:
@@ -65,8 +86,6 @@ def _rows(text: str, separator: str) -> list[_Row]:
             if any(cells):
                 rows.append(_Row(start, reader.line_num, cells))
             start = reader.line_num
-    except csv.Error:
-        pass  # A cell too long for the sample; the rows before it decide.
     return rows
 
 
@@ -77,6 +96,7 @@ def _width(rows: list[_Row]) -> tuple[int, int]:
 
 
 def _separator(text: str, hints: Hints) -> str:
+    """The separator that is set or declared, else the one that gives the most regular rows."""
     if hints.separator is not None:
         separator = SEPARATORS.get(hints.separator, hints.separator).replace("\\t", "\t")
         if len(separator.encode()) != 1 or separator in '"\n\r':
@@ -95,7 +115,7 @@ def _separator(text: str, hints: Hints) -> str:
 
 
 def _is_header(cells: list[str], body: list[list[str]], hints: Hints) -> bool | None:
-    """None where the evidence is lacking or points both ways."""
+    """Whether `cells` name the columns of `body`. None where the evidence is lacking or points both ways."""
     if len(cells) > 3 and cells == [str(i) for i in range(len(cells))]:
         return True
     named = unlike = alike = 0
@@ -109,9 +129,8 @@ def _is_header(cells: list[str], body: list[list[str]], hints: Hints) -> bool | 
             alike += 1
         elif fold(cell) in hints.names and len(cell) > 1:
             named += 1
-            surely_named |= fold(cell) in _NEVER_VALUES or any(
-                _NUMERIC.fullmatch(v) or hints.is_value(v) for v in below
-            )
+            over_values = any(_NUMERIC.fullmatch(value) or hints.is_value(value) for value in below)
+            surely_named |= fold(cell) in _NEVER_VALUES or over_values
         elif below and (all(map(_NUMERIC.fullmatch, below)) or all(map(hints.is_value, below[:3]))):
             unlike += 1
         elif re.search(r"\d", cell):
@@ -124,14 +143,11 @@ def _is_header(cells: list[str], body: list[list[str]], hints: Hints) -> bool | 
         return False if any(re.fullmatch(r"-?\d+[.,]\d+", cell) for cell in cells) else None
     if named or unlike > alike:
         return True
-    if alike and not unlike:
-        return False
     return False if alike > 2 * unlike else None
 
 
 def _may_be_title(row: _Row, width: int) -> bool:
-    filled = sum(map(bool, row.cells))
-    return filled <= width / 2 or len(row.cells) != width or row.cells[0].startswith(("#", "%"))
+    return sum(map(bool, row.cells)) <= width / 2 or len(row.cells) != width or row.cells[0].startswith(("#", "%"))
 
 
 def _find_header(path: Path, rows: list[_Row], width: int, hints: Hints) -> int | None:
@@ -166,6 +182,16 @@ def _find_header(path: Path, rows: list[_Row], width: int, hints: Hints) -> int 
 
 
 def detect(path: Path, data: bytes, hints: Hints) -> Layout:
+    """Find a delimited file's layout from its first rows.
+
+    Args:
+        path: The file, for messages.
+        data: Its content, as `to_utf8` returns it.
+        hints: What is known of the file.
+
+    Raises:
+        InputError: The file is empty, or its first row could be a header or data.
+    """
     end = data.find(b"\n", _SAMPLE_BYTES)
     text = data[: end if end > 0 else None].decode()
     separator = _separator(text, hints)
@@ -177,16 +203,18 @@ def detect(path: Path, data: bytes, hints: Hints) -> Layout:
         width = 1
     at = _find_header(path, rows, width, hints)
     if at is None:
-        at = next((i for i, row in enumerate(rows) if not _is_remark(row, width)), 0)
-        header, skip = None, rows[at].start
+        at = next((i for i, row in enumerate(rows) if not _is_comment(row, width)), 0)
+        header = None
+        skip = rows[at].start
     else:
-        header, skip = rows[at].cells, rows[at].end
+        header = rows[at].cells
+        skip = rows[at].end
         header[0] = header[0].removeprefix("#").strip() or header[0]
         width = max(width, len(header)) if not any(row.cells[-1] for row in rows[at + 1 :]) else len(header)
     return Layout(separator, width, header, skip, [" ".join(row.cells).strip() for row in rows[:at]])
 
 
-def _is_remark(row: _Row, width: int) -> bool:
+def _is_comment(row: _Row, width: int) -> bool:
     """Above a table with no header, only what cannot be a row of it is passed over."""
     first = row.cells[0]
     if first in ("#", "%") or first.startswith(("# ", "% ", "%%", "sep=")):

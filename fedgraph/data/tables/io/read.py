@@ -1,4 +1,4 @@
-"""From a CSV, TSV or Parquet file to a `Table`."""
+"""Reading a CSV, TSV or Parquet file into a `Table`."""
 
 import csv
 import io
@@ -24,26 +24,45 @@ _INDEX = re.compile(r"Unnamed: \d+")  # what pandas calls a column with no name
 _FOOTER = re.compile(r"(?i)(grand )?totals?:?|sum|(total:? )?\(?\d+ (rows?|records?)\b.*|# .*")
 
 
-class Spelling(Protocol):
-    """The user's settings for how a file is written."""
+class FormatConfig(Protocol):
+    """The user's settings for how text and values are written. None detects or guesses."""
 
     @property
-    def encoding(self) -> str | None: ...
+    def encoding(self) -> str | None:
+        """The text encoding, such as `cp1250`."""
+
     @property
-    def decimal(self) -> str | None: ...
+    def decimal(self) -> str | None:
+        """The decimal mark: `point` or `comma`."""
+
     @property
-    def dates(self) -> str | None: ...
+    def dates(self) -> str | None:
+        """The order of day, month and year: `dmy`, `mdy` or `ymd`."""
 
 
-def read_table(file: str, setting: str, options: Spelling, hints: Hints) -> Table:
+def read_table(file: str, setting: str, config: FormatConfig, hints: Hints) -> Table:
+    """Read a file, whose format is told from its content and not from its name.
+
+    Args:
+        file: The file's path.
+        setting: The setting that names the file, for messages.
+        config: The settings `encoding`, `decimal` and `dates`.
+        hints: What is known of the file's header and separator.
+
+    Raises:
+        InputError: The file cannot be read, or not without a gamble.
+    """
     path = Path(file).expanduser()
     data = read_bytes(path, setting)
     if data.startswith(b"PAR1") and (data.endswith(b"PAR1") or b"\0" in data):
-        frame = _parquet(path, data)
-        lines = np.arange(1, frame.height + 1)
+        frame = _read_parquet(path, data)
         log.info("Read %s: %d rows, %d columns (Parquet).", path, frame.height, frame.width)
-        return Table(path, frame, lines, None, frozenset(), None, options.dates)
-    data = to_utf8(path, data, options.encoding)
+        return Table(path, frame, np.arange(1, frame.height + 1), None, frozenset(), None, config.dates)
+    data = to_utf8(path, data, config.encoding)
+    return _read_delimited(path, data, config, hints)
+
+
+def _read_delimited(path: Path, data: bytes, config: FormatConfig, hints: Hints) -> Table:
     layout = detect(path, data, hints)
     for title in layout.titles:
         log.info("%s: passed over %r above the table (%sheader).", path, title[:80], hints.prefix)
@@ -60,17 +79,11 @@ def read_table(file: str, setting: str, options: Spelling, hints: Hints) -> Tabl
     while layout.header and frame.columns[-1] in unnamed and frame[:, -1].null_count() == frame.height:
         unnamed -= {frame.columns[-1]}
         frame = frame[:, :-1]
-    table = Table(path, frame, lines, layout.separator, unnamed, options.decimal, options.dates)
-    table = _without_furniture(table, layout)
-    words = {character: word for word, character in SEPARATORS.items()}
-    log.info(
-        "Read %s: %d rows, %d columns (separator %s, %s).",
-        path,
-        len(table),
-        frame.width,
-        words.get(layout.separator, layout.separator),
-        "with a header" if layout.header else "no header, so columns are named 0, 1, ...",
-    )
+    table = Table(path, frame, lines, layout.separator, unnamed, config.decimal, config.dates)
+    table = _without_extra_rows(table, layout)
+    separator = {character: word for word, character in SEPARATORS.items()}.get(layout.separator, layout.separator)
+    naming = "with a header" if layout.header else "no header, so columns are named 0, 1, ..."
+    log.info("Read %s: %d rows, %d columns (separator %s, %s).", path, len(table), frame.width, separator, naming)
     return table
 
 
@@ -79,11 +92,9 @@ def _stripped(frame: pl.DataFrame) -> pl.DataFrame:
     return frame.select(pl.when(cells != "").then(cells).name.keep())
 
 
-def _parquet(path: Path, data: bytes) -> pl.DataFrame:
+def _read_parquet(path: Path, data: bytes) -> pl.DataFrame:
     try:
-        columns = []
-        for column in pl.read_parquet(io.BytesIO(data)):
-            columns += _as_text(path, column)
+        columns = [text for column in pl.read_parquet(io.BytesIO(data)) for text in _as_text(path, column)]
         return _stripped(pl.DataFrame(columns))
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
         raise InputError(f"Cannot read {path} as Parquet: {error}. Write it again.") from None
@@ -112,38 +123,39 @@ def _rows(path: Path, data: bytes, layout: Layout, hints: Hints) -> tuple[pl.Dat
     start = 0
     for _ in range(layout.skip):
         start = data.find(b"\n", start) + 1 or len(data)
-    body, separator = data[start:], layout.separator.encode()
-    if separator == b" " and b'"' not in body:
-        body = re.sub(rb"(?m)^ +| +$|(?<= ) +", b"", body) if re.search(rb"  |\n | \n", body) else body
-    frame = _regular(body, layout)
+    body = data[start:]
+    if layout.separator == " " and b'"' not in body and re.search(rb"  |\n | \n", body):
+        body = re.sub(rb"(?m)^ +| +$|(?<= ) +", b"", body)
+    frame = _parse_fast(body, layout)
     if frame is None:
-        frame = _irregular(path, body, layout, hints)
+        frame = _parse_leniently(path, body, layout, hints)
     lines = np.arange(frame.height) + layout.skip + 1
-    quoted = b'"' in body
-    if quoted and body.count(b"\n") >= frame.height + body.endswith(b"\n"):
+    if b'"' in body and body.count(b"\n") >= frame.height + body.endswith(b"\n"):
         breaks = _count(frame, "\n")
         lines += np.cumsum(breaks) - breaks
     frame = _stripped(frame)
     if frame[:, 0].has_nulls():
         filled = frame.select(pl.any_horizontal(pl.all().is_not_null())).to_series().to_numpy()
-        frame, lines = frame.filter(filled), lines[filled]
+        frame = frame.filter(filled)
+        lines = lines[filled]
     if frame[:, -1].has_nulls():
         _note_short_rows(path, data, lines[mask(frame[:, -1].is_null())], layout)
     return frame, lines
 
 
 def _count(frame: pl.DataFrame, character: str) -> np.ndarray:
+    """How often the character occurs in each row."""
     counts = pl.sum_horizontal(pl.all().str.count_matches(character, literal=True))
     return frame.select(counts).to_series().to_numpy().astype(np.int64)
 
 
-def _regular(body: bytes, layout: Layout) -> pl.DataFrame | None:
+def _parse_fast(body: bytes, layout: Layout) -> pl.DataFrame | None:
     """The fast path, for files whose quotes all follow RFC 4180."""
     separator = layout.separator.encode()
     if b'"' in body and (separator + b' "' in body or separator == b" "):
         return None
     try:
-        frame = pl.read_csv(
+        return pl.read_csv(
             separator * (layout.width - 1) + b"\n" + body,
             has_header=False,
             separator=layout.separator,
@@ -151,10 +163,9 @@ def _regular(body: bytes, layout: Layout) -> pl.DataFrame | None:
         )[1:]
     except pl.exceptions.PolarsError:
         return None
-    return frame
 
 
-def _irregular(path: Path, body: bytes, layout: Layout, hints: Hints) -> pl.DataFrame:
+def _parse_leniently(path: Path, body: bytes, layout: Layout, hints: Hints) -> pl.DataFrame:
     """Python's slower parser takes stray quotes and spare separators, and knows the line of a fault."""
     text = re.sub(rf'(?m)" +(?={re.escape(layout.separator)}|$)', '"', body.decode())
     reader = csv.reader(io.StringIO(text), delimiter=layout.separator, skipinitialspace=True, strict=True)
@@ -191,15 +202,11 @@ def _note_short_rows(path: Path, data: bytes, lines: np.ndarray, layout: Layout)
     )
     short = lines[(before[1] - before[0] < layout.width - 1) & ((quotes[1] - quotes[0]) % 2 == 0)]
     if len(short):
-        log.warning(
-            "%s: %d rows end before the last column (line %s); the cells that they lack count as missing.",
-            path,
-            len(short),
-            some(short[:4], 3),
-        )
+        message = "%s: %d rows end before the last column (line %s); the cells that they lack count as missing."
+        log.warning(message, path, len(short), some(short[:4], 3))
 
 
-def _without_furniture(table: Table, layout: Layout) -> Table:
+def _without_extra_rows(table: Table, layout: Layout) -> Table:
     """Pass over repeats of the header, as in files put end to end, and a last line of totals."""
     if layout.header is None or not len(table):
         return table

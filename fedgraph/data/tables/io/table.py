@@ -28,10 +28,16 @@ _DECIMALS = {
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Cells are stripped, and empty ones are null. `lines` holds each row's line in the file.
+    """A file's rows, with every cell as text.
 
-    A Parquet file has no `separator`, and its rows count from 1. `unnamed` columns go by their position.
-    `decimal` and `dates` are the user's settings.
+    Attributes:
+        path: The file, for messages.
+        frame: The cells. They are stripped, and empty ones are null.
+        lines: [rows], each row's line in the file. The rows of a Parquet file count from 1.
+        separator: The character between cells, or None for a Parquet file.
+        unnamed: The columns that have no name, and go by their position.
+        decimal: The user's setting `data.decimal`.
+        dates: The user's setting `data.dates`.
     """
 
     path: Path
@@ -50,6 +56,7 @@ class Table:
 
     @cached_property
     def names(self) -> list[str]:
+        """The columns' names, in the file's order."""
         return self.frame.columns
 
     @cached_property
@@ -61,32 +68,51 @@ class Table:
 
     @property
     def headerless(self) -> bool:
+        """Whether no column has a name."""
         return len(self.unnamed) == len(self.names)
 
     @cached_property
     def decimal_mark(self) -> str | None:
-        """The user's setting, else the one mark that the cells use beyond doubt."""
+        """The file's decimal mark: the user's setting, else the one that the cells use beyond doubt."""
         if self.decimal is not None or self.separator is None:
             return self.decimal or "point"
-        used = [
-            mark
-            for mark, pattern in _DECIMALS.items()
-            if any(self.frame.select(pl.all().str.contains(pattern).any()).row(0))
-        ]
+        found = {mark: self.frame.select(pl.all().str.contains(pattern).any()) for mark, pattern in _DECIMALS.items()}
+        used = [mark for mark, by_column in found.items() if any(by_column.row(0))]
         return used[0] if len(used) == 1 else None
 
     def find(self, name: str) -> str | None:
-        """The column with this name, in any case and spacing, or else at this position."""
+        """Return a column's name as the table spells it, or None if there is no such column.
+
+        Args:
+            name: A column's name in any case and spacing, or its position.
+
+        Raises:
+            InputError: Several columns match, and none exactly.
+        """
         matches = self._folded.get(fold(name), [])
         if name in matches:
             return name
         if len(matches) > 1:
             raise InputError(f"{self.path}: {name} could be {' or '.join(matches)}. Spell it as the file does.")
-        if not matches and re.fullmatch(r"-?\d+", name) and -len(self.names) <= int(name) < len(self.names):
+        if not matches and is_position(name) and -len(self.names) <= int(name) < len(self.names):
             return self.names[int(name)]
         return matches[0] if matches else None
 
+    def find_all(self, names: Iterable[str]) -> tuple[str, ...]:
+        """Return the table's spelling of those columns that it has.
+
+        Args:
+            names: Names or positions, as `find` takes them.
+        """
+        return tuple(filter(None, map(self.find, names)))
+
     def require(self, name: str, setting: str) -> str:
+        """Like `find`, but raise an `InputError` that lists the columns if there is no such column.
+
+        Args:
+            name: A column's name in any case and spacing, or its position.
+            setting: What asks for the column, for the message.
+        """
         if (found := self.find(name)) is None:
             raise InputError(
                 f"{self.path} has no column {name!r} ({setting}).{suggest(name, self.names)} "
@@ -95,13 +121,30 @@ class Table:
         return found
 
     def guess(self, folded_names: Iterable[str]) -> str | None:
+        """Return the column that has the first of some likely names, or None.
+
+        Args:
+            folded_names: The names, as `fold` gives them, with the likeliest first.
+        """
         return next((self._folded[name][0] for name in folded_names if name in self._folded), None)
 
     def place(self, row: int) -> str:
+        """Say where a row is in the file, as in "line 7".
+
+        Args:
+            row: The row's position in this table.
+        """
         return f"{'line' if self.separator else 'row'} {self.lines[row]}"
 
     def error(self, column: str, bad: pl.Series | np.ndarray, problem: str, remedy: str) -> InputError:
-        """An error about the first cell marked in `bad`. `problem` follows the cell's value."""
+        """Return an error about a column's first bad cell, with its place and the count of others.
+
+        Args:
+            column: The column's name, as the table spells it.
+            bad: [rows], marks the bad cells.
+            problem: The words that follow the cell's value.
+            remedy: A sentence that tells the user what to do.
+        """
         rows = np.flatnonzero(mask(bad) if isinstance(bad, pl.Series) else bad)
         value = self[column][int(rows[0])]
         cell = "the empty cell" if value is None else f"{value!r:.80}"
@@ -109,26 +152,62 @@ class Table:
         return InputError(f"{self.path}, {self.place(rows[0])}, column {column}: {cell} {problem}{count}. {remedy}")
 
     def keep(self, rows: np.ndarray) -> Self:
+        """Return the table with some of its rows.
+
+        Args:
+            rows: bool [rows], marks those to keep.
+        """
         return replace(self, frame=self.frame.filter(rows), lines=self.lines[rows])
 
 
+def is_position(name: str) -> bool:
+    """Whether a column is given by its position, which may be negative.
+
+    Args:
+        name: The column as a setting gives it.
+    """
+    return re.fullmatch(r"-?\d+", name) is not None
+
+
 def mask(flags: pl.Series) -> np.ndarray:
+    """Convert a boolean series to a NumPy array.
+
+    Args:
+        flags: The series, in which null counts as false.
+    """
     return flags.fill_null(False).to_numpy()
 
 
 def to_text(cells: pl.Series) -> Text:
-    """Null becomes the empty string."""
+    """Convert a series of strings to a `Text` column.
+
+    Args:
+        cells: The series, in which null becomes the empty string.
+    """
     cells = cells.fill_null("")
     joined = cells.str.join("").cast(pl.Binary).item()
     return Text(offsets(cells.str.len_bytes().to_numpy()), np.frombuffer(joined, np.uint8))
 
 
 def some(values: Iterable[object], limit: int = 8) -> str:
+    """List the first values for a message, as in "a, b and 3 more".
+
+    Args:
+        values: The values. Each is cut to 60 characters.
+        limit: How many to show.
+    """
     names = [f"{value!s:.60}" for value in values]
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
 def note_look_alikes(names: Iterable[str], where: object, what: str) -> None:
+    """Warn of names that differ only in case or punctuation.
+
+    Args:
+        names: Distinct names.
+        where: Where they were found, for the message.
+        what: What they are, in the plural.
+    """
     groups: dict[str, list[str]] = {}
     for name in sorted(names):
         groups.setdefault(normalize("NFKC", name).casefold().rstrip("."), []).append(name)

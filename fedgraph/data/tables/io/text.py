@@ -20,7 +20,15 @@ _MARKS = {
 
 
 def read_bytes(path: Path, setting: str) -> bytes:
-    """The file's content, unpacked if it is gzip."""
+    """Return a file's content, unpacked if it is gzip.
+
+    Args:
+        path: The file.
+        setting: The setting that names the file, for messages.
+
+    Raises:
+        InputError: The file is unreadable, damaged, a workbook or a zip archive.
+    """
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -34,6 +42,7 @@ def read_bytes(path: Path, setting: str) -> bytes:
 
 
 def _guess(data: bytes) -> str | None:
+    """The encoding that a byte order mark or a pattern of zero bytes gives away."""
     for mark, encoding in _MARKS.items():
         if data.startswith(mark):
             return encoding
@@ -44,6 +53,13 @@ def _guess(data: bytes) -> str | None:
 
 
 def to_utf8(path: Path, data: bytes, encoding: str | None) -> bytes:
+    """Return text as UTF-8 with line feeds, and without a byte order mark or a Markdown fence.
+
+    Args:
+        path: The file, for messages.
+        data: Its content.
+        encoding: The user's setting. None reads UTF-8, UTF-16, UTF-32 and Windows-1252.
+    """
     encoding = encoding or _guess(data)
     if encoding is not None or not data.isascii():
         try:
@@ -78,6 +94,7 @@ def _decode(path: Path, data: bytes, encoding: str | None) -> str:
 
 
 def _holds_utf8(data: bytes) -> bool:
+    """Whether the data has at least as many valid non-ASCII characters as invalid bytes."""
     text = data.decode("utf-8", "ignore")
     valid = len(text) - len(text.encode("ascii", "ignore"))
     return valid >= len(data) - len(text.encode())

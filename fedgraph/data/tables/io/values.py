@@ -1,6 +1,6 @@
-"""The ids, numbers, booleans and tokens in a column's cells, as people and spreadsheets spell them.
+"""Reading ids, numbers, booleans, tokens and dates from a column's cells, as people and spreadsheets spell them.
 
-Dates and times in their common spellings, as seconds since 1970. Those with no zone count as UTC.
+Dates and times become seconds since 1970. Those with no zone count as UTC.
 """
 
 import logging
@@ -25,29 +25,56 @@ _STYLES = {
 
 
 class Parsed(NamedTuple):
-    """float64 `values`, which are NaN where a cell is missing or is marked in `bad` as unreadable."""
+    """A column's cells, read as numbers.
+
+    Attributes:
+        values: float64 [rows], with NaN where a cell is missing or unreadable.
+        bad: bool [rows], marks the unreadable cells.
+    """
 
     values: np.ndarray
     bad: np.ndarray
 
 
 def without(cells: pl.Series, nulls: tuple[str, ...]) -> pl.Series:
+    """Return the cells with null in place of each spelling of a missing value.
+
+    Args:
+        cells: A column of text.
+        nulls: The spellings of a missing value.
+    """
     found = cells.is_in(nulls) if nulls else None
     return cells.set(found.fill_null(False), None) if found is not None and found.any() else cells
 
 
 def present(table: Table, column: str, nulls: tuple[str, ...]) -> pl.Series:
-    """The cells of a column of numbers, booleans or dates, with null for all that mean "missing"."""
+    """Return the cells of a column of numbers, booleans or dates, with null for all that mean "missing".
+
+    Args:
+        table: The table that holds the column.
+        column: The column's name, as the table spells it.
+        nulls: The spellings of a missing value. Blanks such as `-` and `none` count too.
+    """
     cells = without(table[column], nulls)
     return cells.set(cells.str.to_lowercase().is_in(_BLANKS).fill_null(False), None)
 
 
 def names(table: Table, column: str, nulls: tuple[str, ...] = ("\\N",)) -> pl.Series:
-    """The cells as given, except that a column of integers loses its `.0`."""
+    """Return the cells as given, except that a column of integers loses its `.0`.
+
+    Args:
+        table: The table that holds the column.
+        column: The column's name, as the table spells it.
+        nulls: The spellings of a missing value.
+
+    Raises:
+        InputError: A spreadsheet has rounded long ids to numbers such as `1.2E+15`.
+    """
     cells = without(table[column], nulls)
     if not cells.str.contains(r"\d[.,]\d").any():
         return cells
-    whole, rounded = cells.str.contains(r"^-?\d+([.,]00?)?$"), cells.str.contains(r"^\d[.,]\d+[eE]\+\d+$")
+    whole = cells.str.contains(r"^-?\d+([.,]00?)?$")
+    rounded = cells.str.contains(r"^\d[.,]\d+[eE]\+\d+$")
     if not (whole | rounded).all():
         return cells
     if rounded.any():
@@ -57,19 +84,29 @@ def names(table: Table, column: str, nulls: tuple[str, ...] = ("\\N",)) -> pl.Se
 
 
 def categories(table: Table, column: str, nulls: tuple[str, ...]) -> pl.Series:
-    """Classes or categories, in which an accented letter is the same however it is stored."""
+    """Return the cells as classes or categories, with an accented letter the same however it is stored.
+
+    Args:
+        table: The table that holds the column.
+        column: The column's name, as the table spells it.
+        nulls: The spellings of a missing value.
+    """
     return names(table, column, nulls).str.normalize("NFC")
 
 
 def ids(table: Table, column: str) -> pl.Series:
+    """Return the cells as ids, as `names` does, and log it if any were changed.
+
+    Args:
+        table: The table that holds the column.
+        column: The column's name, as the table spells it.
+    """
     cells = names(table, column)
     changed = cells.str.len_bytes() != table[column].str.len_bytes()
     if changed.any():
         row = int(mask(changed).argmax())
-        log.info(
-            "%s, column %s: read %d ids such as %s as %s.",
-            *(table.path, column, changed.sum(), table[column][row], cells[row]),
-        )
+        example = f"{table[column][row]} as {cells[row]}"
+        log.info("%s, column %s: read %d ids such as %s.", table.path, column, changed.sum(), example)
     return cells
 
 
@@ -80,6 +117,16 @@ def _plain(cells: pl.Series) -> np.ndarray | None:
 
 
 def numbers(table: Table, column: str, nulls: tuple[str, ...]) -> Parsed:
+    """Read a column of numbers, with any thousands separators, currencies and percent signs.
+
+    Args:
+        table: The table that holds the column.
+        column: The column's name, as the table spells it.
+        nulls: The spellings of a missing value.
+
+    Raises:
+        InputError: The decimal mark could be a point or a comma.
+    """
     cells = table[column] if set(nulls) <= set(NULLS) else without(table[column], nulls)
     values = _plain(cells)
     if values is not None and not _points_in_doubt(table, cells):
@@ -94,8 +141,8 @@ def numbers(table: Table, column: str, nulls: tuple[str, ...]) -> Parsed:
     )
     grouped = bare.str.contains(r"^[-+]?\d{1,3}([\s'\u2019]\d{3})+([.,]\d*)?$").fill_null(False)
     bare = bare.str.replace_all(r"[\s'\u2019]", "").zip_with(grouped, bare)
-    read = {mark: _read(bare, mark) for mark in _STYLES}
-    values = read[table.decimal or _choose(table, column, read)]
+    read = {mark: _read_with_mark(bare, mark) for mark in _STYLES}
+    values = read[table.decimal or _decimal_mark(table, column, read)]
     values = np.where(np.isfinite(values), np.where(percent, values / 100, values), np.nan)
     return Parsed(values, np.isnan(values) & mask(cells.is_not_null()))
 
@@ -108,14 +155,14 @@ def _points_in_doubt(table: Table, cells: pl.Series) -> bool:
     return table.decimal == "comma" or (table.separator != "," and bool(cells.str.contains(grouped).all()))
 
 
-def _read(cells: pl.Series, mark: str) -> np.ndarray:
+def _read_with_mark(cells: pl.Series, mark: str) -> np.ndarray:
     group, decimal = ",." if mark == "point" else ".,"
     plain = cells.str.replace_all(group, "", literal=True).str.replace(decimal, ".", literal=True)
     values = plain.cast(pl.Float64, strict=False).to_numpy()
     return np.where(mask(cells.str.contains(_STYLES[mark])), values, np.nan)
 
 
-def _choose(table: Table, column: str, read: dict[str, np.ndarray]) -> str:
+def _decimal_mark(table: Table, column: str, read: dict[str, np.ndarray]) -> str:
     """The decimal mark that reads more of the column, else that of the rest of the file."""
     point, comma = (np.count_nonzero(~np.isnan(values)) for values in read.values())
     if point != comma:
@@ -135,6 +182,13 @@ def _choose(table: Table, column: str, read: dict[str, np.ndarray]) -> str:
 
 
 def booleans(table: Table, column: str, nulls: tuple[str, ...]) -> Parsed:
+    """Read a column of true and false, or yes and no, as 1 and 0.
+
+    Args:
+        table: The table that holds the column.
+        column: The column's name, as the table spells it.
+        nulls: The spellings of a missing value.
+    """
     values = _plain(table[column]) if set(nulls) <= set(NULLS) else None
     if values is not None:
         bad = (values != 0) & (values != 1) & ~np.isnan(values)
@@ -145,19 +199,23 @@ def booleans(table: Table, column: str, nulls: tuple[str, ...]) -> Parsed:
 
 
 def tokens(cells: pl.Series, separator: str) -> tuple[np.ndarray, pl.Series]:
-    """Each token's row, and the tokens, without repeats in a row. A list in brackets has its own syntax."""
+    """Cut cells into tokens, without repeats in a row.
+
+    Args:
+        cells: A column of text.
+        separator: What separates tokens. A list in brackets has its own syntax.
+
+    Returns:
+        The int64 row of each token, and the tokens.
+    """
     cell = pl.col("token")
     bracketed = cell.str.contains(r"^[\[{].*[\]}]$")
     inner = cell.str.strip_chars("[]{}").str.replace_all(r"[,|]", "\x1f")
+    marked = pl.when(bracketed).then(inner).otherwise(cell.str.replace_all(separator, "\x1f", literal=True))
     found = (
         pl.DataFrame({"token": cells.str.normalize("NFC")})
         .with_row_index("row")
-        .with_columns(
-            token=pl.when(bracketed)
-            .then(inner)
-            .otherwise(cell.str.replace_all(separator, "\x1f", literal=True))
-            .str.split("\x1f")
-        )
+        .with_columns(token=marked.str.split("\x1f"))
         .explode("token")
         .with_columns(cell.str.strip_chars(" \t\n'\""))
         .filter(cell != "")
@@ -166,8 +224,23 @@ def tokens(cells: pl.Series, separator: str) -> tuple[np.ndarray, pl.Series]:
     return found["row"].to_numpy().astype(np.int64), found["token"]
 
 
+def items(cells: pl.Series, separator: str | None) -> tuple[np.ndarray, pl.Series]:
+    """Return the row of each item, and the items: a cell's tokens, or else the whole cell.
+
+    Args:
+        cells: A column of text, in which null holds no item.
+        separator: What separates tokens, or None for one item a cell.
+    """
+    return tokens(cells, separator) if separator else (np.flatnonzero(mask(cells.is_not_null())), cells.drop_nulls())
+
+
 def positions(cells: pl.Series, known: tuple[str, ...]) -> np.ndarray:
-    """Each cell's place among `known`, or -1."""
+    """Return each cell's position among the known values, or -1.
+
+    Args:
+        cells: A column of text.
+        known: Distinct values.
+    """
     return cells.cast(pl.Enum(known), strict=False).to_physical().cast(pl.Int64).fill_null(-1).to_numpy()
 
 
@@ -183,22 +256,37 @@ _PATTERN = (
 
 
 def look_like_dates(cells: pl.Series) -> bool:
+    """Whether most of the first 200 cells that are not empty look like dates.
+
+    Args:
+        cells: A column of text.
+    """
     sample = cells.drop_nulls().head(200).str.to_lowercase()
     found = sample.str.contains(_PATTERN) & ~sample.str.contains(r"^\d{1,2}\.\d\.\d$|^\d+\D\d+\D\d$")
     return bool(found.sum() > len(sample) / 2)
 
 
 def dates(table: Table, column: str, nulls: tuple[str, ...]) -> Parsed:
+    """Read a column of dates, with or without a time of day, as seconds since 1970.
+
+    Args:
+        table: The table that holds the column.
+        column: The column's name, as the table spells it.
+        nulls: The spellings of a missing value.
+
+    Raises:
+        InputError: The day or the month could come first.
+    """
     cells = present(table, column, nulls)
     if cells.str.contains(r"^\d{4}-").all():
-        for spelling in _ISO:
-            if cells.drop_nulls().head(1).str.to_datetime(spelling, strict=False).has_nulls():
+        for pattern in _ISO:
+            if cells.drop_nulls().head(1).str.to_datetime(pattern, strict=False).has_nulls():
                 continue
-            read = cells.str.to_datetime(spelling, time_unit="us", strict=False)
+            read = cells.str.to_datetime(pattern, time_unit="us", strict=False)
             if read.null_count() == cells.null_count():
                 return Parsed(read.dt.epoch("us").to_numpy() / 1e6, np.zeros(len(cells), bool))
-    spelled = cells.str.to_lowercase().str.replace(r"^(\d{4})(\d\d)(\d\d)$", "${1}-${2}-${3}")
-    parts = spelled.str.extract_groups(_PATTERN).struct.unnest()
+    dashed = cells.str.to_lowercase().str.replace(r"^(\d{4})(\d\d)(\d\d)$", "${1}-${2}-${3}")
+    parts = dashed.str.extract_groups(_PATTERN).struct.unnest()
     values = _days(table, column, parts) * 86400 + _clock(parts)
     return Parsed(values, np.isnan(values) & mask(cells.is_not_null()))
 
@@ -212,6 +300,7 @@ def _month(cells: pl.Series) -> np.ndarray:
 
 
 def _days(table: Table, column: str, parts: pl.DataFrame) -> np.ndarray:
+    """Days since 1970 from the groups of `_PATTERN`, or NaN where they are no date."""
     a, b, c = (_number(parts[name]) for name in "abc")
     named_first, named_second = _month(parts["a"]), _month(parts["b"])
     year_first = mask(parts["a"].str.contains(r"^\d{4}$"))
@@ -232,6 +321,7 @@ def _days(table: Table, column: str, parts: pl.DataFrame) -> np.ndarray:
 
 
 def _month_first(table: Table, column: str, a: np.ndarray, b: np.ndarray, rows: np.ndarray, dotted: np.ndarray) -> bool:
+    """Whether the `rows` whose first two numbers `a` and `b` are a day and a month have the month first."""
     if table.dates in ("dmy", "mdy"):
         return table.dates == "mdy"
     days_first, days_second = np.count_nonzero(a[rows] > 12), np.count_nonzero(b[rows] > 12)
@@ -244,6 +334,7 @@ def _month_first(table: Table, column: str, a: np.ndarray, b: np.ndarray, rows: 
 
 
 def _clock(parts: pl.DataFrame) -> np.ndarray:
+    """Seconds since midnight in UTC from the groups of `_PATTERN`, or NaN where they are no time."""
     hour, minute, second, zone, zone_minute = (
         np.nan_to_num(_number(parts[name])) for name in ("hour", "minute", "second", "zone", "zone_minute")
     )
@@ -254,7 +345,16 @@ def _clock(parts: pl.DataFrame) -> np.ndarray:
 
 
 def times(table: Table, column: str, nulls: tuple[str, ...]) -> np.ndarray:
-    """A time column, of dates or of plain numbers, with NaN where it is empty."""
+    """Read a time column, of dates or of plain numbers, as float64 with NaN where it is empty.
+
+    Args:
+        table: The table that holds the column.
+        column: The column's name, as the table spells it.
+        nulls: The spellings of a missing value.
+
+    Raises:
+        InputError: A cell is no time.
+    """
     read = (dates if look_like_dates(present(table, column, nulls)) else numbers)(table, column, nulls)
     if read.bad.any():
         raise table.error(column, read.bad, "is not a time", "Correct it, or choose another data.time.")

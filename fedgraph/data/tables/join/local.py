@@ -7,18 +7,18 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from fedgraph.data.tables.build.edges import EdgeEnd, distinct_ends, known_rows, locate, no_links, read_ends, read_links
-from fedgraph.data.tables.build.graph import encode, from_ends, given_schema
+from fedgraph.data.tables.build.edges import no_links, read_links
+from fedgraph.data.tables.build.ends import EdgeEnd, distinct_ends, from_ends, known_rows, locate, read_ends
+from fedgraph.data.tables.build.graph import encode, given_schema
 from fedgraph.data.tables.build.links import Links
-from fedgraph.data.tables.config import listed
+from fedgraph.data.tables.config import TableConfig, listed
 from fedgraph.data.tables.infer import draft
 from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.table import mask, some, to_text
-from fedgraph.data.tables.join.pending import Far, Pending
+from fedgraph.data.tables.join.pending import FarNodes, Pending
 from fedgraph.data.tables.join.protocol import listed_with
-from fedgraph.data.tables.roles.inputs import Inputs, read_inputs
+from fedgraph.data.tables.roles.inputs import InputTables, read_inputs
 from fedgraph.data.tables.schema.model import TableSchema
-from fedgraph.data.tables.source import TableSource
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import Text, take
 from fedgraph.graph.graph import Nodes
@@ -44,33 +44,40 @@ class _Side(NamedTuple):
 
 
 def import_tables(
-    name: str, options: TableSource, schema: TableSchema | None = None, *, seed: int = 0, scoring: bool = False
+    name: str, config: TableConfig, schema: TableSchema | None = None, *, seed: int = 0, scoring: bool = False
 ) -> Partition:
-    """The partition of the owner `name`, for `save_partition`. It must `join` the others before use.
+    """Make one owner's partition, for `save_partition`. It must `join` the others before use.
 
-    It holds the owner's nodes and local edges, and in `pending` all the edges that the owner listed. An end
-    whose owner cell is empty is the owner's own. Without `schema` or `data.schema`, one is drafted from
-    these tables, which other owners are unlikely to share. For a prediction-only run, pass
-    `schema_of(encoding)` and `scoring`, which is as lenient as `encode_tables`.
+    It holds the owner's nodes and local edges, and in `pending` all the edges that the owner listed. An end whose owner
+    cell is empty is the owner's own.
+
+    Args:
+        name: The owner's name, as other owners' tables spell it.
+        config: The settings for this owner's tables.
+        schema: The schema that all owners use. Without it or `data.schema`, one is drafted from these tables, which
+            other owners are unlikely to share.
+        seed: The seed of a random split.
+        scoring: Whether to be as lenient as `encode_tables`. For a prediction-only run, set it and pass
+            `schema_of(encoding)` as the schema.
     """
     if not name or name != name.strip():
         raise InputError(f"name={name!r} is empty or has spaces around it. Give the name that other owners use.")
-    schema = given_schema(options, schema)
-    inputs = read_inputs(options, schema)
+    schema = given_schema(config, schema)
+    inputs = read_inputs(config, schema)
     schema = schema or draft([inputs])
     _require_own(name, inputs)
     sides = {edge_type: _sides(name, edge_type, inputs) for edge_type in inputs.edges}
-    nodes, far_ids, far_owners = {}, {}, {}
+    nodes = {}
+    far_ids, far_owners = {}, {}
     for node_type in schema.nodes:
-        of_type = [
-            (one, other) for pair in sides.values() for one, other in (pair, pair[::-1]) if one.node_type == node_type
-        ]
-        ids = _own_ids(node_type, [one for one, _ in of_type], inputs, schema)
+        both_ways = (ends for pair in sides.values() for ends in (pair, pair[::-1]))
+        of_type = [(side, other) for side, other in both_ways if side.node_type == node_type]
+        ids = _own_ids(node_type, [kind for kind, _ in of_type], inputs, schema)
         far_ids[node_type], far_owners[node_type] = _place(of_type, ids)
         owners = take(Text.of([name]), np.zeros(len(ids), np.int64))
         nodes[node_type] = Nodes(ids, {OWNER: owners}, owners if schema.ids == "per_owner" else None)
     if not any(map(len, nodes.values())):
-        raise InputError(f"No edge in {listed(options.edges)[0]} has an end that belongs to {name}. Check name=.")
+        raise InputError(f"No edge in {listed(config.edges)[0]} has an end that belongs to {name}. Check name=.")
 
     local, cut = {}, {}
     for edge_type, part in schema.edges.items():
@@ -78,7 +85,7 @@ def import_tables(
         if (sheet := inputs.edges.get(edge_type)) is not None:
             source, target = sides.pop(edge_type)
             places = [source.places, target.places]
-            known = known_rows(sheet, (source.end, target.end), places, options, _HINT)
+            known = known_rows(sheet, (source.end, target.end), places, config, _HINT)
             links = read_links(edge_type, sheet, schema, places, known, scoring=scoring)
         is_cut = (links.sources >= len(nodes[edge_type.source])) | (links.targets >= len(nodes[edge_type.target]))
         local[edge_type], cut[edge_type] = links.where(~is_cut), links.where(is_cut)
@@ -88,7 +95,9 @@ def import_tables(
     owned = {node_type: np.zeros(len(of_type), np.int32) for node_type, of_type in nodes.items()}
     partition = next(split(graph, Assignment((name,), owned)))
     rows = {node_type: of_type.rows for node_type, of_type in partition.nodes.items()}
-    local_ids = {one: np.append(np.argsort(rows[one]), len(rows[one]) + np.arange(len(far_ids[one]))) for one in rows}
+    local_ids = {
+        kind: np.append(np.argsort(rows[kind]), len(rows[kind]) + np.arange(len(far_ids[kind]))) for kind in rows
+    }
 
     def renumbered(edge_type: EdgeType, links: Links) -> Links:
         sources, targets = local_ids[edge_type.source][links.sources], local_ids[edge_type.target][links.targets]
@@ -98,41 +107,41 @@ def import_tables(
     pending = Pending(
         schema=schema,
         peers=to_text(peers),
-        far={one: Far(far_ids[one], values.positions(far_owners[one], tuple(peers))) for one in nodes},
+        far={kind: FarNodes(far_ids[kind], values.positions(far_owners[kind], tuple(peers))) for kind in nodes},
         local={edge_type: renumbered(edge_type, links) for edge_type, links in local.items()},
         cut={edge_type: renumbered(edge_type, links) for edge_type, links in cut.items()},
         numbers={node_type: of_type[rows[node_type]] for node_type, of_type in numbers.items()},
-        edge_ids=np.array([bool(inputs.edges[one].columns.id) if one in inputs.edges else -1 for one in cut], np.int8),
+        edge_ids=np.array(
+            [bool(inputs.edges[kind].columns.id) if kind in inputs.edges else -1 for kind in cut], np.int8
+        ),
         drawn_split=np.array([drawn]),
     )
     imported = replace(partition, partitioning=UNJOINED, pending=pending.arrays())
-    counts = (
-        f"{sum(len(one.near) for one in listed_with(imported, peer, pending))} with {peer}" for peer in peers[:20]
-    )
-    log.info("Cut edges listed: %s%s.", ", ".join(counts) or "none", ", and with more owners" * (len(peers) > 20))
+    counts = {peer: sum(len(edges.near) for edges in listed_with(imported, peer, pending)) for peer in peers[:20]}
+    shown = ", ".join(f"{count} with {peer}" for peer, count in counts.items())
+    log.info("Cut edges listed: %s%s.", shown or "none", ", and with more owners" if len(peers) > 20 else "")
     return imported
 
 
-def _require_own(name: str, inputs: Inputs) -> None:
+def _require_own(name: str, inputs: InputTables) -> None:
+    """Refuse a node whose owner cell names another owner."""
     for sheet in inputs.nodes.values():
-        table, column = sheet.table, sheet.columns.owner
-        if column is not None and (other := values.names(table, column) != name).any():
+        column = sheet.columns.owner
+        if column is not None and (other := values.names(sheet.table, column) != name).any():
             remedy = "Import one owner's rows, with that owner as name=."
-            raise table.error(column, other, f"is another owner than {name}", remedy)
+            raise sheet.table.error(column, other, f"is another owner than {name}", remedy)
 
 
-def _sides(name: str, edge_type: EdgeType, inputs: Inputs) -> tuple[_Side, _Side]:
+def _sides(name: str, edge_type: EdgeType, inputs: InputTables) -> tuple[_Side, _Side]:
+    """The sources and the targets of a relation, with no places found yet."""
     sheet = inputs.edges[edge_type]
-    source, target = (
-        _Side(
-            of,
-            end,
-            np.zeros(len(sheet), bool) if end.owners is None else mask(end.owners != name),
-            np.full(len(sheet), -1),
-        )
-        for of, end in zip(edge_type[::2], read_ends(sheet), strict=True)
-    )
-    if (neither := source.far & target.far).any() and inputs.options.unknown_nodes == "error":
+
+    def side_of(node_type: str, end: EdgeEnd) -> _Side:
+        far = np.zeros(len(sheet), bool) if end.owners is None else mask(end.owners != name)
+        return _Side(node_type, end, far, np.full(len(sheet), -1))
+
+    source, target = map(side_of, edge_type[::2], read_ends(sheet))
+    if (neither := source.far & target.far).any() and inputs.config.unknown_nodes == "error":
         remedy = "Check name=, or set data.unknown_nodes=drop to drop such edges."
         problem = f"is not {name}, and neither is the owner of the other end"
         raise sheet.table.error(str(sheet.columns.source_owner), neither, problem, remedy)
@@ -143,7 +152,8 @@ def _sides(name: str, edge_type: EdgeType, inputs: Inputs) -> tuple[_Side, _Side
     return source, target
 
 
-def _own_ids(node_type: str, sides: list[_Side], inputs: Inputs, schema: TableSchema) -> Text:
+def _own_ids(node_type: str, sides: list[_Side], inputs: InputTables, schema: TableSchema) -> Text:
+    """The ids of the owner's nodes of one type: those in its table, or else its own ends."""
     if (sheet := inputs.nodes.get(node_type)) is not None and sheet.ids is not None:
         return sheet.ids
     ends = [EdgeEnd(side.end.table, side.end.ids.filter(~side.far), None) for side in sides]
@@ -152,7 +162,8 @@ def _own_ids(node_type: str, sides: list[_Side], inputs: Inputs, schema: TableSc
 
 def _place(sides: list[tuple[_Side, _Side]], ids: Text) -> tuple[Text, pl.Series]:
     """Find the ends of one type, each given with its other end. Returns the ids and owners of the far ones."""
-    table, found = KeyTable(), [pl.DataFrame(schema={"id": pl.String, "owner": pl.String})]
+    table = KeyTable()
+    found = [pl.DataFrame(schema={"id": pl.String, "owner": pl.String})]
     for side, other in sides:
         side.places[:] = np.where(side.far, -1, locate(side.end, ids, None))
         rows = side.far & ~other.far & mask(side.end.ids.is_not_null())

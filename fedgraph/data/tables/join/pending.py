@@ -17,6 +17,12 @@ OFFSETS = "_indptr"
 
 
 def flattened(prefix: str, columns: Mapping[str, Column]) -> dict[str, np.ndarray]:
+    """Return columns as plain named arrays. A `Text` column takes two.
+
+    Args:
+        prefix: What the arrays' names start with.
+        columns: Arrays and `Text` columns, by name.
+    """
     arrays: dict[str, np.ndarray] = {}
     for name, column in columns.items():
         if isinstance(column, Text):
@@ -27,6 +33,12 @@ def flattened(prefix: str, columns: Mapping[str, Column]) -> dict[str, np.ndarra
 
 
 def unflattened(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, Column]:
+    """Return the columns that `flattened` stored under a prefix.
+
+    Args:
+        prefix: What the arrays' names start with.
+        arrays: Named arrays, which may include those of other prefixes.
+    """
     return {
         name.removeprefix(prefix): Text(arrays[name + OFFSETS], array) if name + OFFSETS in arrays else array
         for name, array in arrays.items()
@@ -34,8 +46,13 @@ def unflattened(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, Colu
     }
 
 
-class Far(NamedTuple):
-    """Other owners' nodes of one type. `peers` index `Pending.peers`."""
+class FarNodes(NamedTuple):
+    """The nodes of one type that this owner's edges name at other owners.
+
+    Attributes:
+        ids: Their ids.
+        peers: [nodes], each one's owner as a position in `Pending.peers`.
+    """
 
     ids: Text
     peers: np.ndarray
@@ -43,35 +60,53 @@ class Far(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Pending:
-    """The edges that the owner listed, and what is needed to scale and split them and its nodes again.
+    """The edges that an owner listed, and what is needed to scale and split them and its nodes again.
 
-    The links' ends are local ids, and the nodes of `far` follow the own ones.
+    The links' ends are local ids, and the nodes of `far` are numbered after the own ones.
+
+    Attributes:
+        schema: The schema that the tables were imported with.
+        peers: The other owners that the edges name.
+        far: Those owners' nodes, by type.
+        local: The edges between two own nodes, by relation.
+        cut: The edges with one end at another owner, by relation.
+        numbers: [own nodes, numeric features], unscaled, for each type with features.
+        edge_ids: int8 [relations]: 1 where the rows have ids, 0 where they have none, -1 where there are no rows.
+        drawn_split: bool [1], whether the nodes' split was drawn from a seed.
     """
 
     schema: TableSchema
-    peers: Text  # the other owners that its edges name
-    far: dict[str, Far]
+    peers: Text
+    far: dict[str, FarNodes]
     local: dict[EdgeType, Links]
     cut: dict[EdgeType, Links]
-    numbers: dict[str, np.ndarray]  # [own nodes, numeric features] unscaled, for the types with features
-    edge_ids: np.ndarray  # [relations] 1 where the rows have ids, 0 where they have none, -1 where there are no rows
-    drawn_split: np.ndarray  # [1] bool
+    numbers: dict[str, np.ndarray]
+    edge_ids: np.ndarray
+    drawn_split: np.ndarray
 
     def arrays(self) -> dict[str, np.ndarray]:
+        """Return the named arrays that `Partition.pending` stores."""
         arrays = flattened("", {"peers": self.peers, "edge_ids": self.edge_ids, "drawn_split": self.drawn_split})
         for i, name in enumerate(self.schema.nodes):
             numbers = {"numbers": self.numbers[name]} if name in self.numbers else {}
             arrays |= flattened(f"nodes{i}.", self.far[name]._asdict() | numbers)
         for i, edge_type in enumerate(self.schema.edges):
             for where, links in (("local", self.local[edge_type]), ("cut", self.cut[edge_type])):
-                arrays |= flattened(
-                    f"{where}{i}.", {"sources": links.sources, "targets": links.targets} | links.columns
-                )
+                ends = {"sources": links.sources, "targets": links.targets}
+                arrays |= flattened(f"{where}{i}.", ends | links.columns)
         return arrays
 
     def blanked(self, withheld: Mapping[Kind, np.ndarray]) -> Self:
-        """Without the inputs that `withheld` marks for a type. Their numbers count as missing."""
-        numbers, local, cut = dict(self.numbers), dict(self.local), dict(self.cut)
+        """Return a copy without some inputs. Their numbers count as missing, and their flags as 0.
+
+        Args:
+            withheld: For some types, bool [inputs] that marks the inputs to withhold.
+
+        Raises:
+            InputError: Cut edges that have no ids would lose a feature, by which owners match them.
+        """
+        numbers = dict(self.numbers)
+        local, cut = dict(self.local), dict(self.cut)
         for name, part in self.schema.parts.items():
             if name not in withheld:
                 continue
@@ -91,6 +126,11 @@ class Pending:
 
     @classmethod
     def of(cls, partition: Partition) -> Self:
+        """Read what a partition keeps in `pending`.
+
+        Args:
+            partition: A partition that was imported, and has not joined.
+        """
         if not (arrays := partition.pending):
             raise InputError(
                 f"The partition of {partition.name} did not come from `fedgraph import`, so it cannot join "
@@ -110,7 +150,7 @@ class Pending:
             return cls(
                 schema,
                 text("peers"),
-                {name: Far(text(prefix + "ids"), arrays[prefix + "peers"]) for name, prefix in nodes.items()},
+                {name: FarNodes(text(prefix + "ids"), arrays[prefix + "peers"]) for name, prefix in nodes.items()},
                 {name: links(f"local{i}.") for i, name in enumerate(schema.edges)},
                 {name: links(f"cut{i}.") for i, name in enumerate(schema.edges)},
                 {name: arrays[prefix + "numbers"] for name, prefix in nodes.items() if schema.nodes[name].features},

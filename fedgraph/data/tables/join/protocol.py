@@ -12,7 +12,7 @@ import numpy as np
 
 from fedgraph.data.tables.build.links import NUMBERS, TAG, Links, blank_columns
 from fedgraph.data.tables.join.pending import Pending, flattened, unflattened
-from fedgraph.data.tables.schema.model import TableSchema
+from fedgraph.data.tables.schema.model import Part, TableSchema
 from fedgraph.errors import InputError, RunError
 from fedgraph.graph.columns import Column, Text, take
 from fedgraph.graph.keys import node_keys
@@ -23,7 +23,13 @@ Arrays = Mapping[str, np.ndarray]
 
 
 class Way(NamedTuple):
-    """A relation's cut edges in one direction, as the owner who lists them sees it."""
+    """A relation's cut edges in one direction, as the owner who lists them sees it.
+
+    Attributes:
+        edge_type: The relation.
+        outgoing: Whether that owner has the sources.
+        prefix: What the names of their arrays in an offer start with.
+    """
 
     edge_type: EdgeType
     outgoing: bool
@@ -31,15 +37,24 @@ class Way(NamedTuple):
 
     @property
     def near_type(self) -> str:
+        """The type of the ends at the owner who lists the edges."""
         return self.edge_type.source if self.outgoing else self.edge_type.target
 
     @property
     def far_type(self) -> str:
+        """The type of the ends at the other owner."""
         return self.edge_type.target if self.outgoing else self.edge_type.source
 
 
-class Listed(NamedTuple):
-    """The `rows` of `Pending.cut` that go one way with one peer. `near` are local ids, and `far` index `Far`."""
+class ListedEdges(NamedTuple):
+    """The cut edges that this owner lists with one peer, in one relation and direction.
+
+    Attributes:
+        way: The relation and the direction, as the owner who lists the edges sees them.
+        rows: [edges], their positions in `Pending.cut`.
+        near: [edges], the local ids of the own ends.
+        far: [edges], the positions of the peer's ends in `FarNodes`.
+    """
 
     way: Way
     rows: np.ndarray
@@ -47,8 +62,16 @@ class Listed(NamedTuple):
     far: np.ndarray
 
 
-class Offered(NamedTuple):
-    """Edge i joins the sender's node `ids[ends[i]]` and the receiver's node with the key `keys[i]`."""
+class OfferedEdges(NamedTuple):
+    """The cut edges in a peer's offer, in one relation and direction.
+
+    Attributes:
+        way: The relation and the direction, as the owner who lists the edges sees them.
+        ids: The ids of the sender's nodes, each once.
+        ends: [edges], the position in `ids` of each edge's end at the sender.
+        keys: [edges], the key of each edge's end at the receiver.
+        columns: The edges' tags, and their ids, times, weights, splits and features.
+    """
 
     way: Way
     ids: Text
@@ -63,50 +86,81 @@ def _ways(schema: TableSchema) -> Iterator[Way]:
 
 
 def keys_at(schema: TableSchema, node_type: str, owner: str, ids: Text) -> np.ndarray:
-    """The keys of `owner`'s nodes."""
+    """Return the keys of one owner's nodes.
+
+    Args:
+        schema: The table schema, which says whether a key depends on the owner.
+        node_type: The nodes' type.
+        owner: Their owner.
+        ids: Their ids.
+    """
     if schema.ids == "global":
         return node_keys(node_type, ids)
     return node_keys(node_type, ids, take(Text.of([owner]), np.zeros(len(ids), np.int64)))
 
 
-def listed_with(imported: Partition, peer: str, pending: Pending | None = None) -> list[Listed]:
-    """The listed edges whose far end belongs to `peer`, in the order of an offer."""
+def listed_with(imported: Partition, peer: str, pending: Pending | None = None) -> list[ListedEdges]:
+    """Return the listed edges whose far end belongs to a peer, for each way in the order of an offer.
+
+    Args:
+        imported: This owner's partition, as `import_tables` made it.
+        peer: The other owner's name.
+        pending: `Pending.of(imported)`, if the caller has it already.
+    """
     pending = pending or Pending.of(imported)
-    is_peer, found = np.array([name == peer for name in pending.peers.tolist()], bool), []
+    is_peer = np.array([name == peer for name in pending.peers.tolist()], bool)
+    found = []
     for way in _ways(pending.schema):
-        links, own = pending.cut[way.edge_type], imported.nodes[way.far_type].own
+        links = pending.cut[way.edge_type]
+        own = imported.nodes[way.far_type].own
         near, far = (links.sources, links.targets) if way.outgoing else (links.targets, links.sources)
         rows = np.flatnonzero(np.append(np.zeros(own, bool), is_peer[pending.far[way.far_type].peers])[far])
-        found.append(Listed(way, rows, near[rows], far[rows] - own))
+        found.append(ListedEdges(way, rows, near[rows], far[rows] - own))
     return found
 
 
 def nodes_listed_with(imported: Partition, peer: str) -> dict[str, np.ndarray]:
-    """The local ids of the own nodes that an offer to `peer` names, by type."""
-    found = listed_with(imported, peer)
-    return {
-        name: np.unique(
-            np.concatenate([np.empty(0, np.int64), *(one.near for one in found if one.way.near_type == name)])
-        )
-        for name in imported.nodes
-    }
+    """Return the local ids of the own nodes that an offer to a peer names, by type.
+
+    Args:
+        imported: This owner's partition, as `import_tables` made it.
+        peer: The other owner's name.
+    """
+    nodes = {name: [np.empty(0, np.int64)] for name in imported.nodes}
+    for edges in listed_with(imported, peer):
+        nodes[edges.way.near_type].append(edges.near)
+    return {name: np.unique(np.concatenate(ids)) for name, ids in nodes.items()}
 
 
 def with_tags(links: Links) -> Links:
-    return (
-        links
-        if TAG in links.columns
-        else Links(links.sources, links.targets, links.columns | {TAG: np.zeros(len(links), np.int64)})
-    )
+    """Return links that have a tag column, which is zero if they had none.
+
+    Args:
+        links: Cut edges.
+    """
+    if TAG in links.columns:
+        return links
+    return Links(links.sources, links.targets, links.columns | {TAG: np.zeros(len(links), np.int64)})
+
+
+def _shown_columns(part: Part) -> dict[str, Column]:
+    """The edge columns that an offer holds for a relation, with no rows."""
+    ids = {EDGE_ID: Text.of([])} if part.columns.id else {}
+    return {TAG: np.empty(0, np.int64), **blank_columns(part, 0), **ids}
 
 
 def make_offer(imported: Partition, peer: str) -> dict[str, np.ndarray]:
-    """What this owner tells `peer`. Every peer gets one, with no edges if none are listed."""
+    """Return what this owner tells a peer. Every peer gets an offer, with no edges if none are listed.
+
+    Args:
+        imported: This owner's partition, as `import_tables` made it.
+        peer: The other owner's name.
+    """
     pending = Pending.of(imported)
     offer = {"edge_ids": pending.edge_ids}
     for way, rows, near, far in listed_with(imported, peer, pending):
-        part, links = pending.schema.edges[way.edge_type], with_tags(pending.cut[way.edge_type])
-        shown = [TAG, *blank_columns(part, 0), *[EDGE_ID] * bool(part.columns.id)]
+        links = with_tags(pending.cut[way.edge_type])
+        shown = _shown_columns(pending.schema.edges[way.edge_type])
         nodes, ends = np.unique(near, return_inverse=True)
         far_ids = take(pending.far[way.far_type].ids, far)
         columns: dict[str, Column] = {
@@ -119,23 +173,43 @@ def make_offer(imported: Partition, peer: str) -> dict[str, np.ndarray]:
 
 
 def offered_edges(offer: Arrays) -> int:
+    """Count the edges in an offer.
+
+    Args:
+        offer: What `make_offer` returned.
+    """
     return sum(len(array) for name, array in offer.items() if name.endswith(".keys"))
 
 
-def find_ends(imported: Partition, peer: str, offered: list[Offered], confirm: bool) -> list[np.ndarray]:
-    """The local ids of the own ends in `peer`'s offer, or -1.
+def find_ends(imported: Partition, peer: str, offered: list[OfferedEdges], confirm: bool) -> list[np.ndarray]:
+    """Return the local ids of the own ends in a peer's offer, or -1, as one array for each way.
 
-    An owner that does not `confirm` ids knows only the ends that it names to that peer itself.
+    Args:
+        imported: This owner's partition, as `import_tables` made it.
+        peer: The other owner's name.
+        offered: What `read_offer` returned.
+        confirm: Whether this owner tells a peer which ids it has. If not, it knows only the ends that it names to that
+            peer itself.
     """
-    found = [imported.nodes[one.way.far_type].book.find(one.keys) for one in offered]
+    found = [imported.nodes[edges.way.far_type].book.find(edges.keys) for edges in offered]
     if confirm:
         return found
     named = nodes_listed_with(imported, peer)
-    return [np.where(np.isin(ids, named[one.way.far_type]), ids, -1) for one, ids in zip(offered, found, strict=True)]
+    return [
+        np.where(np.isin(ids, named[edges.way.far_type]), ids, -1) for edges, ids in zip(offered, found, strict=True)
+    ]
 
 
 def answer_offer(imported: Partition, peer: str, offer: Arrays, confirm: bool = True) -> dict[str, np.ndarray]:
-    """The reply to `peer`'s offer: `unknown` marks the edges whose end this owner does not have."""
+    """Return the reply to a peer's offer: `unknown` marks the edges whose end this owner does not have.
+
+    Args:
+        imported: This owner's partition, as `import_tables` made it.
+        peer: The other owner's name.
+        offer: The arrays that the peer sent.
+        confirm: Whether this owner tells a peer which ids it has. If not, it knows only the ends that it names to that
+            peer itself.
+    """
     return {"unknown": np.concatenate(find_ends(imported, peer, read_offer(imported, peer, offer), confirm)) < 0}
 
 
@@ -143,21 +217,23 @@ def _malformed(peer: str, what: str) -> RunError:
     return RunError(f"{peer} sent a malformed message on joining: {what}. Check that it runs this version.")
 
 
-def _require_like(peer: str, arrays: Arrays, models: Arrays) -> None:
-    if odd := sorted(set(arrays) ^ set(models)):
-        raise _malformed(peer, f"the array {odd[0]!r:.40} is {'missing' if odd[0] in models else 'unknown'}")
-    for name, model in models.items():
+def _require_like(peer: str, arrays: Arrays, templates: Arrays) -> None:
+    """Refuse arrays whose names, types or row shapes differ from those of the templates."""
+    if odd := sorted(set(arrays) ^ set(templates)):
+        raise _malformed(peer, f"the array {odd[0]!r:.40} is {'missing' if odd[0] in templates else 'unknown'}")
+    for name, template in templates.items():
         array = arrays[name]
-        if (
-            not isinstance(array, np.ndarray)
-            or not array.ndim
-            or (array.dtype, array.shape[1:]) != (model.dtype, model.shape[1:])
-        ):
-            raise _malformed(peer, f"{name} does not hold rows of {model.dtype} with the shape {list(model.shape[1:])}")
+        has_rows = isinstance(array, np.ndarray) and array.ndim > 0
+        if not has_rows or (array.dtype, array.shape[1:]) != (template.dtype, template.shape[1:]):
+            raise _malformed(
+                peer, f"{name} does not hold rows of {template.dtype} with the shape {list(template.shape[1:])}"
+            )
 
 
 def _require_text(peer: str, text: Text) -> None:
-    data, indptr = text.values, text.indptr
+    """Refuse ids that are empty, whose offsets are wrong, or that are not each valid UTF-8."""
+    data = text.values
+    indptr = text.indptr
     if not len(indptr) or indptr[0] != 0 or indptr[-1] != len(data) or (indptr[1:] <= indptr[:-1]).any():
         raise _malformed(peer, "the offsets of its ids are out of order")
     try:
@@ -176,15 +252,25 @@ def _in_range(name: str, values: np.ndarray) -> bool:
     return name not in (TIME, WEIGHT) or bool(np.isfinite(values).all() and (name == TIME or (values >= 0).all()))
 
 
-def read_offer(imported: Partition, peer: str, offer: Arrays) -> list[Offered]:
-    pending, integers, text = Pending.of(imported), np.empty(0, np.int64), Text.of([])
-    models = {"edge_ids": pending.edge_ids}
+def read_offer(imported: Partition, peer: str, offer: Arrays) -> list[OfferedEdges]:
+    """Check a peer's offer, and return its edges for each way.
+
+    Args:
+        imported: This owner's partition, as `import_tables` made it.
+        peer: The other owner's name.
+        offer: The arrays that the peer sent.
+
+    Raises:
+        RunError: The offer is malformed.
+        InputError: Only one of the two owners imported with edge ids.
+    """
+    pending = Pending.of(imported)
+    templates = {"edge_ids": pending.edge_ids}
+    integers = np.empty(0, np.int64)
     for way in _ways(pending.schema):
-        part = pending.schema.edges[way.edge_type]
-        named = {EDGE_ID: text} if part.columns.id else {}
-        models |= flattened(way.prefix, {"ids": text, "ends": integers, "keys": integers, TAG: integers})
-        models |= flattened(way.prefix, {**blank_columns(part, 0), **named})
-    _require_like(peer, offer, models)
+        templates |= flattened(way.prefix, {"ids": Text.of([]), "ends": integers, "keys": integers})
+        templates |= flattened(way.prefix, _shown_columns(pending.schema.edges[way.edge_type]))
+    _require_like(peer, offer, templates)
     if len(offer["edge_ids"]) != len(pending.edge_ids):
         raise _malformed(peer, "it has another number of relations")
     if (offer["edge_ids"] + pending.edge_ids == 1).any():
@@ -201,17 +287,28 @@ def read_offer(imported: Partition, peer: str, offer: Arrays) -> list[Offered]:
         ids = columns.pop("ids")
         if len({len(column) for column in columns.values()}) != 1:
             raise _malformed(peer, "its arrays differ in length")
-        ends, keys = np.asarray(columns.pop("ends")), np.asarray(columns.pop("keys"))
+        ends = np.asarray(columns.pop("ends"))
+        keys = np.asarray(columns.pop("keys"))
         plain = {name: column for name, column in columns.items() if isinstance(column, np.ndarray)}
         if ((ends < 0) | (ends >= len(ids))).any() or not all(map(_in_range, plain, plain.values())):
             raise _malformed(peer, "an end, a time or a value is out of range")
         columns |= {name: column.view(np.uint8) != 0 for name, column in plain.items() if column.dtype == bool}
         assert isinstance(ids, Text)
-        found.append(Offered(way, ids, ends, keys, columns))
+        found.append(OfferedEdges(way, ids, ends, keys, columns))
     return found
 
 
 def read_answer(peer: str, answer: Arrays, edges: int) -> np.ndarray:
+    """Check a peer's answer, and return bool [edges] that marks the edges whose end the peer does not have.
+
+    Args:
+        peer: The other owner's name.
+        answer: The arrays that the peer sent.
+        edges: The number of edges that were offered to it.
+
+    Raises:
+        RunError: The answer is malformed.
+    """
     _require_like(peer, answer, {"unknown": np.empty(0, bool)})
     if len(answer["unknown"]) != edges:
         raise _malformed(peer, f"it answers for {len(answer['unknown'])} edges, not {edges}")

@@ -1,7 +1,4 @@
-"""Which types of node the edges of a relation run between.
-
-The edge tables, by relation, and the role of each column.
-"""
+"""Reading the edge tables: the role of each column, and the types of node that each relation runs between."""
 
 import logging
 from typing import Any
@@ -12,18 +9,9 @@ from fedgraph.data.tables.config import listed
 from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.dialect import Hints, fold
 from fedgraph.data.tables.io.read import read_table
-from fedgraph.data.tables.io.table import Table, mask, some, to_text
-from fedgraph.data.tables.roles.sheets import (
-    LABELS,
-    Choices,
-    Sheet,
-    by_type,
-    is_position,
-    spelled,
-    split_column,
-    type_cells,
-)
-from fedgraph.data.tables.schema.model import Columns
+from fedgraph.data.tables.io.table import Table, is_position, mask, some, to_text
+from fedgraph.data.tables.roles.sheets import LABELS, ColumnFinder, Sheet, by_type, split_column, type_cells
+from fedgraph.data.tables.schema.model import Columns, type_name
 from fedgraph.errors import InputError
 from fedgraph.graph.keys import node_keys
 from fedgraph.graph.schema import EDGE, NODE, EdgeType
@@ -32,98 +20,7 @@ from fedgraph.task_traits import traits_of
 
 log = logging.getLogger(__name__)
 
-_THINGS = ("item", "movie", "product", "merchant", "shop", "book", "song", "track", "page", "post", "article")
-
-
-def names_for(node_type: str, nodes: dict[str, Sheet]) -> list[str]:
-    """The folded names by which a column says that it holds this type's ids."""
-    stems = (fold(node_type), fold(node_type).removesuffix("s"))
-    columns = {name: fold(sheet.columns.id or "") for name, sheet in nodes.items()}
-    own = columns.pop(node_type, "id")
-    return [stem + suffix for stem in stems for suffix in ("", "id")] + [own] * (own not in ("id", *columns.values()))
-
-
-def by_end_types(relation: str, sheet: Sheet, choices: Choices, nodes: dict[str, Sheet]) -> dict[EdgeType, Sheet]:
-    """The rows of one relation, by the types of their ends."""
-    found = []
-    for end in ("source", "target"):
-        column, types, codes = _types_of(relation, end, sheet, choices, nodes)
-        sheet = sheet.with_columns(**{f"{end}_type": column})
-        found.append((types, codes))
-    (sources, source_codes), (targets, target_codes) = found
-    if len(sources) == len(targets) == 1:
-        sheets = {EdgeType(sources[0], relation, targets[0]): sheet}
-    else:
-        codes = np.broadcast_to(source_codes * len(targets) + target_codes, len(sheet))
-        sheets = {
-            EdgeType(sources[code // len(targets)], relation, targets[code % len(targets)]): sheet.keep(codes == code)
-            for code in np.unique(codes).tolist()
-        }
-    if not (nodes or choices.schema) and sources == targets == [NODE]:
-        _note_two_types(sheet)
-    if choices.schema and (stray := [name for name in sheets if name not in choices.schema.edges]):
-        raise InputError(
-            f"{sheet.table.path} holds edges {spelled(stray[0])}, and the schema does not. "
-            "Check data.source_type and data.target_type, or add them to the schema."
-        )
-    return sheets
-
-
-def _note_two_types(sheet: Sheet) -> None:
-    """Users and items are often numbered alike, and would become one another."""
-    source, target = columns = str(sheet.columns.source), str(sheet.columns.target)
-    stems = [fold(column).removesuffix("id") for column in columns]
-    if sum(stem in _THINGS for stem in stems) == 1 and sheet.table[source].is_in(sheet.table[target].implode()).any():
-        log.warning(
-            "%s: an id in %s and the same id in %s are one node. If they are two, set data.source_type=%s "
-            "data.target_type=%s.",
-            *(sheet.table.path, source, target, *stems),
-        )
-
-
-def _types_of(
-    relation: str, end: str, sheet: Sheet, choices: Choices, nodes: dict[str, Sheet]
-) -> tuple[str | None, list[str], np.ndarray]:
-    """The column that gives this end's type, if any; the types; and each row's place among them."""
-    table, schema, same = sheet.table, choices.schema, np.zeros(1, np.int64)
-    parts = {name: part for name, part in schema.edges.items() if name.relation == relation} if schema else {}
-    types = sorted({getattr(name, end) for name in parts} or nodes or [NODE])
-    stored = next(filter(None, (getattr(part.columns, f"{end}_type") for part in parts.values())), None)
-    column, ends = stored and table.find(stored), getattr(sheet.columns, end)
-    for name in choices.given(f"{end}_type", (relation, "edges")):
-        column = None if name in types else table.find(name)
-        if column in (None, sheet.columns.source, sheet.columns.target):
-            return None, [name], same
-    if column is None and schema is None and types != [NODE]:
-        column = table.guess([f"{end}type", f"{fold(ends)}type"])
-    if column is not None:
-        cells = type_cells(table, column)
-        types = sorted(cells.unique())
-        return column, types, values.positions(cells, tuple(types))
-    if len(named := [name for name in types if fold(ends) in names_for(name, nodes)]) == 1 or len(types) == 1:
-        return None, named or types, same
-    return None, types, _by_id(end, sheet, types, nodes)
-
-
-def _by_id(end: str, sheet: Sheet, types: list[str], nodes: dict[str, Sheet]) -> np.ndarray:
-    """The one type that has all the ids, else the one type that has each."""
-    column = getattr(sheet.columns, end)
-    wanted = node_keys("", to_text(values.names(sheet.table, column)))
-    held = np.zeros((len(types), len(sheet)), bool)
-    for i, name in enumerate(types):
-        if name in nodes and (ids := nodes[name].ids) is not None:
-            held[i] = np.isin(wanted, node_keys("", ids))
-    known = held.any(axis=0)
-    if len(complete := np.flatnonzero(held[:, known].all(axis=1))) == 1:
-        return complete
-    # An id that no table has is reported later, unless it may be another owner's.
-    doubtful = (held.sum(axis=0) > 1) | (~known & bool(getattr(sheet.columns, f"{end}_owner") or not known.any()))
-    if doubtful.any():
-        remedy = f"Set data.{end}_type to a type, or to a column of types."
-        raise sheet.table.error(column, doubtful, f"could be a node of more than one of {some(types)}", remedy)
-    return np.where(known, held.argmax(axis=0), held.sum(axis=1).argmax())
-
-
+_ITEM_NAMES = ("item", "movie", "product", "merchant", "shop", "book", "song", "track", "page", "post", "article")
 ENDS = {
     "source": ("source", "src", "from", "sender", "payer", "origin", "node1", "id1", "u"),
     "target": ("target", "dst", "to", "receiver", "payee", "destination", "dest", "node2", "id2", "v"),
@@ -133,17 +30,26 @@ END_SUFFIXES = ("", "id", "node", "nodeid", "account")
 _IDS = ("edgeid", "transactionid", "transferid", "txid", "txnid", "id", "tx", "txn")
 
 
-def read_edges(choices: Choices, names: frozenset[str], nodes: dict[str, Sheet]) -> dict[EdgeType, Sheet]:
-    options, schema = choices.options, choices.schema
+def read_edges(finder: ColumnFinder, names: frozenset[str], nodes: dict[str, Sheet]) -> dict[EdgeType, Sheet]:
+    """Return a sheet for each type of edge.
+
+    Args:
+        finder: The settings and the schema.
+        names: Folded column names by which a header is recognised.
+        nodes: The sheets of nodes, whose ids and names help to tell the ends' columns and types.
+    """
+    config = finder.config
+    schema = finder.schema
     node_ids = [values.names(sheet.table, str(sheet.columns.id)) for sheet in nodes.values()]
     hints = Hints(
         "data.edge_" if nodes else "data.",
-        options.header if options.edge_header is None else options.edge_header,
-        options.edge_separator or options.separator,
+        config.header if config.edge_header is None else config.edge_header,
+        config.edge_separator or config.separator,
         names,
         lambda cell: any(cell in ids for ids in node_ids),
     )
-    files, column = options.edges, options.edge_type
+    files = config.edges
+    column = config.edge_type
     if isinstance(files, str):
         relations = {name.relation for name in schema.edges} if schema else set()
         files = {relations.pop() if len(relations) == 1 else EDGE.relation: files}
@@ -153,29 +59,28 @@ def read_edges(choices: Choices, names: frozenset[str], nodes: dict[str, Sheet])
         raise InputError("data.edges names each file's relation, so leave data.edge_type out.")
     sheets: dict[EdgeType, Sheet] = {}
     for name, file in files.items():
-        table = read_table(file, "data.edges", options, hints)
-        for relation, sheet in by_type(
-            table, name, column and table.require(column, "data.edge_type"), choices.nulls
-        ).items():
+        table = read_table(file, "data.edges", config, hints)
+        type_column = column and table.require(column, "data.edge_type")
+        for relation, sheet in by_type(table, name, type_column, finder.nulls).items():
             if EdgeType(NODE, relation, NODE).is_reverse:
                 raise InputError(
                     f"{table.path}: the relation {relation} is named like a reverse one, which is added by itself. "
                     "Leave its edges out, or rename it."
                 )
-            known = _known(relation, table, choices)
-            sheet = _with_contents(relation, sheet, known, choices, nodes)
-            sheet = _with_ends(relation, sheet, known, choices, nodes, len(files) == 1)
-            sheets |= by_end_types(relation, sheet, choices, nodes)
+            known = _stored_columns(relation, table, finder)
+            sheet = _with_contents(relation, sheet, known, finder, nodes)
+            sheet = _with_ends(relation, sheet, known, finder, nodes, len(files) == 1)
+            sheets |= _by_end_types(relation, sheet, finder, nodes)
     return sheets
 
 
-def _known(relation: str, table: Table, choices: Choices) -> Columns | None:
+def _stored_columns(relation: str, table: Table, finder: ColumnFinder) -> Columns | None:
     """The relation's columns in the schema, if there is one."""
-    if choices.schema is None:
+    if finder.schema is None:
         return None
-    found = [part.columns for name, part in choices.schema.edges.items() if name.relation == relation]
+    found = [part.columns for name, part in finder.schema.edges.items() if name.relation == relation]
     if not found:
-        relations = some(sorted({name.relation for name in choices.schema.edges}))
+        relations = some(sorted({name.relation for name in finder.schema.edges}))
         raise InputError(
             f"{table.path} holds edges of the relation {relation!r}, and the schema has {relations}. "
             "Name each file's relation as in data.edges={relation:file}, or add the relation to the schema."
@@ -184,67 +89,79 @@ def _known(relation: str, table: Table, choices: Choices) -> Columns | None:
 
 
 def _with_contents(
-    relation: str, sheet: Sheet, known: Columns | None, choices: Choices, nodes: dict[str, Sheet]
+    relation: str, sheet: Sheet, known: Columns | None, finder: ColumnFinder, nodes: dict[str, Sheet]
 ) -> Sheet:
     """The columns that say something of an edge: its id, time, weight, label and split."""
-    options, table, keys = choices.options, sheet.table, (relation, "edges")
+    config = finder.config
+    table = sheet.table
+    keys = (relation, "edges")
     found: dict[str, Any] = {}
-    of_nodes = any(one.columns.time for one in nodes.values()) and any(map(is_position, listed(options.time)))
+    # A position in data.time is one in the node table, if that has times.
+    by_position = isinstance(config.time, str) and is_position(config.time)
+    time_of_nodes = by_position and any(node_sheet.columns.time for node_sheet in nodes.values())
     for role, setting in {"id": "edge_id", "time": "time", "weight": "weight"}.items():
         stored = getattr(known, role, None)
-        if stored or role == "id" or not (known or (role == "time" and of_nodes and isinstance(options.time, str))):
-            found[role] = choices.one(setting, table, keys) or (stored and table.require(stored, f"data.{setting}"))
-    node_labels, label = any(one.columns.label for one in nodes.values()), tuple[str, ...]()
-    if known is None and not (node_labels and not isinstance(options.label, dict)):
-        label = choices.all("label", table, keys)
-        if options.label is None and traits_of(options.task).needs_edge_labels:
-            ends = {table.find(name) for name in (*choices.given("source", keys), *choices.given("target", keys))}
+        if stored or role == "id" or not (known or (role == "time" and time_of_nodes)):
+            found[role] = finder.one(setting, table, keys) or (stored and table.require(stored, f"data.{setting}"))
+    node_labels = any(node_sheet.columns.label for node_sheet in nodes.values())
+    label = tuple[str, ...]()
+    if known is None and (not node_labels or isinstance(config.label, dict)):
+        label = finder.all("label", table, keys)
+        if config.label is None and traits_of(config.task).needs_edge_labels:
+            ends = table.find_all((*finder.given("source", keys), *finder.given("target", keys)))
             label = tuple({table.guess((*LABELS, "islaundering", "y"))} - {None, *ends})  # type: ignore[arg-type]
     elif known and known.label:
-        label = choices.all("label", table, keys, needed=True) or tuple(filter(None, map(table.find, known.label)))
-    if isinstance(options.split, str) and (
-        known.split if known else not node_labels or traits_of(options.task).holds_out_edges
-    ):
-        found["split"] = choices.one("split", table)
+        label = finder.all("label", table, keys, needed=True) or table.find_all(known.label)
+    edges_are_split = not node_labels or traits_of(config.task).holds_out_edges
+    if isinstance(config.split, str) and (known.split if known else edges_are_split):
+        found["split"] = finder.one("split", table)
     elif known:
         found["split"] = known.split and table.find(known.split)
-    elif options.split is None and (not node_labels or traits_of(options.task).holds_out_edges):
+    elif config.split is None and edges_are_split:
         found["split"] = split_column(table)
     return sheet.with_columns(label=label, **found)
 
 
 def _with_ends(
-    relation: str, sheet: Sheet, known: Columns | None, choices: Choices, nodes: dict[str, Sheet], alone: bool
+    relation: str, sheet: Sheet, known: Columns | None, finder: ColumnFinder, nodes: dict[str, Sheet], only_file: bool
 ) -> Sheet:
-    options, table, keys, found = choices.options, sheet.table, (relation, "edges"), dict[str, Any]()
-    ids = [fold(one.columns.id or "") for one in nodes.values()]
-    kinds = (*(fold(one.columns.owner or "owner") for one in nodes.values()), fold(options.owner or "owner"), *_OWNERS)
+    """Find the columns of the two ends and of their owners, and guess an id column for labelled edges."""
+    config = finder.config
+    table = sheet.table
+    keys = (relation, "edges")
+    found: dict[str, Any] = {}
+    ids = [fold(node_sheet.columns.id or "") for node_sheet in nodes.values()]
+    kinds = (
+        *(fold(node_sheet.columns.owner or "owner") for node_sheet in nodes.values()),
+        fold(config.owner or "owner"),
+        *_OWNERS,
+    )
     for end, words in ENDS.items():
-        named_type = next(iter(choices.given(f"{end}_type", keys)), "")
+        named_type = next(iter(finder.given(f"{end}_type", keys)), "")
         guesses = {
             end: [*(word + suffix for suffix in (*END_SUFFIXES, *ids) for word in words)],
             f"{end}_owner": [name for kind in kinds for word in words for name in (word + kind, kind + word)],
         }
         if named_type and not (table.find(named_type) and fold(named_type).endswith(("type", "kind"))):
-            guesses[end] += names_for(named_type, nodes)
+            guesses[end] += _id_column_names(named_type, nodes)
             guesses[f"{end}_owner"] += [fold(named_type) + kind for kind in kinds]
         for role, names in guesses.items():
             stored = getattr(known, role, None)
-            found[role] = choices.one(role, table, keys, needed=alone) or (stored and table.find(stored))
+            found[role] = finder.one(role, table, keys, needed=only_file) or (stored and table.find(stored))
             found[role] = found[role] or table.guess(names)
         if found[f"{end}_owner"] is None and (column := getattr(known, f"{end}_owner", None)):
             log.warning(
                 "%s has no column %s, so no %s is taken for another owner's node. data.%s_owner names the column.",
                 *(table.path, column, end, end),
             )
-    if options.owner and "owner" not in choices.found:
-        if (column := choices.one("owner", table)) and column != found["target_owner"]:
+    if config.owner and "owner" not in finder.found:
+        if (column := finder.one("owner", table)) and column != found["target_owner"]:
             found["source_owner"] = found["source_owner"] or column
-        if any(fold(options.owner) in fold(found[f"{end}_owner"] or "") for end in ENDS):
-            choices.found.add("owner")
+        if any(fold(config.owner) in fold(found[f"{end}_owner"] or "") for end in ENDS):
+            finder.found.add("owner")
     taken = {*found.values(), *(name for column in vars(sheet.columns).values() for name in listed(column))}
-    taken |= {table.find(name) for end in ENDS for name in choices.given(f"{end}_type", keys) if name not in nodes}
-    if known is None and sheet.columns.label and not sheet.columns.id and not options.edge_id:
+    taken |= {table.find(name) for end in ENDS for name in finder.given(f"{end}_type", keys) if name not in nodes}
+    if known is None and sheet.columns.label and not sheet.columns.id and not config.edge_id:
         column = table.guess(_IDS)
         if column and column not in taken and not table[column].has_nulls() and table[column].is_unique().all():
             found["id"] = column
@@ -268,7 +185,9 @@ def _starts_with_edge_ids(table: Table, free: list[str]) -> bool:
 
 def _guess_ends(table: Table, free: list[str], count: int, nodes: dict[str, Sheet]) -> list[str]:
     """The first columns, unless others hold node ids and they do not, or are named after the types of node."""
-    types = {name for node_type in nodes for name in names_for(node_type, nodes)} if list(nodes) != [NODE] else set()
+    types = (
+        {name for node_type in nodes for name in _id_column_names(node_type, nodes)} if list(nodes) != [NODE] else set()
+    )
     if len(named := [name for name in free if fold(name) in types]) == count:
         return named
     if len(free) == count or (len(free) > count and not len(table)):
@@ -276,8 +195,9 @@ def _guess_ends(table: Table, free: list[str], count: int, nodes: dict[str, Shee
     if len(free) > count and not nodes and not (count == 2 and _starts_with_edge_ids(table, free)):
         return free[:count]
     if len(free) > count and nodes:
-        known, sample = KeyTable(), table.keep(np.arange(len(table)) < 100_000)
-        known.add(np.concatenate([node_keys("", one.ids) for one in nodes.values() if one.ids is not None]))
+        known = KeyTable()
+        sample = table.keep(np.arange(len(table)) < 100_000)
+        known.add(np.concatenate([node_keys("", sheet.ids) for sheet in nodes.values() if sheet.ids is not None]))
         shares = {}
         for name in free:
             cells = sample[name].str.replace(r"\.0$", "")
@@ -293,3 +213,98 @@ def _guess_ends(table: Table, free: list[str], count: int, nodes: dict[str, Shee
         f"{table.path}: cannot tell which columns hold an edge's two ends, among {some(table.names, 20)}. "
         "Set data.source and data.target, and data.separator if these are not the file's columns."
     )
+
+
+def _id_column_names(node_type: str, nodes: dict[str, Sheet]) -> list[str]:
+    """The folded names by which a column says that it holds this type's ids."""
+    stems = (fold(node_type), fold(node_type).removesuffix("s"))
+    columns = {name: fold(sheet.columns.id or "") for name, sheet in nodes.items()}
+    own = columns.pop(node_type, "id")
+    names = [stem + suffix for stem in stems for suffix in ("", "id")]
+    return names if own in ("id", *columns.values()) else [*names, own]
+
+
+def _by_end_types(relation: str, sheet: Sheet, finder: ColumnFinder, nodes: dict[str, Sheet]) -> dict[EdgeType, Sheet]:
+    """The rows of one relation, by the types of their ends."""
+    found = []
+    for end in ("source", "target"):
+        column, types, codes = _types_of(relation, end, sheet, finder, nodes)
+        sheet = sheet.with_columns(**{f"{end}_type": column})
+        found.append((types, codes))
+    (sources, source_codes), (targets, target_codes) = found
+    if len(sources) == len(targets) == 1:
+        sheets = {EdgeType(sources[0], relation, targets[0]): sheet}
+    else:
+        codes = np.broadcast_to(source_codes * len(targets) + target_codes, len(sheet))
+        sheets = {
+            EdgeType(sources[code // len(targets)], relation, targets[code % len(targets)]): sheet.keep(codes == code)
+            for code in np.unique(codes).tolist()
+        }
+    if not (nodes or finder.schema) and sources == targets == [NODE]:
+        _note_two_types(sheet)
+    if finder.schema and (stray := [name for name in sheets if name not in finder.schema.edges]):
+        raise InputError(
+            f"{sheet.table.path} holds edges {type_name(stray[0])}, and the schema does not. "
+            "Check data.source_type and data.target_type, or add them to the schema."
+        )
+    return sheets
+
+
+def _note_two_types(sheet: Sheet) -> None:
+    """Users and items are often numbered alike, and would become one another."""
+    source, target = str(sheet.columns.source), str(sheet.columns.target)
+    stems = [fold(column).removesuffix("id") for column in (source, target)]
+    if (
+        sum(stem in _ITEM_NAMES for stem in stems) == 1
+        and sheet.table[source].is_in(sheet.table[target].implode()).any()
+    ):
+        log.warning(
+            "%s: an id in %s and the same id in %s are one node. If they are two, set data.source_type=%s "
+            "data.target_type=%s.",
+            *(sheet.table.path, source, target, *stems),
+        )
+
+
+def _types_of(
+    relation: str, end: str, sheet: Sheet, finder: ColumnFinder, nodes: dict[str, Sheet]
+) -> tuple[str | None, list[str], np.ndarray]:
+    """The column that gives this end's type, if any; the types; and each row's place among them."""
+    table = sheet.table
+    known = finder.schema.edges if finder.schema else {}
+    parts = {name: part for name, part in known.items() if name.relation == relation}
+    types = sorted({getattr(name, end) for name in parts} or nodes or [NODE])
+    stored = next(filter(None, (getattr(part.columns, f"{end}_type") for part in parts.values())), None)
+    column = stored and table.find(stored)
+    ends = getattr(sheet.columns, end)
+    for name in finder.given(f"{end}_type", (relation, "edges")):
+        column = None if name in types else table.find(name)
+        if column in (None, sheet.columns.source, sheet.columns.target):
+            return None, [name], np.zeros(1, np.int64)
+    if column is None and finder.schema is None and types != [NODE]:
+        column = table.guess([f"{end}type", f"{fold(ends)}type"])
+    if column is not None:
+        cells = type_cells(table, column)
+        types = sorted(cells.unique())
+        return column, types, values.positions(cells, tuple(types))
+    if len(named := [name for name in types if fold(ends) in _id_column_names(name, nodes)]) == 1 or len(types) == 1:
+        return None, named or types, np.zeros(1, np.int64)
+    return None, types, _by_id(end, sheet, types, nodes)
+
+
+def _by_id(end: str, sheet: Sheet, types: list[str], nodes: dict[str, Sheet]) -> np.ndarray:
+    """The one type that has all the ids, else the one type that has each."""
+    column = getattr(sheet.columns, end)
+    wanted = node_keys("", to_text(values.names(sheet.table, column)))
+    held = np.zeros((len(types), len(sheet)), bool)
+    for i, name in enumerate(types):
+        if name in nodes and (ids := nodes[name].ids) is not None:
+            held[i] = np.isin(wanted, node_keys("", ids))
+    known = held.any(axis=0)
+    if len(complete := np.flatnonzero(held[:, known].all(axis=1))) == 1:
+        return complete
+    # An id that no table has is reported later, unless it may be another owner's.
+    doubtful = (held.sum(axis=0) > 1) | (~known & bool(getattr(sheet.columns, f"{end}_owner") or not known.any()))
+    if doubtful.any():
+        remedy = f"Set data.{end}_type to a type, or to a column of types."
+        raise sheet.table.error(column, doubtful, f"could be a node of more than one of {some(types)}", remedy)
+    return np.where(known, held.argmax(axis=0), held.sum(axis=1).argmax())

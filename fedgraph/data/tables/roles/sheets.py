@@ -1,6 +1,5 @@
 """The rows of one type of node or edge, and the search for the columns that the settings name."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,13 +8,11 @@ from typing import Self
 import numpy as np
 import polars as pl
 
-from fedgraph.data.tables.config import listed
+from fedgraph.data.tables.config import TableConfig, listed
 from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.dialect import fold
 from fedgraph.data.tables.io.table import Table, mask, note_look_alikes, some
-from fedgraph.data.tables.io.values import times
-from fedgraph.data.tables.schema.model import Columns, Kind, TableSchema
-from fedgraph.data.tables.source import TableSource
+from fedgraph.data.tables.schema.model import Columns, TableSchema
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import Text
 from fedgraph.settings import suggest
@@ -27,10 +24,16 @@ _MAX_TYPES = 500
 
 @dataclass(frozen=True, eq=False)
 class Sheet:
-    """`columns` holds the table's own spelling of each name, and `rows` the rows' positions in the file.
+    """The rows of a table that belong to one type of node or edge, with the role of each column.
 
-    `withheld` columns look like labels, and are features only on request. A sheet of nodes has their `ids` and
-    `owners`, and no two of its rows are the same node.
+    Attributes:
+        table: The rows.
+        columns: The columns with a role, in the table's own spelling.
+        rows: [rows], each row's position in the whole table.
+        nulls: The spellings of a missing value.
+        withheld: Columns that look like labels, and are features only on request.
+        ids: For nodes, their ids. No two rows are the same node.
+        owners: For nodes, their owners, if a column names them.
     """
 
     table: Table
@@ -45,27 +48,40 @@ class Sheet:
         return len(self.table)
 
     def keep(self, marks: np.ndarray) -> Self:
+        """Return the sheet with some of its rows.
+
+        Args:
+            marks: bool [rows], marks those to keep.
+        """
         return self if marks.all() else replace(self, table=self.table.keep(marks), rows=self.rows[marks])
 
     def with_columns(self, **roles: object) -> Self:
+        """Return the sheet with the given fields of `columns` replaced."""
         return replace(self, columns=replace(self.columns, **roles))  # type: ignore[arg-type]
+
+    def is_empty_in(self, columns: Iterable[str]) -> bool:
+        """Whether some columns have only missing values. True if there are no columns.
+
+        Args:
+            columns: Their names, as the table spells them.
+        """
+        return all(values.without(self.table[column], self.nulls).is_null().all() for column in columns)
 
     @cached_property
     def times(self) -> np.ndarray:
-        """NaN where there is none."""
+        """float64 [rows]: each row's time, or NaN where there is none."""
         column = self.columns.time
-        return times(self.table, column, self.nulls) + 0.0 if column else np.full(len(self), np.nan)
-
-
-def is_position(name: str) -> bool:
-    return re.fullmatch(r"-?\d+", name) is not None
-
-
-def spelled(kind: Kind) -> str:
-    return kind if isinstance(kind, str) else f"{kind.relation} ({kind.source} to {kind.target})"
+        return values.times(self.table, column, self.nulls) + 0.0 if column else np.full(len(self), np.nan)
 
 
 def missing_column(tables: list[Table], name: str, setting: str) -> InputError:
+    """Return the error for a column that no table has. For a single table, `Table.require` raises it.
+
+    Args:
+        tables: The tables that were searched.
+        name: The column that was sought.
+        setting: The setting that names it.
+    """
     if len(tables) == 1:
         tables[0].require(name, setting)
     files = {str(table.path): table.names for table in tables}
@@ -74,43 +90,90 @@ def missing_column(tables: list[Table], name: str, setting: str) -> InputError:
     return InputError(f"The tables have no column {name!r} ({setting}).{hint} {found}")
 
 
-class Choices:
-    """Finds the columns that the settings name. `check` refuses a name that no table had."""
+class ColumnFinder:
+    """Finds the columns that the settings name, table by table, and remembers which no table had.
 
-    def __init__(self, options: TableSource, schema: TableSchema | None) -> None:
-        self.options, self.schema = options, schema
-        self.nulls = schema.nulls if schema else values.NULLS if options.nulls is None else listed(options.nulls)
+    `found` holds the settings whose columns have turned up, and `nulls` the spellings of a missing value.
+
+    Args:
+        config: The settings of `data=tables`.
+        schema: The schema that the tables are to follow, if there is one yet.
+    """
+
+    def __init__(self, config: TableConfig, schema: TableSchema | None) -> None:
+        self.config = config
+        self.schema = schema
+        given_nulls = values.NULLS if config.nulls is None else listed(config.nulls)
+        self.nulls = schema.nulls if schema else given_nulls
         self.found: set[str] = set()
         self._sought: dict[str, list[Table]] = {}
 
     def given(self, setting: str, keys: Iterable[str]) -> tuple[str, ...]:
-        """What the setting says for a table that goes by `keys`: its type or relation, then nodes or edges."""
-        value = getattr(self.options, setting)
+        """Return the names that a setting gives for one table.
+
+        Args:
+            setting: The name of a field of `TableConfig`.
+            keys: The names by which the table may go in a setting by type: its type or relation, then `nodes` or
+                `edges`.
+        """
+        value = getattr(self.config, setting)
         return listed(next((value[key] for key in keys if key in value), None) if isinstance(value, dict) else value)
 
     def all(self, setting: str, table: Table, keys: Iterable[str] = (), *, needed: bool = False) -> tuple[str, ...]:
+        """Return a setting's columns as a table spells them, or none if it has none of them.
+
+        Args:
+            setting: The name of a field of `TableConfig`.
+            table: The table to search.
+            keys: The names by which the table may go in a setting by type: its type or relation, then `nodes` or
+                `edges`.
+            needed: Whether this table must have the column. Otherwise another table may.
+
+        Raises:
+            InputError: The table lacks a column that it needs, or has only some of them.
+        """
         names = self.given(setting, keys)
-        needed |= isinstance(getattr(self.options, setting), dict)
+        needed |= isinstance(getattr(self.config, setting), dict)
         if not names or not (needed or any(map(table.find, names))):
-            self._sought.setdefault(setting, []).extend([table] * bool(names))
+            self._sought.setdefault(setting, []).extend([table] if names else [])
             return ()
         self.found.add(setting)
         return tuple(table.require(name, f"data.{setting}") for name in names)
 
     def one(self, setting: str, table: Table, keys: Iterable[str] = (), *, needed: bool = False) -> str | None:
+        """Like `all`, for a setting that names one column.
+
+        Args:
+            setting: The name of a field of `TableConfig`.
+            table: The table to search.
+            keys: The names by which the table may go in a setting by type: its type or relation, then `nodes` or
+                `edges`.
+            needed: Whether this table must have the column. Otherwise another table may.
+        """
         return next(iter(self.all(setting, table, keys, needed=needed)), None)
 
     def check(self, keys: set[str]) -> None:
+        """Refuse a column that no table had, and a setting for a type that does not exist.
+
+        Args:
+            keys: All the names that a setting by type may use.
+        """
         for setting, tables in self._sought.items():
             if tables and setting not in self.found:
                 name = "partition.column or data.owner" if setting == "owner" else f"data.{setting}"
-                raise missing_column(tables, listed(getattr(self.options, setting))[0], name)
+                raise missing_column(tables, listed(getattr(self.config, setting))[0], name)
         for setting in ("id", "label", "time", "source", "target", "source_type", "target_type"):
-            if isinstance(value := getattr(self.options, setting), dict) and (stray := sorted(value.keys() - keys)):
+            if isinstance(value := getattr(self.config, setting), dict) and (stray := sorted(value.keys() - keys)):
                 raise InputError(f"data.{setting} names the type {stray[0]!r}. Choose from {some(sorted(keys), 20)}.")
 
 
 def type_cells(table: Table, column: str) -> pl.Series:
+    """Return the cells of a column of types, which must all be filled and not too varied.
+
+    Args:
+        table: The table that holds the column.
+        column: The column's name, as the table spells it.
+    """
     cells = values.categories(table, column, ("\\N",))
     if cells.has_nulls():
         raise table.error(column, cells.is_null(), "names no type", "Give each row one.")
@@ -121,7 +184,14 @@ def type_cells(table: Table, column: str) -> pl.Series:
 
 
 def by_type(table: Table, name: str, column: str | None, nulls: tuple[str, ...]) -> dict[str, Sheet]:
-    """The whole table under `name`, or its rows by their values in `column`."""
+    """Cut a table into a sheet for each type of node, or each relation.
+
+    Args:
+        table: The whole table.
+        name: The type of all rows, if there is no column of types.
+        column: The column of types, if there is one.
+        nulls: The spellings of a missing value.
+    """
     whole = Sheet(table, Columns(type=column), np.arange(len(table)), nulls)
     if column is None:
         return {name: whole}
@@ -130,7 +200,11 @@ def by_type(table: Table, name: str, column: str | None, nulls: tuple[str, ...])
 
 
 def split_column(table: Table) -> str | None:
-    """A column that says by its name and its values that it holds a split."""
+    """Return a column that says by its name and its values that it holds a split, if there is one.
+
+    Args:
+        table: The table to search.
+    """
     for column in filter(None, (table.guess([name]) for name in _SPLITS)):
         if fold(column) == "split" or table[column].str.contains(r"(?i)^train(ing)?$").any():
             return column

@@ -1,1 +1,5 @@
-"""TODO."""
+"""The table schema: what owners must agree on for their tables to be encoded alike.
+
+Start with `TableSchema` in `model.py`. `scaling.py` gives its numbers their means and scales, and `merge.py` unites the
+drafts of several owners. The drafting itself, which reads tables, is in `tables/infer.py`.
+"""

@@ -4,50 +4,46 @@ from dataclasses import replace
 
 from fedgraph.data.tables.io.dialect import fold
 from fedgraph.data.tables.io.table import note_look_alikes
-from fedgraph.data.tables.roles.sheets import spelled
-from fedgraph.data.tables.schema.model import Feature, Label, Part, TableSchema
+from fedgraph.data.tables.schema.model import Feature, FeatureType, Label, Part, TableSchema, type_name
 from fedgraph.errors import InputError
 from fedgraph.graph.partition import in_name_order
+
+_WIDER: dict[tuple[str, ...], FeatureType] = {("boolean", "number"): "number", ("category", "tokens"): "tokens"}
 
 
 def _disagreement(what: str, ours: object, theirs: object, setting: str) -> InputError:
     return InputError(f"The drafts disagree on {what}: {ours} and {theirs}. Draft them again with the same {setting}.")
 
 
-def _separator(ours: str | None, theirs: str | None, column: str) -> str | None:
+def _merge_separator(ours: str | None, theirs: str | None, column: str) -> str | None:
     """An owner whose cells hold one item each has drafted no separator, or a default: a space or a comma."""
     weaker, stronger = sorted((ours, theirs), key=lambda mark: {None: 0, " ": 1, ",": 2}.get(mark, 3))
     if weaker not in (stronger, None, " ", ","):
-        raise InputError(
-            f"The drafts cut {column} at {ours!r} and at {theirs!r}. Use one separator in every owner's table."
-        )
+        problem = f"The drafts cut {column} at {ours!r} and at {theirs!r}."
+        raise InputError(f"{problem} Use one separator in every owner's table.")
     return stronger
 
 
-def _feature(ours: Feature, theirs: Feature) -> Feature:
+def _merge_feature(ours: Feature, theirs: Feature) -> Feature:
     """Counts that are all 0 or 1 look like booleans, and lists of one item like categories."""
-    kind, kinds = ours.type, {ours.type, theirs.type}
-    if kinds == {"boolean", "number"}:
-        kind = "number"
-    elif kinds == {"category", "tokens"}:
-        kind = "tokens"
-    elif len(kinds) > 1:
+    kind = ours.type if ours.type == theirs.type else _WIDER.get(tuple(sorted((ours.type, theirs.type))))
+    if kind is None:
         raise _disagreement(f"the type of {ours.column}", ours.type, theirs.type, "data.types")
     merged = replace(
         ours,
         type=kind,
-        separator=_separator(ours.separator, theirs.separator, ours.column),
+        separator=_merge_separator(ours.separator, theirs.separator, ours.column),
         values=in_name_order({*ours.values, *theirs.values}),
         missing=ours.missing or theirs.missing,
     )
     return merged if (ours.mean, ours.scale) == (theirs.mean, theirs.scale) else replace(merged, mean=None, scale=None)
 
 
-def _label(ours: Label | None, theirs: Label | None) -> Label | None:
+def _merge_label(ours: Label | None, theirs: Label | None) -> Label | None:
     if ours is None or theirs is None:
         return ours or theirs
-    if all(one.kind == "class" or one.separator for one in (ours, theirs)):
-        separator = _separator(ours.separator, theirs.separator, "the label")
+    if all(label.kind == "class" or label.separator for label in (ours, theirs)):
+        separator = _merge_separator(ours.separator, theirs.separator, "the label")
         names = in_name_order({*ours.names, *theirs.names})
         note_look_alikes(names, "The drafts", "classes")
         return Label(kind="multilabel" if separator else "class", names=names, separator=separator)
@@ -58,9 +54,9 @@ def _label(ours: Label | None, theirs: Label | None) -> Label | None:
     return ours
 
 
-def _part(ours: Part | None, theirs: Part | None) -> Part:
+def _merge_part(ours: Part | None, theirs: Part | None) -> Part:
     """An owner that has no table of a type of node takes the other's."""
-    tabled = [one for one in (ours, theirs) if one and (one.columns.id or one.columns.source or one.features)]
+    tabled = [part for part in (ours, theirs) if part and (part.columns.id or part.columns.source or part.features)]
     if len(tabled) < 2:
         return next(filter(None, (*tabled, ours, theirs)))
     ours, theirs = tabled
@@ -69,28 +65,33 @@ def _part(ours: Part | None, theirs: Part | None) -> Part:
         setting = "data.features" if isinstance(ours.type, str) else "data.edge_features"
         raise InputError(f"Only some drafts have the feature {odd[0]}. Draft them again with the same {setting}.")
     for role in ("time", "weight") if not isinstance(ours.type, str) else ():
-        if bool(getattr(ours.columns, role)) != bool(getattr(theirs.columns, role)):
-            raise _disagreement(
-                f"the edges' {role}", getattr(ours.columns, role), getattr(theirs.columns, role), f"data.{role}"
-            )
+        our_column, their_column = getattr(ours.columns, role), getattr(theirs.columns, role)
+        if bool(our_column) != bool(their_column):
+            raise _disagreement(f"the edges' {role}", our_column, their_column, f"data.{role}")
     lacking = ["label", "source_owner", "target_owner", *([] if ours.columns.label else ["split", "id"])]
     return replace(
         ours,
         columns=ours.columns.filled_from(theirs.columns, lacking),
-        features=tuple(_feature(feature, others[fold(feature.column)]) for feature in ours.features),
+        features=tuple(_merge_feature(feature, others[fold(feature.column)]) for feature in ours.features),
     )
 
 
 def merge_schemas(ours: TableSchema, theirs: TableSchema) -> TableSchema:
-    """Types, categories, tokens and classes are united. Column names, shares and time cuts are the first draft's.
+    """Unite two owners' drafts: their types, categories, tokens and classes.
 
-    The label and the owners of an edge's ends come from the second where the first has none.
+    Args:
+        ours: The first draft, which gives the column names, the shares and the time cuts.
+        theirs: The second draft. It gives the label and the owners of an edge's ends where the first has none.
+
+    Raises:
+        InputError: The drafts disagree in a way that only drafting again can mend.
     """
     if bool(ours.types) != bool(theirs.types):
         raise InputError("Only some drafts have types of node or edge. Draft them again, each with its types' names.")
     if ours.labelled and theirs.labelled and ours.labelled.type != theirs.labelled.type:
-        raise _disagreement("what has labels", spelled(ours.labelled.type), spelled(theirs.labelled.type), "data.label")
-    parts = [_part(ours.parts.get(kind), theirs.parts.get(kind)) for kind in ours.parts | theirs.parts]
+        our_type, their_type = type_name(ours.labelled.type), type_name(theirs.labelled.type)
+        raise _disagreement("what has labels", our_type, their_type, "data.label")
+    parts = [_merge_part(ours.parts.get(kind), theirs.parts.get(kind)) for kind in ours.parts | theirs.parts]
     for name in ("directed", "ids"):
         if getattr(ours, name) != getattr(theirs, name):
             raise _disagreement(name, getattr(ours, name), getattr(theirs, name), f"data.{name}")
@@ -101,6 +102,6 @@ def merge_schemas(ours: TableSchema, theirs: TableSchema) -> TableSchema:
         reverse=ours.reverse or theirs.reverse if ours.types else leading.reverse,
         time_cuts=leading.time_cuts if timed else None,
         edge_time_cuts=leading.edge_time_cuts or ours.edge_time_cuts or theirs.edge_time_cuts,
-        label=_label(ours.label, theirs.label),
+        label=_merge_label(ours.label, theirs.label),
         nulls=tuple(dict.fromkeys(ours.nulls + theirs.nulls)),
     )

@@ -1,7 +1,4 @@
-"""The table schema: what owners must agree on for their tables to be encoded alike.
-
-A table schema as a YAML file that people edit.
-"""
+"""The table schema, and the YAML file in which people edit it. docs/tables.md describes that file."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -28,13 +25,38 @@ Kind = str | EdgeType
 Cuts = tuple[float, float, float]
 
 
+def type_name(kind: Kind) -> str:
+    """Return a type's name for messages.
+
+    Args:
+        kind: A type of node or edge.
+    """
+    return kind if isinstance(kind, str) else f"{kind.relation} ({kind.source} to {kind.target})"
+
+
 def _require_distinct(values: tuple[str, ...], what: str) -> None:
     if repeated := [value for value, count in Counter(values).items() if count > 1]:
         raise ValueError(f"{what} lists {repeated[0]!r} twice")
 
 
 class Columns(Settings):
-    """The columns of one type of node or edge that are not features. `type` names a row's type or relation."""
+    """The names of the columns of one type of node or edge that have a role other than being features.
+
+    Attributes:
+        id: Each row's id.
+        label: Each row's label, in one column or several.
+        owner: Each node's owner.
+        split: Each row's part of the split.
+        time: Each row's time.
+        type: Each row's type of node, or its relation.
+        source: Each edge's source.
+        target: Each edge's target.
+        source_owner: The owner of each edge's source.
+        target_owner: The owner of each edge's target.
+        source_type: The type of each edge's source.
+        target_type: The type of each edge's target.
+        weight: Each edge's weight.
+    """
 
     id: str | None = None
     label: tuple[str, ...] = ()
@@ -51,11 +73,34 @@ class Columns(Settings):
     weight: str | None = None
 
     def filled_from(self, other: "Columns", names: Iterable[str]) -> "Columns":
+        """Return these columns, with some roles that they lack taken from others.
+
+        Args:
+            other: The columns to take from.
+            names: The roles that may be taken.
+        """
         return replace(self, **{name: getattr(other, name) for name in names if not getattr(self, name)})
 
 
 class Roles(Settings):
-    """The `Columns` of both tables of a graph with one type of node and one of edge."""
+    """The `Columns` of both tables of an untyped graph, which has one type of node and one of edge.
+
+    Attributes:
+        id: Each node's id.
+        label: Each node's label, in one column or several.
+        owner: Each node's owner.
+        split: Each node's part of the split.
+        node_time: Each node's time.
+        source: Each edge's source.
+        target: Each edge's target.
+        source_owner: The owner of each edge's source.
+        target_owner: The owner of each edge's target.
+        edge_id: Each edge's id.
+        edge_time: Each edge's time.
+        edge_label: Each edge's label, in one column or several.
+        edge_split: Each edge's part of the split.
+        weight: Each edge's weight.
+    """
 
     id: str | None = None
     label: tuple[str, ...] = ()
@@ -80,10 +125,16 @@ _EDGE_ROLES = {name: f"edge_{name}" for name in ("id", "label", "split", "time")
 
 
 class Feature(Settings):
-    """One column. `missing` adds an input that marks its empty cells.
+    """How one column becomes inputs of the model.
 
-    Numbers and dates become `(value - mean) / scale`. Categories and tokens get an input for each of
-    `values`; tokens are cut at `separator`.
+    Attributes:
+        column: The column's name.
+        type: What it holds.
+        missing: Whether one more input marks its empty cells.
+        mean: A number or a date becomes `(value - mean) / scale`. None until the schema is scaled.
+        scale: The standard deviation, or 1 for a constant column. It is set together with `mean`.
+        values: The categories or tokens, each of which gets an input.
+        separator: What separates the tokens in a cell.
     """
 
     column: str
@@ -105,11 +156,23 @@ class Feature(Settings):
 
     @property
     def numeric(self) -> bool:
+        """Whether the column gives a number that is scaled."""
         return self.type in ("number", "date")
+
+    @property
+    def flag_count(self) -> int:
+        """The number of inputs that are 0 or 1. That for `missing` is the last of them."""
+        return (1 if self.type == "boolean" else len(self.values)) + self.missing
 
 
 class Label(Settings):
-    """`names` are the classes, or the label columns. `separator` cuts one column into several labels."""
+    """What the label columns mean.
+
+    Attributes:
+        kind: `class`, `multilabel` or `regression`.
+        names: The classes, or the label columns.
+        separator: What cuts one column into several labels.
+    """
 
     kind: LabelKind
     names: tuple[str, ...]
@@ -122,9 +185,21 @@ class Label(Settings):
             raise ValueError("only multilabel takes a separator, which is not empty")
         _require_distinct(self.names, "names")
 
+    @property
+    def column_count(self) -> int:
+        """The number of table columns that hold the label."""
+        return 1 if self.kind == "class" or self.separator else len(self.names)
+
 
 class Part(Settings):
-    """One type of node or edge. A type of node with no `columns.id` has no table: its nodes are the edges' ends."""
+    """The schema of one type of node or edge.
+
+    Attributes:
+        type: The type.
+        columns: Its columns with a role. A type of node with no `id` has no table: its nodes are the edges' ends.
+        sparse: Whether its nodes' features are stored as sparse rows.
+        features: Its feature columns.
+    """
 
     type: Kind
     columns: Columns = Columns()
@@ -132,9 +207,9 @@ class Part(Settings):
     features: tuple[Feature, ...] = ()
 
     def __post_init__(self) -> None:
-        columns, names = self.columns, tuple(feature.column for feature in self.features)
+        names = tuple(feature.column for feature in self.features)
         _require_distinct(names, "features")
-        if taken := {columns.id, columns.owner, columns.split, *columns.label}.intersection(names):
+        if taken := {self.columns.id, self.columns.owner, self.columns.split, *self.columns.label}.intersection(names):
             raise ValueError(f"{taken.pop()} is an id, owner, label or split column, and cannot be a feature")
         if isinstance(self.type, EdgeType) and (self.sparse or self.type.is_reverse):
             raise ValueError("a relation is not sparse, and its name does not begin with rev_")
@@ -147,16 +222,37 @@ class Part(Settings):
     @property
     def inputs(self) -> list[str]:
         """The column that each input comes from."""
-        flags = [one.column for one in self.features for _ in range((len(one.values) or not one.numeric) + one.missing)]
-        return [one.column for one in self.numeric] + flags
+        flags = [feature.column for feature in self.features for _ in range(feature.flag_count)]
+        return [feature.column for feature in self.numeric] + flags
 
     @property
     def flag_count(self) -> int:
+        """The number of inputs that are 0 or 1. They follow the numbers."""
         return len(self.inputs) - len(self.numeric)
 
 
 class TableSchema(Settings):
-    """docs/tables.md describes the fields. Code reads `parts`, which `types` or the fields of an untyped graph give."""
+    """What owners must agree on for their tables to be encoded alike.
+
+    A typed graph lists its `types`. An untyped one has `columns`, `sparse`, `features` and `edge_features` instead.
+    Code reads `parts`, which covers both.
+
+    Attributes:
+        format: The version of the file's format.
+        columns: The columns with a role.
+        directed: Whether edges between nodes of one type keep their direction.
+        reverse: Whether a directed relation is stored from its other end too.
+        ids: Whether an id means the same node at every owner (`global`) or not (`per_owner`).
+        nulls: The spellings of a missing value.
+        label: What the labels mean, if there are any.
+        shares: The [train, val, test] shares of a random split.
+        time_cuts: The last times of the three parts, if labelled nodes are split by time.
+        edge_time_cuts: The same for the edges of every relation.
+        sparse: Whether the nodes' features are stored as sparse rows.
+        features: The nodes' feature columns.
+        edge_features: The edges' feature columns.
+        types: The schema of each type of node and edge.
+    """
 
     format: int
     columns: Roles = Roles()
@@ -174,26 +270,28 @@ class TableSchema(Settings):
     types: tuple[Part, ...] = ()
 
     def __post_init__(self) -> None:
-        label, part = self.label, self.labelled
-        _require_distinct(tuple(str(one.type) for one in self.types), "types")
+        _require_distinct(tuple(str(part.type) for part in self.types), "types")
         if self.types and (self.columns != Roles() or self.features or self.edge_features or self.sparse):
             raise ValueError("with types, each has its own columns, sparse and features")
-        if sum(bool(one.columns.label) for one in self.parts.values()) > 1:
+        if sum(bool(part.columns.label) for part in self.parts.values()) > 1:
             raise ValueError("only one type of node or edge can have labels")
-        wanted = 0 if label is None else 1 if label.kind == "class" or label.separator else len(label.names)
-        if (found := len(part.columns.label) if part else 0) != wanted:
+        labelled = self.labelled
+        wanted = self.label.column_count if self.label else 0
+        found = len(labelled.columns.label) if labelled else 0
+        if found != wanted:
             raise ValueError(f"label needs {wanted} entries in columns.label, not {found}")
         for name, parts in (("time_cuts", self.nodes.values()), ("edge_time_cuts", self.edges.values())):
             cuts = getattr(self, name)
-            if cuts and (sorted(cuts) != list(cuts) or not any(one.columns.time for one in parts)):
+            if cuts and (sorted(cuts) != list(cuts) or not any(part.columns.time for part in parts)):
                 raise ValueError(f"{name} must ascend, and need a time column")
         if stray := {end for name in self.edges for end in (name.source, name.target)} - self.nodes.keys():
             raise ValueError(f"types lacks the node type {stray.pop()}")
-        if part and isinstance(part.type, EdgeType) and not (self.symmetric(part.type) or self.reverse):
+        if labelled and isinstance(labelled.type, EdgeType) and not (self.symmetric(labelled.type) or self.reverse):
             raise ValueError("labels on directed edges need reverse: true")
 
     @cached_property
     def parts(self) -> dict[Kind, Part]:
+        """The schema of each type of node and edge, whether or not the graph is typed."""
         if self.types:
             return {part.type: part for part in self.types}
         node, edge = (
@@ -206,8 +304,14 @@ class TableSchema(Settings):
         }
 
     def with_parts(self, parts: Iterable[Part], **changes: Any) -> "TableSchema":
+        """Return the schema with other parts, in the untyped form if they allow it.
+
+        Args:
+            parts: The new parts.
+            **changes: New values for other fields.
+        """
         types = tuple(sorted(parts, key=lambda part: (isinstance(part.type, EdgeType), part.type)))
-        typed = any(one.columns.type or one.columns.source_type or one.columns.target_type for one in types)
+        typed = any(part.columns.type or part.columns.source_type or part.columns.target_type for part in types)
         if typed or [part.type for part in types] != [NODE, EDGE]:
             return replace(self, columns=Roles(), sparse=False, features=(), edge_features=(), types=types, **changes)
         node, edge = types
@@ -218,50 +322,64 @@ class TableSchema(Settings):
 
     @property
     def nodes(self) -> dict[str, Part]:
+        """The parts for types of node."""
         return {name: part for name, part in self.parts.items() if isinstance(name, str)}
 
     @property
     def edges(self) -> dict[EdgeType, Part]:
+        """The parts for types of edge, without their reverses."""
         return {name: part for name, part in self.parts.items() if isinstance(name, EdgeType)}
 
     @property
     def labelled(self) -> Part | None:
+        """The one part that has labels, if any."""
         return next((part for part in self.parts.values() if part.columns.label), None)
 
     @property
     def target(self) -> Target | None:
+        """The labels as a graph describes them."""
         if self.label is None or self.labelled is None:
             return None
-        name, kind, names = self.labelled.type, self.label.kind, self.label.names
-        if isinstance(name, EdgeType):
-            return Target(node_type=name.target, kind=kind, names=names, level="edge", edge_type=name)
-        return Target(node_type=name, kind=kind, names=names)
+        if isinstance(name := self.labelled.type, str):
+            return Target(node_type=name, kind=self.label.kind, names=self.label.names)
+        return Target(node_type=name.target, kind=self.label.kind, names=self.label.names, level="edge", edge_type=name)
 
     def symmetric(self, edge_type: EdgeType) -> bool:
-        """Whether one type holds both directions. An edge between two types of node always has a direction."""
+        """Whether one type holds both directions. An edge between two types of node always has a direction.
+
+        Args:
+            edge_type: A type of edge.
+        """
         return not self.directed and edge_type.source == edge_type.target
 
     @property
     def numeric(self) -> tuple[Feature, ...]:
+        """The features that are scaled, over all parts in order."""
         return tuple(feature for part in self.parts.values() for feature in part.numeric)
 
     @property
     def scaled(self) -> bool:
+        """Whether every numeric feature has its mean and scale."""
         return all(feature.mean is not None for feature in self.numeric)
 
     def with_numeric(self, numeric: Iterable[Feature]) -> "TableSchema":
-        """The schema with these in the place of `self.numeric`."""
+        """Return the schema with other numeric features.
+
+        Args:
+            numeric: One feature in the place of each of `self.numeric`.
+        """
         others = iter(numeric)
         return self.with_parts(
-            replace(part, features=tuple(next(others) if one.numeric else one for one in part.features))
+            replace(part, features=tuple(next(others) if feature.numeric else feature for feature in part.features))
             for part in self.parts.values()
         )
 
     def unscaled(self) -> "TableSchema":
+        """Return the schema without means and scales."""
         return self.with_numeric(replace(feature, mean=None, scale=None) for feature in self.numeric)
 
     def encoding(self) -> dict[str, Any]:
-        """The schema as `Graph.encoding` holds it."""
+        """Return the schema as `Graph.encoding` holds it."""
         return {ENCODING_KEY: _without_blanks(self.plain())}
 
 
@@ -272,7 +390,8 @@ def _without_blanks(value: Any) -> Any:
     return [_without_blanks(item) for item in value] if isinstance(value, list) else value
 
 
-def parse_schema(content: Any, what: object) -> TableSchema:
+def _parse_schema(content: Any, what: object) -> TableSchema:
+    """Check plain data as a schema. `what` says where it came from, for messages."""
     if not isinstance(content, dict) or "format" not in content:
         raise InputError(f"{what} is not a table schema: it has no format. Draft one from the tables.")
     check_format(content["format"], FORMAT, what)
@@ -284,10 +403,17 @@ def parse_schema(content: Any, what: object) -> TableSchema:
 
 
 def schema_of(encoding: Mapping[str, Any]) -> TableSchema:
-    """The schema in the `encoding` of a graph, a partition or a run."""
+    """Return the table schema that is stored in an encoding.
+
+    Args:
+        encoding: The encoding of a graph, a partition or a run.
+
+    Raises:
+        InputError: The data did not come from tables.
+    """
     if ENCODING_KEY not in encoding:
         raise InputError("This data did not come from tables, so it has no schema by which to read tables.")
-    return parse_schema(encoding[ENCODING_KEY], "The stored encoding")
+    return _parse_schema(encoding[ENCODING_KEY], "The stored encoding")
 
 
 class _Loader(yaml.SafeLoader):
@@ -301,6 +427,11 @@ _Loader.yaml_implicit_resolvers = {
 
 
 def load_schema(path: Path) -> TableSchema:
+    """Read and check a schema file.
+
+    Args:
+        path: The YAML file.
+    """
     try:
         content = yaml.load(path.expanduser().read_bytes(), _Loader)
     except OSError as error:
@@ -309,10 +440,16 @@ def load_schema(path: Path) -> TableSchema:
         raise InputError(f"{path} is not valid YAML: {error}") from None
     if isinstance(content, dict) and str(content.get("format")).isdecimal():
         content["format"] = int(content["format"])
-    return parse_schema(content, path)
+    return _parse_schema(content, path)
 
 
 def save_schema(schema: TableSchema, path: Path) -> None:
+    """Write a schema file.
+
+    Args:
+        schema: The schema to write.
+        path: The YAML file, whose folder is made if needed.
+    """
     make_folder(path.parent)
     content = schema.encoding()[ENCODING_KEY]
     text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True, default_flow_style=None, width=110)

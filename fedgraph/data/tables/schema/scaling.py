@@ -1,4 +1,4 @@
-"""From a table's values to a model's inputs, with scaling from sums."""
+"""Standardising numeric features, with means and scales from sums that owners can add up."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,20 +14,37 @@ if TYPE_CHECKING:
 
 
 class Unscaled(NamedTuple):
-    """float64 [rows, part.numeric] `numbers`, NaN where missing, and the other inputs, all 0 or 1."""
+    """The features of one type, before scaling.
+
+    Attributes:
+        numbers: float64 [rows, numeric features], with NaN where missing.
+        flags: float32 [rows, part.flag_count], the other inputs, which are all 0 or 1.
+    """
 
     numbers: np.ndarray
     flags: "csr_array"
 
 
 def sums_of(numbers: np.ndarray) -> np.ndarray:
-    """float64 [3, columns]: each column's count, sum and sum of squares. Those of several tables add up."""
+    """Return each column's count, sum and sum of squares as float64 [3, columns]. Those of several tables add up.
+
+    Args:
+        numbers: float64 [rows, numeric features], unscaled, with NaN where missing.
+    """
     known = np.nan_to_num(numbers.T.copy())
     return np.stack([(~np.isnan(numbers)).sum(axis=0), known.sum(axis=1), np.square(known).sum(axis=1)])
 
 
 def with_scaling(schema: TableSchema, sums: np.ndarray) -> TableSchema:
-    """Give a mean and a scale to the features that have none."""
+    """Return the schema with a mean and a scale for the features that have none.
+
+    Args:
+        schema: The table schema.
+        sums: [3, len(schema.numeric)], as `sums_of` gives them.
+
+    Raises:
+        InputError: The sums have another shape, or values that no table can give.
+    """
     if sums.shape != (3, len(schema.numeric)) or not np.isfinite(sums).all() or (sums[::2] < 0).any():
         raise InputError(
             f"The sums for scaling must be finite, for {len(schema.numeric)} columns. Check that every owner "
@@ -44,13 +61,23 @@ def with_scaling(schema: TableSchema, sums: np.ndarray) -> TableSchema:
 
 
 def scaled_numbers(numbers: np.ndarray, part: Part) -> np.ndarray:
-    """A missing number takes the mean."""
+    """Return the standardised numbers as float32. A missing number takes the mean.
+
+    Args:
+        numbers: float64 [rows, numeric features], unscaled, with NaN where missing.
+        part: The scaled schema of this type of node or edge.
+    """
     means, scales = (np.array([getattr(f, name) for f in part.numeric]) for name in ("mean", "scale"))
     return np.nan_to_num(((numbers - means) / scales).astype(np.float32), copy=False)
 
 
 def node_inputs(unscaled: Unscaled, part: Part) -> np.ndarray | SparseRows:
-    """The feature column under a scaled schema."""
+    """Return the nodes' feature column: the scaled numbers, then the flags. It is sparse if the schema says so.
+
+    Args:
+        unscaled: The features before scaling.
+        part: The scaled schema of this type of node or edge.
+    """
     from scipy import sparse
 
     numbers = scaled_numbers(unscaled.numbers, part)
@@ -62,7 +89,12 @@ def node_inputs(unscaled: Unscaled, part: Part) -> np.ndarray | SparseRows:
 
 
 def flags_of(inputs: np.ndarray | SparseRows, part: Part) -> "csr_array":
-    """The part of a feature column that scaling leaves alone."""
+    """Return the part of a feature column that scaling leaves alone.
+
+    Args:
+        inputs: The column, as `node_inputs` gives it.
+        part: The schema of its type of node.
+    """
     from scipy import sparse
 
     if isinstance(inputs, np.ndarray):

@@ -9,7 +9,7 @@ from fedgraph.data.tables.infer import draft_schema
 from fedgraph.data.tables.join.local import import_tables
 from fedgraph.data.tables.join.pending import Pending
 from fedgraph.data.tables.join.protocol import answer_offer, make_offer
-from fedgraph.data.tables.join.resolve import join, join_all
+from fedgraph.data.tables.join.resolve import join
 from fedgraph.data.tables.schema.merge import merge_schemas
 from fedgraph.errors import InputError, RunError
 from fedgraph.graph.columns import to_arrays
@@ -17,7 +17,7 @@ from fedgraph.graph.partitioners.base import partitioners
 from fedgraph.graph.schema import EDGE, LABEL, NODE, EdgeType
 from fedgraph.graph.splitting import assemble
 from fedgraph.graph.storage import open_partition, save_partition
-from tests.data.tables.support import edge_rows, tables
+from tests.data.tables.support import edge_rows, join_all, tables
 
 BANKS = ("p", "q", "r")
 HEAD = "from,to,from_bank,to_bank,ref,ts,amount,way,part,y"

@@ -7,14 +7,14 @@ from fedgraph.data.tables.build.graph import encode_tables
 from fedgraph.data.tables.infer import draft_schema
 from fedgraph.data.tables.join.local import import_tables
 from fedgraph.data.tables.join.protocol import answer_offer, make_offer, nodes_listed_with
-from fedgraph.data.tables.join.resolve import PeerCounts, join, join_all, pooled_encoding, scaling_sums
+from fedgraph.data.tables.join.resolve import PeerCounts, join, pooled_encoding, scaling_sums
 from fedgraph.data.tables.schema.model import schema_of
 from fedgraph.errors import InputError, RunError
 from fedgraph.graph.partitioners.base import partitioners
 from fedgraph.graph.schema import EDGE, LABEL, NODE, SPLIT, TIME
 from fedgraph.graph.splitting import assemble
 from fedgraph.graph.storage import open_partition, save_partition
-from tests.data.tables.support import features, pairs, tables
+from tests.data.tables.support import features, join_all, pairs, tables
 
 OWNERS = ("<script>", "=1+1", "bank a/b")
 BY_BANK = {"name": "column", "column": "bank", "halo_hops": 1}
