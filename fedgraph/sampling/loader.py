@@ -16,8 +16,8 @@ from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.rpc.client import NodeRefs
 from fedgraph.exchange.tensor_store import TensorStore
 from fedgraph.graph.columns import take
-from fedgraph.graph.neighbors import SERVED, WEIGHT, dense
-from fedgraph.graph.schema import FEATURES, LABEL, SPLIT, SPLITS, TIME, EdgeType
+from fedgraph.graph.neighbors import SERVED, dense
+from fedgraph.graph.schema import FEATURES, LABEL, SPLIT, SPLITS, TIME, WEIGHT, EdgeType
 from fedgraph.graph.views import WHOLE, EdgeSplit, View
 from fedgraph.kernels.hashing import KeyTable, combine, shuffled, stream
 from fedgraph.kernels.segments import segment_ids

@@ -10,7 +10,7 @@ The settings that decide what a client computes.
 """
 
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
@@ -20,7 +20,7 @@ import torch
 from pydantic import PlainValidator
 from torch import Tensor, nn
 
-from fedgraph.errors import InputError, RunError
+from fedgraph.errors import InputError
 from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.privacy.gate import CONSENT, Policy
 from fedgraph.exchange.privacy.preview import CutSurvey, Disclosure, Marks, count_marks, mark_ends
@@ -37,6 +37,7 @@ from fedgraph.task_traits import TaskTraits, traits_of
 from fedgraph.training.hardware import Hardware
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.objectives.classification import Classification, has_rare_class
+from fedgraph.training.objectives.label_sums import label_rows
 from fedgraph.training.objectives.multilabel import Multilabel, has_rare_label
 from fedgraph.training.objectives.regression import Regression, moments
 from fedgraph.training.optimizers import Optimizer, optimizers
@@ -141,23 +142,6 @@ class TaskData:
 
 
 tasks: Registry["Task"] = Registry("task", "fedgraph.training.tasks")
-
-_SUMS_A_NAME = {"class": 1, "multilabel": 2, "regression": 3}
-
-
-def label_rows(target: Target, label_sums: Sequence[float]) -> np.ndarray:
-    """`label_sums` as [rows, names].
-
-    class: the counts. multilabel: the positive entries, and the known ones. regression: `moments`.
-    """
-    shape = (_SUMS_A_NAME[target.kind], len(target.names))
-    if len(label_sums) != shape[0] * shape[1]:
-        raise RunError(f"Got {len(label_sums)} label sums for {shape[1]} labels of the kind {target.kind}.")
-    rows = np.array(label_sums, float).reshape(shape)
-    counts = rows[::2] if target.kind == "regression" else rows
-    if (counts < 0).any() or (target.kind == "multilabel" and (rows[0] > rows[1]).any()):
-        raise RunError("The clients' label sums are impossible: a count is negative or exceeds its total.")
-    return rows
 
 
 class Task(Component):

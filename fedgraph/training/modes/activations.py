@@ -32,12 +32,12 @@ from fedgraph.training.interfaces import (
     TaskData,
     TrainBatch,
     TrainConfig,
-    label_rows,
     register_exchange,
 )
 from fedgraph.training.modes.distributed_forward import DistributedForward, read_types
 from fedgraph.training.modes.halo_exchange import HaloExchange
 from fedgraph.training.objectives.base import Objective
+from fedgraph.training.objectives.label_sums import label_rows
 from fedgraph.training.prediction import Predictions, owner_names
 from fedgraph.training.tasks.edge import EdgeData
 from fedgraph.training.tasks.node import NodeData
