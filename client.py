@@ -1,4 +1,4 @@
-"""The same as `fedgraph client`."""
+"""Start one client. `python client.py key=value ...` is the same as `fedgraph client key=value ...`."""
 
 from fedgraph.cli.main import main
 

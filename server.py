@@ -1,4 +1,4 @@
-"""The same as `fedgraph server`."""
+"""Start a federation's server. `python server.py key=value ...` is the same as `fedgraph server key=value ...`."""
 
 from fedgraph.cli.main import main
 

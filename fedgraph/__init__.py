@@ -1,4 +1,23 @@
-"""Federated graph learning that keeps the edges between clients. The public API is in docs/api.md."""
+"""Federated graph learning that keeps the edges between clients.
+
+The names in `__all__` are the public API (docs/api.md). Each subpackage imports only those listed after it:
+
+    cli, api     the command line and the Python calls
+    runner       what each command does
+    config       from Hydra overrides to plain settings
+    report       run folders, progress, tables and HTML pages
+    federation   the server, the client, strategies and messages, on Flower
+    training     one client's tasks, trainers and exchanges
+    models       the GNNs
+    sampling     mini-batches
+    exchange     RPCs between clients, and the gate that they pass
+    transport    channels, TLS and the wire format
+    data         readers of data sets and tables
+    graph        graphs, partitions and partitioners
+    kernels      compiled loops
+
+Start with `runner/simulate.py`, or with docs/architecture.md.
+"""
 
 import importlib
 import os

@@ -1,44 +1,66 @@
-"""The commands as Python calls."""
+"""`simulate`, `compare` and `predict` as Python calls (docs/api.md). Each imports only its own runner."""
 
 import logging
-from pkgutil import resolve_name
+from collections.abc import Callable
 from typing import Any
 
-from fedgraph.config import compose
+from fedgraph.config.compose import as_overrides, expand
 from fedgraph.report.console import showing_log
 
 
-def _option(data: Any) -> str:
-    """A list of `Data`, or a PyG data set, holds small graphs."""
-    if isinstance(data, str):
-        return data
-    return "graphs" if isinstance(data, list | tuple) or hasattr(data, "index_select") else "object"
-
-
-def _run(
-    command: str, runner: str, data: Any, overrides: tuple[str, ...], settings: dict[str, Any], quiet: bool
-) -> Any:
-    named = [] if data is None else [f"data={_option(data)}"]
-    with showing_log(logging.WARNING if quiet else logging.INFO):
-        (job,) = compose.expand(command, [*named, *overrides, *compose.as_overrides(settings)])
-        job.require_complete()
-        return resolve_name(f"fedgraph.runner.{command}:{runner}")(job, None if isinstance(data, str) else data)
-
-
 def simulate(data: Any = None, *overrides: str, quiet: bool = False, **settings: Any) -> dict[str, Any]:
-    """Run `fedgraph simulate`, and return the run's summary with its folder under "out".
+    """Train a federation of simulated clients in this process, as `fedgraph simulate` does.
 
-    `data` is a PyG `Data`, a list of them, or the name of an option of the `data` group. The other arguments are the
-    command's settings, as Hydra overrides or as keywords. `quiet` hides all but warnings.
+    Args:
+        data: A PyG `Data` or `HeteroData`, a list or PyG data set of small graphs, or the name of an option of the
+            `data` group. None leaves the choice to the settings.
+        *overrides: Settings as Hydra overrides, such as `"model=gat"`.
+        quiet: Whether to hide all output but warnings.
+        **settings: Settings as keywords, with a dictionary for a group, such as `model={"name": "gat", "heads": 2}`.
+
+    Returns:
+        What the run's summary.json holds, and the run's folder under "out".
+
+    Raises:
+        InputError: The data or the settings have a mistake.
+        RunError: The run began and could not finish.
     """
-    return _run("simulate", "run_simulation", data, overrides, settings, quiet)
+    from fedgraph.runner.simulate import run_simulation
+
+    return _run("simulate", run_simulation, data, [*overrides, *as_overrides(settings)], quiet)
 
 
 def compare(data: Any = None, *overrides: str, quiet: bool = False, **settings: Any) -> dict[str, Any]:
-    """Run `fedgraph compare`, and return what compare.json holds. The arguments are like those of `simulate`."""
-    return _run("compare", "run_comparison", data, overrides, settings, quiet)
+    """Train alone, without cut edges, federated and pooled, as `fedgraph compare` does.
+
+    The arguments and errors are those of `simulate`.
+
+    Returns:
+        What compare.json holds: the scores and runs of each arm, by its name.
+    """
+    from fedgraph.runner.compare import run_comparison
+
+    return _run("compare", run_comparison, data, [*overrides, *as_overrides(settings)], quiet)
 
 
 def predict(data: Any = None, *overrides: str, quiet: bool = False, **settings: Any) -> None:
-    """Run `fedgraph predict`. The arguments are like those of `simulate`."""
-    _run("predict", "run_prediction", data, overrides, settings, quiet)
+    """Score data with the model in `run=`, and write the predictions to `out=`, as `fedgraph predict` does.
+
+    The arguments and errors are those of `simulate`.
+    """
+    from fedgraph.runner.predict import run_prediction
+
+    _run("predict", run_prediction, data, [*overrides, *as_overrides(settings)], quiet)
+
+
+def _run(command: str, runner: Callable[..., Any], data: Any, overrides: list[str], quiet: bool) -> Any:
+    if isinstance(data, str):
+        overrides = [f"data={data}", *overrides]
+        data = None
+    elif data is not None:
+        small_graphs = isinstance(data, list | tuple) or hasattr(data, "index_select")  # a PyG data set has that
+        overrides = ["data=graphs" if small_graphs else "data=object", *overrides]
+    with showing_log(logging.WARNING if quiet else logging.INFO):
+        (job,) = expand(command, overrides)
+        job.require_complete()
+        return runner(job, data)

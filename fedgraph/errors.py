@@ -2,6 +2,12 @@
 
 
 class FedgraphError(Exception):
+    """An error whose message is written for the user.
+
+    Attributes:
+        status: The exit status of a command that ends with this error.
+    """
+
     status = 1
 
 
@@ -16,5 +22,5 @@ class RunError(FedgraphError):
 
 
 def error_for(status: int, message: str) -> FedgraphError:
-    """Rebuild an error that another process reported."""
+    """Rebuild an error that another process reported, from its exit status and its message."""
     return InputError(message) if status == InputError.status else RunError(message)

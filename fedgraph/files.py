@@ -1,4 +1,7 @@
-"""Writes that leave either the old content or the new, whenever the process dies or the disk fills."""
+"""Atomic writes, which leave either the old content or the new, whenever the process dies or the disk fills.
+
+The rules for the names and format numbers of stored files are here too.
+"""
 
 import json
 import os
@@ -13,13 +16,14 @@ from urllib.parse import quote
 from fedgraph.errors import InputError, RunError
 
 
-def _sibling(path: Path) -> Path:
+def _scratch_path(path: Path) -> Path:
+    """A hidden, unused name in the same folder, from which a rename to `path` is atomic."""
     return path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Report a failure of the file system in the user's terms."""
+    """Turn an `OSError` in the block into a `RunError` that names `path`."""
     try:
         yield
     except OSError as error:
@@ -27,6 +31,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def make_folder(path: Path) -> None:
+    """Create the folder `path` and its parents if they are missing, or raise `InputError`."""
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -34,8 +39,18 @@ def make_folder(path: Path) -> None:
 
 
 def write_file(path: Path, content: bytes | str, *, mode: int = 0o666, sync: bool = True) -> None:
-    """Replace `path` atomically. With `sync`, the content survives a loss of power too."""
-    scratch = _sibling(path)
+    """Create or replace a file atomically.
+
+    Args:
+        path: The file, in a folder that exists.
+        content: Its content. Text is written as UTF-8.
+        mode: Its permissions, before the umask.
+        sync: Whether to call `fsync`, so that the content survives a loss of power too.
+
+    Raises:
+        RunError: The file system refused the write.
+    """
+    scratch = _scratch_path(path)
     with writing(path):
         try:
             with os.fdopen(os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
@@ -49,13 +64,15 @@ def write_file(path: Path, content: bytes | str, *, mode: int = 0o666, sync: boo
 
 
 def write_json(path: Path, content: Any) -> None:
+    """Write `content` to `path` atomically as strict JSON, in which NaN and infinity are errors."""
     write_file(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
 
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Yield a scratch folder that takes the place of `path` if the block succeeds."""
-    scratch, old = _sibling(path), _sibling(path)
+    scratch = _scratch_path(path)
+    old = _scratch_path(path)
     make_folder(scratch)
     try:
         with writing(path):
@@ -75,6 +92,13 @@ def folder_name(name: str) -> str:
 
 
 def check_format(found: object, known: int, what: object) -> None:
+    """Raise `InputError` unless stored data has the format that this version reads.
+
+    Args:
+        found: The format number in the data.
+        known: The format number that the caller reads.
+        what: How the message names the data, such as its path.
+    """
     if found != known:
         raise InputError(
             f"{what} has format {found!r}, and this version of fedgraph reads format {known}. "

@@ -1,4 +1,7 @@
-"""Components by name. A name selects only what is installed and registered on this machine."""
+"""Registries of components, such as models, trainers and strategies, and the loading of plug-ins that add to them.
+
+A name in the settings selects only what is installed and registered on this machine.
+"""
 
 import importlib
 import importlib.metadata
@@ -6,6 +9,7 @@ import importlib.util
 import pkgutil
 import sys
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -16,50 +20,66 @@ ENTRY_POINT = "fedgraph.plugins"
 
 
 class Component(Settings):
-    """One option of a group: its settings, with the behaviour that they configure as methods."""
+    """One option of a config group, such as `model=gat`: its settings, with the behaviour that they configure.
+
+    Attributes:
+        name: The name under which the option is registered.
+    """
 
     name: str
 
     def check_with(self, run: Any) -> None:
         """Raise `InputError` if this option does not combine with the run's other settings.
 
-        `run` is a `Plan`, or a `RunSettings` wherever the strategy is known.
+        Args:
+            run: A `ClientRunConfig`, or a `RunConfig` wherever the strategy is known.
         """
 
 
 C = TypeVar("C", bound=Settings)
 K = TypeVar("K", bound=type)
 
+# Every registry whose module has been imported, by its group.
 REGISTRIES: dict[str, "Registry[Any]"] = {}
 
 
 class Registry(Generic[C]):
-    """The options of one group. Built-in ones register themselves from the modules of `packages`.
+    """The classes behind the options of one config group, by name.
 
-    `key` is the setting that names the option.
+    Args:
+        group: The group's name, such as "model".
+        *packages: The packages whose modules register the built-in options. They are imported on demand.
+        key: The setting that holds the option's name.
+
+    Attributes:
+        options: The classes registered so far. `load` completes them.
     """
 
     def __init__(self, group: str, *packages: str, key: str = "name") -> None:
-        self.group, self.key = group, key
+        self.group = group
+        self.key = key
         self.options: dict[str, type[C]] = {}
         self._packages = packages
         REGISTRIES[group] = self
 
     def register(self, *names: str) -> Callable[[K], K]:
-        def add(kind: K) -> K:
-            self.options.update(dict.fromkeys(names, kind))
-            return kind
+        """A class decorator that registers the class under each of `names`."""
+
+        def add(cls: K) -> K:
+            self.options.update(dict.fromkeys(names, cls))
+            return cls
 
         return add
 
     def load(self) -> dict[str, type[C]]:
+        """Import the built-in options, and return all that are registered."""
         for package in self._packages:
             for module in pkgutil.iter_modules(getattr(importlib.import_module(package), "__path__", [])):
                 importlib.import_module(f"{package}.{module.name}")
         return self.options
 
     def option(self, name: str) -> type[C]:
-        """The class that is registered under `name`."""
+        """The class that is registered under `name`. Raises `InputError` if there is none."""
         if name not in self.options and name not in self.load():
             known = sorted(self.options)
             raise InputError(
@@ -69,19 +89,23 @@ class Registry(Generic[C]):
         return self.options[name]
 
     def parse(self, data: Any) -> C:
-        """The option that the plain settings `data` name, with those settings."""
+        """Build the option that the plain settings `data` name, after validating them against its fields."""
         name = str(data.get(self.key) if isinstance(data, dict) else data)
         return parse(self.option(name), data, self.group)
 
 
 def load_plugins(sources: Iterable[str] = ()) -> None:
-    """Import the installed plug-ins, then the Python files or modules that the local user named."""
-    loaders: dict[str, Callable[[], object]] = {
-        point.value: point.load for point in importlib.metadata.entry_points(group=ENTRY_POINT)
-    }
-    for source in sources:
-        loaders[source] = lambda source=source: _import(source)  # type: ignore[misc]
-    for source, load in loaders.items():
+    """Import the installed plug-ins, then those that the local user named.
+
+    Args:
+        sources: Paths of Python files, or names of modules. They must never come from another machine.
+
+    Raises:
+        InputError: Importing a plug-in failed.
+    """
+    installed = {point.value: point.load for point in importlib.metadata.entry_points(group=ENTRY_POINT)}
+    named = {source: partial(_import, source) for source in sources}
+    for source, load in (installed | named).items():
         try:
             load()
         except Exception as error:
@@ -89,6 +113,7 @@ def load_plugins(sources: Iterable[str] = ()) -> None:
 
 
 def _import(source: str) -> None:
+    """Import a module by its name, or a file by its path. Either runs only once."""
     if not source.endswith(".py"):
         importlib.import_module(source)
         return

@@ -1,4 +1,4 @@
-"""Settings are frozen dataclasses, checked against their annotations when they are parsed.
+"""The base class of typed settings, and the validation of plain data against it, through pydantic.
 
 The defaults of built-in components stand in `conf/` alone.
 """
@@ -25,7 +25,11 @@ Share = Annotated[float, Field(gt=0, le=1)]
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
 class Settings:
-    """Every subclass is a frozen, keyword-only dataclass that refuses unknown keys."""
+    """The base of all typed settings. Every subclass becomes a frozen, keyword-only dataclass.
+
+    `parse` and `pick` check the values against the fields' annotations, and refuse unknown keys. The constructor does
+    not. The fields' names are the keys in YAML, on the wire and in checkpoints, so they must not be renamed.
+    """
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
     __pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
@@ -48,7 +52,16 @@ _adapter: Any = cache(TypeAdapter)
 
 
 def parse(kind: type[T], data: Any, prefix: str = "") -> T:
-    """Check plain data against `kind`. `prefix` is the key under which the user knows it."""
+    """Validate plain data, and build an instance of `kind` from it.
+
+    Args:
+        kind: A subclass of `Settings`, or any other type that pydantic can validate.
+        data: Dictionaries, lists and scalars, as YAML or JSON give them.
+        prefix: The key under which the user knows `data`, for messages.
+
+    Raises:
+        InputError: The data does not fit. The message names up to five problems.
+    """
     try:
         return _adapter(kind).validate_python(data)
     except ValidationError as error:
@@ -57,6 +70,7 @@ def parse(kind: type[T], data: Any, prefix: str = "") -> T:
 
 
 def _explain(problem: Any, prefix: str) -> str:
+    """One of pydantic's errors, as a sentence about a setting."""
     # Pydantic puts the branch of a union, such as "constrained-int", among the keys.
     parts = [part for part in problem["loc"] if isinstance(part, str) and part.isidentifier()]
     key = ".".join(filter(None, [prefix, *parts]))
@@ -68,18 +82,28 @@ def _explain(problem: Any, prefix: str) -> str:
 
 
 def pick(kind: type[T], config: dict[str, Any]) -> T:
-    """Parse those keys of a command's configuration that `kind` owns."""
+    """Parse those keys of a command's `config` that are fields of `kind`, and ignore the others."""
     names = kind.__dataclass_fields__  # type: ignore[attr-defined]
     return parse(kind, {key: value for key, value in config.items() if key in names})
 
 
 def suggest(word: str, options: list[str]) -> str:
-    close = [one for one in options if sorted(one) == sorted(word)] or difflib.get_close_matches(word, options, n=1)
+    """A sentence, with a leading space, that offers the option closest to a misspelt `word`. Empty if none is close."""
+    anagrams = [option for option in options if sorted(option) == sorted(word)]
+    close = anagrams or difflib.get_close_matches(word, options, n=1)
     return f" Did you mean {close[0]}?" if close else ""
 
 
 def require_inert(data: Any, key: str = "settings") -> None:
-    """Refuse data from another machine that holds Hydra's instructions to build or look up something."""
+    """Refuse data from another machine that holds Hydra's instructions to build or look up something.
+
+    Args:
+        data: Plain settings, nested to any depth.
+        key: How the message names `data`.
+
+    Raises:
+        InputError: There is a `_target_` key or a `${...}` interpolation.
+    """
     if isinstance(data, dict):
         for name, value in data.items():
             if name == "_target_":

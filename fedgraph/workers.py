@@ -1,8 +1,7 @@
-"""A thread pool that never holds the process open.
+"""A pool of daemon threads, and a prefetching pipeline for batches that runs on it.
 
-`ThreadPoolExecutor` joins its threads at exit, so one call that never returns would defeat every deadline.
-
-Preparing the next batches while the current one trains.
+`ThreadPoolExecutor` joins its threads at exit, so one call that never returns would defeat every deadline. This
+pool never holds the process open.
 """
 
 import queue
@@ -13,13 +12,21 @@ from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+A = TypeVar("A")
+B = TypeVar("B")
 
 
 class Workers:
-    """Runs jobs in the order given, on up to `size` daemon threads that start when they are needed."""
+    """A thread pool that starts jobs in the order given, on daemon threads that are created when they are needed.
+
+    Args:
+        size: The largest number of threads.
+        name: The name of each thread.
+    """
 
     def __init__(self, size: int, name: str) -> None:
-        self._size, self._name = size, name
+        self._size = size
+        self._name = name
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._threads = 0
@@ -27,6 +34,7 @@ class Workers:
         self._closed = False
 
     def submit(self, job: Callable[..., T], *args: Any) -> Future[T]:
+        """Queue the call `job(*args)`. After `close`, the future fails with a `RuntimeError`."""
         future: Future[T] = Future()
         with self._lock:
             if self._closed:
@@ -49,7 +57,7 @@ class Workers:
     def _work(self) -> None:
         while (item := self._jobs.get()) is not None:
             self._run(*item)
-            del item
+            del item  # an idle thread must not keep the last arguments and result alive
             with self._lock:
                 self._unfinished -= 1
 
@@ -62,22 +70,24 @@ class Workers:
                 future.set_exception(error)
 
 
-A = TypeVar("A")
-B = TypeVar("B")
-C = TypeVar("C")
+def prefetched(jobs: Sequence[A], sample: Callable[[A], B], fill: Callable[[B], T], depth: int) -> Iterator[T]:
+    """Yield `fill(sample(job))` for each job in order, preparing the next ones while the current one is in use.
 
+    The waits here end when the RPCs to peers do, each of which has a deadline.
 
-def prefetched(jobs: Sequence[A], sample: Callable[[A], B], fill: Callable[[B], C], depth: int) -> Iterator[C]:
-    """Yield `fill(sample(job))` in order, with at most `depth` under way beside the one in use.
-
-    `sample` runs concurrently. `fill` runs on one thread, in order, so the cache sees the same requests
-    in every run. The waits here end when the peer calls do, each of which has a deadline.
+    Args:
+        jobs: What each batch is made from, such as its seed nodes.
+        sample: The first stage, which runs for several jobs at once.
+        fill: The second stage, which fetches features. It runs on one thread, in order, so the cache sees the same
+            requests in every run.
+        depth: The most jobs under way beside the one in use. With 0, all runs on the caller's thread.
     """
     if depth == 0 or len(jobs) < 2:
         yield from (fill(sample(job)) for job in jobs)
         return
-    samplers, filler = Workers(depth, "sampling"), Workers(1, "fetching")
-    ahead: deque[tuple[Future[B], Future[C]]] = deque()
+    samplers = Workers(depth, "sampling")
+    filler = Workers(1, "fetching")
+    ahead: deque[tuple[Future[B], Future[T]]] = deque()
     try:
         for job in jobs:
             sampled = samplers.submit(sample, job)

@@ -1,19 +1,19 @@
-"""`fedgraph COMMAND [key=value ...]`. Nothing heavy is imported until a command runs."""
+"""The entry point of `fedgraph COMMAND [key=value ...]`. Nothing heavy is imported until a command runs."""
 
 import argparse
 import atexit
 import gc
+import importlib
 import os
-import pkgutil
 import signal
 import sys
 import traceback
-from types import FrameType
 from typing import NoReturn
 
 from fedgraph.errors import FedgraphError, InputError
 
-# A command is conf/<name>.yaml and a function of a `Job`, which is imported when it runs.
+# A command is conf/<name>.yaml and a function that takes a `Job`. Each entry has that function, as module:name below
+# `fedgraph`, and the command's line in the help.
 COMMANDS = {
     "simulate": ("runner.simulate:run_simulation", "train a federation of simulated clients in this process"),
     "compare": (
@@ -27,21 +27,21 @@ COMMANDS = {
     "predict": ("runner.predict:run_prediction", "score nodes with a trained model"),
     "server": ("runner.server:run_server", "run the rounds for clients that connect to it"),
     "client": ("runner.client:run_client", "join a server with one partition"),
-    "certs": ("cli.commands.certs:run", "make, sign, renew and revoke a federation's certificates"),
+    "certs": ("runner.certs:run_certs", "make, sign, renew and revoke a federation's certificates"),
     "compose": ("runner.docker:write_compose_file", "write the Docker Compose file for a set of partitions"),
-    "audit": ("cli.commands.audit:run", "show what clients sent, or preview what a run would send from a partition"),
+    "audit": ("cli.audit:print_audit", "show what clients sent, or preview what a run would send from a partition"),
     "check": ("runner.client:check_client", "try a client's folder and connection without joining"),
-    "health": ("cli.commands.health:run", "exit with 0 if a server or client is serving"),
+    "health": ("runner.health:check_health", "exit with 0 if a server or client is serving"),
 }
-_SWEEPING = ("simulate", "compare", "partition")
-_LONG_LIVED = ("server", "client")
+_SWEEPING = ("simulate", "compare", "partition")  # these take --multirun
+_LONG_LIVED = ("server", "client")  # their log lines have timestamps
 
 
 class Terminated(KeyboardInterrupt):
-    """SIGTERM, which stops a command as Ctrl-C does."""
+    """Raised on SIGTERM, so that it stops a command as Ctrl-C does."""
 
 
-def _terminate(number: int, frame: FrameType | None) -> None:
+def _terminate(number: int, frame: object) -> None:
     raise Terminated
 
 
@@ -53,7 +53,7 @@ def _overview() -> str:
     )
 
 
-def _arguments(command: str, argv: list[str]) -> argparse.Namespace:
+def _parse_arguments(command: str, argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(f"fedgraph {command}", description=COMMANDS[command][1], add_help=False)
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
     parser.add_argument("-h", "--help", action="store_true", help="show this help")
@@ -82,7 +82,7 @@ def _dispatch(argv: list[str]) -> None:
     command = argv[0]
     if command not in COMMANDS:
         raise InputError(f"There is no command {command!r}. Choose from {', '.join(COMMANDS)}.")
-    arguments = _arguments(command, argv[1:])
+    arguments = _parse_arguments(command, argv[1:])
 
     from fedgraph.config import compose
     from fedgraph.report.console import showing_log
@@ -94,7 +94,8 @@ def _dispatch(argv: list[str]) -> None:
                 print(job.as_yaml(), end="")
             else:
                 job.require_complete()
-                run_job = pkgutil.resolve_name(f"fedgraph.{COMMANDS[command][0]}")
+                module, function = COMMANDS[command][0].split(":")
+                run_job = getattr(importlib.import_module(f"fedgraph.{module}"), function)
                 if not gc.isenabled():
                     gc.freeze()
                     gc.enable()
@@ -102,7 +103,14 @@ def _dispatch(argv: list[str]) -> None:
 
 
 def run(argv: list[str]) -> int:
-    """The exit status: 0, 1 for a failed run, 2 for a mistake, or 128 plus the number of a signal."""
+    """Run one command in this process, and print a `FedgraphError` as a short message.
+
+    Args:
+        argv: The command's name and its arguments.
+
+    Returns:
+        The exit status: 0, 1 for a failed run, 2 for a mistake, or 128 plus the number of a signal.
+    """
     try:
         _dispatch(argv)
     except FedgraphError as error:
@@ -118,6 +126,11 @@ def run(argv: list[str]) -> int:
 
 
 def main(*command: str) -> NoReturn:
+    """Run the command in `sys.argv`, and end the process with its status.
+
+    Args:
+        *command: Arguments to put before those in `sys.argv`, as server.py does with "server".
+    """
     signal.signal(signal.SIGTERM, _terminate)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     gc.disable()  # until the command is imported: collecting among torch's modules takes a second

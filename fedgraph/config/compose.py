@@ -1,14 +1,13 @@
-"""From a command line to plain settings, through Hydra."""
+"""From a command's overrides to its plain settings, through Hydra's compose API. `expand` is the way in."""
 
-import dataclasses
 import itertools
 import logging
 import os
 import re
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any, cast
 
@@ -23,7 +22,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from fedgraph.config.help import CONF, default_options, keys, options
-from fedgraph.config.presets import Recipes
+from fedgraph.config.presets import Presets
 from fedgraph.errors import InputError
 from fedgraph.registry import REGISTRIES, load_plugins
 from fedgraph.settings import suggest
@@ -31,7 +30,7 @@ from fedgraph.task_traits import traits_of
 
 log = logging.getLogger(__name__)
 
-_MISSING = "???"
+_REQUIRED = "???"  # Hydra's mark for a setting without a default
 _PASSES_ON = {"table": "simulate"}  # a command, and the one whose settings it takes beside its own
 _READERS = ("partition", "import", "schema")  # task= tells them how to read the data, and they train nothing
 _hydra = threading.Lock()  # Hydra's state is global
@@ -39,9 +38,13 @@ _hydra = threading.Lock()  # Hydra's state is global
 
 @dataclass(frozen=True)
 class Job:
-    """`given` holds the keys that the user set, such as `model` and `model.hidden`.
+    """One invocation of a command: its composed settings, and which of them the user gave.
 
-    `passed` are the overrides that the command hands on to the runs that it makes.
+    Attributes:
+        config: All settings as plain nested dictionaries. They are not validated yet: `settings.pick` does that.
+        given: The keys that the user set, such as `model` and `model.hidden`.
+        passed: The overrides that the command hands on to the runs that it makes.
+        config_dir: A further folder of config groups, from `--config-dir`.
     """
 
     config: dict[str, Any]
@@ -50,34 +53,130 @@ class Job:
     config_dir: str | None = None
 
     def mentions(self, group: str) -> bool:
+        """Whether the user set the top-level key `group`, or any key under it."""
         return any(key.partition(".")[0] == group for key in self.given)
 
+    def refuse(self, groups: Iterable[str], message: str) -> None:
+        """Raise `InputError` if the user set something that would have no effect.
+
+        Args:
+            groups: The top-level keys that must not be mentioned.
+            message: The error's text, in which `{}` stands for the first that is.
+        """
+        if group := next(filter(self.mentions, groups), None):
+            raise InputError(message.format(group))
+
     def as_yaml(self) -> str:
+        """The settings as `--cfg job` shows them."""
         return yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True)
 
     def require_complete(self) -> None:
+        """Raise `InputError` if a setting that has no default was not given."""
         settings = flatten(self.config)
         if traits_of(settings.get("task.name")).on_small_graphs and settings.get("data.reader") == "tables":
             raise InputError("A table of molecules is read by data=smiles data.file=FILE.")
-        if missing := [key for key, value in settings.items() if value == _MISSING]:
+        if missing := [key for key, value in settings.items() if value == _REQUIRED]:
             raise InputError(f"Set {' and '.join(f'{key}=...' for key in missing)}: there is no default.")
 
 
+def expand(
+    command: str, overrides: Sequence[str], config_dir: str | None = None, sweeping: bool = False
+) -> Iterator[Job]:
+    """Compose a command's settings, after loading the plug-ins that the overrides name.
+
+    Args:
+        command: The command's name. Its defaults are in conf/<command>.yaml.
+        overrides: Hydra overrides, such as `model=gat`.
+        config_dir: A further folder of config groups.
+        sweeping: Whether `key=a,b,c` is allowed, as under `--multirun`.
+
+    Yields:
+        One job, or under `sweeping` one for each combination, with `out/<number>` as its folder. All are composed
+        before the first is yielded.
+
+    Raises:
+        InputError: An override cannot be read, or names an unknown setting or option.
+    """
+    parsed = _parse(overrides)
+    known = keys(command)
+    theirs = keys(_PASSES_ON[command]) - known if command in _PASSES_ON else set()
+    passed = tuple(override.input_line or "" for override in parsed if _group(override) in theirs)
+    parsed = [override for override in parsed if _group(override) not in theirs]
+    given = frozenset(override.key_or_group for override in parsed)
+    resuming = any(override.key_or_group == "resume" and override.value() is True for override in parsed)
+    choices = []
+    for override in parsed:
+        group = _group(override)
+        inherited = (resuming or (command, group) == ("predict", "data")) and group not in given
+        choices.append(_choices(override, sweeping, inherited))
+        _check_key(override, command, known)
+    if "plugins" in known:
+        sources = next((last.value() for last in reversed(parsed) if last.key_or_group == "plugins"), None) or []
+        load_plugins(map(str, sources if isinstance(sources, list) else [sources]))
+    combinations = list(itertools.product(*choices))
+    configs = [_settings(command, list(combination), config_dir) for combination in combinations]
+    shared = output_folder(None)
+    for number, (config, combination) in enumerate(zip(configs, combinations, strict=True)):
+        if sweeping:
+            config["out"] = str(Path(str(config["out"] or shared), str(number)))
+            log.info("Job %d: %s", number, " ".join(combination))
+        yield Job(config, given, passed, config_dir)
+
+
+def alternatives(overrides: Sequence[str]) -> dict[str, list[str]]:
+    """The values that each key is given, as text: several for key=a,b,c. A later override replaces an earlier one."""
+    return {override.get_key_element(): _values(override) for override in _parse(overrides)}
+
+
+def as_overrides(settings: dict[str, Any]) -> list[str]:
+    """Turn keywords into overrides: `model={"name": "gat", "heads": 2}` is `model=gat model.heads=2`."""
+    return [
+        f"{key if key == 'data.name' else key.removesuffix('.name')}={_as_text(value)}"
+        for key, value in flatten(settings).items()
+    ]
+
+
+def quoted(text: str) -> str:
+    """`text` as a quoted string in the grammar of Hydra's overrides."""
+    return "'" + re.sub(r"(\\*)('|$)", lambda match: 2 * match[1] + ("\\'" if match[2] else ""), text) + "'"
+
+
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings as one dictionary with dotted keys, each after `prefix`. An empty dictionary stays a value."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
     return flat
 
 
-def new_run_folder() -> Path:
+def read_config(name: str) -> dict[str, Any]:
+    """The built-in file conf/<name>.yaml as it stands, without Hydra's composition."""
+    return yaml.safe_load((CONF / f"{name}.yaml").read_text())
+
+
+def output_folder(out: object) -> Path:
+    """The folder that the setting `out` names, or an unused runs/<date>-<time> if it is null. Nothing is created."""
+    if out:
+        return Path(str(out)).expanduser()
     stamp = time.strftime("%Y%m%d-%H%M%S")
     names = itertools.chain([stamp], (f"{stamp}-{number}" for number in itertools.count(2)))
     return next(path for name in names if not (path := Path("runs", name)).exists())
 
 
+def _as_text(value: Any) -> str:
+    """A Python value in the grammar of Hydra's overrides."""
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_as_text, value))}]"
+    if isinstance(value, str) and value.isidentifier() and value.lower() not in ("true", "false", "null", "inf", "nan"):
+        return value
+    if isinstance(value, str | os.PathLike):
+        return quoted(os.fspath(value))
+    return "null" if value is None else str(value)
+
+
 def _parse(overrides: Sequence[str]) -> list[Override]:
-    parser, parsed = OverridesParser.create(), []
+    parser = OverridesParser.create()
+    parsed = []
     for text in overrides:
         try:
             parsed += parser.parse_overrides([text])
@@ -89,90 +188,49 @@ def _parse(overrides: Sequence[str]) -> list[Override]:
     return parsed
 
 
-def quoted(text: str) -> str:
-    return "'" + re.sub(r"(\\*)('|$)", lambda match: 2 * match[1] + ("\\'" if match[2] else ""), text) + "'"
+def _group(override: Override) -> str:
+    return override.key_or_group.partition(".")[0]
 
 
-def _text(value: Any) -> str:
-    if isinstance(value, list | tuple):
-        return f"[{','.join(map(_text, value))}]"
-    if isinstance(value, str) and value.isidentifier() and value.lower() not in ("true", "false", "null", "inf", "nan"):
-        return value
-    if isinstance(value, str | os.PathLike):
-        return quoted(os.fspath(value))
-    return "null" if value is None else str(value)
+def _values(override: Override) -> list[str]:
+    if override.is_discrete_sweep():
+        return list(override.sweep_string_iterator())
+    return [(override.input_line or "").partition("=")[2]]
 
 
-def as_overrides(settings: dict[str, Any]) -> list[str]:
-    """`model={"name": "gat", "heads": 2}` is `model=gat model.heads=2`."""
-    return [
-        f"{key if key == 'data.name' else key.removesuffix('.name')}={_text(value)}"
-        for key, value in flatten(settings).items()
-    ]
+def _choices(override: Override, sweeping: bool, inherited: bool) -> list[str]:
+    """The override as Hydra gets it, once for each value of a sweep.
+
+    An `inherited` group takes its option from an earlier run, so Hydra does not know the keys that it has.
+    """
+    line = override.input_line or ""
+    if not override.is_sweep_override():
+        return [f"++{line}" if inherited and line.startswith(f"{_group(override)}.") else line]
+    if not (sweeping and override.is_discrete_sweep()):
+        raise InputError(f"{line} gives several values. Write a list as [a,b], or add --multirun.")
+    return [f"{override.get_key_element()}={value}" for value in _values(override)]
 
 
-def alternatives(overrides: Sequence[str]) -> dict[str, list[str]]:
-    """The values that each key is given, as text: several for key=a,b,c. A later override replaces an earlier one."""
-    return {
-        one.get_key_element(): list(one.sweep_string_iterator())
-        if one.is_discrete_sweep()
-        else [(one.input_line or "").partition("=")[2]]
-        for one in _parse(overrides)
-    }
-
-
-def expand(
-    command: str, overrides: Sequence[str], config_dir: str | None = None, sweeping: bool = False
-) -> Iterator[Job]:
-    """One job, or under `sweeping` one for each combination, with `out/<number>` as its folder."""
-    parsed, known, passed = _parse(overrides), keys(command), []
-    if command in _PASSES_ON:
-        theirs = keys(_PASSES_ON[command]) - known
-        passed = [one.input_line or "" for one in parsed if one.key_or_group.partition(".")[0] in theirs]
-        parsed = [one for one in parsed if one.input_line not in passed]
-    given, choices = frozenset(override.key_or_group for override in parsed), []
-    resuming = any(one.key_or_group == "resume" and one.value() is True for one in parsed)
-    for override in parsed:
-        if not override.is_sweep_override():
-            line, group = override.input_line or "", override.key_or_group.partition(".")[0]
-            # These take a group's option from an earlier run, so Hydra does not know the keys that it has.
-            inherited = (resuming or (command, group) == ("predict", "data")) and group not in given
-            choices.append([f"++{line}" if inherited and line.startswith(f"{group}.") else line])
-        elif sweeping and override.is_discrete_sweep():
-            choices.append([f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()])
-        else:
-            raise InputError(f"{override.input_line} gives several values. Write a list as [a,b], or add --multirun.")
-        if (key := override.key_or_group.partition(".")[0]) not in known:
-            hint = suggest(key, sorted(known))
-            raise InputError(
-                f"Unknown setting {override.key_or_group} for `fedgraph {command}`.{hint} --help lists them."
-            )
-        if command in _READERS and override.key_or_group.startswith("task."):
-            raise InputError(f"{override.key_or_group} is for a run. Give it to `fedgraph simulate` or the server.")
-    sources = next((one.value() for one in reversed(parsed) if one.key_or_group == "plugins"), None) or []
-    if "plugins" in known:
-        load_plugins(map(str, sources if isinstance(sources, list) else [sources]))
-    combinations = list(itertools.product(*choices))
-    jobs = [Job(_settings(command, list(one), config_dir), given, tuple(passed), config_dir) for one in combinations]
-    shared = new_run_folder()
-    for number, (job, combination) in enumerate(zip(jobs, combinations, strict=True)):
-        if sweeping:
-            job.config["out"] = str(Path(str(job.config["out"] or shared), str(number)))
-            log.info("Job %d: %s", number, " ".join(combination))
-        yield job
+def _check_key(override: Override, command: str, known: set[str]) -> None:
+    key = override.key_or_group
+    if _group(override) not in known:
+        hint = suggest(_group(override), sorted(known))
+        raise InputError(f"Unknown setting {key} for `fedgraph {command}`.{hint} --help lists them.")
+    if command in _READERS and key.startswith("task."):
+        raise InputError(f"{key} is for a run. Give it to `fedgraph simulate` or the server.")
 
 
 def _offer_registered() -> None:
     """A component that a plug-in registered without a YAML file gets one from its dataclass's defaults."""
     for group, registry in REGISTRIES.items():
-        for name, kind in registry.options.items():
-            if not kind.__module__.startswith("fedgraph.") or name not in options(group):
-                fields = dataclasses.fields(kind)
-                node = {one.name: _MISSING if one.default is dataclasses.MISSING else one.default for one in fields}
+        for name, cls in registry.options.items():
+            if not cls.__module__.startswith("fedgraph.") or name not in options(group):
+                node = {field.name: _REQUIRED if field.default is MISSING else field.default for field in fields(cls)}
                 ConfigStore.instance().store(name, node | {registry.key: name}, group=group)
 
 
 def _settings(command: str, overrides: list[str], config_dir: str | None) -> dict[str, Any]:
+    """Compose one job's settings in a Hydra instance of their own, and report Hydra's errors as `InputError`."""
     _offer_registered()
     if config_dir is not None:
         if not Path(config_dir).is_dir():
@@ -183,7 +241,7 @@ def _settings(command: str, overrides: list[str], config_dir: str | None) -> dic
         GlobalHydra.instance().clear()
         try:
             with initialize_config_dir(str(CONF), version_base="1.3"):
-                return _compose(command, overrides, [CONF, *([Path(config_dir)] if config_dir else [])])
+                return _compose(command, overrides, [CONF, Path(config_dir)] if config_dir else [CONF])
         except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
             raise InputError(_explain(error)) from None
         finally:
@@ -191,12 +249,13 @@ def _settings(command: str, overrides: list[str], config_dir: str | None) -> dic
 
 
 def _compose(command: str, overrides: list[str], folders: list[Path]) -> dict[str, Any]:
+    """The resolved settings: the top-level ones first, then the groups in name order."""
     config: Any = compose(command, overrides, return_hydra_config=True)
     chosen = {group: name for group, name in config.hydra.runtime.choices.items() if "/" not in group}
     OmegaConf.set_struct(config, False)
-    for group, node in Recipes(folders, default_options(command)).rebuilt(chosen):
+    for group, node in Presets(folders, default_options(command)).rebuilt(chosen):
         _repeat_overrides(overrides, config, OmegaConf.create({group: node}))
-    for unused in set(config) - keys(command):  # Hydra's own section, and a recipe's values for other commands
+    for unused in set(config) - keys(command):  # Hydra's own section, and a preset's values for other commands
         del config[unused]
     settings: Any = OmegaConf.to_container(config, resolve=True)
     groups = {group: settings.pop(group) for group in sorted(chosen) if group in settings}
@@ -210,7 +269,7 @@ def _repeat_overrides(overrides: list[str], config: Any, fresh: Any) -> None:
     for override in overrides:
         key = override.partition("=")[0].lstrip("+~")
         if key.startswith(f"{group}.") and not override.startswith("~"):
-            if not override.startswith("+") and not any(f"{one}.".startswith(f"{key}.") for one in known):
+            if not override.startswith("+") and not any(f"{name}.".startswith(f"{key}.") for name in known):
                 raise InputError(_unknown(key))
             OmegaConf.update(fresh, key, OmegaConf.select(config, key), force_add=True)
     config[group] = fresh[group]
@@ -221,6 +280,7 @@ def _unknown(key: str) -> str:
 
 
 def _explain(error: Exception) -> str:
+    """Hydra's error as a short message, without its search path and stack of keys."""
     text = str(error)
     if isinstance(error, MissingConfigException) and (match := re.search(r"Could not find '(\w+)/([^']*)'", text)):
         known = sorted(error.options or options(match[1]))

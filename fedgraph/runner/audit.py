@@ -1,90 +1,67 @@
-"""What a run would send from one partition, worked out from that partition alone."""
+"""`fedgraph audit`: its settings, and finding the ledgers to show. `preview.py` has the part that imports torch."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from pathlib import Path
 
-import numpy as np
+from fedgraph.config.compose import Job
+from fedgraph.errors import InputError
+from fedgraph.exchange.privacy import ledger_file
+from fedgraph.graph.storage import MANIFEST
+from fedgraph.report.ledger import of_simulation
+from fedgraph.settings import Settings, pick
 
-from fedgraph.exchange.privacy.ledger_file import distinct
-from fedgraph.exchange.privacy.preview import CutSurvey, Disclosure, Marks, count_marks, mark_ends
-from fedgraph.federation.client.blanking import blanked, withheld_columns
-from fedgraph.federation.client.policy import Consent, check_names
-from fedgraph.federation.config import ClientRunConfig
-from fedgraph.graph.partition import Partition
-from fedgraph.graph.small import holds_small_graphs
-from fedgraph.training.weights import Weights
-from fedgraph.transport.channel import SERVER
+_UNUSED = ("resume", "overwrite", "init", "tensorboard")
 
 
-@dataclass(frozen=True)
-class Preview:
-    """`refusals` stop the run at its start. `obstacles` may stop it later, unless it skips what is withheld."""
+class AuditConfig(Settings):
+    """The settings of `fedgraph audit`, beside those of the run to preview.
 
-    items: list[Disclosure]
-    refusals: list[str]
-    obstacles: list[str]
-    notes: list[str]
+    Attributes:
+        run: A simulated run or a client's state folder, whose ledgers are shown. With `folder`, the run to preview.
+        out: A state folder, as at the client. With `folder`, its ledgers count towards `policy.max_rows`.
+        client: The one client of a simulated run to show.
+        folder: A partition, for which a run is previewed in place of showing ledgers.
+        json: Whether to print JSON in place of tables.
+    """
 
-
-def _for_peer(survey: CutSurvey, plan: ClientRunConfig, peer: str) -> tuple[list[Disclosure], Marks]:
-    items, marks = plan.exchange.preview(plan, survey, peer)
-    if survey.partition.pending:
-        ends = mark_ends(survey.partition, survey.cuts[peer])
-        listed = Disclosure(peer, "the cut edges that you list with it, with your ends' ids", "once", count_marks(ends))
-        return [listed, *items], {name: marked | ends[name] for name, marked in marks.items()}
-    return items, marks
-
-
-def _for_server(partition: Partition, terms: Consent, plan: ClientRunConfig) -> Iterator[Disclosure]:
-    policy, weights = terms.policy, Weights.of(plan.network(partition.schema).module)
-    yield Disclosure(SERVER, "the schema, and counts of nodes, edges and examples", "once")
-    if partition.pending and not holds_small_graphs(partition.schema):
-        yield Disclosure(SERVER, "sums of the numeric columns that the schema does not scale", "once")
-    if policy.show_labels:
-        yield Disclosure(SERVER, "counts or sums of the training labels", "once")
-    privacy = plan.privacy
-    how = "masked" if privacy.secure_aggregation else "in the clear"
-    how += ", for a sum that the server adds noise to" if privacy.dp.on else ""
-    values = sum(array.size for part in (weights.parameters, weights.buffers) for array in part.values())
-    yield Disclosure(SERVER, f"an update of {values:,} numbers, {how}", "each round")
-    if policy.shows_metrics:
-        yield Disclosure(SERVER, "the loss, and sums and histograms of scores", "each round")
+    run: str | None
+    out: str | None
+    client: str | None
+    folder: str | None
+    json: bool
 
 
-def preview(partition: Partition, terms: Consent, plan: ClientRunConfig, told: dict[str, np.ndarray]) -> Preview:
-    """`told` holds the keys that already count towards `policy.max_rows`."""
-    check_names(terms, partition)
-    policy = terms.policy
-    exchange = plan.exchange
-    partition = blanked(partition, columns := policy.listed("columns"))
-    refusals = [f"it needs allow={exchange.name}"] if exchange.services and exchange.name not in terms.allowed else []
-    found = Preview(list(_for_server(partition, terms, plan)), [*refusals, *terms.objections(plan)], [], [])
-    if not exchange.services:
-        return found
-    survey, total = CutSurvey(partition), mark_ends(partition, [])
-    for peer, cuts in survey.cuts.items():
-        items, marks = _for_peer(survey, plan, peer)
-        if policy.admits("peers", peer):
-            found.items.extend(items if count_marks(marks) else [])
-            total = {name: marked | marks[name] for name, marked in total.items()}
-        elif cuts or count_marks(marks) or partition.pending or plan.exchange.in_step:  # the last two call every peer
-            found.obstacles.append(f"the run calls for {peer}, which policy.peers does not list")
-    for name, marked in total.items():
-        if marked.any() and not policy.admits("node_types", name):
-            found.obstacles.append(
-                f"peers may ask about {marked.sum():,} {name} nodes, a type not in policy.node_types"
-            )
-    keys = {name: partition.nodes[name].book.keys[np.flatnonzero(marked)] for name, marked in total.items()}
-    after = sum(map(len, distinct([keys, told]).values()))
-    if policy.max_rows is not None and after > policy.max_rows:
-        found.obstacles.append(f"peers may come to {after:,} nodes, and policy.max_rows is {policy.max_rows:,}")
-    for name in sorted(withheld_columns(partition.schema, columns)) if exchange.sends_rows else ():
-        found.obstacles.append(f"peers may ask for the column {name}, which policy.columns does not list")
-    found.notes.append(f"In all, peers are told about at most {count_marks(total):,} of its nodes.")
-    if survey.blind:
-        found.notes.append(
-            "Some edges run one way, and only their target's owner knows them, so any node may be asked for."
+def audit_config(job: Job) -> AuditConfig:
+    """Parse the command's settings, and raise `InputError` unless they ask for either ledgers or a preview."""
+    config = pick(AuditConfig, job.config)
+    job.refuse((*_UNUSED, "client") if config.folder else _UNUSED, "This audit does not use {}. Leave it out.")
+    if config.folder is not None:
+        folder = Path(config.folder).expanduser()
+        if not (folder / MANIFEST).exists() and any((folder / name).is_dir() for name in ("clients", "ledger")):
+            raise InputError(f"folder= takes a partition. Show the ledgers in {folder} with run={folder}.")
+    elif (config.run is None) == (config.out is None):
+        raise InputError(
+            "Give run= (a simulated run, or a client's state folder) to see what was sent, "
+            "or folder= (a partition) to preview a run."
         )
-    if partition.pending:
-        found.notes.append("The figures cover the cut edges that you list. A peer may list more.")
-    return found
+    elif unused := sorted(job.given - {"run", "out", "client", "json"}):
+        raise InputError(f"{unused[0]} is for a preview, which needs folder=, the client's partition.")
+    return config
+
+
+def load_ledgers(config: AuditConfig) -> list[ledger_file.RunLedger]:
+    """The ledgers in `config.run` or `config.out`, one for each client and run. Never empty."""
+    path = Path(config.run or config.out or "").expanduser()
+    if not path.is_dir():
+        raise InputError(f"{path} is not a folder. Give a simulated run, or a client's state folder (its out=).")
+    ledgers = ledger_file.load_all(path / ledger_file.FOLDER) or of_simulation(path / "clients")
+    if not ledgers and (path / MANIFEST).exists():
+        raise InputError(f"{path} is a partition. Preview a run on it with folder={path}.")
+    if not ledgers:
+        raise InputError(
+            f"{path} holds no ledger. A simulated run has them, and a client's state folder once it has sent "
+            "something. A server has none."
+        )
+    clients = list(dict.fromkeys(ledger.client for ledger in ledgers))
+    if config.client not in (None, *clients):
+        raise InputError(f"{path} has no ledger of {config.client}. Choose from {', '.join(clients[:20])}.")
+    return [ledger for ledger in ledgers if config.client in (None, ledger.client)]

@@ -1,4 +1,7 @@
-"""The Compose file of a federation on one host (docs/docker.md). docker/compose.yaml is its default output."""
+"""`fedgraph compose`: write the Docker Compose file of a federation on one host (docs/docker.md).
+
+docker/compose.yaml is its default output.
+"""
 
 import hashlib
 import json
@@ -8,20 +11,23 @@ import re
 import shlex
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from fedgraph.config.compose import Job, quoted
+from fedgraph.config.help import options
 from fedgraph.errors import InputError
-from fedgraph.federation.client.policy import check_allowed
 from fedgraph.files import folder_name, make_folder, write_file
 from fedgraph.graph.partition import in_name_order
 from fedgraph.graph.storage import open_partition, open_partitions, partition_folders
 from fedgraph.settings import Count, Settings, pick
 from fedgraph.transport.authority import check_client_name
 
+log = logging.getLogger(__name__)
+
 DOCKERFILE = "docker/Dockerfile"
 
+_DEMO_CLIENTS = 3
+_NO_CONSENT = "none"  # the value of `allow` that consents to no exchange
 _USER = "${FEDGRAPH_UID:-1000}:${FEDGRAPH_GID:-1000}"
 _HEALTH = "127.0.0.1:9091"
 _DONE = "{condition: service_completed_successfully}"
@@ -59,15 +65,30 @@ services:
 """
 
 
-@dataclass(frozen=True)
-class Federation:
-    """Without `folders`, a service splits the demo graph. Without `source`, the image must exist."""
+class _ComposeConfig(Settings):
+    """The settings of `fedgraph compose`, which conf/compose.yaml describes."""
 
-    names: Sequence[str]
-    folders: Mapping[str, Path]
-    allow: Sequence[str]
+    parts: str | None
+    clients: Count | None
+    allow: str | tuple[str, ...]
+    source: str | None
     image: str
-    source: Path | None
+    out: str
+    overwrite: bool
+
+    def __post_init__(self) -> None:
+        if self.parts is not None and self.clients is not None:
+            raise InputError("The partitions in parts= decide the clients. Leave clients= out.")
+        known = options("exchange")  # the registry of exchanges would import torch
+        if unknown := [name for name in self.allowed if name not in known]:
+            raise InputError(f"allow={unknown[0]} is unknown. Choose from {', '.join(known)}.")
+        if _NO_CONSENT in self.allowed and len(set(self.allowed)) > 1:
+            raise InputError("allow lists none beside an exchange. Give one or the other.")
+
+    @property
+    def allowed(self) -> tuple[str, ...]:
+        """The exchanges that every client consents to."""
+        return (self.allow,) if isinstance(self.allow, str) else self.allow
 
 
 def _literal(text: str) -> str:
@@ -76,6 +97,8 @@ def _literal(text: str) -> str:
 
 
 def _hydra_list(items: Sequence[str]) -> str:
+    """A list in the grammar of Hydra's overrides, in which nothing is interpolated."""
+
     def element(item: str) -> str:
         if re.fullmatch(r"[A-Za-z]+(-\w+)+|features|none", item, re.ASCII):
             return item
@@ -85,7 +108,7 @@ def _hydra_list(items: Sequence[str]) -> str:
 
 
 def _service_names(names: Sequence[str]) -> dict[str, str]:
-    """A client's name may be any text, and a service's must be a host name."""
+    """Each client's service. A client's name may be any text, and a service's must be a host name."""
     services = {}
     for name in names:
         slug = re.sub(r"[^a-z0-9]+", "-", name.lower().removeprefix("client-"))[:32].strip("-")
@@ -95,13 +118,17 @@ def _service_names(names: Sequence[str]) -> dict[str, str]:
     return services
 
 
-def _part_of(volume: str, folder: str, target: str) -> str:
-    """The folder appears only once an earlier service has run. `nocopy` keeps Docker from looking for it sooner."""
-    options = f"{{subpath: {_literal(folder)}, nocopy: true}}"
-    return f"{{type: volume, source: {volume}, target: {target}, read_only: true, volume: {options}}}"
+def _subpath_mount(volume: str, folder: str, target: str) -> str:
+    """A read-only mount of one folder of a volume.
+
+    The folder appears only once an earlier service has run. `nocopy` keeps Docker from looking for it sooner.
+    """
+    subpath = f"{{subpath: {_literal(folder)}, nocopy: true}}"
+    return f"{{type: volume, source: {volume}, target: {target}, read_only: true, volume: {subpath}}}"
 
 
 def _service(name: str, base: str, lines: Sequence[str], mounts: Sequence[str], after: Mapping[str, str]) -> str:
+    """One service's YAML. It extends the anchor `base`, and waits for each service in `after` to meet its condition."""
     body = [f"<<: *{base}", *lines, "volumes:", *(f"  - {mount}" for mount in mounts)]
     if after:
         body += ["depends_on:", *(f"  {service}: {condition}" for service, condition in after.items())]
@@ -109,27 +136,43 @@ def _service(name: str, base: str, lines: Sequence[str], mounts: Sequence[str], 
 
 
 def _command(*words: str, variable: str) -> list[str]:
+    """The lines of a `command`, to which Compose appends the environment variable `variable`."""
     lines = textwrap.wrap(" ".join(words), 100, break_long_words=False, break_on_hyphens=False)
     return ["command: >-", *(f"  {line}" for line in lines), f"  ${{{variable}:-}}"]
 
 
-class _Writer:
-    def __init__(self, federation: Federation, path: Path) -> None:
-        self._federation, self._path = federation, path.resolve()
-        self._services = _service_names(federation.names)
-        self._demo = not federation.folders
-        self._volumes = ["certs", *(["parts"] if self._demo else [])]
+class _ComposeWriter:
+    """Builds the text of a Compose file, with a method for each kind of service.
+
+    Args:
+        config: The command's settings.
+        names: The clients' names.
+        folders: Each client's partition folder. If it is empty, a service splits the demo graph.
+        source: The checkout to build the image from. If it is None, the image must exist.
+        path: Where the file will be. Paths in it are relative to that place.
+    """
+
+    def __init__(
+        self, config: _ComposeConfig, names: list[str], folders: dict[str, Path], source: Path | None, path: Path
+    ) -> None:
+        self._config = config
+        self._folders = folders
+        self._source = source
+        self._path = path.resolve()
+        self._services = _service_names(names)
+        self._demo = not folders
+        self._volumes = ["certs", "parts"] if self._demo else ["certs"]
         self._volumes += [f"state-{service}" for service in self._services.values()]
 
     def text(self) -> str:
-        federation = self._federation
+        """The whole file."""
         # Volumes belong to a project, so two files for different partitions must not share a name.
         project = "fedgraph" if self._demo else f"fedgraph-{hashlib.sha256(bytes(self._path)).hexdigest()[:8]}"
-        pull = "never" if federation.source else "missing"
-        head = _HEAD.format(project=project, image=_literal(federation.image), pull=pull, user=_USER, health=_HEALTH)
+        pull = "never" if self._source else "missing"
+        head = _HEAD.format(project=project, image=_literal(self._config.image), pull=pull, user=_USER, health=_HEALTH)
         services = [self._prepare(), *([self._partition()] if self._demo else []), self._certs()]
         for server in ("server", "superlink"):
-            services += [self._server(server), *(self._client(name, server) for name in federation.names)]
+            services += [self._server(server), *(self._client(name, server) for name in self._services)]
         return head + "\n".join(services) + "\nvolumes:\n" + "".join(f"  {volume}:\n" for volume in self._volumes)
 
     def _host_path(self, path: Path) -> str:
@@ -138,9 +181,9 @@ class _Writer:
 
     def _prepare(self) -> str:
         lines = ["# Docker gives new folders and volumes to root. This hands them to the user of the other services."]
-        if source := self._federation.source:
+        if self._source:
             # Only one service builds: several that build one image race to tag it.
-            lines += ["pull_policy: build", "build:", f"  context: {self._host_path(source)}"]
+            lines += ["pull_policy: build", "build:", f"  context: {self._host_path(self._source)}"]
             lines += [f"  dockerfile: {DOCKERFILE}", '  args: {TORCH: "${FEDGRAPH_TORCH:-cpu}"}']
         targets = ", ".join(f"/{name}" for name in ["runs", *self._volumes])
         lines += ['user: "0:0"', "cap_add: [CHOWN]", "network_mode: none"]
@@ -153,7 +196,7 @@ class _Writer:
         return _service("partition", "job", command, ["parts:/parts"], {"prepare": _DONE})
 
     def _certs(self) -> str:
-        words = ["certs", f"names={_hydra_list(self._federation.names)}", "hosts=[server,superlink]", "out=/certs"]
+        words = ["certs", f"names={_hydra_list(list(self._services))}", "hosts=[server,superlink]", "out=/certs"]
         lines = ["network_mode: none", f"command: [{', '.join(map(_literal, words))}]"]
         return _service("certs", "job", lines, ["certs:/certs"], {"prepare": _DONE})
 
@@ -161,7 +204,8 @@ class _Writer:
         run = f"/runs/${{FEDGRAPH_RUN:-{'demo' if self._demo else 'run'}}}"
         words = ["server", "address=0.0.0.0:9090", "certs=/certs", f"health={_HEALTH}", "resume=true"]
         words.append(f"clients={len(self._services)}")
-        lines, after = [], {"certs": _DONE}
+        lines = []
+        after = {"certs": _DONE}
         if service == "superlink":
             words += ["runtime=superlink", "rounds=10", f"out={run}-superlink"]
             lines = ["# It depends on its clients, so that naming it starts them too.", "profiles: [superlink]"]
@@ -169,59 +213,33 @@ class _Writer:
         else:
             words.append(f"out={run}")
         lines += _command(*words, variable="FEDGRAPH_ARGS")
-        return _service(service, "party", lines, [_part_of("certs", "server", "/certs"), "./runs:/runs"], after)
+        return _service(service, "party", lines, [_subpath_mount("certs", "server", "/certs"), "./runs:/runs"], after)
 
     def _client(self, name: str, server: str) -> str:
-        service, after, lines = self._services[name], {"certs": _DONE}, []
+        service = self._services[name]
+        lines = []
+        after = {"certs": _DONE}
         if self._demo:
-            partition = _part_of("parts", folder_name(name), "/partition")
+            partition = _subpath_mount("parts", folder_name(name), "/partition")
             after["partition"] = _DONE
         else:
-            source = self._host_path(self._federation.folders[name])
-            options = "read_only: true, bind: {create_host_path: false}"
-            partition = f"{{type: bind, source: {source}, target: /partition, {options}}}"
-        mounts = [partition, _part_of("certs", folder_name(name), "/certs"), f"state-{service}:/state"]
+            source = self._host_path(self._folders[name])
+            flags = "read_only: true, bind: {create_host_path: false}"
+            partition = f"{{type: bind, source: {source}, target: /partition, {flags}}}"
+        mounts = [partition, _subpath_mount("certs", folder_name(name), "/certs"), f"state-{service}:/state"]
         words = ["client", f"address={server}:9090", "certs=/certs", f"health={_HEALTH}", "folder=/partition"]
-        words += ["out=/state", "wait=120", shlex.quote(f"allow={_hydra_list(self._federation.allow)}")]
+        words += ["out=/state", "wait=120", shlex.quote(f"allow={_hydra_list(self._config.allowed)}")]
         if server == "superlink":
-            service, lines = f"superlink-{service}", ["profiles: [superlink]"]
+            service = f"superlink-{service}"
+            lines = ["profiles: [superlink]"]
             words.append("runtime=superlink")
         else:
             after[server] = "{condition: service_healthy}"
         return _service(service, "party", lines + _command(*words, variable="FEDGRAPH_CLIENT_ARGS"), mounts, after)
 
 
-def compose_file(federation: Federation, path: Path) -> str:
-    """The text for a file at `path`. Paths in it are relative to that place."""
-    return _Writer(federation, path).text()
-
-
-log = logging.getLogger(__name__)
-
-_DEMO_CLIENTS = 3
-
-
-class _Compose(Settings):
-    parts: str | None
-    clients: Count | None
-    allow: str | tuple[str, ...]
-    source: str | None
-    image: str
-    out: str
-    overwrite: bool
-
-    def __post_init__(self) -> None:
-        if self.parts is not None and self.clients is not None:
-            raise InputError("The partitions in parts= decide the clients. Leave clients= out.")
-        check_allowed(self.allowed)
-
-    @property
-    def allowed(self) -> tuple[str, ...]:
-        return (self.allow,) if isinstance(self.allow, str) else self.allow
-
-
 def _folders(root: Path) -> dict[str, Path]:
-    """Each client's folder, in name order."""
+    """Each client's partition folder, in name order. They must make up one whole federation."""
     partitions = open_partitions(root)
     if len({partition.partitioning for partition in partitions}) > 1:
         raise InputError(f"The partitions in {root} must come from one `fedgraph partition`, or all be imported.")
@@ -236,19 +254,20 @@ def _folders(root: Path) -> dict[str, Path]:
 
 
 def write_compose_file(job: Job) -> None:
-    settings = pick(_Compose, job.config)
-    out = Path(settings.out).expanduser()
+    """Write the Compose file for the partitions in `parts`, or for the demo graph, to `out`."""
+    config = pick(_ComposeConfig, job.config)
+    out = Path(config.out).expanduser()
     if out.is_dir():
         raise InputError(f"out={out} is a folder. Name the file to write, such as {out / 'compose.yaml'}.")
-    if out.exists() and not settings.overwrite:
+    if out.exists() and not config.overwrite:
         raise InputError(f"{out} exists. Choose another out=, or replace it with overwrite=true.")
-    source = Path(settings.source).expanduser() if settings.source is not None else None
+    source = Path(config.source).expanduser() if config.source is not None else None
     if source is not None and not (source / DOCKERFILE).is_file():
         raise InputError(
             f"source={source} has no {DOCKERFILE}. Give a checkout of fedgraph, or source=null if image= exists."
         )
-    folders = _folders(Path(settings.parts).expanduser()) if settings.parts is not None else {}
-    names = list(folders) or [f"client-{number}" for number in range(settings.clients or _DEMO_CLIENTS)]
+    folders = _folders(Path(config.parts).expanduser()) if config.parts is not None else {}
+    names = list(folders) or [f"client-{number}" for number in range(config.clients or _DEMO_CLIENTS)]
     make_folder(out.parent)
-    write_file(out, compose_file(Federation(names, folders, settings.allowed, settings.image, source), out))
+    write_file(out, _ComposeWriter(config, names, folders, source, out).text())
     log.info("Start its %d clients with: docker compose -f %s up --build", len(names), shlex.quote(str(out)))

@@ -1,10 +1,11 @@
-"""From the settings of data and partition to the clients' partitions."""
+"""From the settings `data` and `partition` to the clients' partitions, and `fedgraph partition`, which stores them."""
 
 import logging
 import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 from pydantic import PlainValidator
 
 from fedgraph.config.compose import Job
@@ -23,8 +24,22 @@ from fedgraph.graph.storage import partition_folders, save_partition
 from fedgraph.settings import Count, Natural, Settings, pick
 from fedgraph.task_traits import traits_of
 
+log = logging.getLogger(__name__)
+
 
 class Splitting(Settings):
+    """The settings that say which graph is read, and how it is divided among clients.
+
+    Attributes:
+        data: The reader of the graph, or of partition folders.
+        partition: The partitioner, which gives each node an owner.
+        clients: The number of clients. None is 3, unless the data or the partitioner decides.
+        seed: The run's seed.
+        partition_seed: The seed that decides the owners. None is `seed`.
+        split_seed: The seed of a random split into training, validation and test examples. None is `seed`.
+        split_file: A file or folder that gives that split instead.
+    """
+
     data: Annotated[Source, PlainValidator(sources.parse)]
     partition: Annotated[Partitioner, PlainValidator(partitioners.parse)]
     clients: Count | None
@@ -40,7 +55,7 @@ class Splitting(Settings):
             raise InputError(f"partition={self.partition.name} draws nothing, so leave out partition_seed.")
 
     def graph(self, data: Any = None) -> Graph:
-        """`data` is the PyG graph of a Python call."""
+        """Read the whole graph with its split, or convert `data`, the PyG graph or small graphs of a Python call."""
         seed = self.seed if self.split_seed is None else self.split_seed
         if isinstance(self.data, GivenGraph | GivenGraphs) and data is not None:
             graph = self.data.graph_of(data, seed)
@@ -51,11 +66,17 @@ class Splitting(Settings):
         return graph
 
     def assign(self, graph: Graph) -> Assignment:
+        """Choose an owner for each node of `graph`."""
         seed = self.seed if self.partition_seed is None else self.partition_seed
         return self.partition.assign(graph, self.clients, seed)
 
     def partitions(self, job: Job, graph: Graph | None = None) -> list[Partition]:
-        """Partition folders as they are, or the graph split anew. `graph` spares reading it again."""
+        """The clients' partitions in name order: partition folders as they are, or the graph split anew.
+
+        Args:
+            job: The command, in which settings that would have no effect are refused.
+            graph: The result of `graph`, if the caller has it already.
+        """
         if self.split_file and {"data.split", "split_file"} <= job.given:
             raise InputError("split_file fixes the split, so leave out data.split.")
         splits_edges = traits_of(job.config["task"]["name"]).holds_out_edges
@@ -64,40 +85,45 @@ class Splitting(Settings):
         if not isinstance(self.data, Partitions):
             graph = graph or self.graph()
             return list(split(graph, self.assign(graph), self.partition.halo_hops))
-        fixed = ["partition", "partition_seed", "split_file", *["split_seed"] * (not splits_edges)]
-        if given := next(filter(job.mentions, fixed), None):
-            raise InputError(
-                f"data=partitions is already split, so leave out {given}=. `fedgraph partition` splits anew."
-            )
+        fixed = ["partition", "partition_seed", "split_file"]
+        if not splits_edges:
+            fixed.append("split_seed")
+        job.refuse(fixed, "data=partitions is already split, so leave out {}=. `fedgraph partition` splits anew.")
         partitions = self.data.open()
         if job.mentions("clients") and self.clients not in (None, len(partitions)):
             raise InputError(f"clients={self.clients}, but {self.data.root} holds {len(partitions)} partitions.")
         return partitions
 
 
-log = logging.getLogger(__name__)
+def single_partition(graph: Graph, name: str) -> list[Partition]:
+    """The partitions of a federation whose only client, `name`, owns all of `graph`."""
+    owners = {node_type: np.zeros(len(nodes), np.int32) for node_type, nodes in graph.nodes.items()}
+    return list(split(graph, Assignment((name,), owners)))
 
 
-class _Partitioning(Splitting):
+class _PartitionConfig(Splitting):
+    """The settings of `fedgraph partition`, which conf/partition.yaml describes."""
+
     out: str
     overwrite: bool
 
 
 def write_partitions(job: Job) -> None:
-    settings = pick(_Partitioning, job.config)
-    out = Path(settings.out).expanduser()
+    """Split the graph, and write a folder under `out` for each client."""
+    config = pick(_PartitionConfig, job.config)
+    out = Path(config.out).expanduser()
     earlier = partition_folders(out)
-    if earlier and not settings.overwrite:
+    if earlier and not config.overwrite:
         raise InputError(f"{out} already holds partitions. Choose another out=, or replace them with overwrite=true.")
-    graph = settings.graph()
-    assignment = settings.assign(graph)
+    graph = config.graph()
+    assignment = config.assign(graph)
     folders = [out / folder_name(name) for name in assignment.clients]
     if taken := [folder for folder in folders if folder not in earlier and folder.exists() and not _is_empty(folder)]:
         raise InputError(f"{taken[0]} exists and is not a partition. Move it, or choose another out=.")
     make_folder(out)
     # All are written before any is replaced, so a failure leaves the earlier split whole.
     with tempfile.TemporaryDirectory(prefix=".", dir=out) as scratch, writing(out):
-        for partition, folder in zip(split(graph, assignment, settings.partition.halo_hops), folders, strict=True):
+        for partition, folder in zip(split(graph, assignment, config.partition.halo_hops), folders, strict=True):
             save_partition(partition, Path(scratch, "new", folder.name))
             counts = partition.edges_by_owner()
             own = sum(nodes.own for nodes in partition.nodes.values())

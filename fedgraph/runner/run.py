@@ -1,4 +1,7 @@
-"""What `simulate` and `server` share: their settings, the run's folder, and where the run starts from."""
+"""Opening a run: its settings, its folder, and the checkpoint or model that it starts from.
+
+`fedgraph simulate` and `fedgraph server` share this, and so the rules for `resume=true`.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedgraph.config.compose import Job, flatten, new_run_folder
+from fedgraph.config.compose import Job, flatten, output_folder
 from fedgraph.errors import InputError
 from fedgraph.federation.config import RunConfig
 from fedgraph.federation.model_file import ModelFile
@@ -17,9 +20,9 @@ from fedgraph.training.hardware import Hardware
 
 _HARDWARE = tuple(Hardware.__dataclass_fields__)
 # A resumed run keeps these from its config.yaml, ...
-_TERMS = ("allow", "policy", "policy_of")
+_CONSENT = ("allow", "policy", "policy_of")
 _SPLITTING = ("data", "partition", "clients", "partition_seed", "split_seed", "split_file")
-_KEPT = (*_SPLITTING, "init", "tensorboard", *_TERMS, *_HARDWARE, *RunConfig.__dataclass_fields__)
+_KEPT = (*_SPLITTING, "init", "tensorboard", *_CONSENT, *_HARDWARE, *RunConfig.__dataclass_fields__)
 # ... and of those, only these may be given anew.
 _CHANGEABLE = (
     "rounds",
@@ -31,13 +34,23 @@ _CHANGEABLE = (
     "eval.chunk_mb",
     "trainer.prefetch",
     "data.root",
-    *_TERMS,
+    *_CONSENT,
     *_HARDWARE,
 )
+# The settings that hold paths, by group. "" is the top level.
 _PATHS = {"data": ("root", "nodes", "edges", "schema", "file"), "partition": ("path",), "": ("split_file",)}
 
 
-class Output(Settings):
+class OutputConfig(Settings):
+    """Where a run is written, and what it starts from.
+
+    Attributes:
+        out: The run's folder. None is runs/<date>-<time>.
+        resume: Whether to continue the run in `out`, or start it if there is none.
+        overwrite: Whether to replace the run in `out`.
+        init: A run's folder or a model file to take the first weights from.
+    """
+
     out: str | None
     resume: bool
     overwrite: bool
@@ -52,6 +65,15 @@ class Output(Settings):
 
 @dataclass(frozen=True)
 class Run:
+    """A run that is ready to start or continue.
+
+    Attributes:
+        config: All of the command's plain settings, which the folder writes to config.yaml when the run begins.
+        settings: The validated part that the server and the clients act on.
+        folder: The run's folder, which is locked.
+        start: The checkpoint to resume from, the model to take the first weights from, or None for new weights.
+    """
+
     config: dict[str, Any]
     settings: RunConfig
     folder: RunFolder
@@ -60,21 +82,21 @@ class Run:
 
 def _absolute(path: Any) -> Any:
     if isinstance(path, dict):  # a table for each type
-        return {name: _absolute(one) for name, one in path.items()}
+        return {name: _absolute(table) for name, table in path.items()}
     return str(Path(path).expanduser().absolute()) if isinstance(path, str) else path
 
 
 def _resumed(job: Job, stored: dict[str, Any], path: Path) -> dict[str, Any]:
     """The stored settings, with those that the user may change and did."""
     config = job.config | {key: stored[key] for key in _KEPT if key in stored and key in job.config}
-    old, new = flatten(config), flatten(job.config)
+    old = flatten(config)
+    new = flatten(job.config)
     # A group is given by the name of its option, which stands in one of these keys.
     naming = [f"{key}.{field}" for key in job.given for field in ("reader", "name") if f"{key}.{field}" in new]
-    # A recipe may have set anything, so with one the whole of the settings must agree.
-    recipe = [
-        key for key in new if "experiment" in job.given and new[key] is not None and not key.startswith(_CHANGEABLE)
-    ]
-    for key in [*naming, *sorted(job.given), *(key for key in recipe if not key.startswith(("data.", "clients")))]:
+    # A preset may have set anything, so with one the whole of the settings must agree.
+    exempt = (*_CHANGEABLE, "data.", "clients")
+    preset = [key for key in new if "experiment" in job.given and new[key] is not None and not key.startswith(exempt)]
+    for key in [*naming, *sorted(job.given), *preset]:
         if key not in new or old.get(key) == new[key]:
             continue
         if not key.startswith(_CHANGEABLE):
@@ -89,14 +111,23 @@ def _resumed(job: Job, stored: dict[str, Any], path: Path) -> dict[str, Any]:
 
 @contextmanager
 def open_run(job: Job) -> Iterator[Run]:
-    output = pick(Output, job.config)
+    """Validate a run's settings, and hold its folder for the length of the block.
+
+    Args:
+        job: The command's settings, whose paths are made absolute in place. Under `resume=true`, the stored settings
+            take the place of those that the user did not give.
+
+    Raises:
+        InputError: The settings do not combine or contradict the run to resume, or the folder is taken.
+    """
+    output = pick(OutputConfig, job.config)
     # So that the run can be resumed, and can predict, from any folder.
     for group, keys in _PATHS.items():
         section = (job.config.get(group) or {}) if group else job.config
         section |= {key: _absolute(section[key]) for key in keys if key in section}
     if job.config["strategy"]["name"] == "alone" and not job.mentions("exchange"):
         job.config["exchange"] = {"name": "none"}  # Hydra cannot say it: an exchange's config may choose the strategy
-    path = Path(output.out).expanduser() if output.out else new_run_folder()
+    path = output_folder(output.out)
     stored = stored_config(path) if output.resume and (path / CHECKPOINT).exists() else None
     config = (_resumed(job, stored, path) if stored else job.config) | {"out": str(path)}
     settings = pick(RunConfig, config)

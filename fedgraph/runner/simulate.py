@@ -1,3 +1,5 @@
+"""`fedgraph simulate`: open a run, split the graph, and train all clients in this process."""
+
 from typing import Any
 
 from fedgraph.config.compose import Job
@@ -12,19 +14,36 @@ from fedgraph.settings import pick
 from fedgraph.training.hardware import Hardware
 
 
-def train(opened: Run, partitions: list[Partition]) -> dict[str, Any]:
-    hardware, folder = pick(Hardware, opened.config), opened.folder
-    if isinstance(pick(Splitting, opened.config).data, Partitions):
-        del opened.config["partition"]
-    opened.config["clients"] = len(partitions)
-    terms = pick(SimulatedConsent, opened.config)
-    simulate(partitions, opened.settings, hardware, folder, opened.start, folder.path / CLIENTS, terms)
-    return folder.summary | {"out": str(folder.path)}
-
-
 def run_simulation(job: Job, data: Any = None) -> dict[str, Any]:
-    """`data` is the PyG graph of a Python call."""
-    with open_run(job) as opened:
-        splitting = pick(Splitting, opened.config)
+    """Run or resume one simulation.
+
+    Args:
+        job: The settings of `fedgraph simulate`.
+        data: The PyG graph, or the small graphs, of a Python call. None reads what the settings name.
+
+    Returns:
+        The run's summary, with its folder under "out".
+    """
+    with open_run(job) as run:
+        splitting = pick(Splitting, run.config)
         graph = None if data is None else splitting.graph(data)
-        return train(opened, splitting.partitions(Job(opened.config, job.given), graph))
+        return train(run, splitting.partitions(Job(run.config, job.given), graph))
+
+
+def train(run: Run, partitions: list[Partition]) -> dict[str, Any]:
+    """Run the rounds of an opened run, with a simulated client for each partition.
+
+    Args:
+        run: The run. Its `config` is brought in line with the partitions before it is stored.
+        partitions: The clients' partitions, in name order.
+
+    Returns:
+        The run's summary, with its folder under "out".
+    """
+    hardware = pick(Hardware, run.config)
+    if isinstance(pick(Splitting, run.config).data, Partitions):
+        del run.config["partition"]
+    run.config["clients"] = len(partitions)
+    consent = pick(SimulatedConsent, run.config)
+    simulate(partitions, run.settings, hardware, run.folder, run.start, run.folder.path / CLIENTS, consent)
+    return run.folder.summary | {"out": str(run.folder.path)}

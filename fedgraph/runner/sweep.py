@@ -1,4 +1,8 @@
-"""The settings that a cell of a table tries. Every cell gets the same number, spread evenly over its own space."""
+"""`fedgraph table`: tune several methods on several data sets, and write a paper's table.
+
+A cell is one method on one data set, and a trial is one choice of settings for it. Every cell gets the same number of
+trials, spread evenly over its own space. The best on the first seed's validation data is then run with every seed.
+"""
 
 import hashlib
 import json
@@ -12,9 +16,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field
+from scipy.stats import qmc
 
-from fedgraph.config import compose
-from fedgraph.config.compose import Job, flatten, new_run_folder
+from fedgraph.config.compose import Job, alternatives, expand, flatten, output_folder, quoted
 from fedgraph.errors import FedgraphError, InputError, RunError
 from fedgraph.files import folder_name
 from fedgraph.graph.partition import Partition
@@ -22,59 +26,21 @@ from fedgraph.report.paper import Cell, write_table
 from fedgraph.report.spread import with_spread
 from fedgraph.runner.partition import Splitting
 from fedgraph.runner.run import Run
-from fedgraph.runner.series import INCIDENTAL, Seeds, Summary, claimed, finished, listed_seeds, run_once
+from fedgraph.runner.series import INCIDENTAL, Seeds, Summary, listed_seeds, locked_folder, run_once
 from fedgraph.runner.simulate import train
 from fedgraph.settings import Count, Settings, pick, suggest
 from fedgraph.training.objectives.base import is_better
 
-_MOST_DRAWS = 10_000
-
-
-def _primes(count: int) -> list[int]:
-    found: list[int] = []
-    candidate = 2
-    while len(found) < count:
-        found += [candidate] * all(candidate % prime for prime in found)
-        candidate += 1
-    return found
-
-
-def _halton(index: int, base: int) -> float:
-    return (index % base + _halton(index // base, base)) / base if index else 0.0
-
-
-def trials(
-    around: Mapping[str, float], among: Mapping[str, Sequence[str]], reach: float, budget: int
-) -> list[dict[str, str]]:
-    """Up to `budget` distinct settings, from Halton's sequence. The first has the values as they stand.
-
-    `around` are numbers to vary on a logarithmic scale, and whole ones stay whole. `among` are lists of values, the
-    first of which stands.
-    """
-    bases = _primes(len(around) + len(among))
-    budget = budget if around else min(budget, prod(len(set(values)) for values in among.values()))
-    found: list[dict[str, str]] = []
-    for index in range(_MOST_DRAWS):
-        trial = {}
-        for (key, value), base in zip(around.items(), bases, strict=False):
-            place = (_halton(index + 1, base) - 1 / base + 0.5) % 1
-            drawn = float(f"{value * reach ** (2 * place - 1):.2g}") if index else value
-            trial[key] = repr(max(1, round(drawn)) if isinstance(value, int) else drawn)
-        for (key, values), base in zip(among.items(), bases[len(around) :], strict=True):
-            trial[key] = values[int(_halton(index, base) * len(values) + 1e-9)]
-        found += [trial] * (trial not in found)
-        if len(found) == budget:
-            break
-    return found
-
-
 log = logging.getLogger(__name__)
 
 _Entries = Annotated[tuple[str, ...], Field(min_length=1)]
-_OURS = ("seed", "out", "resume", "overwrite")
+_SET_BY_TABLE = ("seed", "out", "resume", "overwrite")
+_MOST_DRAWS = 10_000
 
 
-class _Table(Settings):
+class _TableConfig(Settings):
+    """The settings of `fedgraph table`, which conf/table.yaml describes."""
+
     methods: _Entries
     datasets: _Entries
     seeds: Seeds
@@ -85,8 +51,42 @@ class _Table(Settings):
     out: str | None
 
 
+def draw_trials(
+    around: Mapping[str, float], among: Mapping[str, Sequence[str]], reach: float, budget: int
+) -> list[dict[str, str]]:
+    """Draw distinct trials from Halton's sequence. The first has the values as they stand.
+
+    Args:
+        around: Positive numbers to vary on a logarithmic scale, by key. Whole ones stay whole, and the others are
+            rounded to two digits.
+        among: Values to choose from, by key. The first of each is the one that stands.
+        reach: A number is tried between its value divided by this and multiplied by it.
+        budget: The most trials to return.
+
+    Returns:
+        For each trial, the value of each key as an override's text.
+    """
+    points = qmc.Halton(len(around) + len(among), scramble=False).random(_MOST_DRAWS + 1).tolist()
+    budget = budget if around else min(budget, prod(len(set(values)) for values in among.values()))
+    trials: list[dict[str, str]] = []
+    for index in range(_MOST_DRAWS):
+        trial = {}
+        for axis, (key, value) in enumerate(around.items()):
+            # The sequence is shifted round the unit interval, so that it starts in the middle.
+            place = (points[index + 1][axis] - points[1][axis] + 0.5) % 1
+            drawn = float(f"{value * reach ** (2 * place - 1):.2g}") if index else value
+            trial[key] = repr(max(1, round(drawn)) if isinstance(value, int) else drawn)
+        for axis, (key, values) in enumerate(among.items(), len(around)):
+            trial[key] = values[int(points[index][axis] * len(values) + 1e-9)]
+        if trial not in trials:
+            trials.append(trial)
+        if len(trials) == budget:
+            break
+    return trials
+
+
 def _entries(texts: tuple[str, ...], group: str) -> dict[str, list[str]]:
-    """The overrides of each row or column, by its title."""
+    """The overrides of each row or column, by its title. A first word without "=" is an option of `group`."""
     entries = {}
     for text in texts:
         named = re.fullmatch(r"(.+?): +(.+)", text)
@@ -97,59 +97,61 @@ def _entries(texts: tuple[str, ...], group: str) -> dict[str, list[str]]:
             raise InputError(f"Cannot read the entry {text!r}: {error}.") from None
         if title in entries or not words:
             raise InputError(f"The entry {title!r} is {'there twice' if words else 'empty'}. Remove it.")
-        entries[title] = [
-            f"{group}={word}" if not place and "=" not in word else word for place, word in enumerate(words)
-        ]
+        entries[title] = words if "=" in words[0] else [f"{group}={words[0]}", *words[1:]]
     return entries
 
 
-class _Runs:
-    """A run's folder is named by its settings, so any later table with those finds it."""
+class _RunCache:
+    """The runs of tables, under `folder`. Each is named by its settings, so any later table with those finds it."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._latest: tuple[object, list[Partition]] | None = None
+        self._latest: tuple[object, list[Partition]] | None = None  # the last split, which the next run may share
 
     def summary(self, job: Job, seed: int) -> Summary:
+        """The summary of the run with these settings and this seed, which is made unless it has finished."""
         config: dict[str, Any] = deepcopy(job.config) | {"seed": seed}
         deciding = json.dumps({key: value for key, value in config.items() if key not in INCIDENTAL}, sort_keys=True)
-        data, digest = config["data"].get("name") or config["data"]["reader"], hashlib.sha256(deciding.encode())
-        folder = self._folder / folder_name(f"{data:.40}-{config['strategy']['name']}-{seed}-{digest.hexdigest()[:10]}")
-        return finished(folder) or run_once(config, folder, lambda opened: self._train(opened, job))
+        digest = hashlib.sha256(deciding.encode()).hexdigest()[:10]
+        data = config["data"].get("name") or config["data"]["reader"]
+        folder = self._folder / folder_name(f"{data:.40}-{config['strategy']['name']}-{seed}-{digest}")
+        return run_once(config, folder, lambda run: self._train(run, job))
 
-    def _train(self, opened: Run, job: Job) -> None:
-        splitting = pick(Splitting, opened.config)
+    def _train(self, run: Run, job: Job) -> None:
+        splitting = pick(Splitting, run.config)
         if self._latest is None or self._latest[0] != splitting:
-            self._latest = (splitting, splitting.partitions(Job(opened.config, job.given)))
-        summary = train(opened, self._latest[1])
+            self._latest = (splitting, splitting.partitions(Job(run.config, job.given)))
+        summary = train(run, self._latest[1])
         score = with_spread(summary["val"].get(summary["metric"]), None)
         log.info("  Seed %d: val %s %s in %.1f s.", splitting.seed, summary["metric"], score, summary["seconds"])
 
 
-def _why(error: Exception) -> str:
-    if not isinstance(error, FedgraphError):
-        log.warning("A run raised.", exc_info=error)
-    return str(error) if isinstance(error, FedgraphError) else f"{type(error).__name__}: {error}"
+def _describe_failure(error: Exception) -> str:
+    """The error as a cell shows it. An unexpected one is also logged with its traceback."""
+    if isinstance(error, FedgraphError):
+        return str(error)
+    log.warning("A run raised.", exc_info=error)
+    return f"{type(error).__name__}: {error}"
 
 
-def _trials(table: _Table, overrides: list[str], config_dir: str | None) -> list[tuple[dict[str, str], Job]]:
-    """A later override of a key replaces an earlier one."""
-    given = compose.alternatives(overrides)
-    if ours := next((key for key in given if key.lstrip("+") in _OURS), None):
+def _trial_jobs(table: _TableConfig, overrides: list[str], config_dir: str | None) -> list[tuple[dict[str, str], Job]]:
+    """The trials of one cell, each with its job. A later override of a key replaces an earlier one."""
+    given = alternatives(overrides)
+    if ours := next((key for key in given if key.lstrip("+") in _SET_BY_TABLE), None):
         raise InputError(f"The table sets {ours} for each run, so leave it out. It has seeds= and out=.")
     among = {key: values for key, values in given.items() if len(values) > 1}
 
     def job_for(trial: dict[str, str]) -> Job:
         values = {key: values[0] for key, values in given.items()} | trial
-        (job,) = compose.expand("simulate", [f"{key}={value}" for key, value in values.items()], config_dir)
+        (job,) = expand("simulate", [f"{key}={value}" for key, value in values.items()], config_dir)
         job.require_complete()
         return job
 
     first = job_for({})
     flat = flatten(first.config)
     around = {key: flat[key] for key in table.tuned if key not in given and _is_positive(flat.get(key))}
-    settings = trials(around, among, table.reach, table.trials)
-    return [(trial, job_for(trial) if number else first) for number, trial in enumerate(settings)]
+    trials = draw_trials(around, among, table.reach, table.trials)
+    return [(trial, job_for(trial) if number else first) for number, trial in enumerate(trials)]
 
 
 def _is_positive(value: Any) -> bool:
@@ -165,8 +167,11 @@ def _check_tuned(tuned: tuple[str, ...], configs: list[dict[str, Any]]) -> None:
         )
 
 
-def _tune(cell: Cell, trials: list[tuple[dict[str, str], Job]], seed: int, runs: _Runs) -> Job:
-    """A trial that fails is spent. The cell fails if all do, or if its settings are refused as they stand."""
+def _tune(cell: Cell, trials: list[tuple[dict[str, str], Job]], seed: int, runs: _RunCache) -> Job:
+    """Run a cell's trials, record them in `cell`, and return the job with the best validation score.
+
+    A trial that fails is spent. The cell fails if all do, or if its settings are refused as they stand.
+    """
     best: tuple[float, Job] | None = None
     for settings, job in trials:
         trial: dict[str, Any] = {"settings": settings, "val": None, "error": None}
@@ -183,26 +188,29 @@ def _tune(cell: Cell, trials: list[tuple[dict[str, str], Job]], seed: int, runs:
         if score is None and len(trials) > 1:
             raise InputError("There is no validation data to tune on. Give some, or set trials=1.")
         if best is None or is_better(summary["metric"], score, best[0]):
-            best, cell.chosen = (score, job), settings
+            best = (score, job)
+            cell.chosen = settings
     if best is None:
         raise RunError(cell.trials[0]["error"])
     return best[1]
 
 
 def run_table(job: Job) -> None:
-    table = pick(_Table, job.config)
-    seeds, out = listed_seeds(table.seeds, 0, job), Path(table.out).expanduser() if table.out else new_run_folder()
-    shared = [*job.passed, f"plugins=[{','.join(map(compose.quoted, table.plugins))}]"]
+    """Tune and run every cell, and write the table to `out`. Raises `RunError` after that, if any cell failed."""
+    table = pick(_TableConfig, job.config)
+    seeds = listed_seeds(table.seeds, 0, job)
+    out = output_folder(table.out)
+    shared = [*job.passed, f"plugins=[{','.join(map(quoted, table.plugins))}]"]
     # A mistake in the settings stops the command before any run. A combination that is refused only fails its cell.
     cells = [
-        (Cell(method, dataset), _trials(table, [*shared, *of_data, *of_method], job.config_dir))
+        (Cell(method, dataset), _trial_jobs(table, [*shared, *of_data, *of_method], job.config_dir))
         for method, of_method in _entries(table.methods, "strategy").items()
         for dataset, of_data in _entries(table.datasets, "data").items()
     ]
     if job.mentions("tuned"):
         _check_tuned(table.tuned, [trials[0][1].config for _, trials in cells])
-    runs = _Runs(out / "runs")
-    with claimed(out):
+    runs = _RunCache(out / "runs")
+    with locked_folder(out):
         for cell, trials in cells:
             log.info("%s on %s", cell.method, cell.dataset)
             try:
@@ -210,7 +218,7 @@ def run_table(job: Job) -> None:
                 for seed in seeds:
                     cell.summaries[seed] = runs.summary(chosen, seed)
             except Exception as error:
-                cell.error = _why(error)
+                cell.error = _describe_failure(error)
                 log.info("  Failed: %s", cell.error)
         text = write_table(out, [cell for cell, _ in cells], seeds)
     log.info("\n%s\nThe table is in %s, as Markdown, CSV, LaTeX and JSON.", text, out)

@@ -1,3 +1,5 @@
+"""`fedgraph import` and `fedgraph schema`, which an owner runs on its own tables before a federation trains."""
+
 import logging
 from functools import reduce
 from pathlib import Path
@@ -24,18 +26,26 @@ from fedgraph.settings import Settings, pick
 log = logging.getLogger(__name__)
 
 
-def refuse_training_settings(job: Job) -> None:
+def _refuse_training_settings(job: Job) -> None:
     """These groups are in the configuration only so that a data set may override them."""
-    if given := [group for group in ("trainer", "model", "exchange") if job.mentions(group)]:
-        raise InputError(f"{given[0]} is the server's to choose, so leave it out here.")
+    job.refuse(("trainer", "model", "exchange"), "{} is the server's to choose, so leave it out here.")
 
 
-class TableCommand(Settings):
+class _TablesConfig(Settings):
+    """The settings that both commands have.
+
+    Attributes:
+        data: The reader of the owner's tables.
+        run: A trained model or its run's folder, whose schema is used.
+        overwrite: Whether to replace what is in `out`.
+    """
+
     data: Annotated[Source, PlainValidator(sources.parse)]
     run: str | None
     overwrite: bool
 
     def tables(self) -> TableSource:
+        """The reader, which must be that of `data=tables`."""
         if isinstance(self.data, GraphSet):
             raise InputError("Molecules need no schema. Owners agree by giving the same data.label and data.classes.")
         if not isinstance(self.data, TableSource):
@@ -43,75 +53,84 @@ class TableCommand(Settings):
         return self.data
 
     def trained_schema(self) -> Schema:
-        from fedgraph.federation.model_file import ModelFile
+        """The schema of the graph on which the model in `run` was trained."""
+        from fedgraph.federation.model_file import ModelFile  # imports torch
 
         return ModelFile.load(Path(str(self.run)).expanduser()).schema
 
     def frozen_schema(self) -> TableSchema:
+        """The schema by which that graph's tables were encoded."""
         return schema_of(self.trained_schema().encoding)
 
 
-class _Import(TableCommand):
+class _ImportConfig(_TablesConfig):
+    """The settings of `fedgraph import`, which conf/import.yaml describes."""
+
     name: str
     schema: str | None
     out: str | None
 
 
-def _imported(settings: _Import) -> Partition:
-    if isinstance(settings.data, GraphSet) and settings.schema is None:
-        return import_graphs(settings.name, settings.data, settings.trained_schema() if settings.run else None)
-    tables = settings.tables()
-    if settings.run and settings.schema:
+def _build_partition(config: _ImportConfig) -> Partition:
+    if isinstance(config.data, GraphSet) and config.schema is None:
+        return import_graphs(config.name, config.data, config.trained_schema() if config.run else None)
+    tables = config.tables()
+    if config.run and config.schema:
         raise InputError("Give schema= to train, or run= to score with a trained model's schema, not both.")
-    schema = (
-        settings.frozen_schema() if settings.run else load_schema(Path(settings.schema)) if settings.schema else None
-    )
+    if config.run:
+        return import_tables(config.name, tables, config.frozen_schema(), scoring=True)
+    schema = load_schema(Path(config.schema)) if config.schema else None
     if schema is None and tables.schema is None:
         log.warning("There is no schema=, so one is guessed from these tables. Other owners must use the very same.")
-    return import_tables(settings.name, tables, schema, scoring=bool(settings.run))
+    return import_tables(config.name, tables, schema, scoring=False)
 
 
 def import_partition(job: Job) -> None:
-    refuse_training_settings(job)
-    settings = pick(_Import, job.config)
-    out = Path(settings.out or Path("parts", folder_name(settings.name))).expanduser()
+    """Build one owner's partition from its own tables or molecules, and write it to `out`."""
+    _refuse_training_settings(job)
+    config = pick(_ImportConfig, job.config)
+    out = Path(config.out or Path("parts", folder_name(config.name))).expanduser()
     if (out / MANIFEST).exists():
-        if not settings.overwrite:
+        if not config.overwrite:
             raise InputError(f"{out} already holds a partition. Choose another out=, or give overwrite=true.")
     elif out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not a partition. Choose another out=.")
-    save_partition(_imported(settings), out)
-    log.info("Wrote the partition of %s to %s.", settings.name, out)
+    save_partition(_build_partition(config), out)
+    log.info("Wrote the partition of %s to %s.", config.name, out)
 
 
-class _Schema(TableCommand):
+class _SchemaConfig(_TablesConfig):
+    """The settings of `fedgraph schema`, which conf/schema.yaml describes."""
+
     merge: tuple[str, ...]
     scaling: bool
     out: str
 
 
 def draft_schema_file(job: Job) -> None:
-    refuse_training_settings(job)
-    settings, drafting = pick(_Schema, job.config), job.mentions("data")
-    if drafting + bool(settings.merge) + bool(settings.run) != 1 or (drafting and not settings.tables().edges):
+    """Write a schema.yaml that is drafted from tables, merged from owners' drafts, or taken from a trained model."""
+    _refuse_training_settings(job)
+    config = pick(_SchemaConfig, job.config)
+    drafting = job.mentions("data")
+    if drafting + bool(config.merge) + bool(config.run) != 1 or (drafting and not config.tables().edges):
         raise InputError("Give one of: tables to draft from (data.nodes= data.edges=), merge=[FILE,...], or run=.")
-    if settings.scaling and not drafting:
+    if config.scaling and not drafting:
         raise InputError("scaling=true takes the means and scales of tables, so it needs data.edges=.")
-    if drafting and settings.tables().schema is not None:
+    if drafting and config.tables().schema is not None:
         raise InputError("A draft comes from the tables alone. Leave data.schema out; merge= unites two schemas.")
-    if (out := Path(settings.out).expanduser()).is_dir():
+    out = Path(config.out).expanduser()
+    if out.is_dir():
         raise InputError(f"{out} is a folder. Give a file's name in out=.")
-    if out.exists() and not settings.overwrite:
+    if out.exists() and not config.overwrite:
         raise InputError(f"{out} exists. Choose another out=, or give overwrite=true.")
     if drafting:
-        schema = draft_schema([settings.tables()], scaling=settings.scaling)
-    elif settings.merge:
-        schema = reduce(merge_schemas, (load_schema(Path(path)) for path in settings.merge))
+        schema = draft_schema([config.tables()], scaling=config.scaling)
+    elif config.merge:
+        schema = reduce(merge_schemas, (load_schema(Path(path)) for path in config.merge))
     else:
-        schema = settings.frozen_schema()
+        schema = config.frozen_schema()
     save_schema(schema, out)
+    count = sum(len(part.features) for part in schema.parts.values())
     log.info(
-        "Wrote %s, with %d feature columns. It shows every category and class: read it before you share it.",
-        out,
-        sum(len(part.features) for part in schema.parts.values()),
+        "Wrote %s, with %d feature columns. It shows every category and class: read it before you share it.", out, count
     )

@@ -9,7 +9,7 @@ import pytest
 
 from fedgraph.report.spread import with_spread
 from fedgraph.report.text_tables import as_csv, as_latex, as_markdown
-from fedgraph.runner.sweep import trials
+from fedgraph.runner.sweep import draw_trials
 from tests.processes import summary_of
 
 TABLE = [
@@ -79,11 +79,11 @@ def test_a_tiny_error_keeps_its_digits():
 
 
 def test_every_space_gets_the_same_number_of_distinct_trials():
-    one, two = trials({"lr": 0.01}, {}, 10, 7), trials({"lr": 0.01, "mu": 1.0}, {"a": ["x", "y"]}, 10, 7)
+    one, two = draw_trials({"lr": 0.01}, {}, 10, 7), draw_trials({"lr": 0.01, "mu": 1.0}, {"a": ["x", "y"]}, 10, 7)
     assert [trial["lr"] for trial in one[:3]] == ["0.01", "0.0032", "0.032"]
     assert [trial["lr"] for trial in two] == [trial["lr"] for trial in one] and len({*map(str, one)}) == 7
     assert two[0] == {"lr": "0.01", "mu": "1.0", "a": "x"} and {trial["a"] for trial in two} == {"x", "y"}
-    assert len(trials({}, {"a": ["x", "y"], "b": ["1", "2", "3"]}, 10, 50)) == 6
+    assert len(draw_trials({}, {"a": ["x", "y"], "b": ["1", "2", "3"]}, 10, 50)) == 6
 
 
 def test_names_stay_text():

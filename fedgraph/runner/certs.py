@@ -1,3 +1,5 @@
+"""`fedgraph certs`: issue, request, sign, renew or revoke the certificates of a federation."""
+
 import logging
 from pathlib import Path
 from typing import Annotated, Literal
@@ -23,11 +25,15 @@ _READS = {
 
 
 class _ExistingCa(Settings):
+    """The files of an organisation's own CA, in place of the one made in out/ca."""
+
     cert: str | None
     key: str | None
 
 
-class _Certs(Settings):
+class _CertsConfig(Settings):
+    """The settings of `fedgraph certs`, which conf/certs.yaml describes."""
+
     action: Literal["issue", "request", "sign", "renew", "revoke"]
     names: tuple[str, ...]
     hosts: tuple[str, ...]
@@ -37,45 +43,47 @@ class _Certs(Settings):
     out: str
 
 
-def _check(settings: _Certs, job: Job) -> None:
-    action = settings.action
-    if unread := [key for key in ("hosts", "request", "days", "ca") if job.mentions(key) and key not in _READS[action]]:
-        raise InputError(f"action={action} does not use {unread[0]}. Leave it out.")
-    if action in ("request", "sign") and len(settings.names) != 1:
+def _check(config: _CertsConfig, job: Job) -> None:
+    action = config.action
+    unread = [key for key in ("hosts", "request", "days", "ca") if key not in _READS[action]]
+    job.refuse(unread, f"action={action} does not use {{}}. Leave it out.")
+    if action in ("request", "sign") and len(config.names) != 1:
         raise InputError(f"action={action} needs the one client's name: names=[NAME].")
-    if action == "sign" and not settings.request:
+    if action == "sign" and not config.request:
         raise InputError("action=sign needs request=FILE.")
-    if not settings.names and not settings.hosts:
+    if not config.names and not config.hosts:
         raise InputError("Give names=[...] for clients, hosts=[...] for the server, or both.")
-    if bool(settings.ca.cert) != bool(settings.ca.key):
+    if bool(config.ca.cert) != bool(config.ca.key):
         raise InputError("An existing CA needs both ca.cert= and ca.key=.")
-    for name in settings.names:
+    for name in config.names:
         if not (action == "renew" and name == SERVER_NAME):
             check_client_name(name)
 
 
-def run(job: Job) -> None:
-    settings = pick(_Certs, job.config)
-    _check(settings, job)
-    out, action = Path(settings.out).expanduser(), settings.action
+def run_certs(job: Job) -> None:
+    """Take `action` for the server if `hosts` is given, and for each client in `names`, and log what to do next."""
+    config = pick(_CertsConfig, job.config)
+    _check(config, job)
+    out = Path(config.out).expanduser()
+    action = config.action
     if action == "request":
-        log.info("Send %s to the holder of the CA. The key beside it stays here.", make_request(settings.names[0], out))
+        log.info("Send %s to the holder of the CA. The key beside it stays here.", make_request(config.names[0], out))
         return
-    existing = (Path(settings.ca.cert), Path(settings.ca.key)) if settings.ca.cert and settings.ca.key else None
+    existing = (Path(config.ca.cert), Path(config.ca.key)) if config.ca.cert and config.ca.key else None
     authority = Authority.open(out, existing, create=action == "issue")
-    for name in dict.fromkeys([*([SERVER_NAME] if settings.hosts else []), *settings.names]):
-        folder, hosts = authority.folder(name), settings.hosts if name == SERVER_NAME else ()
+    for name in dict.fromkeys((SERVER_NAME, *config.names) if config.hosts else config.names):
+        folder = authority.folder(name)
+        hosts = config.hosts if name == SERVER_NAME else ()
         if action == "issue":
-            made = authority.issue(name, settings.days, hosts)
+            made = authority.issue(name, config.days, hosts)
             log.info("%s: %s", folder, "issued." if made else "already issued, and left as it is.")
         elif action == "sign":
-            authority.sign(Path(str(settings.request)), name, settings.days)
+            authority.sign(Path(str(config.request)), name, config.days)
             log.info("Send %s and %s in %s back to %s.", CERTIFICATE, AUTHORITY, folder, name)
         elif action == "renew":
-            authority.renew(name, settings.days, hosts)
+            authority.renew(name, config.days, hosts)
             log.info("Give %s to %s, which takes it up when it next starts.", folder / CERTIFICATE, name)
         else:
             authority.revoke(name)
-            log.info(
-                "Revoked %s. The server and the other clients need %s in their folders.", name, out / "ca" / REVOKED
-            )
+            revoked = out / "ca" / REVOKED
+            log.info("Revoked %s. The server and the other clients need %s in their folders.", name, revoked)
