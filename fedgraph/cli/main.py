@@ -53,7 +53,7 @@ def _overview() -> str:
     )
 
 
-def _parse_arguments(command: str, argv: list[str]) -> argparse.Namespace:
+def _arguments(command: str, argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(f"fedgraph {command}", description=COMMANDS[command][1], add_help=False)
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
     parser.add_argument("-h", "--help", action="store_true", help="show this help")
@@ -82,7 +82,7 @@ def _dispatch(argv: list[str]) -> None:
     command = argv[0]
     if command not in COMMANDS:
         raise InputError(f"There is no command {command!r}. Choose from {', '.join(COMMANDS)}.")
-    arguments = _parse_arguments(command, argv[1:])
+    arguments = _arguments(command, argv[1:])
 
     from fedgraph.config import compose
     from fedgraph.report.console import showing_log

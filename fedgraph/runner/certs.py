@@ -31,7 +31,7 @@ class _ExistingCa(Settings):
     key: str | None
 
 
-class _CertsConfig(Settings):
+class _Certs(Settings):
     """The settings of `fedgraph certs`, which conf/certs.yaml describes."""
 
     action: Literal["issue", "request", "sign", "renew", "revoke"]
@@ -43,7 +43,7 @@ class _CertsConfig(Settings):
     out: str
 
 
-def _check(config: _CertsConfig, job: Job) -> None:
+def _check(config: _Certs, job: Job) -> None:
     action = config.action
     unread = [key for key in ("hosts", "request", "days", "ca") if key not in _READS[action]]
     job.refuse(unread, f"action={action} does not use {{}}. Leave it out.")
@@ -62,7 +62,7 @@ def _check(config: _CertsConfig, job: Job) -> None:
 
 def run_certs(job: Job) -> None:
     """Take `action` for the server if `hosts` is given, and for each client in `names`, and log what to do next."""
-    config = pick(_CertsConfig, job.config)
+    config = pick(_Certs, job.config)
     _check(config, job)
     out = Path(config.out).expanduser()
     action = config.action

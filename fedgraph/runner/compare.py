@@ -28,7 +28,7 @@ from fedgraph.report.comparison import FILES, Comparison
 from fedgraph.report.run_folder import CHECKPOINT
 from fedgraph.report.spread import over_seeds, with_spread
 from fedgraph.runner.partition import Splitting, single_partition
-from fedgraph.runner.run import OutputConfig, Run
+from fedgraph.runner.run import Output, Run
 from fedgraph.runner.series import INCIDENTAL, Seeds, Summary, listed_seeds, locked_folder, run_once
 from fedgraph.runner.simulate import train
 from fedgraph.settings import Natural, Settings, parse, pick
@@ -131,7 +131,7 @@ def _errors_in_arm(arm: str) -> Iterator[None]:
         raise error_for(error.status, f"In the arm {arm} ({TITLES[arm].lower()}): {error}") from None
 
 
-class _SeedsConfig(Settings):
+class _Comparing(Settings):
     seed: Natural
     seeds: Seeds
 
@@ -154,8 +154,8 @@ class _ComparisonRuns:
         self.job = job
         self.config = config
         self.out = out
-        seeding = pick(_SeedsConfig, job.config)
-        self._output = pick(OutputConfig, job.config)
+        seeding = pick(_Comparing, job.config)
+        self._output = pick(Output, job.config)
         self.seeds = listed_seeds(seeding.seeds, seeding.seed, job)
         self.summaries: dict[str, dict[int, Summary]] = {name: {} for name in TITLES}
         self._settings = {"format": FORMAT} | {key: config[key] for key in config if key not in (*INCIDENTAL, "seed")}

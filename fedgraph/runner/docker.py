@@ -65,7 +65,7 @@ services:
 """
 
 
-class _ComposeConfig(Settings):
+class _Compose(Settings):
     """The settings of `fedgraph compose`, which conf/compose.yaml describes."""
 
     parts: str | None
@@ -153,7 +153,7 @@ class _ComposeWriter:
     """
 
     def __init__(
-        self, config: _ComposeConfig, names: list[str], folders: dict[str, Path], source: Path | None, path: Path
+        self, config: _Compose, names: list[str], folders: dict[str, Path], source: Path | None, path: Path
     ) -> None:
         self._config = config
         self._folders = folders
@@ -255,7 +255,7 @@ def _folders(root: Path) -> dict[str, Path]:
 
 def write_compose_file(job: Job) -> None:
     """Write the Compose file for the partitions in `parts`, or for the demo graph, to `out`."""
-    config = pick(_ComposeConfig, job.config)
+    config = pick(_Compose, job.config)
     out = Path(config.out).expanduser()
     if out.is_dir():
         raise InputError(f"out={out} is a folder. Name the file to write, such as {out / 'compose.yaml'}.")

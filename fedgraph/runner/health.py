@@ -9,7 +9,7 @@ from fedgraph.transport.credentials import SERVER_NAME, Credentials
 from fedgraph.transport.health import is_healthy
 
 
-class _HealthConfig(Settings):
+class _Probe(Settings):
     """The settings of `fedgraph health`, which conf/health.yaml describes."""
 
     address: str
@@ -19,7 +19,7 @@ class _HealthConfig(Settings):
 
 def check_health(job: Job) -> None:
     """Say that the server or client at `address` is serving, or raise `RunError` if it is not within `wait`."""
-    config = pick(_HealthConfig, job.config)
+    config = pick(_Probe, job.config)
     credentials = Credentials.load(Path(config.certs), SERVER_NAME) if config.certs else None
     if not is_healthy(config.address, credentials, config.wait):
         raise RunError(f"{config.address} is not serving.")

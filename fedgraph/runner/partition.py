@@ -101,7 +101,7 @@ def single_partition(graph: Graph, name: str) -> list[Partition]:
     return list(split(graph, Assignment((name,), owners)))
 
 
-class _PartitionConfig(Splitting):
+class _Partitioning(Splitting):
     """The settings of `fedgraph partition`, which conf/partition.yaml describes."""
 
     out: str
@@ -110,7 +110,7 @@ class _PartitionConfig(Splitting):
 
 def write_partitions(job: Job) -> None:
     """Split the graph, and write a folder under `out` for each client."""
-    config = pick(_PartitionConfig, job.config)
+    config = pick(_Partitioning, job.config)
     out = Path(config.out).expanduser()
     earlier = partition_folders(out)
     if earlier and not config.overwrite:

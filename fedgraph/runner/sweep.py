@@ -38,7 +38,7 @@ _SET_BY_TABLE = ("seed", "out", "resume", "overwrite")
 _MOST_DRAWS = 10_000
 
 
-class _TableConfig(Settings):
+class _Table(Settings):
     """The settings of `fedgraph table`, which conf/table.yaml describes."""
 
     methods: _Entries
@@ -134,7 +134,7 @@ def _describe_failure(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def _trial_jobs(table: _TableConfig, overrides: list[str], config_dir: str | None) -> list[tuple[dict[str, str], Job]]:
+def _trial_jobs(table: _Table, overrides: list[str], config_dir: str | None) -> list[tuple[dict[str, str], Job]]:
     """The trials of one cell, each with its job. A later override of a key replaces an earlier one."""
     given = alternatives(overrides)
     if ours := next((key for key in given if key.lstrip("+") in _SET_BY_TABLE), None):
@@ -197,7 +197,7 @@ def _tune(cell: Cell, trials: list[tuple[dict[str, str], Job]], seed: int, runs:
 
 def run_table(job: Job) -> None:
     """Tune and run every cell, and write the table to `out`. Raises `RunError` after that, if any cell failed."""
-    table = pick(_TableConfig, job.config)
+    table = pick(_Table, job.config)
     seeds = listed_seeds(table.seeds, 0, job)
     out = output_folder(table.out)
     shared = [*job.passed, f"plugins=[{','.join(map(quoted, table.plugins))}]"]

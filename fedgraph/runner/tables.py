@@ -63,7 +63,7 @@ class _TablesConfig(Settings):
         return schema_of(self.trained_schema().encoding)
 
 
-class _ImportConfig(_TablesConfig):
+class _Import(_TablesConfig):
     """The settings of `fedgraph import`, which conf/import.yaml describes."""
 
     name: str
@@ -71,7 +71,7 @@ class _ImportConfig(_TablesConfig):
     out: str | None
 
 
-def _build_partition(config: _ImportConfig) -> Partition:
+def _build_partition(config: _Import) -> Partition:
     if isinstance(config.data, GraphSet) and config.schema is None:
         return import_graphs(config.name, config.data, config.trained_schema() if config.run else None)
     tables = config.tables()
@@ -88,7 +88,7 @@ def _build_partition(config: _ImportConfig) -> Partition:
 def import_partition(job: Job) -> None:
     """Build one owner's partition from its own tables or molecules, and write it to `out`."""
     _refuse_training_settings(job)
-    config = pick(_ImportConfig, job.config)
+    config = pick(_Import, job.config)
     out = Path(config.out or Path("parts", folder_name(config.name))).expanduser()
     if (out / MANIFEST).exists():
         if not config.overwrite:
@@ -99,7 +99,7 @@ def import_partition(job: Job) -> None:
     log.info("Wrote the partition of %s to %s.", config.name, out)
 
 
-class _SchemaConfig(_TablesConfig):
+class _Schema(_TablesConfig):
     """The settings of `fedgraph schema`, which conf/schema.yaml describes."""
 
     merge: tuple[str, ...]
@@ -110,7 +110,7 @@ class _SchemaConfig(_TablesConfig):
 def draft_schema_file(job: Job) -> None:
     """Write a schema.yaml that is drafted from tables, merged from owners' drafts, or taken from a trained model."""
     _refuse_training_settings(job)
-    config = pick(_SchemaConfig, job.config)
+    config = pick(_Schema, job.config)
     drafting = job.mentions("data")
     if drafting + bool(config.merge) + bool(config.run) != 1 or (drafting and not config.tables().edges):
         raise InputError("Give one of: tables to draft from (data.nodes= data.edges=), merge=[FILE,...], or run=.")

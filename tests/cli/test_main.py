@@ -1,3 +1,5 @@
+"""The command line: help, messages for mistakes, exit statuses, and folders that must not be overwritten."""
+
 import os
 import pty
 import re
@@ -31,9 +33,15 @@ def test_help_does_not_wait_for_torch():
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120).returncode == 0
 
 
-def test_a_recipe_yields_to_overrides_and_to_other_options(command):
-    recipe = settings(command, "simulate", "experiment=fedgcn", "model=gcn", "model.dropout=0.1", "clients=4")
-    assert (recipe["model"]["hidden"], recipe["model"]["dropout"], recipe["clients"]) == (16, 0.1, 4)
+def test_compose_does_not_wait_for_torch(tmp_path):
+    arguments = ["compose", "source=null", "allow=[features,aggregates]", f"out={tmp_path}/compose.yaml"]
+    script = f"import sys; from fedgraph.cli.main import run; sys.exit(run({arguments}) or 'torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120).returncode == 0
+
+
+def test_a_preset_yields_to_overrides_and_to_other_options(command):
+    preset = settings(command, "simulate", "experiment=fedgcn", "model=gcn", "model.dropout=0.1", "clients=4")
+    assert (preset["model"]["hidden"], preset["model"]["dropout"], preset["clients"]) == (16, 0.1, 4)
     other = settings(command, "simulate", "experiment=fedgcn", "model=gat", "model.heads=2", "partition=random")
     assert (other["model"]["hidden"], other["model"]["heads"], other["optimizer"]["lr"]) == (64, 2, 0.5)
     assert "beta" not in other["partition"]

@@ -47,9 +47,9 @@ def test_a_ledger_outlasts_its_process_wherever_that_dies(parts, tmp_path):
     restarted.count(PULL, 1, 4)
     restarted.begin("a/run")
     restarted.count(PULL, 1, 4)
-    (account,) = ledger_file.load_all(tmp_path / "live")
-    assert (account.run, account.entries[PULL].bytes, account.entries[PULL].payloads) == ("a/run", 102, 3)
-    assert set(account.entries[PULL].nodes[NODE]) == set(partition.nodes[NODE].book.keys[[5, 9, 64]])
+    (recorded,) = ledger_file.load_all(tmp_path / "live")
+    assert (recorded.run, recorded.entries[PULL].bytes, recorded.entries[PULL].payloads) == ("a/run", 102, 3)
+    assert set(recorded.entries[PULL].nodes[NODE]) == set(partition.nodes[NODE].book.keys[[5, 9, 64]])
 
     for place in range(0, len(content), 7):
         path.write_bytes(content[:place] + bytes([content[place] ^ 4]) + content[place + 1 :])
@@ -59,9 +59,9 @@ def test_a_ledger_outlasts_its_process_wherever_that_dies(parts, tmp_path):
 
 def test_the_sample_ledger_opens(command):
     shutil.copytree(REPOSITORY / "tests/samples/ledger-1", "state/ledger")
-    (account,) = json.loads(command("audit", "out=state", "json=true"))["ledgers"]
+    (recorded,) = json.loads(command("audit", "out=state", "json=true"))["ledgers"]
     counts = {"nodes": 3, "columns": ["x"], "bytes": 120, "payloads": 2, "rounds": [1, 2]}
-    assert account["entries"] == [{"kind": "pull", "recipient": "client-1", **counts}]
+    assert recorded["entries"] == [{"kind": "pull", "recipient": "client-1", **counts}]
 
 
 @pytest.mark.parametrize("settings", ["exchange=features", "exchange=aggregates", "exchange=activations"])

@@ -1,3 +1,5 @@
+"""`fedgraph certs`."""
+
 import shutil
 import subprocess
 
