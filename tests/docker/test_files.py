@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.docker.stage import config, resolve, tool
+from tests.docker.services import config, resolve, tool
 from tests.processes import REPOSITORY
 from tests.wheel import image_sources, run
 

@@ -45,7 +45,7 @@ def _contents(folder):
     return {path: path.stat().st_mtime_ns for path in [folder, *folder.rglob("*")]}
 
 
-class Stage:
+class ComposeProject:
     def __init__(self, installation, processes):
         self._installation, self._processes = installation, processes
         self._network = f"127.{random.SystemRandom().randint(1, 250)}.{random.SystemRandom().randint(1, 250)}"
