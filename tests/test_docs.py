@@ -15,14 +15,13 @@ from sklearn.metrics import average_precision_score
 
 from fedgraph import InputError
 from fedgraph.cli import main
-from fedgraph.cli.commands import audit, certs, health
 from fedgraph.config import compose
 from fedgraph.federation.client.connection import ConnectionConfig, DialConfig
 from fedgraph.federation.client.policy import Consent, SimulatedConsent
 from fedgraph.federation.config import RunConfig
 from fedgraph.federation.server.host import HostConfig
 from fedgraph.federation.superlink.settings import ClientRuntime, ServerRuntime
-from fedgraph.runner import client, compare, docker, partition, sweep, tables
+from fedgraph.runner import audit, certs, client, compare, docker, health, partition, sweep, tables
 from fedgraph.runner.run import Output
 from fedgraph.settings import pick
 from fedgraph.training.hardware import Hardware
@@ -46,7 +45,7 @@ SETTINGS = {
     "client": (ConnectionConfig, Hardware, ClientRuntime, Consent, client._Keeping),
     "certs": (certs._Certs,),
     "compose": (docker._Compose,),
-    "audit": (audit._Audit, RunConfig, Consent),
+    "audit": (audit.AuditConfig, RunConfig, Consent),
     "check": (DialConfig,),
     "health": (health._Probe,),
 }

@@ -45,7 +45,7 @@ class Installation:
         installed, python = cls(root), root / "bin" / "python"
         options = ("--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed")
         run(python, "-m", "pip", "install", *options, requirement, cwd=root, env=installed.environment)
-        probe = "from fedgraph.cli.conf import CONF; print(CONF)"
+        probe = "from fedgraph.config.help import CONF; print(CONF)"
         assert (
             Path(run(python, "-c", probe, cwd=root, env=installed.environment).strip())
             == site.resolve() / "fedgraph/conf"
