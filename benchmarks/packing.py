@@ -78,26 +78,29 @@ def main(root: str, *arguments: str) -> None:
     torch.set_num_threads(1)
     overrides = [argument for argument in arguments if argument != "--compile"]
     (job,) = expand("simulate", ["data=tox21", f"data.root={root}", "trainer.nodes=256", *overrides])
-    plan, partition = pick(ClientRunConfig, job.config), alone(sources.parse(job.config["data"]).load(0), "pooled")
-    graphs, labels = small_graphs(partition), np.array(plan.task.labels(plan, partition))
-    train, sizes = plan.task.examples(plan, partition, "train"), graphs.sizes
-    objective = plan.task.objective(partition.schema, tuple(plan.task.label_sums(plan, partition)))
-    stock, first = Collator(graphs, partition.nodes[GRAPH].book.keys, plan.model), plan.network(partition.schema).module
+    config, partition = pick(ClientRunConfig, job.config), alone(sources.parse(job.config["data"]).load(0), "pooled")
+    graphs, labels = small_graphs(partition), np.array(config.task.labels(config, partition))
+    train, sizes = config.task.examples(config, partition, "train"), graphs.sizes
+    objective = config.task.objective(partition.schema, tuple(config.task.label_sums(config, partition)))
+    collator, first = (
+        Collator(graphs, partition.nodes[GRAPH].book.keys, config.model),
+        config.network(partition.schema).module,
+    )
 
     for strategy in ("pad_to_max", "streaming", "best_fit"):
-        budget, (packing,) = replace(plan.trainer, strategy=strategy).pack(sizes, [train])
+        budget, (packing,) = replace(config.trainer, strategy=strategy).pack(sizes, [train])
         fills = packing.loads(sizes).mean(axis=0) / budget
         print(f"{strategy}: {len(packing)} packs of {budget}, nodes {fills[0]:.1%}, edges {fills[1]:.1%}")
-    packs = plan.trainer.packs_a_batch(packing)
+    packs = config.trainer.packs_a_batch(packing)
     mean = len(train) / len(packing.batches(packs))
     loader = DataLoader([as_data(graphs, row, labels[row]) for row in train], round(mean), shuffle=True)
     print(f"{len(train)} graphs; {packs} packs and {mean:.1f} graphs a batch; DataLoader takes {round(mean)}")
 
-    def packed(run: Callable[[PackedInputs], Any], wiring: type[PackedOps]) -> Steps:
+    def packed(run: Callable[[PackedInputs], Any], ops: type[PackedOps]) -> Steps:
         def steps(epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
-            for batch in packing.epoch(sizes, stock.keys, packs, stream(epoch)):
-                inputs = stock.inputs(Packs.of(graphs, batch, budget, packs), CPU)
-                inputs = inputs if wiring is FusedPackedOps else replace(inputs, wiring=wiring(inputs.packs, CPU))
+            for batch in packing.epoch(sizes, collator.keys, packs, stream(epoch)):
+                inputs = collator.inputs(Packs.of(graphs, batch, budget, packs), CPU)
+                inputs = inputs if ops is FusedPackedOps else replace(inputs, ops=ops(inputs.packs, CPU))
                 yield run(inputs).outputs[: len(batch.members)], torch.from_numpy(labels[batch.members])
 
         return steps
@@ -123,7 +126,7 @@ def main(root: str, *arguments: str) -> None:
                 for parameter in parameters.values():
                     parameter.grad = None
                 (objective.loss(outputs, actual) / objective.weight(actual)).backward()
-                plan.optimizer.step(parameters, states[name], plan.optimizer.lr)
+                config.optimizer.step(parameters, states[name], config.optimizer.lr)
             seconds[name].append(time.process_time() - began)
 
     base = statistics.median(next(iter(seconds.values()))[1:])

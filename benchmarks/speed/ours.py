@@ -99,9 +99,9 @@ def step(folder: Path) -> None:
 def spmm(folder: Path) -> None:
     partition = pooled(folder)
     edges, rows = partition.edges[EDGE], partition.nodes[NODE].rows
-    pattern = CSR(edges.indptr, edges.sources, len(rows), CPU)
+    csr = CSR(edges.indptr, edges.sources, len(rows), CPU)
     operands = (x[rows.copy()] for x in turns.spmm_operands(len(rows)))
-    turns.spmm_turns(lambda x: messages.spmm(pattern, x, reduce="mean"), *operands)
+    turns.spmm_turns(lambda x: messages.spmm(csr, x, reduce="mean"), *operands)
 
 
 def gat(folder: Path) -> None:

@@ -1,5 +1,9 @@
-"""Numba loops over plain arrays.
+"""Numba loops over plain arrays. Start with `runtime`, which compiles and runs them.
 
-Kernels release the GIL and are cached on disk. They check no bounds: callers validate what they pass.
-None uses Numba's threading layer, which can abort the process beside torch's OpenMP on macOS or when
-two clients enter it at once. Those that take `(part, parts)` first are spread over threads by `threads.in_parts`."""
+- `hashing`, `draws`: seeds, hashes and the random draws that follow node keys.
+- `segments`: helpers for CSR offsets, used by every layer of the package.
+- `spmm`, `edgewise`, `softmax`, `gin`: the arithmetic behind `fedgraph.models`. `lanes` has their vector loops.
+- `packing`: bin packing of small graphs.
+
+Kernels release the GIL and are cached on disk. They check no bounds, so callers validate what they pass.
+"""

@@ -1,33 +1,91 @@
-"""Neighbour sampling on a CSC structure.
+"""Random draws that follow node keys: which neighbours to sample, and which activations to drop.
 
-Neighbour sampling in proportion to positive weights.
-
-Dropout whose draws are a function of a row's key, with the ReLU before it. No mask is stored.
+A row's draw depends only on its key, its own edges and the seed, so it is the same at whichever client holds the row.
+Neighbours are drawn from a CSC structure, uniformly (`choose`) or by weight (`choose_weighted`). Dropout (`drop`)
+stores no mask.
 """
 
 import numpy as np
 
 from fedgraph.kernels.hashing import below, mix, unit
-from fedgraph.kernels.runtime import frozen, kernel
+from fedgraph.kernels.runtime import kernel, with_frozen_inputs
 from fedgraph.kernels.segments import pick
 
 # Floyd's method costs fan-out squared, and a scan costs the degree.
 _FLOYD_UP_TO = 64
 
 
+def spans(indptr: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return where each of some rows starts, and its length.
+
+    Args:
+        indptr: The offsets of all rows.
+        rows: The rows wanted.
+    """
+    starts = pick(indptr, rows).astype(np.int64, copy=False)
+    return starts, pick(indptr[1:], rows) - starts
+
+
+@with_frozen_inputs
 @kernel
-def _sample(
-    starts: np.ndarray,
-    degrees: np.ndarray,
-    counts: np.ndarray,
-    keys: np.ndarray,
-    replace: bool,
-    seed: np.uint64,
-    edges: np.ndarray,
-) -> None:
+def count_until(times: np.ndarray, starts: np.ndarray, degrees: np.ndarray, until: np.ndarray) -> np.ndarray:
+    """Count each row's edges that are no later than a given time.
+
+    Args:
+        times: Each edge's time, rising within a row.
+        starts: [rows] positions of the rows' first edges.
+        degrees: [rows] numbers of edges.
+        until: [rows] latest times, inclusive.
+    """
+    counts = np.empty(len(starts), np.int64)
+    for i in range(len(starts)):
+        low, high = 0, degrees[i]
+        while low < high:
+            middle = (low + high) >> 1
+            if times[starts[i] + middle] <= np.float64(until[i]):
+                low = middle + 1
+            else:
+                high = middle
+        counts[i] = low
+    return counts
+
+
+def sample_counts(degrees: np.ndarray, fanout: int, replace: bool) -> np.ndarray:
+    """Return how many edges each row is to draw.
+
+    Args:
+        degrees: [rows] numbers of edges to draw from.
+        fanout: The number wanted, or -1 for all.
+        replace: Whether an edge may be drawn twice, so that any row with an edge gets the full fan-out.
+    """
+    if fanout < 0:
+        return degrees
+    return np.where(degrees > 0, fanout, 0) if replace else np.minimum(degrees, fanout)
+
+
+@with_frozen_inputs
+@kernel
+def choose(
+    starts: np.ndarray, degrees: np.ndarray, counts: np.ndarray, keys: np.ndarray, replace: bool, seed: np.uint64
+) -> np.ndarray:
+    """Draw edges of each row uniformly.
+
+    Args:
+        starts: [rows] positions of the rows' first edges.
+        degrees: [rows] numbers of edges to draw from.
+        counts: [rows] numbers to draw, from `sample_counts`.
+        keys: [rows] keys, which decide the draws together with `seed`.
+        replace: Whether an edge may be drawn twice.
+        seed: A seed from `stream`.
+
+    Returns:
+        The positions of the drawn edges, row after row.
+    """
+    edges = np.empty(counts.sum(), np.int64)
     at = 0
     for i in range(len(keys)):
-        start, degree, count = starts[i], degrees[i], counts[i]
+        start, degree = starts[i], degrees[i]
+        count = counts[i]
         base = mix(np.uint64(keys[i]) ^ seed)
         if replace:
             for j in range(count):
@@ -38,7 +96,8 @@ def _sample(
         elif count <= _FLOYD_UP_TO:
             for j in range(count):
                 last = degree - count + j
-                edge, repeated = start + below(base, j, last + 1), False
+                edge = start + below(base, j, last + 1)
+                repeated = False
                 for earlier in range(np.uint64(at), np.uint64(at + j)):
                     repeated |= edges[earlier] == edge
                 edges[np.uint64(at + j)] = start + last if repeated else edge
@@ -49,83 +108,36 @@ def _sample(
                     edges[at + taken] = start + j
                     taken += 1
         at += count
-
-
-@kernel
-def _count_until(times: np.ndarray, starts: np.ndarray, degrees: np.ndarray, until: np.ndarray) -> np.ndarray:
-    counts = np.empty(len(starts), np.int64)
-    for i in range(len(starts)):
-        low, high = 0, degrees[i]
-        while low < high:
-            middle = (low + high) >> 1
-            if times[starts[i] + middle] <= until[i]:
-                low = middle + 1
-            else:
-                high = middle
-        counts[i] = low
-    return counts
-
-
-def count_until(times: np.ndarray, starts: np.ndarray, degrees: np.ndarray, until: np.ndarray) -> np.ndarray:
-    """How many of each row's rising `times` are at or before its entry in `until`."""
-    return _count_until(frozen(times), frozen(starts), frozen(degrees), frozen(until, np.float64))
-
-
-def sample_counts(degrees: np.ndarray, fanout: int, replace: bool) -> np.ndarray:
-    if fanout < 0:
-        return degrees
-    return np.where(degrees > 0, fanout, 0) if replace else np.minimum(degrees, fanout)
-
-
-def spans(indptr: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where each row starts, and its length."""
-    starts = pick(indptr, rows).astype(np.int64, copy=False)
-    return starts, pick(indptr[1:], rows) - starts
-
-
-def choose(
-    starts: np.ndarray, degrees: np.ndarray, counts: np.ndarray, keys: np.ndarray, replace: bool, seed: np.uint64
-) -> np.ndarray:
-    """`counts[i]` of the `degrees[i]` positions from `starts[i]` on, uniformly, for every i."""
-    edges = np.empty(counts.sum(), np.int64)
-    _sample(frozen(starts), frozen(degrees), frozen(counts), frozen(keys), replace, seed, edges)
     return edges
-
-
-def sample_edges(
-    indptr: np.ndarray, rows: np.ndarray, keys: np.ndarray, fanout: int, replace: bool, seed: np.uint64
-) -> tuple[np.ndarray, np.ndarray]:
-    """Choose incoming edges of `rows` uniformly; a fan-out of -1 takes them all.
-
-    Returns how many each row got, and their positions in the CSC. A row's choice depends only on its
-    key, its degree and `seed`.
-    """
-    starts, degrees = spans(indptr, rows)
-    counts = sample_counts(degrees, fanout, replace)
-    return counts, choose(starts, degrees, counts, keys, replace and fanout >= 0, seed)
 
 
 # Without replacement, repeats are drawn again this many times in a row before the rest is settled by a scan.
 _TRIES = 8
 
 
+@with_frozen_inputs
 @kernel
-def _running_sums(indptr: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    sums = weights.copy()
+def running_sums(indptr: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return the cumulative weights within each row, as float64.
+
+    Each row's sums start afresh, so their rounding does not depend on the rows beside it.
+
+    Args:
+        indptr: [rows + 1] offsets.
+        weights: [edges] positive weights.
+    """
+    sums = weights.astype(np.float64)
     for row in range(len(indptr) - 1):
         for at in range(indptr[row] + 1, indptr[row + 1]):
             sums[at] += sums[at - 1]
     return sums
 
 
-def running_sums(indptr: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Each row's sums start afresh, so their rounding does not depend on the rows beside it."""
-    return _running_sums(frozen(indptr, np.int64), frozen(weights, np.float64))
-
-
 @kernel
-def _one(sums: np.ndarray, start: int, degree: int, share: float) -> int:
-    point, low, high = share * sums[start + degree - 1], 0, degree - 1
+def _draw_one(sums: np.ndarray, start: int, degree: int, share: float) -> int:
+    """The edge of a row at which the running sum passes `share` of the row's total."""
+    point = share * sums[start + degree - 1]
+    low, high = 0, degree - 1
     while low < high:
         middle = (low + high) >> 1
         if sums[start + middle] <= point:
@@ -139,14 +151,17 @@ def _one(sums: np.ndarray, start: int, degree: int, share: float) -> int:
 def _by_rejection(
     sums: np.ndarray, start: int, degree: int, base: np.uint64, marks: np.ndarray, out: np.ndarray
 ) -> int:
+    """Fill `out` with distinct edges until `_TRIES` draws in a row are repeats. Returns how many it found."""
     taken = misses = counter = 0
     while taken < len(out) and misses < _TRIES:
-        edge = _one(sums, start, degree, unit(base, degree + counter))
+        edge = _draw_one(sums, start, degree, unit(base, degree + counter))
         counter += 1
         if marks[edge]:
             misses += 1
         else:
-            marks[edge], out[taken], misses = True, edge, 0
+            marks[edge] = True
+            out[taken] = edge
+            misses = 0
             taken += 1
     return taken
 
@@ -154,7 +169,8 @@ def _by_rejection(
 @kernel
 def _by_race(weights: np.ndarray, base: np.uint64, marks: np.ndarray, out: np.ndarray) -> None:
     """The first to arrive, after exponential waits at the rates `weights`, are a draw without replacement."""
-    waits, held = np.empty(len(out)), 0
+    waits = np.empty(len(out))
+    held = 0
     for edge in range(len(weights)):
         if marks[edge]:
             continue
@@ -170,36 +186,8 @@ def _by_race(weights: np.ndarray, base: np.uint64, marks: np.ndarray, out: np.nd
         waits[at], out[at] = wait, edge
 
 
+@with_frozen_inputs
 @kernel
-def _sample_weighted(
-    weights: np.ndarray,
-    sums: np.ndarray,
-    starts: np.ndarray,
-    degrees: np.ndarray,
-    counts: np.ndarray,
-    keys: np.ndarray,
-    replace: bool,
-    seed: np.uint64,
-    marks: np.ndarray,
-    edges: np.ndarray,
-) -> None:
-    at = 0
-    for i in range(len(keys)):
-        start, degree, out = starts[i], degrees[i], edges[at : at + counts[i]]
-        base = mix(np.uint64(keys[i]) ^ seed)
-        if replace or len(out) == degree:
-            for j in range(len(out)):
-                out[j] = _one(sums, start, degree, unit(base, j)) if replace else j
-        else:
-            taken = _by_rejection(sums, start, degree, base, marks, out)
-            if taken < len(out):
-                _by_race(weights[start : start + degree], base, marks, out[taken:])
-        for j in range(len(out)):
-            marks[out[j]] = False
-            out[j] += start
-        at += len(out)
-
-
 def choose_weighted(
     weights: np.ndarray,
     sums: np.ndarray,
@@ -210,10 +198,39 @@ def choose_weighted(
     replace: bool,
     seed: np.uint64,
 ) -> np.ndarray:
-    """Like `sample.choose`. Without replacement, each draw is in proportion among those that are left."""
-    edges, marks = np.empty(counts.sum(), np.int64), np.zeros(degrees.max(initial=0), bool)
-    arrays = frozen(weights, np.float64), frozen(sums), frozen(starts), frozen(degrees), frozen(counts), frozen(keys)
-    _sample_weighted(*arrays, replace, seed, marks, edges)
+    """Draw edges of each row in proportion to their weights.
+
+    Args:
+        weights: [edges] positive weights.
+        sums: Their `running_sums`.
+        starts: [rows] positions of the rows' first edges.
+        degrees: [rows] numbers of edges to draw from.
+        counts: [rows] numbers to draw, from `sample_counts`.
+        keys: [rows] keys, which decide the draws together with `seed`.
+        replace: Whether an edge may be drawn twice. If not, each draw is in proportion among the edges that are left.
+        seed: A seed from `stream`.
+
+    Returns:
+        The positions of the drawn edges, row after row.
+    """
+    edges = np.empty(counts.sum(), np.int64)
+    marks = np.zeros(degrees.max() if len(degrees) else 0, np.bool_)  # the edges that the current row has taken
+    at = 0
+    for i in range(len(keys)):
+        start, degree = starts[i], degrees[i]
+        out = edges[at : at + counts[i]]
+        base = mix(np.uint64(keys[i]) ^ seed)
+        if replace or len(out) == degree:
+            for j in range(len(out)):
+                out[j] = _draw_one(sums, start, degree, unit(base, j)) if replace else j
+        else:
+            taken = _by_rejection(sums, start, degree, base, marks, out)
+            if taken < len(out):
+                _by_race(weights[start : start + degree], base, marks, out[taken:])
+        for j in range(len(out)):
+            marks[out[j]] = False
+            out[j] += start
+        at += len(out)
     return edges
 
 
@@ -221,8 +238,23 @@ def choose_weighted(
 def drop(
     part: int, parts: int, keys: np.ndarray, seed: np.uint64, rate: float, relu: bool, x: np.ndarray, out: np.ndarray
 ) -> None:
-    """Zero with probability `rate`, else x / (1 - rate). The hash has 32 bits, so that eight are drawn at once."""
-    threshold, kept, zero = np.uint32(rate * 2.0**32), x.dtype.type(1 / (1 - rate)), x.dtype.type(0)
+    """Apply dropout: zero with probability `rate`, else x / (1 - rate).
+
+    The hash has 32 bits, so that eight are drawn at once.
+
+    Args:
+        part: This thread's part of the rows.
+        parts: The number of parts.
+        keys: [rows] keys, which decide the mask together with `seed`.
+        seed: A seed from `stream`.
+        rate: The probability of a zero.
+        relu: Whether to apply a ReLU first.
+        x: [rows, width] input.
+        out: [rows, width] result.
+    """
+    threshold = np.uint32(rate * 2.0**32)
+    kept = x.dtype.type(1 / (1 - rate))
+    zero = x.dtype.type(0)
     for row in range(len(x) * part // parts, len(x) * (part + 1) // parts):
         base = mix(np.uint64(keys[row]) ^ seed)
         low, high = np.uint32(base), np.uint32(base >> np.uint64(32))
@@ -237,8 +269,18 @@ def drop(
 
 @kernel
 def where_positive(part: int, parts: int, result: np.ndarray, scale: float, grad: np.ndarray, out: np.ndarray) -> None:
-    """The gradient of ReLU and dropout together, which their result tells."""
-    kept, zero = grad.dtype.type(scale), grad.dtype.type(0)
+    """Compute the gradient of `drop` with a ReLU, whose result tells which entries passed.
+
+    Args:
+        part: This thread's part of the rows.
+        parts: The number of parts.
+        result: [rows, width] output of `drop`.
+        scale: 1 / (1 - rate).
+        grad: The gradient of `result`.
+        out: Receives the gradient of the input.
+    """
+    kept = grad.dtype.type(scale)
+    zero = grad.dtype.type(0)
     for row in range(len(grad) * part // parts, len(grad) * (part + 1) // parts):
         for column in range(grad.shape[1]):
             value = grad[row, column] * kept

@@ -1,4 +1,4 @@
-"""Loops over the edges of a CSR pattern whose operands lie at any of source, edge and target, and may broadcast."""
+"""Loops over the edges of a CSR matrix whose operands lie at any of source, edge and target, and may broadcast."""
 
 import math
 from functools import lru_cache
@@ -18,7 +18,13 @@ _MODES[False, True, True] = _DOT
 
 
 class Runs(NamedTuple):
-    """One edge's work, as runs of `length` numbers. `starts` is [runs, 3]: positions in a row of out, a and b."""
+    """The work of `contract` for one edge, as runs of consecutive numbers.
+
+    Attributes:
+        mode: Which of out, a and b advance along a run.
+        length: The numbers in a run.
+        starts: [runs, 3] positions at which each run begins in a row of out, a and b.
+    """
 
     mode: int
     length: int
@@ -26,19 +32,33 @@ class Runs(NamedTuple):
 
 
 def spread(shape: Shape, full: Shape) -> np.ndarray:
-    """For each element of a row of the shape `full`, the position of the one that `shape` broadcasts to it."""
+    """Return, for each element of a broadcast row, the position of the element that it comes from.
+
+    Args:
+        shape: The row's own shape.
+        full: The shape to which it broadcasts.
+    """
     return np.broadcast_to(np.arange(math.prod(shape)).reshape(shape), full).flatten()
 
 
 @lru_cache(maxsize=256)
 def runs_of(out: Shape, a: Shape, b: Shape) -> Runs:
-    """The longest runs for rows of these shapes, which have equally many dimensions."""
-    full, mode, length = np.broadcast_shapes(out, a, b), None, 1
+    """Find the longest runs for rows of three shapes, which have equally many dimensions.
+
+    Args:
+        out: The shape of a row of the result.
+        a: That of the first factor.
+        b: That of the second.
+    """
+    full = np.broadcast_shapes(out, a, b)
+    mode = None
+    length = 1
     for axis in reversed([axis for axis, size in enumerate(full) if size != 1]):
         found = _MODES.get((out[axis] != 1, a[axis] != 1, b[axis] != 1))
         if found is None or mode not in (None, found):
             break
-        mode, length = found, length * full[axis]
+        mode = found
+        length = length * full[axis]
     starts = np.stack([spread(shape, full)[:: max(length, 1)] for shape in (out, a, b)], axis=1)
     return Runs(mode or _PRODUCT, length, starts)
 
@@ -57,7 +77,21 @@ def contract(
     b: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """out += a * b for every edge. `strides` turn (source, edge, target) into positions in out, a and b."""
+    """Compute `out += a * b` for every edge.
+
+    Args:
+        part: This thread's part of the rows of `out`.
+        parts: The number of parts.
+        indptr: [targets + 1] offsets.
+        indices: [edges] sources.
+        strides: For out, a and b, the factors that turn (source, edge, target) into the position of a row.
+        mode: `Runs.mode`.
+        length: `Runs.length`.
+        starts: `Runs.starts`.
+        a: The first factor, flattened.
+        b: The second factor, flattened.
+        out: The sums to add to, flattened.
+    """
     (out_s, out_e, out_t), (a_s, a_e, a_t), (b_s, b_e, b_t) = strides
     shared = parts > 1 and out_s > 0
     first, last = first_row(indptr, part, parts), first_row(indptr, part + 1, parts)
@@ -69,7 +103,8 @@ def contract(
             out_row = source * out_s + edge * out_e + row * out_t
             a_row, b_row = source * a_s + edge * a_e + row * a_t, source * b_s + edge * b_e + row * b_t
             for run in range(len(starts)):
-                at, left, right = out_row + starts[run, 0], a_row + starts[run, 1], b_row + starts[run, 2]
+                at = out_row + starts[run, 0]
+                left, right = a_row + starts[run, 1], b_row + starts[run, 2]
                 if mode == _A_SCALED:
                     add_scaled(out, at, a, left, b[np.uint64(right)], length)
                 elif mode == _B_SCALED:
@@ -98,15 +133,30 @@ def best_edges(
     largest: bool,
     out: np.ndarray,
 ) -> None:
-    """For each row and column, the first edge with the largest or smallest message, or with NaN.
+    """Find, for each target and column, the first edge with the largest or smallest message, or with NaN.
 
-    `a` lies at the sources or the edges, and `b` at the edges. The entries of a row without edges stay as they are.
+    Args:
+        part: This thread's part of the targets.
+        parts: The number of parts.
+        indptr: [targets + 1] offsets.
+        indices: [edges] sources.
+        at_source: Whether `a` has a row for each source, and not for each edge.
+        a: The first operand, as a matrix.
+        a_columns: For each column of `out`, the column of `a` that broadcasts to it.
+        operation: How a message is made of a and b: `COPY` (a alone), `ADD`, `SUBTRACT`, `MULTIPLY` or `DIVIDE`.
+        b: The second operand, with a row for each edge.
+        b_columns: Like `a_columns`, for `b`.
+        largest: Whether the largest message wins, and not the smallest.
+        out: [targets, width] numbers of the winning edges. The row of a target without edges stays as it is.
     """
-    width, sign = out.shape[1], a.dtype.type(1 if largest else -1)
-    best, message = np.empty(width, a.dtype), np.empty(width, a.dtype)
+    width = out.shape[1]
+    sign = a.dtype.type(1 if largest else -1)
+    best = np.empty(width, a.dtype)
+    message = np.empty(width, a.dtype)
     for row in range(first_row(indptr, part, parts), first_row(indptr, part + 1, parts)):
         for edge in range(indptr[row], indptr[row + 1]):
-            origin, first = indices[edge] if at_source else edge, edge == indptr[row]
+            origin = indices[edge] if at_source else edge
+            first = edge == indptr[row]
             for column in range(width):
                 message[column] = a[origin, column if a.shape[1] == width else a_columns[column]]
             for column in range(0 if operation == COPY else width):

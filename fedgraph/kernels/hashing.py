@@ -1,6 +1,7 @@
-"""Keys and counter-based random draws. Stored partitions depend on `hash_text` never changing.
+"""Hashes of 64-bit keys: as seeds, as counter-based random numbers, and as a table from keys to row numbers.
 
-Deduplication and relabelling: keys to contiguous numbers, in order of first appearance.
+A random number here is a function of a key and a seed, with no generator state, so every client draws the same for the
+same node. Stored partitions depend on `hash_text` never changing.
 """
 
 import hashlib
@@ -15,14 +16,22 @@ GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 def stream(*parts: object) -> np.uint64:
-    """A 64-bit seed for one purpose, such as `stream("sample", seed, step, hop, edge_type)`."""
+    """Return the 64-bit seed of one purpose, such as `stream("sample", seed, step, hop, edge_type)`.
+
+    Args:
+        *parts: A label and whatever else the draws depend on, as values that JSON can hold or NumPy integers.
+    """
     digest = hashlib.blake2b(json.dumps(parts, default=int).encode(), digest_size=8).digest()
     return np.uint64(int.from_bytes(digest, "little"))
 
 
 @kernel
 def mix(value: np.uint64) -> np.uint64:
-    """The SplitMix64 finaliser, a bijection of 64-bit integers."""
+    """Apply the SplitMix64 finaliser, a bijection of 64-bit integers.
+
+    Args:
+        value: The integer to scramble.
+    """
     value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return value ^ (value >> np.uint64(31))
@@ -30,13 +39,24 @@ def mix(value: np.uint64) -> np.uint64:
 
 @kernel
 def unit(base: np.uint64, counter: int) -> float:
-    """Draw number `counter` of the sequence `base`: a number in [0, 1)."""
+    """Return one number of a random sequence, in [0, 1).
+
+    Args:
+        base: The sequence's seed.
+        counter: The position in the sequence.
+    """
     return float(np.int64(mix(base + np.uint64(counter + 1) * GOLDEN) >> np.uint64(11)) * 2.0**-53)
 
 
 @kernel
 def below(base: np.uint64, counter: int, bound: int) -> int:
-    """The same draw as an integer in [0, bound)."""
+    """Return the draw of `unit` as an integer in [0, bound).
+
+    Args:
+        base: The sequence's seed.
+        counter: The position in the sequence.
+        bound: The number of possible results.
+    """
     return int(unit(base, counter) * bound)
 
 
@@ -49,18 +69,33 @@ def _combine(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 def combine(keys: np.ndarray, others: np.ndarray | np.uint64) -> np.ndarray:
-    """Hash each key with its partner in `others`, or with one stream. The order of the two matters."""
+    """Hash each key with a second value, giving int64 keys. The order of the two arguments matters.
+
+    Args:
+        keys: [n] integers.
+        others: [n] integers, or one seed for all keys.
+    """
     partners = np.broadcast_to(np.asarray(others).astype(np.int64), keys.shape)
     return _combine(frozen(keys, np.int64), frozen(partners))
 
 
-def uniform(keys: np.ndarray, seed: np.uint64) -> np.ndarray:
-    """A number in [0, 1) for each key."""
+def uniform(keys: np.ndarray, seed: np.ndarray | np.uint64) -> np.ndarray:
+    """Return a random number in [0, 1) for each key.
+
+    Args:
+        keys: [n] integers.
+        seed: A seed from `stream`, or [n] integers with one for each key.
+    """
     return (combine(keys, seed).view(np.uint64) >> np.uint64(11)) * 2.0**-53
 
 
 def shuffled(keys: np.ndarray, seed: np.uint64) -> np.ndarray:
-    """Positions of `keys` in a random order that depends on the keys and not on their positions."""
+    """Return the positions of `keys` in a random order that depends on the keys and not on their positions.
+
+    Args:
+        keys: [n] integers.
+        seed: A seed from `stream`.
+    """
     return np.argsort(combine(keys, seed), kind="stable")
 
 
@@ -76,7 +111,13 @@ def _hash_text(data: np.ndarray, indptr: np.ndarray, salt: np.uint64) -> np.ndar
 
 
 def hash_text(data: np.ndarray, indptr: np.ndarray, salt: np.uint64) -> np.ndarray:
-    """One int64 for each byte string `data[indptr[i]:indptr[i + 1]]`."""
+    """Hash byte strings to one int64 each.
+
+    Args:
+        data: The strings' bytes, end to end.
+        indptr: [strings + 1] offsets into `data`.
+        salt: A seed that keeps equal strings of different meaning apart.
+    """
     return _hash_text(frozen(data), frozen(indptr, np.int64), salt)
 
 
@@ -85,7 +126,7 @@ _AT_ONCE = 2**20  # room is made for so many keys at a time, since most of a lon
 
 
 @kernel
-def _home(slots: np.ndarray, key: int) -> np.uint64:
+def _first_slot(slots: np.ndarray, key: int) -> np.uint64:
     """Where the search for `key` begins in the open-addressed table."""
     return (np.uint64(key) * GOLDEN >> np.uint64(32)) & np.uint64(len(slots) - 1)
 
@@ -94,14 +135,19 @@ def _home(slots: np.ndarray, key: int) -> np.uint64:
 def _add(
     slots: np.ndarray, known: np.ndarray, size: int, keys: np.ndarray, numbers: np.ndarray, firsts: np.ndarray
 ) -> int:
-    """Every key is first written down as the next new one, so that no branch depends on whether it is."""
+    """Insert keys after the `size` known ones, fill `numbers` and `firsts`, and return how many were new.
+
+    Every key is first written down as the next new one, so that no branch depends on whether it is.
+    """
     end = size
     for i in range(len(keys)):
         if i + 2 * _AHEAD < len(keys):
-            prefetch(slots, _home(slots, keys[i + 2 * _AHEAD]), 1)
-            prefetch(known, slots[_home(slots, keys[i + _AHEAD])], 1)
-        key, slot = keys[i], _home(slots, keys[i])
-        known[np.uint64(end)], firsts[np.uint64(end - size)] = key, i
+            prefetch(slots, _first_slot(slots, keys[i + 2 * _AHEAD]), 1)
+            prefetch(known, slots[_first_slot(slots, keys[i + _AHEAD])], 1)
+        key = keys[i]
+        slot = _first_slot(slots, keys[i])
+        known[np.uint64(end)] = key
+        firsts[np.uint64(end - size)] = i
         while True:
             found = slots[slot]
             number = np.uint64(end if found < 0 else found)
@@ -115,18 +161,25 @@ def _add(
 
 @kernel
 def _find(slots: np.ndarray, known: np.ndarray, keys: np.ndarray, numbers: np.ndarray) -> None:
+    """Write each key's number, or -1, to `numbers`."""
     for i in range(len(keys)):
         if i + 2 * _AHEAD < len(keys):
-            prefetch(slots, _home(slots, keys[i + 2 * _AHEAD]), 1)
-            prefetch(known, slots[_home(slots, keys[i + _AHEAD])], 1)
-        slot = _home(slots, keys[i])
+            prefetch(slots, _first_slot(slots, keys[i + 2 * _AHEAD]), 1)
+            prefetch(known, slots[_first_slot(slots, keys[i + _AHEAD])], 1)
+        slot = _first_slot(slots, keys[i])
         while slots[slot] >= 0 and known[np.uint64(slots[slot])] != keys[i]:
             slot = (slot + np.uint64(1)) & np.uint64(len(slots) - 1)
         numbers[i] = slots[slot]
 
 
 class KeyTable:
-    """Numbers keys from 0 as they arrive. Many threads may `find` while none adds."""
+    """A hash table that numbers int64 keys from 0, in order of first appearance.
+
+    It deduplicates and relabels nodes. Many threads may call `find` while none calls `add`.
+
+    Args:
+        keys: The keys to add first, if any.
+    """
 
     def __init__(self, keys: np.ndarray | None = None) -> None:
         self._slots = np.full(2, -1, np.int32)
@@ -140,30 +193,45 @@ class KeyTable:
 
     @property
     def keys(self) -> np.ndarray:
+        """The distinct keys, in the order of their numbers."""
         return self._known[: self._size]
 
     def add(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return each key's number, and the positions in `keys` at which new ones first appear."""
+        """Give a number to each key that has none yet.
+
+        Args:
+            keys: [n] integers, which may repeat.
+
+        Returns:
+            Each key's number, and the positions in `keys` at which the new ones first appear.
+        """
         if len(keys) > _AT_ONCE:
-            numbers, found = np.empty(len(keys), np.int64), []
+            numbers = np.empty(len(keys), np.int64)
+            found = []
             for start in range(0, len(keys), _AT_ONCE):
                 numbers[start : start + _AT_ONCE], firsts = self.add(keys[start : start + _AT_ONCE])
                 found.append(firsts + start)
             return numbers, np.concatenate(found)
         needed = self._size + len(keys)
         if needed > len(self._known):
-            earlier, capacity = self.keys, 1 << (needed - 1).bit_length()
+            earlier = self.keys
+            capacity = 1 << (needed - 1).bit_length()
             self._slots = np.full(2 * capacity, -1, np.int32)
             self._known = np.empty(capacity, np.int64)
             self._size = 0
             self.add(earlier)
-        numbers, firsts = np.empty(len(keys), np.int64), np.empty(len(keys), np.int64)
+        numbers = np.empty(len(keys), np.int64)
+        firsts = np.empty(len(keys), np.int64)
         added = _add(self._slots, self._known, self._size, frozen(keys, np.int64), numbers, firsts)
         self._size += added
         return numbers, firsts[:added]
 
     def find(self, keys: np.ndarray) -> np.ndarray:
-        """Each key's number, or -1."""
+        """Return each key's number, or -1 for a key that was never added.
+
+        Args:
+            keys: [n] integers.
+        """
         numbers = np.empty(len(keys), np.int64)
         _find(self._slots, self._known, frozen(keys, np.int64), numbers)
         return numbers

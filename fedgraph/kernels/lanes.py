@@ -1,4 +1,4 @@
-"""Loops over one row, written as vector instructions. They can be called only from kernels.
+"""Loops over one row, written as vector instructions. They are Numba intrinsics, which only kernels can call.
 
 Numba's own vectoriser leaves rows of under 32 numbers, and the last part of longer ones, to a scalar loop, and tests
 for overlap before every row. Positions here count elements from the start of a contiguous array.
@@ -14,14 +14,17 @@ from numba.extending import intrinsic
 
 _LANES = (8, 4, 1)
 _FAST = ("reassoc", "contract")
-_INT, _LONG = ir.IntType(32), ir.IntType(64)
+_INT = ir.IntType(32)
+_LONG = ir.IntType(64)
 
 
-class _Code:
-    """Emits the body of one intrinsic."""
+class _Emitter:
+    """Emits the LLVM instructions of one intrinsic. It takes what Numba passes to a code generator."""
 
     def __init__(self, context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        self.context, self.builder = context, builder
+        self.context = context
+        self.builder = builder
+        self.number = context.get_value_type(signature.args[0].dtype)  # the type of the arrays' elements
         self._given = list(zip(arguments, signature.args, strict=True))
 
     def values(self, argument: int, kind: Any = types.int64) -> list[Any]:
@@ -30,7 +33,7 @@ class _Code:
         pairs = [(value, given)]
         if isinstance(given, types.BaseTuple):
             pairs = list(zip(cgutils.unpack_tuple(self.builder, value), given, strict=True))
-        return [self.context.cast(self.builder, one, of, kind) for one, of in pairs]
+        return [self.context.cast(self.builder, number, own_kind, kind) for number, own_kind in pairs]
 
     def rows(self, argument: int) -> list[Any]:
         """Pointers into an array, at the positions that the argument after it gives."""
@@ -39,25 +42,24 @@ class _Code:
         return [self.builder.gep(data, [at]) for at in self.values(argument + 1)]
 
     def vector(self, row: Any, at: Any, lanes: int) -> Any:
+        """A pointer to `lanes` numbers of a row, from position `at` on."""
         return self.builder.bitcast(self.builder.gep(row, [at]), ir.VectorType(self.number, lanes).as_pointer())
 
     def load(self, row: Any, at: Any, lanes: int) -> Any:
         return self.builder.load(self.vector(row, at, lanes), align=1)
 
     def repeated(self, value: Any, lanes: int) -> Any:
+        """A vector with `value` in every lane."""
         first = self.builder.insert_element(ir.VectorType(value.type, lanes)(None), value, _INT(0))
         return self.builder.shuffle_vector(first, first, ir.VectorType(_INT, lanes)(None))
 
     def add_product(self, total: Any, left: Any, right: Any) -> Any:
         return self.builder.fadd(total, self.builder.fmul(left, right, flags=_FAST), flags=_FAST)
 
-    @property
-    def number(self) -> Any:
-        return self.context.get_value_type(self._given[0][1].dtype)
-
     def sweep(self, step: Callable[[Any, int], None]) -> None:
         """Cover as many elements as the last argument says, with the widest vectors first."""
-        start, (count,) = _LONG(0), self.values(-1)
+        start = _LONG(0)
+        (count,) = self.values(-1)
         for lanes in _LANES:
             stop = self.builder.and_(count, _LONG(-lanes))
             with cgutils.for_range_slice(self.builder, start, stop, _LONG(lanes)) as (at, _):
@@ -67,11 +69,22 @@ class _Code:
 
 @intrinsic
 def add_scaled(typing: Any, out: Any, out_at: Any, x: Any, x_at: Any, weight: Any, count: Any) -> Any:
-    """`out[out_at:][:count] += weight * x[x_at:][:count]`. `x_at` and `weight` may be tuples, for several rows."""
+    """Compute `out[out_at:][:count] += weight * x[x_at:][:count]`.
+
+    Args:
+        typing: Numba's typing context, which callers leave out.
+        out: The array to add to.
+        out_at: Where its row begins.
+        x: The array to read.
+        x_at: Where its row begins, or a tuple of positions to add several rows at once.
+        weight: The factor, or a tuple with one for each row.
+        count: The length of a row.
+    """
 
     def emit(*given: Any) -> None:
-        code = _Code(*given)
-        (target,), terms = code.rows(0), list(zip(code.rows(2), code.values(4, out.dtype), strict=True))
+        code = _Emitter(*given)
+        (target,) = code.rows(0)
+        terms = list(zip(code.rows(2), code.values(4, out.dtype), strict=True))
 
         def step(at: Any, lanes: int) -> None:
             total = code.load(target, at, lanes)
@@ -86,10 +99,21 @@ def add_scaled(typing: Any, out: Any, out_at: Any, x: Any, x_at: Any, weight: An
 
 @intrinsic
 def add_product(typing: Any, out: Any, out_at: Any, a: Any, a_at: Any, b: Any, b_at: Any, count: Any) -> Any:
-    """`out[out_at:][:count] += a[a_at:][:count] * b[b_at:][:count]`"""
+    """Compute `out[out_at:][:count] += a[a_at:][:count] * b[b_at:][:count]`.
+
+    Args:
+        typing: Numba's typing context, which callers leave out.
+        out: The array to add to.
+        out_at: Where its row begins.
+        a: The first factor.
+        a_at: Where its row begins.
+        b: The second factor.
+        b_at: Where its row begins.
+        count: The length of a row.
+    """
 
     def emit(*given: Any) -> None:
-        code = _Code(*given)
+        code = _Emitter(*given)
         rows = code.rows(0) + code.rows(2) + code.rows(4)
 
         def step(at: Any, lanes: int) -> None:
@@ -103,11 +127,20 @@ def add_product(typing: Any, out: Any, out_at: Any, a: Any, a_at: Any, b: Any, b
 
 @intrinsic
 def dot(typing: Any, a: Any, a_at: Any, b: Any, b_at: Any, count: Any) -> Any:
-    """`a[a_at:][:count] @ b[b_at:][:count]`"""
+    """Return `a[a_at:][:count] @ b[b_at:][:count]`.
 
-    def emit(*given: Any) -> Any:
-        code = _Code(*given)
-        builder, rows = code.builder, code.rows(0) + code.rows(2)
+    Args:
+        typing: Numba's typing context, which callers leave out.
+        a: The first factor.
+        a_at: Where its row begins.
+        b: The second factor.
+        b_at: Where its row begins.
+        count: The length of a row.
+    """
+
+    def emit(context: Any, builder: Any, *given: Any) -> Any:
+        code = _Emitter(context, builder, *given)
+        rows = code.rows(0) + code.rows(2)
         sums = {lanes: cgutils.alloca_once_value(builder, ir.VectorType(code.number, lanes)(None)) for lanes in _LANES}
 
         def step(at: Any, lanes: int) -> None:
@@ -126,14 +159,22 @@ def dot(typing: Any, a: Any, a_at: Any, b: Any, b_at: Any, count: Any) -> Any:
 
 @intrinsic
 def prefetch(typing: Any, x: Any, x_at: Any, count: Any) -> Any:
-    """Ask for `x[x_at:][:count]` to be brought into the processor's cache. No position can make it fail."""
+    """Ask for `x[x_at:][:count]` to be brought into the processor's cache.
 
-    def emit(*given: Any) -> None:
-        code = _Code(*given)
-        builder, (row,), (length,) = code.builder, code.rows(0), code.values(2)
+    Args:
+        typing: Numba's typing context, which callers leave out.
+        x: The array.
+        x_at: The first position. No value can make the call fail.
+        count: The number of elements.
+    """
+
+    def emit(context: Any, builder: Any, *given: Any) -> None:
+        code = _Emitter(context, builder, *given)
+        (row,) = code.rows(0)
+        (length,) = code.values(2)
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
         hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        line = 64 // code.context.get_abi_sizeof(code.number)
+        line = 64 // context.get_abi_sizeof(code.number)
         with cgutils.for_range_slice(builder, _LONG(0), length, _LONG(line)) as (at, _):
             builder.call(hint, [builder.bitcast(builder.gep(row, [at]), cgutils.voidptr_t), _INT(0), _INT(3), _INT(1)])
 
@@ -142,10 +183,19 @@ def prefetch(typing: Any, x: Any, x_at: Any, count: Any) -> Any:
 
 @intrinsic
 def copy(typing: Any, out: Any, out_at: Any, x: Any, x_at: Any, count: Any) -> Any:
-    """`out[out_at:][:count] = x[x_at:][:count]`, for arrays of one type."""
+    """Compute `out[out_at:][:count] = x[x_at:][:count]`.
+
+    Args:
+        typing: Numba's typing context, which callers leave out.
+        out: The array to write.
+        out_at: Where its row begins.
+        x: The array to read, of the same type.
+        x_at: Where its row begins.
+        count: The length of a row.
+    """
 
     def emit(*given: Any) -> None:
-        code = _Code(*given)
+        code = _Emitter(*given)
         size = code.context.get_abi_sizeof(code.number)
         cgutils.raw_memmove(code.builder, *code.rows(0), *code.rows(2), *code.values(4), size)
 

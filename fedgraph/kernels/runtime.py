@@ -1,15 +1,11 @@
-"""Numba loops over plain arrays.
+"""The runtime of the kernels: how they are compiled, spread over threads and given memory for their results.
 
-Kernels release the GIL and are cached on disk. They check no bounds: callers validate what they pass.
-None uses Numba's threading layer, which can abort the process beside torch's OpenMP on macOS or when
-two clients enter it at once. Those that take `(part, parts)` first are spread over threads by `threads.in_parts`.
+No kernel uses Numba's threading layer, which can abort the process beside torch's OpenMP on macOS, or when two clients
+enter it at once. A kernel that takes `(part, parts)` first is spread over threads by `in_parts`. Each part writes rows
+of its own and adds to them in the order of the edges, so the result is the same for any number of threads.
 
-Running one kernel on several threads.
-
-Each part writes rows of its own, and adds to them in the order of the edges, so the result is the same for any
-number of threads. The pool is shared by all callers, and a caller does whatever the pool has not begun.
-
-Reusing memory. A page that is new to the process costs a fault, which can take longer than the work done on it.
+Large results reuse memory, because a page that is new to the process costs a fault, which can take longer than the work
+done on it.
 """
 
 import ctypes
@@ -20,8 +16,8 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from functools import cache
-from typing import Any, TypeVar
+from functools import cache, wraps
+from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
@@ -32,26 +28,60 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def kernel(function: F) -> F:
+    """Compile a function with Numba, so that it releases the GIL and is cached on disk.
+
+    The cache notices changes to the kernel's own file, but not to helpers that it inlines from other files.
+
+    Args:
+        function: A function of arrays and numbers.
+    """
     # Sums may be reordered and fused, which vectorises them. NaN and infinity keep their meaning.
     return numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"}, error_model="numpy")(function)
 
 
 def frozen(array: np.ndarray, dtype: Any = None) -> np.ndarray:
-    """A contiguous read-only view. Numba would compile a kernel again for each mix of writable inputs."""
+    """Return a contiguous read-only view, since Numba would compile a kernel again for each mix of writable inputs.
+
+    Args:
+        array: An input of a kernel. It is copied only if its layout or type has to change.
+        dtype: The type to convert to, if any.
+    """
     view = np.ascontiguousarray(array, dtype).view()
     view.flags.writeable = False
     return view
 
 
+def with_frozen_inputs(function: F) -> F:
+    """Wrap a kernel so that every array reaches it through `frozen`.
+
+    Args:
+        function: A kernel that writes to none of its arguments. The wrapper takes them by position.
+    """
+
+    def call(*arguments: Any) -> Any:
+        return function(*[frozen(value) if isinstance(value, np.ndarray) else value for value in arguments])
+
+    return cast(F, wraps(function)(call))
+
+
 # Multiplications that are worth waking a thread for: about a fifth of a millisecond.
-WORK_A_THREAD = 2**21
+WORK_PER_THREAD = 2**21
 
 _pool = Workers(os.cpu_count() or 1, "kernels")
 
 
 def in_parts(threads: int, work: int, job: Callable[..., None], *arguments: Any) -> None:
-    """Call `job(part, parts, *arguments)` for each of at most `threads` parts."""
-    parts = min(threads, work // WORK_A_THREAD)
+    """Run a kernel on several threads, and return when all parts are done.
+
+    All callers share one pool, and a caller itself runs the parts that the pool has not begun.
+
+    Args:
+        threads: The most parts to make.
+        work: The number of multiplications in all. Small jobs stay on the calling thread.
+        job: The kernel, called as `job(part, parts, *arguments)`.
+        *arguments: Its other arguments.
+    """
+    parts = min(threads, work // WORK_PER_THREAD)
     if parts < 2:
         job(0, 1, *arguments)
         return
@@ -66,7 +96,13 @@ def in_parts(threads: int, work: int, job: Callable[..., None], *arguments: Any)
 
 @kernel
 def first_row(indptr: np.ndarray, part: int, parts: int) -> int:
-    """Where a part begins, if rows are shared out so that the parts have about as many rows and edges each."""
+    """Return the row at which a part begins, such that all parts have about as many rows plus edges.
+
+    Args:
+        indptr: [rows + 1] CSR offsets.
+        part: The part, from 0 to `parts`. The last value gives the end of the rows.
+        parts: The number of parts.
+    """
     low, high = 0, len(indptr) - 1
     share = (indptr[high] + high) * part // parts
     while low < high:
@@ -80,13 +116,21 @@ def first_row(indptr: np.ndarray, part: int, parts: int) -> int:
 
 @kernel
 def part_of(source: int, parts: int) -> int:
-    """Who writes a source's row. Runs of 16 are dealt out evenly, since the busiest sources often lie together."""
+    """Return the part that writes a source's row.
+
+    Runs of 16 sources are dealt out evenly, since the busiest sources often lie together.
+
+    Args:
+        source: The row's number.
+        parts: The number of parts.
+    """
     return (((source >> 4) * 40503) & 0xFFFF) * parts >> 16
 
 
 _LARGE = 2**25  # bytes from which glibc maps every block anew
 _SPARE = 2**29  # bytes of such blocks that are kept while nothing uses them
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+# Values for `mallopt`, by the numbers of M_MMAP_THRESHOLD, M_TRIM_THRESHOLD and M_TOP_PAD.
+_MALLOC_OPTIONS = {-3: _LARGE, -1: 4 * _LARGE, -2: 2 * _LARGE}
 
 _spare: list[np.ndarray] = []
 _returned: deque[np.ndarray] = deque()  # apart, since the collector may add one while the lock is held
@@ -95,23 +139,24 @@ _lock = threading.Lock()
 
 @cache
 def keep_freed_memory() -> None:
-    """Stop glibc from handing a batch's arrays back to the system, unless the user has tuned it."""
+    """Stop glibc from handing a batch's arrays back to the system, unless the user has tuned its allocator."""
     tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not tuned:
-        for option, size in ((_M_MMAP_THRESHOLD, _LARGE), (_M_TRIM_THRESHOLD, 4 * _LARGE), (_M_TOP_PAD, 2 * _LARGE)):
+        for option, size in _MALLOC_OPTIONS.items():
             ctypes.CDLL(None).mallopt(option, size)
 
 
 def release_spare_memory() -> None:
-    """Before work of another kind, which could not use the blocks that the last one left."""
+    """Hand unused memory back to the system, before work of another kind that could not reuse its blocks."""
     with _lock:
-        _settle()
+        _collect_returned()
         _spare.clear()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _settle() -> None:
+def _collect_returned() -> None:
+    """Make the returned blocks spare, and free the oldest beyond the limit. The caller holds the lock."""
     while _returned:
         _spare.append(_returned.popleft())
     while sum(map(len, _spare)) > _SPARE:
@@ -121,17 +166,23 @@ def _settle() -> None:
 def _give_back(block: np.ndarray) -> None:
     _returned.append(block)
     if _lock.acquire(blocking=False):
-        _settle()
+        _collect_returned()
         _lock.release()
 
 
 def room(shape: tuple[int, ...], dtype: Any, zeroed: bool = False) -> np.ndarray:
-    """A new array. A large one lies in a block that is used again once the array and all its views are gone."""
+    """Allocate an array. A large one lies in a block that is reused once the array and all its views are gone.
+
+    Args:
+        shape: The array's shape.
+        dtype: Its type.
+        zeroed: Whether to fill it with zeros. Otherwise its contents are arbitrary.
+    """
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if not _LARGE // 2 <= size <= _SPARE // 2:
         return (np.zeros if zeroed else np.empty)(shape, dtype)
     with _lock:
-        _settle()
+        _collect_returned()
         fitting = [i for i, block in enumerate(_spare) if size + 64 <= len(block) <= 1.5 * size]
         block = _spare.pop(fitting[-1]) if fitting else np.empty(size + size // 8, np.uint8)
     start = -block.ctypes.data % 64

@@ -1,4 +1,4 @@
-"""Rows of varying length, laid end to end in one array."""
+"""Rows of varying length, laid end to end in one array. Row i is `values[indptr[i]:indptr[i + 1]]`, as in CSR."""
 
 import numpy as np
 
@@ -7,31 +7,58 @@ from fedgraph.kernels.runtime import frozen, kernel
 
 
 def offsets(lengths: np.ndarray) -> np.ndarray:
+    """Return the [rows + 1] int64 offsets of rows laid end to end.
+
+    Args:
+        lengths: Each row's length.
+    """
     indptr = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=indptr[1:])
     return indptr
 
 
 def segment_ids(indptr: np.ndarray) -> np.ndarray:
-    """For each element, the row that it belongs to."""
+    """Return, for each element, the row that it belongs to.
+
+    Args:
+        indptr: [rows + 1] offsets.
+    """
     return np.repeat(np.arange(len(indptr) - 1), np.diff(indptr))
 
 
 def segment_positions(indptr: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The offsets of `rows` laid end to end, and the positions of their elements."""
+    """Locate the elements of some rows.
+
+    Args:
+        indptr: The offsets of all rows.
+        rows: The rows wanted.
+
+    Returns:
+        The offsets of those rows laid end to end, and the positions of their elements in the whole array.
+    """
     starts = indptr[rows].astype(np.int64)
     lengths = indptr[rows + 1] - starts
     return offsets(lengths), ranges(starts, lengths)
 
 
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """`lengths[i]` consecutive numbers from `starts[i]` on, for every i, end to end."""
+    """Concatenate ranges of consecutive integers.
+
+    Args:
+        starts: Each range's first number.
+        lengths: Each range's length.
+    """
     packed = offsets(lengths)
     return np.repeat(starts - packed[:-1], lengths) + np.arange(packed[-1])
 
 
 def filter_offsets(indptr: np.ndarray, keep: np.ndarray) -> np.ndarray:
-    """The offsets that remain when only the elements marked in `keep` do."""
+    """Return the offsets that remain when some elements are removed.
+
+    Args:
+        indptr: [rows + 1] offsets.
+        keep: [elements] mask of those that stay.
+    """
     return offsets(keep)[indptr]
 
 
@@ -47,6 +74,7 @@ def _copy(
 
 @kernel
 def _pick(values: np.ndarray, positions: np.ndarray, out: np.ndarray) -> bool:
+    """Fill `out`, or return False at the first position that is out of range."""
     for i in range(len(positions)):
         if i + 64 < len(positions):
             prefetch(values, positions[i + 64], 1)
@@ -57,7 +85,15 @@ def _pick(values: np.ndarray, positions: np.ndarray, out: np.ndarray) -> bool:
 
 
 def pick(values: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """`values[positions]` for positions from 0 on. Far apart, they are read several times as fast as by NumPy."""
+    """Return `values[positions]`. Positions that lie far apart are read several times as fast as by NumPy.
+
+    Args:
+        values: A one-dimensional array.
+        positions: Positions in it, none negative.
+
+    Raises:
+        IndexError: If a position is out of range.
+    """
     if len(positions) < 4096:
         return values.take(positions)
     out = np.empty(len(positions), values.dtype)
@@ -69,10 +105,19 @@ def pick(values: np.ndarray, positions: np.ndarray) -> np.ndarray:
 def copy_segments(
     source: np.ndarray, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray, places: np.ndarray
 ) -> None:
-    """`out[places[i]:][:lengths[i]] = source[starts[i]:][:lengths[i]]` along the first axis, for every i."""
+    """Copy runs of rows: `out[places[i]:][:lengths[i]] = source[starts[i]:][:lengths[i]]` for every i.
+
+    Args:
+        source: The array to read, along its first axis.
+        starts: Where each run begins in `source`.
+        lengths: Each run's length.
+        out: The contiguous array to write, with rows of the same shape.
+        places: Where each run begins in `out`.
+    """
     if out.size == 0 or source.size == 0:
         return
     # Bytes, so that one compilation serves every dtype.
-    read, write = frozen(source, out.dtype).reshape(-1).view(np.uint8), out.reshape(-1).view(np.uint8)
+    read = frozen(source, out.dtype).reshape(-1).view(np.uint8)
+    write = out.reshape(-1).view(np.uint8)
     starts, lengths, places = (frozen(array, np.int64) for array in (starts, lengths, places))
     _copy(read, starts, lengths, write, places, out.nbytes // len(out))

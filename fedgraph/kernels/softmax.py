@@ -1,7 +1,6 @@
-"""The softmax over each row's edges, and graph attention's scores inside it. Scores are [edges, heads].
+"""The softmax over each target's edges, optionally fused with graph attention's scores.
 
-If `sending` [sources, heads] has rows, an edge's score is the leaky ReLU of its source's entry there plus its target's
-in `receiving`, and is never stored.
+In the fused form an edge's score is `leaky_relu(sending[source] + receiving[target])`, and is never stored.
 """
 
 import numpy as np
@@ -10,7 +9,7 @@ from fedgraph.kernels.runtime import first_row, kernel
 
 
 @kernel
-def below_peaks(
+def subtract_max(
     part: int,
     parts: int,
     indptr: np.ndarray,
@@ -21,8 +20,21 @@ def below_peaks(
     slope: float,
     out: np.ndarray,
 ) -> None:
-    """Each score less the largest of its row. The caller takes the powers, for which torch has vector code."""
-    fused, leak = len(sending) > 0, out.dtype.type(slope)
+    """Write each score less the largest of its target. The caller exponentiates, for which torch has vector code.
+
+    Args:
+        part: This thread's part of the targets.
+        parts: The number of parts.
+        indptr: [targets + 1] offsets.
+        indices: [edges] sources.
+        scores: [edges, heads] scores. The fused form does not read them.
+        sending: [sources, heads] terms of the fused form, which is used if this has rows.
+        receiving: [targets, heads] terms of the fused form.
+        slope: The leaky ReLU's negative slope, at most 1.
+        out: [edges, heads] result.
+    """
+    fused = len(sending) > 0
+    leak = out.dtype.type(slope)
     for row in range(first_row(indptr, part, parts), first_row(indptr, part + 1, parts)):
         start, end = np.uint64(indptr[row]), np.uint64(indptr[row + 1])
         for head in range(out.shape[1]):
@@ -33,13 +45,22 @@ def below_peaks(
                     score = max(score, leak * score)
                 else:
                     score = scores[edge, head]
-                out[edge, head], peak = score, max(peak, score)
+                out[edge, head] = score
+                peak = max(peak, score)
             for edge in range(start, end):
                 out[edge, head] -= peak
 
 
 @kernel
 def normalise(part: int, parts: int, indptr: np.ndarray, powers: np.ndarray) -> None:
+    """Divide each edge's value by the sum over its target's edges, in place.
+
+    Args:
+        part: This thread's part of the targets.
+        parts: The number of parts.
+        indptr: [targets + 1] offsets.
+        powers: [edges, heads] exponentials of the scores.
+    """
     for row in range(first_row(indptr, part, parts), first_row(indptr, part + 1, parts)):
         start, end = np.uint64(indptr[row]), np.uint64(indptr[row + 1])
         for head in range(powers.shape[1]):
@@ -57,21 +78,36 @@ def score_gradients(
     parts: int,
     indptr: np.ndarray,
     indices: np.ndarray,
-    shares: np.ndarray,
+    coefficients: np.ndarray,
     grad: np.ndarray,
     sending: np.ndarray,
     receiving: np.ndarray,
     slope: float,
     out: np.ndarray,
 ) -> None:
-    """From the softmax and its gradient, that of the scores, or of the sums inside the leaky ReLU."""
-    fused, leak, one = len(sending) > 0, out.dtype.type(slope), out.dtype.type(1)
+    """Compute the gradient of the scores or, in the fused form, of the sums inside the leaky ReLU.
+
+    Args:
+        part: This thread's part of the targets.
+        parts: The number of parts.
+        indptr: [targets + 1] offsets.
+        indices: [edges] sources.
+        coefficients: [edges, heads] result of the softmax.
+        grad: Its gradient.
+        sending: As in `subtract_max`.
+        receiving: As in `subtract_max`.
+        slope: As in `subtract_max`.
+        out: [edges, heads] result.
+    """
+    fused = len(sending) > 0
+    leak = out.dtype.type(slope)
+    one = out.dtype.type(1)
     for row in range(first_row(indptr, part, parts), first_row(indptr, part + 1, parts)):
         start, end = np.uint64(indptr[row]), np.uint64(indptr[row + 1])
         for head in range(out.shape[1]):
             mean = out.dtype.type(0)
             for edge in range(start, end):
-                mean += shares[edge, head] * grad[edge, head]
+                mean += coefficients[edge, head] * grad[edge, head]
             for edge in range(start, end):
                 leaks = fused and sending[np.uint64(indices[edge]), head] + receiving[row, head] <= 0
-                out[edge, head] = shares[edge, head] * (grad[edge, head] - mean) * (leak if leaks else one)
+                out[edge, head] = coefficients[edge, head] * (grad[edge, head] - mean) * (leak if leaks else one)

@@ -1,4 +1,4 @@
-"""Models, as training sees them."""
+"""The two interfaces through which training sees a model, and the registry of the `model` config group."""
 
 from typing import Annotated, Any
 
@@ -12,45 +12,89 @@ from fedgraph.sampling.base import MiniBatch
 
 
 class Network:
-    """A torch module, and the way to run it on a batch. It reads `columns` of nodes and `edge_columns` of edges."""
+    """A torch module together with the way to run it on a batch.
+
+    Attributes:
+        module: The module, which holds the weights.
+        columns: The node columns that a batch must carry.
+        edge_columns: The edge columns that it must carry.
+    """
 
     module: torch.nn.Module
     columns: tuple[str, ...]
     edge_columns: tuple[str, ...] = ()
 
     def inputs(self, batch: MiniBatch, device: torch.device) -> Any:
-        """The batch in the form that `forward` takes. It does not depend on the weights, so it may be kept."""
+        """Convert a batch to what `forward` takes. The result does not depend on the weights, so it may be kept.
+
+        Args:
+            batch: A sampled subgraph with its columns.
+            device: Where the module runs.
+        """
         raise NotImplementedError
 
     def forward(self, inputs: Any, step_seed: int) -> torch.Tensor:
-        """[distinct seeds, outputs]. `step_seed` decides every random draw, such as dropout's."""
+        """Return the outputs for a batch, as [distinct seeds, outputs].
+
+        Args:
+            inputs: The result of `inputs`.
+            step_seed: Decides every random draw, such as dropout's.
+        """
         raise NotImplementedError
 
 
 class Model(Component):
-    """`layers` is the number of hops that the model looks at."""
+    """The config of a model, which builds its network. Each option of the `model` group is a subclass.
+
+    Attributes:
+        layers: The number of hops that the model looks at.
+    """
 
     layers: Annotated[int, Field(ge=1, le=64)]
 
     def network(self, inputs: int, outputs: int) -> Network:
+        """Build the network, with weights from torch's global generator.
+
+        Args:
+            inputs: The number of input channels.
+            outputs: The number of output channels.
+        """
         raise NotImplementedError
 
     def pyg_module(self, inputs: int, outputs: int) -> torch.nn.Module:
-        """A module with the same `state_dict` that needs nothing of fedgraph."""
+        """Build a module that has the network's `state_dict` keys and needs nothing of fedgraph.
+
+        Args:
+            inputs: The number of input channels.
+            outputs: The number of output channels.
+        """
         return self.network(inputs, outputs).module
 
     def build(self, schema: Schema, seed: int, outputs: int | None = None) -> Network:
+        """Build the network for a graph with one node type, with seeded float32 weights.
+
+        Args:
+            schema: The graph's schema.
+            seed: Decides the first weights.
+            outputs: The number of output channels. By default there is one for each name of the target.
+        """
         with seeded(torch.device("cpu"), "weights", seed):
             network = self.network(*self._sizes(schema, outputs))
         network.module.float()  # whatever the caller made torch's default
         return network
 
     def standalone(self, schema: Schema, outputs: int | None = None) -> torch.nn.Module:
+        """Build `pyg_module` for a graph with one node type, to load trained weights into.
+
+        Args:
+            schema: The graph's schema.
+            outputs: As in `build`.
+        """
         with seeded(torch.device("cpu"), "weights", 0):
             return self.pyg_module(*self._sizes(schema, outputs))
 
     def _sizes(self, schema: Schema, outputs: int | None) -> tuple[int, int]:
-        """Of a graph with one type of node. By default there is an output for each name of the target."""
+        """The numbers of input and output channels."""
         (columns,) = schema.nodes.values()
         if outputs is None:
             assert schema.target is not None

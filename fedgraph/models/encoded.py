@@ -1,6 +1,5 @@
 """A network behind an encoder that reads each node's own features and nothing else."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,18 +8,32 @@ from fedgraph.models.base import Network
 
 
 class EncodedModule(nn.Module):
-    """`encoders` has a linear map for each of `types`. If `nonlinear`, ReLU and dropout follow it."""
+    """A module behind a linear encoder for each node type.
 
-    def __init__(
-        self, model: nn.Module, inputs: Mapping[str, int], width: int, nonlinear: bool, dropout: float
-    ) -> None:
+    Args:
+        model: The module that reads the encoded rows.
+        inputs: The feature width of each node type to encode.
+        width: The width of the encoded rows.
+        nonlinear: Whether ReLU and dropout follow the encoder.
+        dropout: That dropout's rate.
+    """
+
+    def __init__(self, model: nn.Module, inputs: dict[str, int], width: int, nonlinear: bool, dropout: float) -> None:
         super().__init__()
-        self.types, self.nonlinear, self.dropout = list(inputs), nonlinear, dropout
+        self.types = list(inputs)
+        self.nonlinear = nonlinear
+        self.dropout = dropout
         self.encoders = nn.ModuleList(nn.Linear(size, width) for size in inputs.values())
         self.model = model
 
     def forward(self, x: Any, *arguments: Any, **named: Any) -> Any:
-        """Takes what `model` takes, with the features as they are in the data."""
+        """Encode the features, and return what `model` gives for them.
+
+        Args:
+            x: The features as they are in the data: a tensor, or a dictionary by node type.
+            *arguments: Passed on to `model`.
+            **named: Passed on to `model`.
+        """
         if isinstance(x, Tensor):
             return self.model(self._encode(self.types[0], x), *arguments, **named)
         encoded = {name: self._encode(name, rows) if name in self.types else rows for name, rows in x.items()}
@@ -32,10 +45,17 @@ class EncodedModule(nn.Module):
 
 
 class EncodedNetwork(Network):
-    """It runs in step only, and not on sampled batches."""
+    """The network of an `EncodedModule`. Only the distributed forward pass runs it: it takes no sampled batch.
+
+    Args:
+        module: The encoder and the model.
+        inner: The network of the model alone.
+    """
 
     module: EncodedModule
 
     def __init__(self, module: EncodedModule, inner: Network) -> None:
-        self.module, self.inner = module, inner
-        self.columns, self.edge_columns = inner.columns, inner.edge_columns
+        self.module = module
+        self.inner = inner
+        self.columns = inner.columns
+        self.edge_columns = inner.edge_columns

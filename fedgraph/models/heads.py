@@ -1,4 +1,4 @@
-"""From the rows of two nodes to a prediction about the pair."""
+"""Heads for edge and link tasks: from the rows of two nodes to a prediction about the pair."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +10,12 @@ from fedgraph.models.base import Network
 
 
 class LinkHead(nn.Module):
-    """A dot product. Where links have a direction, each end is first mapped for its role."""
+    """Scores a link by the dot product of its ends, plus a bias.
+
+    Args:
+        width: The width of a node's row.
+        directed: Whether links have a direction. Each end then has a linear map of its own first.
+    """
 
     def __init__(self, width: int, directed: bool) -> None:
         super().__init__()
@@ -19,39 +24,87 @@ class LinkHead(nn.Module):
         self.bias = nn.Parameter(torch.zeros(()))
 
     def forward(self, sources: Tensor, targets: Tensor, features: Tensor | None = None) -> Tensor:
+        """Return [pairs, 1] scores.
+
+        Args:
+            sources: [pairs, width] rows.
+            targets: [pairs, width] rows.
+            features: Not used.
+        """
         return self.join(self.source(sources), self.target(targets)).unsqueeze(-1)
 
     def join(self, sources: Tensor, targets: Tensor) -> Tensor:
+        """Return the scores of ends that have been through their maps already.
+
+        Args:
+            sources: [..., width] rows.
+            targets: [..., width] rows that broadcast against them.
+        """
         return (sources * targets).sum(-1) + self.bias
 
 
 class LabelHead(nn.Module):
-    """A small perceptron on both rows, their product and the edge's own features."""
+    """Predicts an edge's label by a small MLP on both ends' rows, their product and the edge's own features.
+
+    Args:
+        width: The width of a node's row.
+        features: The width of the edge's features, or 0.
+        outputs: The output channels.
+    """
 
     def __init__(self, width: int, features: int, outputs: int) -> None:
         super().__init__()
         self.mlp = nn.Sequential(nn.Linear(3 * width + features, width), nn.ReLU(), nn.Linear(width, outputs))
 
     def forward(self, sources: Tensor, targets: Tensor, features: Tensor | None = None) -> Tensor:
-        return self.mlp(torch.cat([sources, targets, sources * targets, *([] if features is None else [features])], 1))
+        """Return [pairs, outputs].
+
+        Args:
+            sources: [pairs, width] rows.
+            targets: [pairs, width] rows.
+            features: [pairs, features], if the head reads any.
+        """
+        parts = [sources, targets, sources * targets]
+        return self.mlp(torch.cat(parts if features is None else [*parts, features], 1))
 
 
 class PairModule(nn.Module):
+    """A node encoder and a head as one module, which a user can run on PyG's tensors.
+
+    Args:
+        encoder: Gives a row for each node, as a tensor or by node type.
+        head: A `LinkHead` or a `LabelHead`.
+        ends: The node types of a pair's source and target.
+    """
+
     def __init__(self, encoder: nn.Module, head: nn.Module, ends: tuple[str, str]) -> None:
         super().__init__()
-        self.encoder, self.head, self.ends = encoder, head, ends
+        self.encoder = encoder
+        self.head = head
+        self.ends = ends
 
     def forward(self, x: Any, edge_index: Any, pairs: Tensor, pair_attr: Tensor | None = None, **more: Any) -> Tensor:
-        """[pairs, outputs] for `pairs` of the shape [2, pairs]. The other arguments are the encoder's."""
+        """Return [pairs, outputs].
+
+        Args:
+            x: Node features, for the encoder.
+            edge_index: The edges, for the encoder.
+            pairs: [2, pairs] sources and targets to score.
+            pair_attr: The pairs' own features, if the head reads any.
+            **more: The encoder's other arguments.
+        """
         rows = self.encoder(x, edge_index, **more)
         sources, targets = (rows[end] if isinstance(rows, dict) else rows for end in self.ends)
         return self.head(sources[pairs[0]], targets[pairs[1]], pair_attr)
 
 
 class Pairs(NamedTuple):
-    """Places among the encoder's rows, where -1 stands for a node that is out of reach.
+    """The pairs of a batch, as positions among the encoder's rows. -1 stands for a node that is out of reach.
 
-    Each is [examples, 1], or has a column for each negative too.
+    Attributes:
+        sources: [examples, 1], or with a further column for each negative.
+        targets: Likewise.
+        features: The pairs' own features, if the head reads any.
     """
 
     sources: Tensor
@@ -60,22 +113,44 @@ class Pairs(NamedTuple):
 
 
 class PairInputs(NamedTuple):
+    """A batch as a `PairNetwork` reads it.
+
+    Attributes:
+        encoder: The inputs of the encoder's network.
+        pairs: The pairs to score.
+    """
+
     encoder: Any
     pairs: Pairs
 
 
 class PairNetwork(Network):
-    """Its outputs are a label's, or a score for each column of the pairs."""
+    """A node network followed by a head. Its outputs are a label's, or a score for each column of the pairs.
+
+    Args:
+        encoder: Gives the nodes' rows.
+        head: Scores pairs of them.
+        ends: The node types of a pair's source and target.
+    """
 
     def __init__(self, encoder: Network, head: LinkHead | LabelHead, ends: tuple[str, str]) -> None:
-        self.encoder, self.head, self.module = encoder, head, PairModule(encoder.module, head, ends)
-        self.columns, self.edge_columns = encoder.columns, encoder.edge_columns
+        self.encoder = encoder
+        self.head = head
+        self.module = PairModule(encoder.module, head, ends)
+        self.columns = encoder.columns
+        self.edge_columns = encoder.edge_columns
 
     def forward(self, inputs: PairInputs, step_seed: int) -> Tensor:
         return self.scorer(self.encoder.forward(inputs.encoder, step_seed))(inputs.pairs)
 
     def scorer(self, rows: Tensor) -> Callable[[Pairs], Tensor]:
-        head, rows = self.head, torch.cat([rows.new_zeros(1, rows.shape[1]), rows])
+        """Return a function that scores pairs among fixed rows, so that the work for each node is done once.
+
+        Args:
+            rows: [nodes, width] outputs of the encoder. A node that is out of reach gets zeros.
+        """
+        head = self.head
+        rows = torch.cat([rows.new_zeros(1, rows.shape[1]), rows])
         if isinstance(head, LabelHead):
             return lambda pairs: head(_at(rows, pairs.sources)[:, 0], _at(rows, pairs.targets)[:, 0], pairs.features)
         sources, targets = head.source(rows), head.target(rows)
@@ -83,5 +158,5 @@ class PairNetwork(Network):
 
 
 def _at(rows: Tensor, places: Tensor) -> Tensor:
-    """Unlike indexing, this adds up its gradient in a fixed order."""
+    """Gather from rows that begin with one for -1. Unlike indexing, this adds up its gradient in a fixed order."""
     return rows.index_select(0, places.flatten() + 1).unflatten(0, places.shape)

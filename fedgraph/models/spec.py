@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,10 +19,15 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A row of `outputs` numbers for nodes of `seed_types`.
+    """What a task needs of a model. It decides between the model's plain network and the relational one.
 
-    `embedded` gives the width of each type's learnable rows. `structural` allows the features that were made up
-    from all edges, which would betray held-out or later ones.
+    Attributes:
+        seed_types: The node types that get outputs.
+        outputs: The output channels.
+        timed: Whether the model reads the edges' ages.
+        embedded: The width of the learnable embeddings, for the node types that have them.
+        structural: Whether it may read features that were made up from all edges, which would betray held-out or later
+            ones.
     """
 
     seed_types: tuple[str, ...]
@@ -31,19 +37,31 @@ class ModelSpec:
     structural: bool = True
 
     def widths(self, schema: Schema) -> Widths:
-        nodes = {
-            name: columns[FEATURES].shape[0]
-            if FEATURES in columns and (self.structural or name not in schema.structural)
-            else 0
-            for name, columns in schema.nodes.items()
-        }
-        edges = {
-            name: columns[FEATURES].shape[0] if FEATURES in columns else 0
-            for name, columns in schema.edge_columns.items()
-        }
+        """Return the input widths that a network reads of a graph.
+
+        Args:
+            schema: The graph's schema.
+        """
+
+        def width(columns: Any) -> int:
+            return columns[FEATURES].shape[0] if FEATURES in columns else 0
+
+        unread = () if self.structural else schema.structural
+        nodes = {name: 0 if name in unread else width(columns) for name, columns in schema.nodes.items()}
+        edges = {name: width(columns) for name, columns in schema.edge_columns.items()}
         return Widths(nodes, edges, self.embedded, self.timed, schema.structural)
 
     def network(self, model: Model, schema: Schema, seed: int) -> Network:
+        """Build the network, with seeded float32 weights.
+
+        Args:
+            model: The model's config.
+            schema: The graph's schema.
+            seed: Decides the first weights.
+
+        Raises:
+            InputError: If the graph needs a relational network and the model has none.
+        """
         if self._is_plain(model, schema):
             return model.build(schema, seed, self.outputs)
         with seeded(torch.device("cpu"), "weights", seed):
@@ -52,6 +70,12 @@ class ModelSpec:
         return network
 
     def standalone(self, model: Model, schema: Schema) -> nn.Module:
+        """Build the module that a user loads trained weights into and runs on PyG's tensors.
+
+        Args:
+            model: The model's config.
+            schema: The graph's schema.
+        """
         if self._is_plain(model, schema):
             return model.standalone(schema, self.outputs)
         return self.network(model, schema, 0).module

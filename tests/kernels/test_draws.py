@@ -5,15 +5,23 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from fedgraph.kernels.draws import sample_edges
-from fedgraph.kernels.hashing import KeyTable, stream
+from fedgraph.kernels.draws import choose, sample_counts, spans
+from fedgraph.kernels.hashing import stream
 
 DRAWS = 6000
 
 
+def sample_edges(indptr, rows, keys, fanout, replace, seed):
+    """How many incoming edges each row draws, and their positions. A fan-out of -1 takes them all."""
+    starts, degrees = spans(indptr, rows)
+    counts = sample_counts(degrees, fanout, replace)
+    return counts, choose(starts, degrees, counts, keys, replace and fanout >= 0, seed)
+
+
 def draws(degree, fanout, replace):
     """One row of the given degree, under many keys."""
-    rows, keys = np.zeros(DRAWS, np.int64), np.arange(DRAWS)
+    rows = np.zeros(DRAWS, np.int64)
+    keys = np.arange(DRAWS)
     counts, edges = sample_edges(np.array([7, 7 + degree]), rows, keys, fanout, replace, stream("test"))
     assert (counts == fanout).all()
     return edges.reshape(DRAWS, fanout) - 7
@@ -42,14 +50,3 @@ def test_counts(fanout, replace, expected):
     counts, edges = sample_edges(np.array([0, 0, 2, 7], np.int32), rows, rows, fanout, replace, stream(0))
     assert counts.tolist() == expected
     assert fanout != -1 or edges.tolist() == list(range(7))
-
-
-def test_keys_are_numbered_as_a_dictionary_would():
-    rng, table, numbers = np.random.default_rng(0), KeyTable(), {}
-    for size in (0, 1, 50, 3000, 10):
-        keys = rng.integers(-900, 900, size) << 40
-        before = len(numbers)
-        found, firsts = table.add(keys)
-        assert found.tolist() == [numbers.setdefault(key, len(numbers)) for key in keys.tolist()]
-        assert keys[firsts].tolist() == list(numbers)[before:]
-    assert table.find(np.array([1, *numbers])).tolist() == [-1, *numbers.values()]

@@ -1,4 +1,4 @@
-"""Velickovic et al., Graph Attention Networks (2018)."""
+"""GAT: Velickovic et al., Graph Attention Networks (2018)."""
 
 import math
 
@@ -7,15 +7,25 @@ from torch import Tensor, nn
 
 from fedgraph.errors import InputError
 from fedgraph.models.base import models
-from fedgraph.models.conv.stack import Block, LayeredModel, glorot_linear
-from fedgraph.models.ops.linear import Dropout, Input, project
-from fedgraph.models.ops.messages import spmm
-from fedgraph.models.ops.softmax import attention
+from fedgraph.models.conv.stack import Block, Conv, LayeredModel, glorot_linear
+from fedgraph.models.ops.linear import Dropout, Input
+from fedgraph.models.ops.messages import attention, spmm
 from fedgraph.models.ops.spmm import tensor
 from fedgraph.settings import Count
 
 
-class GatConv(nn.Module):
+class GatConv(Conv):
+    """PyG's `GATConv`. Its aggregate is [targets, heads, width].
+
+    Args:
+        inputs: The input channels.
+        width: The channels of one head.
+        heads: The number of heads.
+        concatenate: Whether the heads are concatenated, and not averaged.
+    """
+
+    attends = self_loops = True
+
     def __init__(self, inputs: int, width: int, heads: int, concatenate: bool) -> None:
         super().__init__()
         self.concatenate = concatenate
@@ -25,27 +35,30 @@ class GatConv(nn.Module):
         self.att_dst = nn.Parameter(torch.empty(1, heads, width).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.zeros(heads * width if concatenate else width))
 
-    def forward(self, x: Input, block: Block, dropout: Dropout) -> Tensor:
-        return self.attend(project(x, self.lin.weight), block, dropout)
-
-    def attend(self, projected: Tensor, block: Block, dropout: Dropout) -> Tensor:
-        """The rest of the layer, for rows that have been through `lin`."""
-        edges, projected = block.looped, projected.unflatten(1, self.att_src.shape[1:])  # [sources, heads, width]
-        sending, receiving = (projected * self.att_src).sum(-1), (projected[: block.targets] * self.att_dst).sum(-1)
-        shares = attention(edges, sending, receiving)  # [edges, heads]
+    def aggregate(self, messages: Tensor, targets: Input, block: Block, dropout: Dropout) -> Tensor:
+        edges = block.looped
+        messages = messages.unflatten(1, self.att_src.shape[1:])  # [sources, heads, width]
+        sending, receiving = (messages * self.att_src).sum(-1), (messages[: block.targets] * self.att_dst).sum(-1)
+        alpha = attention(edges, sending, receiving)  # [edges, heads]
         if block.looped_scales is not None:
-            shares = shares * tensor(block.looped_scales, shares.device).unsqueeze(1)
-            totals = shares.new_zeros(block.targets, shares.shape[1]).index_add(0, edges.rows, shares)
-            shares = shares / totals.index_select(0, edges.rows)
+            alpha = alpha * tensor(block.looped_scales, alpha.device).unsqueeze(1)
+            totals = alpha.new_zeros(block.targets, alpha.shape[1]).index_add(0, edges.rows, alpha)
+            alpha = alpha / totals.index_select(0, edges.rows)
         if dropout.rate:
-            shares = dropout(shares, block.looped_keys, "attention")
-        heads = spmm(edges, projected, shares.unsqueeze(2))
-        return (heads.flatten(1) if self.concatenate else heads.mean(1)) + self.bias
+            alpha = dropout(alpha, block.looped_keys, "attention")
+        return spmm(edges, messages, alpha.unsqueeze(2))
+
+    def update(self, aggregated: Tensor, targets: Input, block: Block) -> Tensor:
+        return (aggregated.flatten(1) if self.concatenate else aggregated.mean(1)) + self.bias
 
 
 @models.register("gat")
 class Gat(LayeredModel):
-    """Hidden layers share `hidden` out among the heads. The last layer averages them."""
+    """The config of `model=gat`, whose weights load into PyG's `GAT`.
+
+    Attributes:
+        heads: The number of attention heads. Hidden layers share `hidden` out among them; the last averages them.
+    """
 
     heads: Count
 

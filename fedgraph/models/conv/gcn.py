@@ -1,7 +1,4 @@
-"""Kipf and Welling, Semi-Supervised Classification with Graph Convolutional Networks (2017).
-
-GCN layers that are all `hidden` wide, then a linear classifier: the model of the FED-PUB paper.
-"""
+"""GCN: Kipf and Welling, Semi-Supervised Classification with Graph Convolutional Networks (2017)."""
 
 from typing import Any, ClassVar
 
@@ -11,22 +8,40 @@ from torch import Tensor, nn
 from fedgraph.errors import InputError
 from fedgraph.graph.schema import DEGREE, FEATURES
 from fedgraph.models.base import models
-from fedgraph.models.conv.stack import Block, LayeredModel, glorot_linear
-from fedgraph.models.ops.linear import Dropout, Input, aggregate_projected
+from fedgraph.models.conv.stack import Block, Conv, LayeredModel, glorot_linear
+from fedgraph.models.ops.linear import Dropout, Input, aggregate_projected, project
 
 
-class GcnConv(nn.Module):
+class GcnConv(Conv):
+    """PyG's `GCNConv`, normalised by the degrees in the whole graph and not those in the batch.
+
+    Args:
+        inputs: The input channels.
+        outputs: The output channels.
+    """
+
+    self_loops = True
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.lin = glorot_linear(inputs, outputs)
         self.bias = nn.Parameter(torch.zeros(outputs))
 
+    def message(self, x: Input, block: Block) -> Tensor:
+        return project(x, self.lin.weight) * block.degree_norm
+
+    def update(self, aggregated: Tensor, targets: Input, block: Block) -> Tensor:
+        return aggregated * block.degree_norm[: block.targets] + self.bias
+
     def forward(self, x: Input, block: Block, dropout: Dropout) -> Tensor:
+        # Fused: both normalisations are in the edges' weights.
         return aggregate_projected(block.looped, block.gcn_weights, x, self.lin.weight, bias=self.bias)
 
 
 @models.register("gcn")
 class Gcn(LayeredModel):
+    """The config of `model=gcn`, whose weights load into PyG's `GCN`."""
+
     columns: ClassVar[tuple[str, ...]] = (FEATURES, DEGREE)
 
     def conv(self, inputs: int, outputs: int, last: bool) -> nn.Module:
@@ -38,7 +53,17 @@ class Gcn(LayeredModel):
         return GCN(inputs, self.hidden, self.layers, outputs, self.dropout)
 
 
-class ClassifyingConv(GcnConv):
+class GcnConvWithHead(GcnConv):
+    """The last layer of `gcn_head`: a GCN layer, ReLU, dropout and a linear classifier.
+
+    Only `forward` applies the classifier, so the distributed forward pass cannot run this layer.
+
+    Args:
+        inputs: The input channels.
+        hidden: The GCN layer's output channels.
+        outputs: The classifier's output channels.
+    """
+
     def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
         super().__init__(inputs, hidden)
         self.head = nn.Linear(hidden, outputs)
@@ -47,8 +72,14 @@ class ClassifyingConv(GcnConv):
         return self.head(dropout(super().forward(x, block, dropout).relu(), block.keys[: block.targets], "dropout"))
 
 
-class Classifier(nn.Module):
-    """The same in PyG's layers."""
+class PygGcnWithHead(nn.Module):
+    """`gcn_head` in PyG's layers, with the same `state_dict` keys.
+
+    Args:
+        inputs: The input channels.
+        outputs: The output channels.
+        model: The config.
+    """
 
     def __init__(self, inputs: int, outputs: int, model: "GcnWithHead") -> None:
         from torch_geometric.nn import GCNConv
@@ -56,9 +87,16 @@ class Classifier(nn.Module):
         super().__init__()
         convs = [GCNConv(model.hidden if index else inputs, model.hidden) for index in range(model.layers)]
         convs[-1].head = nn.Linear(model.hidden, outputs)
-        self.convs, self.dropout = nn.ModuleList(convs), nn.Dropout(model.dropout)
+        self.convs = nn.ModuleList(convs)
+        self.dropout = nn.Dropout(model.dropout)
 
     def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
+        """Return [nodes, outputs] for a whole graph.
+
+        Args:
+            x: [nodes, inputs] features.
+            edge_index: [2, edges] sources and targets.
+        """
         conv: Any
         for conv in self.convs:
             x = self.dropout(conv(x, edge_index).relu())
@@ -67,13 +105,15 @@ class Classifier(nn.Module):
 
 @models.register("gcn_head")
 class GcnWithHead(Gcn):
+    """The config of `model=gcn_head`, FED-PUB's model: GCN layers that are all `hidden` wide, then a classifier."""
+
     def check_with(self, run: Any) -> None:
         super().check_with(run)
         if not (run.task.traits.on_nodes and run.exchange.samples_batches):
             raise InputError("model=gcn_head serves task=node with exchange=none or features. Choose model=gcn.")
 
     def conv(self, inputs: int, outputs: int, last: bool) -> nn.Module:
-        return ClassifyingConv(inputs, self.hidden, outputs) if last else GcnConv(inputs, outputs)
+        return GcnConvWithHead(inputs, self.hidden, outputs) if last else GcnConv(inputs, outputs)
 
     def pyg_module(self, inputs: int, outputs: int) -> nn.Module:
-        return Classifier(inputs, outputs, self)
+        return PygGcnWithHead(inputs, outputs, self)

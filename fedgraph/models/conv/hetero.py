@@ -1,10 +1,11 @@
-"""GraphSAGE and GAT with weights of their own for each type of edge.
+"""GraphSAGE and GAT for typed graphs, with weights of their own for each type of edge.
 
 Schlichtkrull et al., Modeling Relational Data with Graph Convolutional Networks (2018), take the mean over each
-relation and add a node's own row. That is relational GraphSAGE, so `gcn` and `sage` are one model here.
+relation and add a node's own row. That is relational GraphSAGE, so `gcn` and `sage` are one model here. These models
+also serve a graph of one type that has edge features, times or embeddings.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,73 +18,110 @@ from fedgraph.exchange.rpc.client import NodeRefs
 from fedgraph.graph.schema import FEATURES, TIME, EdgeType
 from fedgraph.kernels.segments import offsets
 from fedgraph.models.base import Network
-from fedgraph.models.conv.hetero_inputs import Relation, TypedBlock, TypedInputs, Widths, age_features, typed_inputs
-from fedgraph.models.conv.stack import glorot_linear
+from fedgraph.models.conv.hetero_inputs import TypedInputs, Widths, age_features, typed_inputs
+from fedgraph.models.conv.stack import Block, Conv, glorot_linear
 from fedgraph.models.ops.linear import Dropout, Input, aggregate_projected, head, project
-from fedgraph.models.ops.messages import spmm
-from fedgraph.models.ops.softmax import softmax
-from fedgraph.models.ops.spmm import CSR, tensor
-from fedgraph.sampling.base import MiniBatch
+from fedgraph.models.ops.messages import softmax, spmm
+from fedgraph.models.ops.spmm import tensor
+from fedgraph.sampling.base import MiniBatch, SampledEdges
 
 RELATIONAL = ("sage", "gcn", "gat", "mlp")
 
 _EDGE_WIDTH = 16
 
 Rows = dict[str, Input]
+Blocks = Mapping[EdgeType, Block]
 
 
 class EdgeSummary(nn.Module):
-    """How many edges of one type a node has, and the mean, the largest and the sum of what they carry."""
+    """A term for each target from its edges of one type: their number, and the mean, maximum and sum of their features.
+
+    Args:
+        features: The width of an edge's features, or 0.
+        outputs: The output channels.
+    """
 
     def __init__(self, features: int, outputs: int) -> None:
         super().__init__()
         self.encode = nn.Linear(features, _EDGE_WIDTH) if features else None
-        self.out = nn.Linear(1 + 3 * _EDGE_WIDTH * bool(features), outputs, bias=False)
+        self.out = nn.Linear(1 + 3 * _EDGE_WIDTH if features else 1, outputs, bias=False)
 
-    def forward(self, relation: Relation) -> Tensor:
-        parts = [relation.counts.log1p()]
+    def forward(self, block: Block) -> Tensor:
+        """Return [targets, outputs].
+
+        Args:
+            block: The edges, with their features.
+        """
+        parts = [block.candidates.log1p()]
         if self.encode is not None:
-            rows = self.encode(relation.features).relu()
-            mean, largest = (spmm(relation.pattern, edge=rows, reduce=how) for how in ("mean", "max"))
-            parts += [mean, largest, (mean * relation.counts).log1p()]
+            rows = self.encode(block.features).relu()
+            mean, largest = (spmm(block.csr, edge=rows, reduce=how) for how in ("mean", "max"))
+            parts += [mean, largest, (mean * block.candidates).log1p()]
         return self.out(torch.cat(parts, 1))
 
 
-class MeanMessages(nn.Module):
+class MeanConv(Conv):
+    """The mean of the projected sources, over the edges of one type.
+
+    Args:
+        sources: The sources' channels.
+        outputs: The output channels.
+    """
+
     def __init__(self, sources: int, outputs: int) -> None:
         super().__init__()
         self.lin = nn.Linear(sources, outputs, bias=False)
 
-    def forward(self, sources: Input, targets: Input, relation: Relation) -> Tensor:
-        return aggregate_projected(relation.pattern, relation.mean_weights, sources, self.lin.weight)
+    def update(self, aggregated: Tensor, targets: Input, block: Block) -> Tensor:
+        return aggregated * block.inverse_counts
+
+    def propagate(self, x: Input, targets: Input, block: Block, dropout: Dropout) -> Tensor:
+        return aggregate_projected(block.csr, block.mean_weights, x, self.lin.weight)
 
 
-class AttendedMessages(nn.Module):
+class AttentionConv(Conv):
+    """Graph attention over the edges of one type, with the heads concatenated.
+
+    Args:
+        sources: The sources' channels.
+        targets: The targets' channels.
+        features: The width of an edge's features, which enter its score, or 0.
+        outputs: The output channels of all heads together.
+        heads: The number of heads.
+    """
+
+    attends = True
+
     def __init__(self, sources: int, targets: int, features: int, outputs: int, heads: int) -> None:
         super().__init__()
-        self.lin, self.att_dst = glorot_linear(sources, outputs), glorot_linear(targets, heads)
+        self.lin = glorot_linear(sources, outputs)
+        self.att_dst = glorot_linear(targets, heads)
         self.att_src = nn.Parameter(nn.init.xavier_uniform_(torch.empty(heads, outputs // heads)))
         self.att_edge = glorot_linear(features, heads) if features else None
 
-    def forward(self, sources: Input, targets: Input, relation: Relation) -> Tensor:
-        return self.attend(project(sources, self.lin.weight), targets, relation)
-
-    def attend(self, projected: Tensor, targets: Input, relation: Relation) -> Tensor:
-        """The rest, for sources that have been through `lin`."""
-        edges, projected = relation.pattern, projected.unflatten(1, self.att_src.shape)
-        scores = (projected * self.att_src).sum(-1).index_select(0, edges.columns)
-        scores = scores + project(targets, self.att_dst.weight).index_select(0, edges.rows)
+    def aggregate(self, messages: Tensor, targets: Input, block: Block, dropout: Dropout) -> Tensor:
+        messages = messages.unflatten(1, self.att_src.shape)  # [sources, heads, width]
+        scores = block.csr.per_edge((messages * self.att_src).sum(-1), "source")
+        scores = scores + block.csr.per_edge(project(targets, self.att_dst.weight), "target")
         if self.att_edge is not None:
-            scores = scores + self.att_edge(relation.features)
+            scores = scores + self.att_edge(block.features)
         scores = nn.functional.leaky_relu(scores, 0.2)
-        if relation.scales is not None:
-            scores = scores + tensor(np.log(relation.scales, dtype=np.float32), edges.device).unsqueeze(1)
-        attention = softmax(edges, scores)
-        return spmm(edges, projected, attention.unsqueeze(2), "mul").flatten(1)
+        if block.edges.scales is not None:
+            scores = scores + tensor(np.log(block.edges.scales, dtype=np.float32), block.device).unsqueeze(1)
+        return spmm(block.csr, messages, softmax(block.csr, scores).unsqueeze(2)).flatten(1)
 
 
 class RelationalLayer(nn.Module):
-    """Computes the rows of `types`. Modules go by place, as a user's type may have any name."""
+    """One layer: a target's own projected row, plus a conv and an `EdgeSummary` for each incoming edge type.
+
+    Submodules are kept in lists and not by name, as a user's type may have any name.
+
+    Args:
+        model: The config of one of the `RELATIONAL` models.
+        widths: The graph's input widths.
+        inputs: The channels that the layer reads, by node type.
+        types: The node types whose rows it computes.
+    """
 
     def __init__(self, model: Any, widths: Widths, inputs: Mapping[str, int], types: list[str]) -> None:
         super().__init__()
@@ -92,36 +130,78 @@ class RelationalLayer(nn.Module):
         self.roots = nn.ModuleList(nn.Linear(inputs[name], model.hidden) for name in types)
         self.edges = nn.ModuleList(EdgeSummary(widths.of_edges(name), model.hidden) for name in self.edge_types)
         self.messages = nn.ModuleList(
-            AttendedMessages(inputs[name.source], inputs[name.target], widths.of_edges(name), model.hidden, model.heads)
+            AttentionConv(inputs[name.source], inputs[name.target], widths.of_edges(name), model.hidden, model.heads)
             if model.name == "gat"
-            else MeanMessages(inputs[name.source], model.hidden)
+            else MeanConv(inputs[name.source], model.hidden)
             for name in self.edge_types
         )
 
-    def forward(self, rows: Rows, block: TypedBlock) -> dict[str, Tensor]:
-        own = {name: head(rows[name], len(block.keys[name])) for name in self.types}
-        roots: Any = self.roots
-        out = {name: project(own[name], root.weight) + root.bias for name, root in zip(self.types, roots, strict=True)}
-        for name, messages, edges in zip(self.edge_types, self.messages, self.edges, strict=True):
-            relation = block.relations[name]
-            heard = messages(rows[name.source], own[name.target], relation)
-            out[name.target] = out[name.target] + heard + edges(relation)
+    @property
+    def convs(self) -> dict[EdgeType, Any]:
+        """The `Conv` of each edge type that the layer reads."""
+        return dict(zip(self.edge_types, self.messages, strict=True))
+
+    def root_terms(self, targets: Rows) -> dict[str, Tensor]:
+        """Return the term of each target's own row, by node type.
+
+        Args:
+            targets: The targets' input rows.
+        """
+        roots: Any = zip(self.types, self.roots, strict=True)
+        return {name: project(targets[name], root.weight) + root.bias for name, root in roots}
+
+    def update(self, out: dict[str, Tensor], neighbours: Iterable[Tensor], blocks: Blocks) -> dict[str, Tensor]:
+        """Add the terms of all edge types to the targets' own, and return the sums by node type.
+
+        Args:
+            out: The result of `root_terms`, whose entries are replaced.
+            neighbours: The result of each of `convs`, in order.
+            blocks: The layer's edges.
+        """
+        for name, term, summary in zip(self.edge_types, neighbours, self.edges, strict=True):
+            out[name.target] = out[name.target] + term + summary(blocks[name])
         return out
+
+    def forward(self, rows: Rows, blocks: Blocks, keys: Mapping[str, np.ndarray], dropout: Dropout) -> Rows:
+        """Return the targets' rows after the layer, a ReLU and dropout.
+
+        Args:
+            rows: The input rows of each node type, with the targets first.
+            blocks: The layer's edges.
+            keys: The targets' keys, by node type.
+            dropout: The dropout after this layer.
+        """
+        targets = {name: head(rows[name], len(keys[name])) for name in self.types}
+        neighbours = (
+            conv.propagate(rows[name.source], targets[name.target], blocks[name], dropout)
+            for name, conv in self.convs.items()
+        )
+        out = self.update(self.root_terms(targets), neighbours, blocks)
+        return {name: dropout(x, keys[name], "dropout", relu=True) for name, x in out.items()}
 
 
 class RelationalModule(nn.Module):
-    """Layers, then one linear map for each type of seed. A layer computes only the types that the next one reads."""
+    """Relational layers, then a linear map for each seed type. A layer computes only the types that the next reads.
+
+    Args:
+        model: The config of one of the `RELATIONAL` models.
+        widths: The graph's input widths.
+        seed_types: The node types that get outputs.
+        outputs: The output channels.
+    """
 
     def __init__(self, model: Any, widths: Widths, seed_types: tuple[str, ...], outputs: int) -> None:
         super().__init__()
-        self.widths, self.seed_types, self.dropout = widths, seed_types, model.dropout
+        self.widths = widths
+        self.seed_types = seed_types
+        self.dropout = model.dropout
         wanted = [list(seed_types)]
         while len(wanted) < model.layers:
             read = {*wanted[0], *(name.source for name in widths.edges if name.target in wanted[0])}
             wanted.insert(0, [name for name in widths.nodes if name in read])
         self.mixed = [name for name in widths.embedded if widths.nodes[name]]
         self.into_embeddings = nn.ModuleList(
-            glorot_linear(widths.nodes[one], widths.embedded[one]) for one in self.mixed
+            glorot_linear(widths.nodes[name], widths.embedded[name]) for name in self.mixed
         )
         first = {name: widths.embedded.get(name) or width or 1 for name, width in widths.nodes.items()}
         later = dict.fromkeys(widths.nodes, model.hidden)
@@ -130,96 +210,140 @@ class RelationalModule(nn.Module):
         )
         self.out = nn.ModuleList(nn.Linear(model.hidden, outputs) for _ in seed_types)
 
-    def first_rows(self, features: Rows, embeddings: Mapping[str, Tensor], counts: Mapping[str, int]) -> Rows:
-        """A node with neither features nor an embedding has the constant 1."""
+    def first_rows(self, features: Rows, embeddings: Mapping[str, Tensor], keys: Mapping[str, np.ndarray]) -> Rows:
+        """Return the first layer's input: features, embeddings or their sum. A node with neither has the constant 1.
+
+        Args:
+            features: The features of the node types that have any.
+            embeddings: The learnable rows of those that have any.
+            keys: The keys of every type's nodes.
+        """
         like: Any = self.out[0].weight
-        rows: Rows = {name: like.new_ones(count, 1) for name, count in counts.items()} | features | {**embeddings}
+        rows: Rows = {name: like.new_ones(len(keys[name]), 1) for name in keys} | features | {**embeddings}
         linears: Any = self.into_embeddings
         for name, linear in zip(self.mixed, linears, strict=True):
             rows[name] = embeddings[name] + project(features[name], linear.weight)
         return rows
 
-    def layer(self, index: int, rows: Rows, block: TypedBlock, step_seed: int = 0) -> Rows:
-        dropout = Dropout(self.dropout if self.training else 0, (step_seed, index))
-        out = self.layers[index](rows, block)
-        return {name: dropout(x, block.keys[name], "dropout", relu=True) for name, x in out.items()}
+    def layer(self, index: int, rows: Rows, blocks: Blocks, keys: Mapping[str, np.ndarray], step_seed: int) -> Rows:
+        """Run one layer, with the ReLU and dropout after it.
+
+        Args:
+            index: The layer's number, from 0.
+            rows: The input rows of each node type, with the targets first.
+            blocks: The layer's edges.
+            keys: The targets' keys, by node type.
+            step_seed: Decides dropout's masks.
+        """
+        return self.layers[index](rows, blocks, keys, Dropout(self.dropout if self.training else 0, (step_seed, index)))
 
     def outputs(self, rows: Rows) -> dict[str, Tensor]:
+        """Return the outputs of each seed type.
+
+        Args:
+            rows: The last layer's result.
+        """
         return {name: linear(rows[name]) for name, linear in zip(self.seed_types, self.out, strict=True)}
 
     def forward(self, x: Any, edge_index: Any, edge_attr: Any = None, ages: Any = None, embeddings: Any = None) -> Any:
-        """On a whole graph, as PyG's tensors or dictionaries of them by type. The result takes the form of `x`.
+        """Run on a whole graph, given as PyG's tensors or as dictionaries of them by type.
 
-        A type without features is given as [nodes, 0]. `ages` say how long ago each edge was.
+        Args:
+            x: Node features. A type without features is given as [nodes, 0].
+            edge_index: [2, edges] sources and targets.
+            edge_attr: Edge features, if the model reads them.
+            ages: How long ago each edge was, if the model reads times.
+            embeddings: Learnable rows, if the model has them.
+
+        Returns:
+            The outputs, as a tensor if `x` is one, and otherwise by seed type.
+
+        Raises:
+            InputError: If edge features or embeddings are needed and not given.
         """
-        widths, lone = self.widths, isinstance(x, Tensor)
-        x, embeddings = (_by_type(one, widths.nodes) for one in (x, embeddings))
-        edge_index, edge_attr, ages = (_by_type(one, widths.edges) for one in (edge_index, edge_attr, ages))
+        widths = self.widths
+        nodes = _by_type(x, widths.nodes)
+        embeddings = _by_type(embeddings, widths.nodes)
         if lacking := [name for name in widths.embedded if name not in embeddings]:
             raise InputError(
                 f"This model reads learnable rows for the type {lacking[0]}, which stay with the nodes' owners. "
                 "Score with fedgraph predict, or pass rows as embeddings=."
             )
-        relations = {}
-        for name in widths.edges:
-            stored, (sources, targets) = name, edge_index[name if name in edge_index else name.reverse()].cpu().numpy()
-            if name not in edge_index:
-                stored, sources, targets = name.reverse(), targets, sources
-            order, degrees = targets.argsort(kind="stable"), np.bincount(targets, minlength=len(x[name.target]))
-            device = x[name.target].device
-            if widths.edges[name] and stored not in edge_attr:
-                raise InputError(
-                    f"This model reads the features of the edges {tuple(stored)}. Pass them as edge_attr=."
-                )
-            parts = [edge_attr[stored].reshape(len(order), -1)] if widths.edges[name] else []
-            if widths.timed:
-                known = age_features(ages[stored].cpu().numpy() if stored in ages else np.full(len(order), np.nan))
-                parts.append(tensor(known, device))
-            pattern = CSR(offsets(degrees), sources[order], len(x[name.source]), device)
-            relations[name] = Relation(pattern, degrees, torch.cat(parts, 1)[order].float() if parts else None)
-        block = TypedBlock(relations, {name: np.arange(len(rows)) for name, rows in x.items()})
-        features: Rows = {name: x[name].float() for name, width in widths.nodes.items() if width}
-        for kind in features.keys() & {name for name in widths.structural if not x[name].shape[1]}:
-            incoming = [one.degrees for into, one in relations.items() if into.target == kind]
-            degrees = np.sum([np.zeros(len(x[kind]), np.int64), *incoming], axis=0)
-            features[kind] = tensor(structural_inputs(degrees, timed=widths.nodes[kind] == 1), x[kind].device)
-        rows = self.first_rows(features, embeddings, {name: len(of_type) for name, of_type in x.items()})
+        edges = [_by_type(given, widths.edges) for given in (edge_index, edge_attr, ages)]
+        blocks = {name: self._whole_block(name, nodes, *edges) for name in widths.edges}
+        features: Rows = {name: nodes[name].float() for name, width in widths.nodes.items() if width}
+        for kind in features.keys() & {name for name in widths.structural if not nodes[name].shape[1]}:
+            incoming = [np.diff(block.edges.indptr) for name, block in blocks.items() if name.target == kind]
+            degrees = np.sum([np.zeros(len(nodes[kind]), np.int64), *incoming], axis=0)
+            features[kind] = tensor(structural_inputs(degrees, timed=widths.nodes[kind] == 1), nodes[kind].device)
+        keys = {name: np.arange(len(of_type)) for name, of_type in nodes.items()}
+        rows = self.first_rows(features, embeddings, keys)
         for index in range(len(self.layers)):
-            rows = self.layer(index, rows, block, int(torch.randint(2**62, ())) if self.training else 0)
-        return self.outputs(rows)[self.seed_types[0]] if lone else self.outputs(rows)
+            rows = self.layer(index, rows, blocks, keys, int(torch.randint(2**62, ())) if self.training else 0)
+        return self.outputs(rows)[self.seed_types[0]] if isinstance(x, Tensor) else self.outputs(rows)
+
+    def _whole_block(self, name: EdgeType, x: Any, edge_index: Any, edge_attr: Any, ages: Any) -> Block:
+        """All edges of one type, from PyG's tensors by type. A type that is not given is its reverse, turned round."""
+        stored = name if name in edge_index else name.reverse()
+        ends = edge_index[stored].cpu().numpy()
+        sources, targets = ends if stored is name else ends[::-1]
+        if self.widths.edges[name] and stored not in edge_attr:
+            raise InputError(f"This model reads the features of the edges {tuple(stored)}. Pass them as edge_attr=.")
+        device = x[name.target].device
+        parts = [edge_attr[stored].reshape(len(targets), -1)] if self.widths.edges[name] else []
+        if self.widths.timed:
+            known = ages[stored].cpu().numpy() if stored in ages else np.full(len(targets), np.nan)
+            parts.append(tensor(age_features(known), device))
+        order = targets.argsort(kind="stable")
+        edges = SampledEdges(offsets(np.bincount(targets, minlength=len(x[name.target]))), sources[order])
+        features = torch.cat(parts, 1)[order].float() if parts else None
+        return Block(edges, np.arange(len(x[name.source])), None, device, features)
 
 
 def _by_type(given: Any, types: Mapping[Any, int]) -> dict[Any, Tensor]:
+    """A dictionary by type, of one such dictionary, a lone tensor or None."""
     if isinstance(given, Tensor):
         return {next(iter(types)): given}
     return {EdgeType(*name) if isinstance(name, tuple) else name: value for name, value in (given or {}).items()}
 
 
 class RelationalNetwork(Network):
-    """Its outputs are those of each type of seed in turn. `embeddings` must be set if a type has learnable rows."""
+    """A `RelationalModule` that runs on batches. Its outputs are those of each seed type in turn.
+
+    If a type has learnable rows, `embeddings` must be set to a function from (node type, nodes) to those rows.
+
+    Args:
+        model: The config of one of the `RELATIONAL` models.
+        widths: The graph's input widths.
+        seed_types: The node types that get outputs.
+        outputs: The output channels.
+    """
 
     module: RelationalModule
     embeddings: Callable[[str, NodeRefs], Tensor]
 
     def __init__(self, model: Any, widths: Widths, seed_types: tuple[str, ...], outputs: int) -> None:
-        self.module, self.widths, self.hidden = (
-            RelationalModule(model, widths, seed_types, outputs),
-            widths,
-            model.hidden,
-        )
+        self.module = RelationalModule(model, widths, seed_types, outputs)
+        self.widths = widths
+        self.hidden = model.hidden
         timed = (TIME,) if widths.timed else ()
-        self.columns = (*((FEATURES,) if any(widths.nodes.values()) else ()), *timed)
-        self.edge_columns = (*((FEATURES,) if any(widths.edges.values()) else ()), *timed)
+        self.columns = (FEATURES, *timed) if any(widths.nodes.values()) else timed
+        self.edge_columns = (FEATURES, *timed) if any(widths.edges.values()) else timed
 
     def inputs(self, batch: MiniBatch, device: torch.device) -> TypedInputs:
         return typed_inputs(batch, self.widths, device)
 
     def hidden_rows(self, inputs: TypedInputs, step_seed: int) -> Rows:
+        """Return the seeds' rows after the last layer and before the output maps, by node type.
+
+        Args:
+            inputs: The result of `inputs`.
+            step_seed: Decides dropout's masks.
+        """
         learned = {name: self.embeddings(name, inputs.nodes[name]) for name in self.widths.embedded}
-        counts = {name: len(refs.keys) for name, refs in inputs.nodes.items()}
-        rows = self.module.first_rows(inputs.features, learned, counts)
-        for index, block in enumerate(inputs.blocks):
-            rows = self.module.layer(index, rows, block, step_seed)
+        rows = self.module.first_rows(inputs.features, learned, {name: of.keys for name, of in inputs.nodes.items()})
+        for index, blocks in enumerate(inputs.blocks):
+            rows = self.module.layer(index, rows, blocks, inputs.keys[index], step_seed)
         return rows
 
     def forward(self, inputs: TypedInputs, step_seed: int) -> Tensor:

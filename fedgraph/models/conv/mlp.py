@@ -1,4 +1,4 @@
-"""The baseline that uses no edge."""
+"""The multi-layer perceptron: a baseline that uses no edge."""
 
 from torch import Tensor, nn
 
@@ -7,19 +7,40 @@ from fedgraph.models.conv.stack import Block, LayeredModel
 from fedgraph.models.ops.linear import Dropout, Input, head, project
 
 
-class OwnRow(nn.Linear):
+class MlpLayer(nn.Linear):
+    """A linear layer on the targets' own rows. It is built like `nn.Linear`."""
+
     def forward(self, x: Input, block: Block, dropout: Dropout) -> Tensor:  # type: ignore[override]
+        """Return the layer's [targets, outputs] result.
+
+        Args:
+            x: The rows of the block's sources, with the targets first.
+            block: Gives the number of targets.
+            dropout: Not used.
+        """
         return project(head(x, block.targets), self.weight) + self.bias
 
 
 class Perceptron(nn.Module):
-    """It is called as the graph models are, and ignores the edges."""
+    """The same model in plain torch, called as the graph models are.
+
+    Args:
+        widths: The channels of the input, of each hidden layer and of the output.
+        dropout: The dropout rate between layers.
+    """
 
     def __init__(self, widths: list[int], dropout: float) -> None:
         super().__init__()
-        self.convs, self.dropout = nn.ModuleList(map(nn.Linear, widths, widths[1:])), nn.Dropout(dropout)
+        self.convs = nn.ModuleList(map(nn.Linear, widths, widths[1:]))
+        self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, edge_index: Tensor | None = None) -> Tensor:
+        """Return [nodes, outputs].
+
+        Args:
+            x: [nodes, inputs] features.
+            edge_index: Ignored.
+        """
         for index, linear in enumerate(self.convs):
             x = linear(self.dropout(x.relu()) if index else x)
         return x
@@ -27,8 +48,10 @@ class Perceptron(nn.Module):
 
 @models.register("mlp")
 class Mlp(LayeredModel):
+    """The config of `model=mlp`."""
+
     def conv(self, inputs: int, outputs: int, last: bool) -> nn.Module:
-        return OwnRow(inputs, outputs)
+        return MlpLayer(inputs, outputs)
 
     def pyg_module(self, inputs: int, outputs: int) -> nn.Module:
         return Perceptron([inputs, *[self.hidden] * (self.layers - 1), outputs], self.dropout)

@@ -1,4 +1,4 @@
-"""From groups of inputs to hidden rows and attention biases. A group that is masked adds nothing."""
+"""The encoders that turn groups of inputs into hidden rows and attention biases. A masked group adds nothing."""
 
 import math
 
@@ -12,32 +12,47 @@ from fedgraph.models.graph_level.ops import PackedOps
 from fedgraph.models.graph_level.positional import UNREACHABLE
 
 _MOST_HOPS = 20  # longer paths share one bias
-_KNOTS, _FARTHEST = 32, 64.0  # the bias of a distance is linear in log(1 + d) between knots
+_KNOTS = 32
+_FARTHEST = 64.0  # the bias of a distance is linear in log(1 + d) between knots
 
 
 class FeatureEncoder(nn.Module):
-    """The atom or bond encoder: the sum of an embedding for each categorical feature, or a linear layer."""
+    """The atom or bond encoder: the sum of an embedding for each categorical feature, or a linear layer.
+
+    Args:
+        form: The kind and sizes of the features. Without any, every row gets one learned vector.
+        hidden: The output channels.
+    """
 
     firsts: Tensor
 
     def __init__(self, form: Form, hidden: int) -> None:
         super().__init__()
-        self.form, terms = form, len(form.sizes) if form.categorical else sum(form.sizes)
+        self.form = form
+        terms = len(form.sizes) if form.categorical else sum(form.sizes)
         self.weight = nn.Parameter(torch.randn(sum(form.sizes) or 1, hidden) * 0.1 / math.sqrt(terms or 1))
         self.register_buffer("firsts", torch.tensor([0, *form.sizes]).cumsum(0)[:-1].int(), persistent=False)
 
-    def forward(self, rows: Tensor, wiring: PackedOps) -> Tensor:
+    def forward(self, rows: Tensor, ops: PackedOps) -> Tensor:
+        """Return [slots, hidden].
+
+        Args:
+            rows: The codes or numbers of each node or edge slot.
+            ops: The batch's operations.
+        """
         if self.form.categorical:
-            return wiring.embedded(rows, self.firsts, self.weight)
+            return ops.embedded(rows, self.firsts, self.weight)
         return rows.to(self.weight.dtype) @ self.weight if self.form.sizes else self.weight.expand(len(rows), -1)
 
 
 def _widths(model: GraphModel) -> dict[str, int]:
+    """The width of each positional encoding of nodes that the model reads."""
     widths = {"laplacian": 2 * model.eigenvectors, "random_walk": model.walk_steps, "degree": 2}
     return {name: widths[name] for name in OF_NODES if name in model.inputs}
 
 
 def _masked(rows: Tensor, inputs: PackedInputs, group: str, graphs: Tensor) -> Tensor:
+    """Zero the rows of the graphs that go without `group`. `graphs` has each row's graph slot."""
     return rows * inputs.shown[group][graphs].unsqueeze(1) if group in inputs.shown else rows
 
 
@@ -46,21 +61,37 @@ def _numbers(width: int, hidden: int) -> FeatureEncoder:
 
 
 class NodeEncoder(nn.ModuleDict):
+    """The sum of an encoder for the nodes' features and one for each of their positional encodings.
+
+    Args:
+        model: The config.
+        form: The kind and sizes of the nodes' features.
+    """
+
     def __init__(self, model: GraphModel, form: Form) -> None:
         extras = {name: _numbers(width, model.hidden) for name, width in _widths(model).items()}
         super().__init__({"atoms": FeatureEncoder(form, model.hidden), **extras})
 
     def forward(self, inputs: PackedInputs) -> Tensor:
-        wiring = inputs.wiring
-        first, *rest = (
-            _masked(encoder(inputs.groups[group], wiring), inputs, group, wiring.node_graphs)
-            for group, encoder in self.items()
-        )
-        return sum(rest, first)
+        """Return [node slots, hidden].
+
+        Args:
+            inputs: The batch.
+        """
+        ops = inputs.ops
+        parts = [_masked(self[group](inputs.groups[group], ops), inputs, group, ops.node_graphs) for group in self]
+        return sum(parts[1:], parts[0])
 
 
 class EdgeEncoder(nn.ModuleDict):
-    """It holds an encoder of the differences for each input of nodes. They are masked along with that input too."""
+    """The sum of encoders for the edges' features, their lengths and the differences between their ends.
+
+    There is a difference for each positional encoding of nodes, and it is masked along with that encoding too.
+
+    Args:
+        model: The config.
+        form: The kind and sizes of the edges' features.
+    """
 
     def __init__(self, model: GraphModel, form: Form) -> None:
         widths = _widths(model) if "differences" in model.inputs else {}
@@ -69,18 +100,29 @@ class EdgeEncoder(nn.ModuleDict):
         super().__init__({"bonds": FeatureEncoder(form, model.hidden), **extras})
 
     def forward(self, inputs: PackedInputs) -> Tensor:
-        wiring, parts = inputs.wiring, []
-        graphs = wiring.node_graphs[wiring.targets]
+        """Return [edge slots, hidden].
+
+        Args:
+            inputs: The batch.
+        """
+        ops = inputs.ops
+        parts = []
+        graphs = ops.node_graphs[ops.targets]
         for group, encoder in self.items():
             rows = inputs.groups[group]
             if group in OF_NODES:
-                rows = _masked(rows[wiring.sources] - rows[wiring.targets], inputs, "differences", graphs)
-            parts.append(_masked(encoder(rows, wiring), inputs, group, graphs))
+                rows = _masked(rows[ops.sources] - rows[ops.targets], inputs, "differences", graphs)
+            parts.append(_masked(encoder(rows, ops), inputs, group, graphs))
         return sum(parts[1:], parts[0])
 
 
 class PairEncoder(nn.Module):
-    """[packs, heads, nodes, nodes] attention biases, which are minus infinity between two graphs of a pack."""
+    """Learned attention biases from the shortest paths and distances between nodes.
+
+    Args:
+        model: The config.
+        heads: The number of attention heads.
+    """
 
     def __init__(self, model: GraphModel, heads: int) -> None:
         super().__init__()
@@ -91,9 +133,16 @@ class PairEncoder(nn.Module):
         )
 
     def forward(self, inputs: PackedInputs, like: Tensor) -> Tensor:
-        wiring, size = inputs.wiring, inputs.wiring.pack_size
+        """Return [packs, heads, nodes, nodes] biases, which are minus infinity between two graphs of a pack.
+
+        Args:
+            inputs: The batch.
+            like: The nodes' rows, whose type and device the result takes.
+        """
+        ops = inputs.ops
+        size = ops.pack_size
         # A padding slot attends to itself alone, so that no row of the softmax is empty.
-        graphs = wiring.node_graphs.where(wiring.node_mask, -1 - torch.arange(len(like), device=like.device))
+        graphs = ops.node_graphs.where(ops.node_mask, -1 - torch.arange(len(like), device=like.device))
         together = graphs.view(-1, size, 1) == graphs.view(-1, 1, size)
         packs, rows, columns = together.nonzero(as_tuple=True)
         firsts, seconds = packs * size + rows, packs * size + columns
@@ -108,6 +157,6 @@ class PairEncoder(nn.Module):
                 at = (distances.log1p() / math.log1p(_FARTHEST)).clamp(max=1) * (_KNOTS - 1)
                 low = at.long()
                 bias = table.index_select(0, low).lerp(table.index_select(0, low + 1), (at - low).unsqueeze(1))
-            total = total + _masked(bias, inputs, group, wiring.node_graphs[firsts])
+            total = total + _masked(bias, inputs, group, ops.node_graphs[firsts])
         biases = like.new_full((*together.shape, self.heads), -torch.inf)
         return biases.index_put((packs, rows, columns), total).permute(0, 3, 1, 2)

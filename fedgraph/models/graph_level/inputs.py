@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from fedgraph.graph.small import Forms, SmallGraphs
-from fedgraph.kernels.hashing import combine, stream
+from fedgraph.kernels.hashing import combine, stream, uniform
 from fedgraph.kernels.segments import segment_ids
 from fedgraph.models.base import Model
 from fedgraph.models.graph_level.base import SPATIAL, GraphModel
-from fedgraph.models.graph_level.ops import PackedOps, packed_ops
+from fedgraph.models.graph_level.ops import FusedPackedOps, PackedOps
 from fedgraph.models.graph_level.positional import PositionalInputs
 from fedgraph.models.ops.linear import Dropout
 from fedgraph.models.ops.spmm import tensor
@@ -23,14 +23,21 @@ from fedgraph.sampling.packing import Packs
 
 @dataclass(frozen=True, eq=False)
 class PackedInputs:
-    """`groups` holds a row for each node or edge slot, or for shortest paths [packs, nodes, nodes], by group.
+    """A batch of packed graphs as a model reads it. A slot is a place for a node, edge or graph, and may be padding.
 
-    `shown` has a factor of 0 or 1 for each graph slot, for those groups that some graphs go without. `clean` holds the
-    codes from before they were corrupted, and `kept` dropout's factors for the graphs' hidden rows.
+    Attributes:
+        packs: The batch's layout.
+        ops: The operations over its edges and graphs.
+        graph_keys: A key for each graph slot.
+        node_keys: A key for each node slot.
+        groups: Each input group's rows, one for each node or edge slot. Shortest paths are [packs, nodes, nodes].
+        shown: A factor of 0 or 1 for each graph slot, for the groups that some graphs go without.
+        clean: The codes from before they were corrupted, by group.
+        kept: Dropout's factors for the graphs' hidden rows.
     """
 
     packs: Packs
-    wiring: PackedOps
+    ops: PackedOps
     graph_keys: np.ndarray
     node_keys: np.ndarray
     groups: dict[str, Tensor]
@@ -40,17 +47,26 @@ class PackedInputs:
 
 
 class Collator:
-    """A set of graphs, with all that `model` reads of them computed once. `keys` has one for each graph."""
+    """Makes batches from a set of graphs, for which it computes the positional encodings once.
+
+    Args:
+        graphs: The graphs.
+        keys: A key for each graph.
+        model: The config, which says what is read.
+    """
 
     def __init__(self, graphs: SmallGraphs, keys: np.ndarray, model: Model) -> None:
-        self.graphs, self.keys = graphs, keys
+        self.graphs = graphs
+        self.keys = keys
         self._node_keys = combine(keys[segment_ids(graphs.node_starts)], graphs.places)
-        self._of_nodes, self._of_edges = {"atoms": graphs.node_features}, {}
-        self._structure, self._spatial = None, set()
+        self._of_nodes = {"atoms": graphs.node_features}
+        self._of_edges = {}
+        self._positional = None
+        self._spatial = set()
         if isinstance(model, GraphModel):
-            self._structure = PositionalInputs.of(graphs, model.inputs, model.eigenvectors, model.walk_steps)
-            self._of_nodes |= self._structure.nodes
-            self._of_edges = {"bonds": graphs.edge_features, **self._structure.edges} if model.reads_edges else {}
+            self._positional = PositionalInputs.of(graphs, model.inputs, model.eigenvectors, model.walk_steps)
+            self._of_nodes |= self._positional.nodes
+            self._of_edges = {"bonds": graphs.edge_features, **self._positional.edges} if model.reads_edges else {}
             self._spatial = set(SPATIAL) & set(model.inputs)
         if self._spatial:
             assert graphs.positions is not None
@@ -59,13 +75,19 @@ class Collator:
             self._of_nodes |= {"distances": np.nan_to_num(graphs.positions)} if "distances" in self._spatial else {}
 
     def inputs(self, packs: Packs, device: torch.device) -> PackedInputs:
+        """Gather the tensors of one batch.
+
+        Args:
+            packs: The batch's layout over the collator's graphs.
+            device: Where the model runs.
+        """
         groups = {name: _rows(column, packs.node_rows) for name, column in self._of_nodes.items()}
         groups |= {name: _rows(column, packs.edge_rows) for name, column in self._of_edges.items()}
-        if self._structure is not None and self._structure.hops is not None:
-            groups["shortest_paths"] = self._structure.packed_hops(self.graphs, packs)
+        if self._positional is not None and self._positional.hops is not None:
+            groups["shortest_paths"] = self._positional.packed_hops(self.graphs, packs)
         return PackedInputs(
             packs,
-            packed_ops(packs, device),
+            FusedPackedOps(packs, device) if device.type == "cpu" else PackedOps(packs, device),
             self.keys[packs.graph_rows],
             self._node_keys[packs.node_rows],
             {name: tensor(rows, device) for name, rows in groups.items()},
@@ -74,48 +96,58 @@ class Collator:
 
 
 def _rows(column: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Gather rows. An empty column gives zeros, since only padding can ask for its rows."""
     return column.take(rows, axis=0) if len(column) else np.zeros((len(rows), column.shape[1]), column.dtype)
 
 
 def _uniform(keys: np.ndarray, width: int, *purpose: object) -> np.ndarray:
     """[keys, width] in [0, 1)."""
-    bits = combine(combine(keys, stream(*purpose)).repeat(width), np.tile(np.arange(width), len(keys)))
-    return ((bits.view(np.uint64) >> 11) * 2.0**-53).reshape(len(keys), width)
+    seeded = combine(keys, stream(*purpose)).repeat(width)
+    return uniform(seeded, np.tile(np.arange(width), len(keys))).reshape(len(keys), width)
 
 
 def _corrupted(codes: Tensor, sizes: tuple[int, ...], keys: np.ndarray, rate: float, *purpose: object) -> Tensor:
     """With probability `rate`, a code is replaced by any of the others of its feature."""
-    draws, counts = _uniform(keys, len(sizes), *purpose), np.array(sizes)
+    draws = _uniform(keys, len(sizes), *purpose)
+    counts = np.array(sizes)
     steps = np.where(draws < rate, 1 + (draws / rate * (counts - 1)).astype(np.int64), 0)
     moved = (codes + tensor(steps, codes.device)) % tensor(counts, codes.device)
     return moved.to(codes.dtype).where(codes >= 0, codes)
 
 
 def regularised(inputs: PackedInputs, model: GraphModel, forms: Forms, step_seed: int) -> PackedInputs:
-    """The inputs of the training step that `step_seed` stands for."""
-    packs, groups, shown, clean = inputs.packs, dict(inputs.groups), dict(inputs.shown), {}
-    device, kept = inputs.wiring.node_mask.device, None
-    if model.noisy_nodes:
+    """Return a batch as one training step sees it: with noise, masked groups, flipped eigenvectors and dropout.
+
+    Args:
+        inputs: The batch, which is left as it is.
+        model: The config.
+        forms: The kinds and sizes of the features.
+        step_seed: Decides every draw.
+    """
+    groups = dict(inputs.groups)
+    shown = dict(inputs.shown)
+    clean = {}
+    device = inputs.ops.node_mask.device
+    if rate := model.noisy_nodes:
         clean["atoms"] = groups["atoms"]
-        groups["atoms"] = _corrupted(
-            clean["atoms"], forms.nodes.sizes, inputs.node_keys, model.noisy_nodes, "n", step_seed
-        )
-    if model.noisy_edges:
+        groups["atoms"] = _corrupted(clean["atoms"], forms.nodes.sizes, inputs.node_keys, rate, "n", step_seed)
+    if rate := model.noisy_edges:
         # Both directions of an edge get one key, or each would give the other away.
-        keys = combine(*np.sort(inputs.node_keys[np.stack([packs.sources, packs.targets])], axis=0))
+        keys = combine(*np.sort(inputs.node_keys[np.stack([inputs.packs.sources, inputs.packs.targets])], axis=0))
         clean["bonds"] = groups["bonds"]
-        groups["bonds"] = _corrupted(clean["bonds"], forms.edges.sizes, keys, model.noisy_edges, "e", step_seed)
+        groups["bonds"] = _corrupted(clean["bonds"], forms.edges.sizes, keys, rate, "e", step_seed)
     if model.mask_groups:
         ends = np.cumsum(model.mask_weights or [1] * len(model.mask_groups))
         drawn = ends.searchsorted(_uniform(inputs.graph_keys, 1, "mask", step_seed)[:, 0] * ends[-1], side="right")
-        for group in {group for choice in model.mask_groups for group in choice}:
+        for group in model.masked:
             factors = np.array([group not in choice for choice in model.mask_groups], np.float32)[drawn]
             shown[group] = tensor(factors, device) * shown.get(group, 1)
     if "laplacian" in groups:
         # An eigenvector's sign is arbitrary, so the model must not learn from it.
         signs = np.ones((len(inputs.graph_keys), 2 * model.eigenvectors), np.float32)
         signs[:, : model.eigenvectors][_uniform(inputs.graph_keys, model.eigenvectors, "signs", step_seed) < 0.5] = -1
-        groups["laplacian"] = groups["laplacian"] * tensor(signs[packs.node_graphs], device)
+        groups["laplacian"] = groups["laplacian"] * tensor(signs[inputs.packs.node_graphs], device)
+    kept = None
     if model.dropout:
         ones = torch.ones(len(inputs.graph_keys), model.hidden, device=device)
         kept = Dropout(model.dropout, step_seed)(ones, inputs.graph_keys, "dropout")

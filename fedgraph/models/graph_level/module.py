@@ -8,12 +8,11 @@ from torch import Tensor, nn
 
 from fedgraph.graph.small import Forms
 from fedgraph.models.base import Model, Network
-from fedgraph.models.graph_level.base import GraphModel
+from fedgraph.models.graph_level.base import Gps, GraphModel
 from fedgraph.models.graph_level.encoders import EdgeEncoder, FeatureEncoder, NodeEncoder, PairEncoder
-from fedgraph.models.graph_level.gin import Gps
 from fedgraph.models.graph_level.inputs import Collator, PackedInputs, regularised
-from fedgraph.models.graph_level.layers import Attention, GinLayer
-from fedgraph.models.ops.torch_modes import OwnRandomness, seeded
+from fedgraph.models.graph_level.layers import GinLayer, PackAttention
+from fedgraph.models.ops.torch_modes import SeededRandomOps, seeded
 from fedgraph.sampling.packing import Packs
 
 # A sum is as many times larger than a row as its graph has nodes, and would magnify the head's steps as much.
@@ -21,8 +20,14 @@ SUM_SCALE = 1 / 16
 _ADAPTED_WIDTH = 64  # for a registered model that has no setting `hidden`
 
 
-class Result(NamedTuple):
-    """A row for each graph slot. `reconstruction` sums the auxiliary loss over nodes or edges, by their group."""
+class GraphOutputs(NamedTuple):
+    """What a module computes for a batch of packs.
+
+    Attributes:
+        outputs: [graph slots, outputs].
+        pooled: [graph slots, hidden] rows after the read-out.
+        reconstruction: The auxiliary loss of each corrupted group, summed over its nodes or edges.
+    """
 
     outputs: Tensor
     pooled: Tensor
@@ -30,17 +35,25 @@ class Result(NamedTuple):
 
 
 class GraphModule(nn.Module):
-    """Training calls `run` on packs. `forward` is for a user, with PyG's objects."""
+    """The base of the modules for small graphs. Training calls `step` on packs; a user calls it on PyG's objects.
+
+    Args:
+        model: The config.
+        forms: The kinds and sizes of the graphs' features.
+    """
 
     def __init__(self, model: Model, forms: Forms) -> None:
         super().__init__()
-        self.settings, self.forms = model, forms
+        self.config = model
+        self.forms = forms
 
-    def run(self, inputs: PackedInputs) -> Result:
-        raise NotImplementedError
+    def step(self, inputs: PackedInputs, step_seed: int) -> GraphOutputs:
+        """Run the module on a batch, with its random regularisers if it is training.
 
-    def step(self, inputs: PackedInputs, step_seed: int) -> Result:
-        """`run`, with whatever `step_seed` draws if the module is training."""
+        Args:
+            inputs: The batch.
+            step_seed: Decides every draw.
+        """
         raise NotImplementedError
 
     def forward(
@@ -51,100 +64,139 @@ class GraphModule(nn.Module):
         edge_attr: Tensor | None = None,
         pos: Tensor | None = None,
     ) -> Tensor:
-        """[graphs, outputs], for a `Data`, a `Batch` or a list of `Data`, or else for a batch's tensors."""
+        """Return [graphs, outputs] for PyG's objects. A graph without nodes gets NaN.
+
+        Args:
+            x: A `Data`, a `Batch` or a list of `Data`; or, with `edge_index`, a batch's node features.
+            edge_index: [2, edges] sources and targets.
+            batch: Each node's graph.
+            edge_attr: Edge features.
+            pos: Node coordinates.
+
+        Raises:
+            ValueError: If no graph has a node.
+        """
         from fedgraph.data.graphs.lists import as_list, convert, unbatched
 
         given = as_list(x) if edge_index is None else unbatched(x, edge_index, batch, edge_attr, pos)
-        graphs, device = convert(given, self.forms)[0], next(self.parameters()).device
+        graphs = convert(given, self.forms)[0]
+        device = next(self.parameters()).device
         if not (whole := np.flatnonzero(graphs.sizes[:, 0])).size:
             raise ValueError("None of these graphs has a node.")
         graphs = graphs.take(whole)
-        inputs = Collator(graphs, whole, self.settings).inputs(Packs.unpadded(graphs), device)
+        inputs = Collator(graphs, whole, self.config).inputs(Packs.unpadded(graphs), device)
         outputs = self.step(inputs, int(torch.randint(2**62, ())) if self.training else 0).outputs
         blank = outputs.new_full((len(given), outputs.shape[1]), torch.nan)
         return blank.index_copy(0, torch.from_numpy(whole).to(device), outputs)
 
 
 class GinModule(GraphModule):
-    """GIN, GINE or GPS. Each layer adds its result to the nodes' rows."""
+    """GIN, GINE or GPS. Each layer adds its result to the nodes' rows.
 
-    settings: GraphModel
+    Args:
+        model: The config.
+        forms: The kinds and sizes of the graphs' features.
+        outputs: The output channels.
+    """
+
+    config: GraphModel
 
     def __init__(self, model: GraphModel, forms: Forms, outputs: int) -> None:
         super().__init__(model, forms)
         model.check_data(forms)
-        hidden, self.sizes = model.hidden, {"atoms": forms.nodes.sizes, "bonds": forms.edges.sizes}
+        hidden = model.hidden
+        self.sizes = {"atoms": forms.nodes.sizes, "bonds": forms.edges.sizes}
         self.nodes = NodeEncoder(model, forms.nodes)
         self.edges = EdgeEncoder(model, forms.edges) if model.reads_edges else None
         self.pairs = PairEncoder(model, model.heads) if isinstance(model, Gps) else None
         self.layers = nn.ModuleList(GinLayer(hidden, model.norm) for _ in range(model.layers))
-        self.attentions = nn.ModuleList(Attention(hidden) for _ in range(model.layers * model.reads_pairs))
-        self.hidden, self.head = nn.Linear(hidden, hidden), nn.Linear(hidden, outputs)
+        self.attentions = nn.ModuleList(PackAttention(hidden) for _ in self.layers if model.reads_pairs)
+        self.hidden = nn.Linear(hidden, hidden)
+        self.head = nn.Linear(hidden, outputs)
         rates = {"atoms": model.noisy_nodes, "bonds": model.noisy_edges}
         self.decoders = nn.ModuleDict({key: nn.Linear(hidden, sum(self.sizes[key])) for key in rates if rates[key]})
 
-    def step(self, inputs: PackedInputs, step_seed: int) -> Result:
-        return self.run(regularised(inputs, self.settings, self.forms, step_seed) if self.training else inputs)
+    def step(self, inputs: PackedInputs, step_seed: int) -> GraphOutputs:
+        return self.run(regularised(inputs, self.config, self.forms, step_seed) if self.training else inputs)
 
-    def run(self, inputs: PackedInputs) -> Result:
-        wiring, x = inputs.wiring, self.nodes(inputs)
+    def run(self, inputs: PackedInputs) -> GraphOutputs:
+        """Run the module on a batch as it is, with no random draw.
+
+        Args:
+            inputs: The batch.
+        """
+        ops = inputs.ops
+        x = self.nodes(inputs)
         edges = None if self.edges is None else self.edges(inputs)
         biases = None if self.pairs is None else self.pairs(inputs, x)
         for index, layer in enumerate(self.layers):
-            local = layer(x, edges, wiring)
+            local = layer(x, edges, ops)
             x = local if biases is None else local + self.attentions[index](x, biases)
-        pooled = wiring.pooled(x, self.settings.readout)
-        hidden = self.hidden(pooled * SUM_SCALE if self.settings.readout == "sum" else pooled).relu()
+        pooled = ops.pooled(x, self.config.readout)
+        hidden = self.hidden(pooled * SUM_SCALE if self.config.readout == "sum" else pooled).relu()
         outputs = self.head(hidden if inputs.kept is None else hidden * inputs.kept)
-        return Result(outputs, pooled, {group: self._reconstruction(x, inputs, group) for group in inputs.clean})
+        return GraphOutputs(outputs, pooled, {group: self._reconstruction(x, inputs, group) for group in inputs.clean})
 
     def _reconstruction(self, x: Tensor, inputs: PackedInputs, group: str) -> Tensor:
         """Cross-entropy with the clean codes: the mean over the features, summed over the real nodes or edges."""
-        wiring, sizes = inputs.wiring, self.sizes[group]
-        logits, mask = self.decoders[group](x), wiring.node_mask
+        ops = inputs.ops
+        sizes = self.sizes[group]
+        logits = self.decoders[group](x)
+        mask = ops.node_mask
         if group == "bonds":
-            logits = logits.index_select(0, wiring.sources) + logits.index_select(0, wiring.targets)
-            mask = wiring.edge_mask
+            logits = logits.index_select(0, ops.sources) + logits.index_select(0, ops.targets)
+            mask = ops.edge_mask
         pairs = zip(logits.split(list(sizes), dim=1), inputs.clean[group].long().unbind(1), strict=True)
         losses = [nn.functional.cross_entropy(*pair, ignore_index=-1, reduction="none") for pair in pairs]
         return (torch.stack(losses).mean(0) * mask).sum()
 
 
-class Adapted(GraphModule):
-    """A model of nodes, between an atom encoder and a mean read-out. It is given the real nodes only."""
+class NodeModelAdapter(GraphModule):
+    """A model of nodes between an atom encoder and a mean read-out. The model is given no padding.
+
+    Args:
+        model: The config of the model of nodes.
+        forms: The kinds and sizes of the graphs' features.
+        outputs: The output channels.
+    """
 
     def __init__(self, model: Model, forms: Forms, outputs: int) -> None:
         super().__init__(model, forms)
         width = getattr(model, "hidden", _ADAPTED_WIDTH)
-        self.atoms, self.body = FeatureEncoder(forms.nodes, width), model.pyg_module(width, width)
+        self.atoms = FeatureEncoder(forms.nodes, width)
+        self.body = model.pyg_module(width, width)
         self.head = nn.Linear(width, outputs)
 
-    def step(self, inputs: PackedInputs, step_seed: int) -> Result:
-        with OwnRandomness(inputs.wiring.node_mask.device, step_seed):
-            return self.run(inputs)
-
-    def run(self, inputs: PackedInputs) -> Result:
-        wiring, x = inputs.wiring, self.atoms(inputs.groups["atoms"], inputs.wiring)
-        slots, real = wiring.node_mask.nonzero()[:, 0], wiring.node_mask.cumsum(0) - 1
-        edge_index = real[torch.stack([wiring.sources, wiring.targets])[:, wiring.edge_mask]]
+    def step(self, inputs: PackedInputs, step_seed: int) -> GraphOutputs:
+        ops = inputs.ops
+        x = self.atoms(inputs.groups["atoms"], ops)
+        slots = ops.node_mask.nonzero()[:, 0]
+        real = ops.node_mask.cumsum(0) - 1
+        edge_index = real[torch.stack([ops.sources, ops.targets])[:, ops.edge_mask]]
         # Batch normalisation refuses a single row.
-        rows = self.body(x[slots.repeat(2) if len(slots) == 1 else slots], edge_index)[: len(slots)]
-        pooled = wiring.pooled(torch.zeros_like(x).index_copy(0, slots, rows.relu()), "mean")
-        return Result(self.head(pooled), pooled, {})
+        with SeededRandomOps(x.device, step_seed):
+            rows = self.body(x[slots.repeat(2) if len(slots) == 1 else slots], edge_index)[: len(slots)]
+        pooled = ops.pooled(torch.zeros_like(x).index_copy(0, slots, rows.relu()), "mean")
+        return GraphOutputs(self.head(pooled), pooled, {})
 
 
 class GraphNetwork(Network):
-    """Its inputs are a list of batches, whose gradients add up to one step's."""
+    """The network of `task=graph`. Its inputs are a list of batches, whose gradients add up to one step's.
+
+    Args:
+        model: The config of any model.
+        forms: The kinds and sizes of the graphs' features.
+        outputs: The output channels.
+        seed: Decides the first weights.
+    """
 
     columns = ()
     module: GraphModule
 
     def __init__(self, model: Model, forms: Forms, outputs: int, seed: int) -> None:
+        kind: Any = GinModule if isinstance(model, GraphModel) else NodeModelAdapter
         with seeded(torch.device("cpu"), "weights", seed):
-            module = (
-                GinModule(model, forms, outputs) if isinstance(model, GraphModel) else Adapted(model, forms, outputs)
-            )
-        self.module = module.float()
+            self.module = kind(model, forms, outputs).float()
 
     def forward(self, inputs: list[PackedInputs], step_seed: int) -> Tensor:
-        return torch.cat([self.module.step(one, step_seed).outputs[: len(one.packs.members)] for one in inputs])
+        return torch.cat([self.module.step(batch, step_seed).outputs[: len(batch.packs.members)] for batch in inputs])

@@ -12,33 +12,65 @@ from fedgraph.sampling.packing import Packs
 
 
 class PackedOps:
-    """In torch's own operations, on tensors of a fixed shape."""
+    """The sums over a batch's edges and graphs, in torch's own operations on tensors of a fixed shape.
+
+    Args:
+        packs: The batch's layout.
+        device: Where the model runs.
+    """
 
     def __init__(self, packs: Packs, device: torch.device) -> None:
-        self.pack_size, self.graph_slots = packs.budget.nodes, len(packs.graph_mask)
-        self.node_mask, self.edge_mask, self.node_graphs, self.sources, self.targets = (
-            tensor(array, device)
-            for array in (packs.node_mask, packs.edge_mask, packs.node_graphs, packs.sources, packs.targets)
-        )
+        self.pack_size = packs.budget.nodes
+        self.graph_slots = len(packs.graph_mask)
+        self.node_mask = tensor(packs.node_mask, device)
+        self.edge_mask = tensor(packs.edge_mask, device)
+        self.node_graphs = tensor(packs.node_graphs, device)
+        self.sources = tensor(packs.sources, device)
+        self.targets = tensor(packs.targets, device)
 
     def embedded(self, codes: Tensor, firsts: Tensor, table: Tensor) -> Tensor:
-        """For each row of `codes`, the sum of the table's rows `firsts + codes`. A code of -1 adds nothing."""
+        """Return, for each row of codes, the sum of their embeddings. A code of -1 adds nothing.
+
+        Args:
+            codes: [slots, features] categories.
+            firsts: [features] rows of the table at which each feature's categories begin.
+            table: [categories, width] embeddings.
+        """
         known = (codes >= 0).to(table.dtype)
         return nn.functional.embedding_bag(codes.clamp(min=0) + firsts, table, mode="sum", per_sample_weights=known)
 
-    def received(self, messages: Tensor) -> Tensor:
-        """The sum of the rows of each node's incoming edges."""
+    def sum_edges(self, messages: Tensor) -> Tensor:
+        """Return, for each node slot, the sum of its incoming edges' rows.
+
+        Args:
+            messages: [edge slots, width] rows.
+        """
         total = messages.new_zeros(len(self.node_mask), messages.shape[1])
         return total.index_add(0, self.targets, messages * self.edge_mask.unsqueeze(1))
 
-    def neighbours(self, x: Tensor) -> Tensor:
-        return self.received(x.index_select(0, self.sources))
+    def sum_sources(self, x: Tensor) -> Tensor:
+        """Return, for each node slot, the sum of its neighbours' rows.
+
+        Args:
+            x: [node slots, width] rows.
+        """
+        return self.sum_edges(x.index_select(0, self.sources))
 
     def graph_sums(self, x: Tensor) -> Tensor:
+        """Return, for each graph slot, the sum of its nodes' rows.
+
+        Args:
+            x: [node slots, width] rows.
+        """
         return x.new_zeros(self.graph_slots, x.shape[1]).index_add(0, self.node_graphs, x * self.node_mask.unsqueeze(1))
 
     def pooled(self, x: Tensor, how: str) -> Tensor:
-        """[graph slots, width], with zeros for padding."""
+        """Return the read-out of each graph slot, with zeros for padding.
+
+        Args:
+            x: [node slots, width] rows.
+            how: `sum`, `mean` or `max`.
+        """
         if how == "max":
             slots = self.node_graphs.where(self.node_mask, self.graph_slots).unsqueeze(1).expand_as(x)
             peaks = x.new_full((self.graph_slots + 1, x.shape[1]), -torch.inf).scatter_reduce(0, slots, x, "amax")[:-1]
@@ -48,11 +80,17 @@ class PackedOps:
 
 
 class FusedPackedOps(PackedOps):
-    """The same through our kernels, for the CPU. They pass over the padding."""
+    """`PackedOps` through our kernels, which skip the padding.
+
+    Args:
+        packs: The batch's layout.
+        device: The CPU.
+    """
 
     def __init__(self, packs: Packs, device: torch.device) -> None:
         super().__init__(packs, device)
-        self.packs, self._device = packs, device
+        self.packs = packs
+        self._device = device
         self._edges = int(np.count_nonzero(packs.edge_mask))
         self.indptr = offsets(np.bincount(packs.targets[: self._edges], minlength=len(packs.node_mask)))
 
@@ -76,15 +114,11 @@ class FusedPackedOps(PackedOps):
         indptr = np.arange(0, given.size + 1, given.shape[1])
         return product(CSR(indptr, (given + firsts.numpy()).ravel(), len(table), self._device), None, table)
 
-    def received(self, messages: Tensor) -> Tensor:
+    def sum_edges(self, messages: Tensor) -> Tensor:
         return product(self._of_edges, None, messages)
 
-    def neighbours(self, x: Tensor) -> Tensor:
+    def sum_sources(self, x: Tensor) -> Tensor:
         return product(self._of_sources, None, x)
 
     def graph_sums(self, x: Tensor) -> Tensor:
         return product(self._of_graphs, None, x)
-
-
-def packed_ops(packs: Packs, device: torch.device) -> PackedOps:
-    return (FusedPackedOps if device.type == "cpu" else PackedOps)(packs, device)

@@ -1,10 +1,9 @@
-"""A layer's input, which may be dense or sparse rows, and its products with weights and with edges.
+"""What a layer does to its input rows: project them, aggregate them over edges, and drop some of their entries.
 
-Dropout whose draws follow keys: a row is masked alike at every client.
+The input of a first layer may be sparse. It is never made dense, but multiplied as it is.
 """
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,49 +15,57 @@ from fedgraph.kernels.draws import drop, where_positive
 from fedgraph.kernels.hashing import stream
 from fedgraph.kernels.runtime import frozen
 from fedgraph.kernels.spmm import transposed
-from fedgraph.models.ops.spmm import (
-    CSR,
-    LARGE,
-    array,
-    check_rows,
-    fresh,
-    multiply_array,
-    on_kernels,
-    product,
-    run,
-    tensor,
-)
+from fedgraph.models.ops.spmm import CSR, array, fresh, multiply_array, on_kernels, product, run, tensor
+
+LARGE = 2**20  # numbers in a result, from which its memory matters more than a call into Python
 
 
-@dataclass(frozen=True, eq=False)
-class SparseInput:
-    """Sparse feature rows. They are never made dense: the first layer multiplies them as they are."""
+class SparseMatrix(NamedTuple):
+    """A sparse matrix with its values: feature rows, or a layer's weighted edges.
 
-    pattern: CSR
-    values: Tensor
+    Attributes:
+        csr: Where its entries are.
+        values: [entries] values, or None for ones.
+        mean: Whether each row is divided by its number of entries.
+    """
 
-    def head(self, count: int) -> Self:
-        indptr = self.pattern.indptr[: count + 1]
-        pattern = CSR(indptr, self.pattern.indices[: indptr[-1]], self.pattern.width, self.pattern.device)
-        return type(self)(pattern, self.values[: indptr[-1]])
+    csr: CSR
+    values: Tensor | None
+    mean: bool = False
 
 
-Input = Tensor | SparseInput
+Input = Tensor | SparseMatrix
 
 
 def as_input(features: Column, device: torch.device) -> Input:
+    """Convert a column of features to a layer's float32 input, which is sparse if the column is.
+
+    Args:
+        features: [nodes, F] features.
+        device: Where the layer runs.
+    """
     if isinstance(features, SparseRows):
-        pattern = CSR(features.indptr, features.indices, features.width, device)
-        return SparseInput(pattern, tensor(features.values, device).float())
+        csr = CSR(features.indptr, features.indices, features.width, device)
+        return SparseMatrix(csr, tensor(features.values, device).float())
     return tensor(np.asarray(features), device).float()
 
 
 def head(x: Input, count: int) -> Input:
-    return x.head(count) if isinstance(x, SparseInput) else x[:count]
+    """Return the first rows of an input. In a block, those are the targets.
+
+    Args:
+        x: Dense or sparse rows.
+        count: How many to take.
+    """
+    if isinstance(x, Tensor):
+        return x[:count]
+    indptr = x.csr.indptr[: count + 1]
+    csr = CSR(indptr, x.csr.indices[: indptr[-1]], x.csr.width, x.csr.device)
+    return SparseMatrix(csr, None if x.values is None else x.values[: indptr[-1]], x.mean)
 
 
 class _Linear(torch.autograd.Function):
-    """Torch would give the result and the input's gradient memory that is new to the process, in every step."""
+    """x @ weight.T in reused memory. Torch would give the result and the input's gradient new pages in every step."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
@@ -67,24 +74,20 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        (x, weight), (for_x, for_weight) = ctx.saved_tensors, ctx.needs_input_grad
-        return _Linear.apply(grad, weight.T) if for_x else None, grad.T @ x if for_weight else None
-
-
-class _Factor(NamedTuple):
-    pattern: CSR
-    values: Tensor | None
-    mean: bool
+        x, weight = ctx.saved_tensors
+        needs_x, needs_weight = ctx.needs_input_grad
+        return _Linear.apply(grad, weight.T) if needs_x else None, grad.T @ x if needs_weight else None
 
 
 class _SparseLinear(torch.autograd.Function):
     """Sparse matrices, the last first, times `weight.T`. On a small graph a call costs more than its arithmetic."""
 
     @staticmethod
-    def forward(ctx: Any, factors: tuple[_Factor, ...], weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.factors, rows = factors, transposed(array(weight))
-        for pattern, values, mean in reversed(factors):
-            rows = multiply_array(pattern, values, mean, rows, False)
+    def forward(ctx: Any, factors: tuple[SparseMatrix, ...], weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.factors = factors
+        rows = transposed(array(weight))
+        for csr, values, mean in reversed(factors):
+            rows = multiply_array(csr, values, mean, rows, False)
         if bias is not None:
             rows += array(bias)
         return torch.from_numpy(rows)
@@ -92,34 +95,39 @@ class _SparseLinear(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor | None]:
-        for_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
+        grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
         rows = array(grad)
-        for pattern, values, mean in ctx.factors:
-            rows = multiply_array(pattern, values, mean, rows, True)
-        return None, torch.from_numpy(transposed(rows)), for_bias
+        for csr, values, mean in ctx.factors:
+            rows = multiply_array(csr, values, mean, rows, True)
+        return None, torch.from_numpy(transposed(rows)), grad_bias
 
 
-def _sparse_linear(factors: tuple[_Factor, ...], weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _sparse_linear(factors: tuple[SparseMatrix, ...], weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The product of `factors` and `weight.T`, plus `bias`: in one autograd call where the kernels take them."""
     given = [factor.values for factor in factors if factor.values is not None]
-    fitting = [factor.pattern.width for factor in factors] == [
-        *(len(of.pattern) for of in factors[1:]),
-        weight.shape[1],
-    ]
-    if fitting and on_kernels(weight) and all(of.dtype == weight.dtype and not of.requires_grad for of in given):
+    heights = [*(len(factor.csr) for factor in factors[1:]), weight.shape[1]]
+    fitting = [factor.csr.width for factor in factors] == heights
+    if fitting and on_kernels(weight) and all(x.dtype == weight.dtype and not x.requires_grad for x in given):
         for factor in factors:
             if factor.values is not None:
-                check_rows(factor.pattern, factor.values, "edge")
+                factor.csr.check_rows(factor.values, "edge")
         return _SparseLinear.apply(factors, weight, bias)
     rows = weight.T
-    for pattern, values, mean in reversed(factors):
-        rows = product(pattern, values, rows, mean)
+    for csr, values, mean in reversed(factors):
+        rows = product(csr, values, rows, mean)
     return rows if bias is None else rows + bias
 
 
 def project(x: Input, weight: Tensor, onto: Tensor | None = None) -> Tensor:
-    """x @ weight.T. It is added in place to `onto`, which must be a result that no gradient needs."""
-    if isinstance(x, SparseInput):
-        projected = _sparse_linear((_Factor(x.pattern, x.values, False),), weight)
+    """Return `x @ weight.T`.
+
+    Args:
+        x: [rows, inputs], dense or sparse.
+        weight: [outputs, inputs].
+        onto: A tensor to add the product to, in place. It must be a result that no gradient needs.
+    """
+    if isinstance(x, SparseMatrix):
+        projected = _sparse_linear((x,), weight)
         return projected if onto is None else onto.add_(projected)
     if onto is not None:
         return onto.addmm_(x, weight.T)
@@ -127,59 +135,92 @@ def project(x: Input, weight: Tensor, onto: Tensor | None = None) -> Tensor:
     return _Linear.apply(x, weight) if large else torch.nn.functional.linear(x, weight)
 
 
-def aggregates_first(pattern: CSR, x: Input, weight: Tensor) -> bool:
-    """Whether (A @ x) @ weight.T takes fewer operations than A @ (x @ weight.T)."""
-    (outputs, inputs), edges = weight.shape, len(pattern.indices)
-    before, after = (edges + len(pattern) * outputs) * inputs, (edges + pattern.width * inputs) * outputs
+def aggregates_first(csr: CSR, x: Input, weight: Tensor) -> bool:
+    """Return whether `(A @ x) @ weight.T` takes fewer operations than `A @ (x @ weight.T)`.
+
+    Args:
+        csr: The entries of A.
+        x: [sources, inputs]. Sparse rows are always projected first.
+        weight: [outputs, inputs].
+    """
+    outputs, inputs = weight.shape
+    before = (len(csr.indices) + len(csr) * outputs) * inputs
+    after = (len(csr.indices) + csr.width * inputs) * outputs
     return isinstance(x, Tensor) and before < after
 
 
 def aggregate_projected(
-    pattern: CSR, values: Tensor | None, x: Input, weight: Tensor, mean: bool = False, bias: Tensor | None = None
+    csr: CSR, values: Tensor | None, x: Input, weight: Tensor, mean: bool = False, bias: Tensor | None = None
 ) -> Tensor:
-    """`product(pattern, values, x, mean) @ weight.T + bias`, in whichever order takes fewer operations."""
-    if isinstance(x, SparseInput):
-        return _sparse_linear((_Factor(pattern, values, mean), _Factor(x.pattern, x.values, False)), weight, bias)
-    if aggregates_first(pattern, x, weight):
-        out = project(product(pattern, values, x, mean), weight)
+    """Return `A @ x @ weight.T + bias`, multiplied in whichever order takes fewer operations.
+
+    Args:
+        csr: The entries of A.
+        values: [edges] values of A, or None for ones.
+        x: [sources, inputs], dense or sparse.
+        weight: [outputs, inputs].
+        mean: Whether to divide each row of A by its number of entries.
+        bias: [outputs], if any.
+    """
+    if isinstance(x, SparseMatrix):
+        return _sparse_linear((SparseMatrix(csr, values, mean), x), weight, bias)
+    if aggregates_first(csr, x, weight):
+        out = project(product(csr, values, x, mean), weight)
     else:
-        out = product(pattern, values, project(x, weight), mean)
+        out = product(csr, values, project(x, weight), mean)
     return out if bias is None else out.add_(bias)
 
 
-_WORK_A_DRAW = 4
+_WORK_PER_DRAW = 4
 
 
 def _dropped(x: Tensor, keys: np.ndarray, seed: np.uint64, rate: float, relu: bool) -> Tensor:
     out = fresh(x, *x.shape)
-    run(drop, _WORK_A_DRAW * out.size, frozen(keys, np.int64), seed, float(rate), relu, array(x), out)
+    run(drop, _WORK_PER_DRAW * out.size, frozen(keys, np.int64), seed, float(rate), relu, array(x), out)
     return torch.from_numpy(out)
 
 
 class _Drop(torch.autograd.Function):
+    """Dropout that stores no mask. The backward pass draws it again, or reads it off the ReLU's result."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, keys: np.ndarray, seed: np.uint64, rate: float, relu: bool) -> Tensor:
         out = _dropped(x, keys, seed, rate, relu)
-        ctx.keys, ctx.seed, ctx.rate = keys, seed, rate
+        ctx.draw = (keys, seed, rate)
         ctx.save_for_backward(out if relu else None)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        keys, seed, rate = ctx.draw
         if (result := ctx.saved_tensors[0]) is None:
-            return _dropped(grad, ctx.keys, ctx.seed, ctx.rate, False), None, None, None, None
+            return _dropped(grad, keys, seed, rate, False), None, None, None, None
         out = fresh(grad, *grad.shape)
-        run(where_positive, out.size, array(result), 1 / (1 - ctx.rate), array(grad), out)
+        run(where_positive, out.size, array(result), 1 / (1 - rate), array(grad), out)
         return torch.from_numpy(out), None, None, None, None
 
 
 class Dropout(NamedTuple):
+    """Dropout whose mask follows the rows' keys, so that a row is masked alike at every client.
+
+    Attributes:
+        rate: The probability of a zero. It is 0 in evaluation.
+        step_seed: What the mask depends on besides the keys: the step, and usually the layer.
+    """
+
     rate: float
     step_seed: object
 
     def __call__(self, x: Tensor, keys: np.ndarray, purpose: str, relu: bool = False) -> Tensor:
-        """`x` is [keys, width]. With `relu`, that comes first, in the same pass."""
+        """Return the rows with dropout applied.
+
+        Args:
+            x: [rows, width] input.
+            keys: [rows] keys.
+            purpose: A label that keeps the masks of one layer apart.
+            relu: Whether to apply a ReLU first, in the same pass.
+        """
         if self.rate == 0 and not (relu and x.numel() >= LARGE):
             return x.relu() if relu else x
         if len(keys) != len(x):

@@ -1,6 +1,6 @@
-"""Torch's random draws, made reproducible for code that takes no generator, among many threads.
+"""Contexts that change how any torch code runs in this thread: seeded random draws, and bfloat16 products.
 
-Matrix products in bfloat16, for any model. Weights, activations, gradients and sums over edges stay float32.
+Simulated clients are threads of one process, so none of these may leave a trace in torch's global state.
 """
 
 import itertools
@@ -27,7 +27,12 @@ _RANDOM = {
 
 @contextmanager
 def seeded(device: torch.device, *purpose: object) -> Iterator[None]:
-    """Hold the device's global generator, seeded for `purpose`, and put its state back afterwards."""
+    """Hold torch's global generators, seeded for one purpose, and put their state back afterwards.
+
+    Args:
+        device: The device whose generator is held besides the CPU's.
+        *purpose: What the seed depends on, as for `stream`.
+    """
     generators = [torch.default_generator]
     if device.type == "cuda":
         generators.append(torch.cuda.default_generators[device.index or 0])
@@ -42,15 +47,22 @@ def seeded(device: torch.device, *purpose: object) -> Iterator[None]:
                 generator.set_state(state)
 
 
-class OwnRandomness(TorchFunctionMode):
-    """In this thread, the n-th random operation draws from a stream that `step_seed` and n decide.
+class SeededRandomOps(TorchFunctionMode):
+    """A torch mode that makes code without a generator argument, such as PyG's dropout, reproducible among threads.
 
-    The generator is held for that one operation, so clients' forward passes still overlap.
+    The n-th random operation draws from a stream that `step_seed` and n decide. The generator is held for that one
+    operation, so clients' forward passes still overlap.
+
+    Args:
+        device: Where the operations run.
+        step_seed: The seed of this training step.
     """
 
     def __init__(self, device: torch.device, step_seed: int) -> None:
         super().__init__()
-        self._device, self._step_seed, self._draws = device, step_seed, itertools.count()
+        self._device = device
+        self._step_seed = step_seed
+        self._draws = itertools.count()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -63,18 +75,24 @@ class OwnRandomness(TorchFunctionMode):
 
 
 _aten = torch.ops.aten
-_PLAIN, _ADDING = (_aten.mm, _aten.bmm), (_aten.addmm, _aten.addmm_)
+_PLAIN = (_aten.mm, _aten.bmm)
+_ADDING = (_aten.addmm, _aten.addmm_)
 
 
 class Bfloat16Products(TorchDispatchMode):
-    """It holds in this thread, forward and backward. `torch.autocast` would hand bfloat16 rows to kernels and peers."""
+    """A torch mode that multiplies float32 matrices in bfloat16, forward and backward, for any model.
+
+    Weights, activations, gradients and sums over edges stay float32. `torch.autocast` would hand bfloat16 rows to
+    kernels and peers.
+    """
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # True would import the compiler, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        operation, options = func.overloadpacket, kwargs or {}
+        operation = func.overloadpacket
+        options = kwargs or {}
         if operation not in _PLAIN + _ADDING or args[-1].dtype != torch.float32 or options.keys() - {"out"}:
             return func(*args, **options)
         product = args[-2].bfloat16() @ args[-1].bfloat16()
@@ -85,7 +103,11 @@ class Bfloat16Products(TorchDispatchMode):
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether the hardware multiplies in bfloat16 itself."""
+    """Return whether the hardware multiplies in bfloat16 itself.
+
+    Args:
+        device: The CPU or a GPU.
+    """
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())

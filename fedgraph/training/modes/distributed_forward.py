@@ -1,151 +1,141 @@
-"""The built-in networks on a client's own nodes, layer by layer, in step with its peers.
+"""The forward pass of `exchange=activations`: each client runs a layer on its own nodes, in step with its peers.
 
-A source's owner projects its row, so features never cross. Means and GCN's sums are added up for each target before
-they leave. Attention needs each source's row at the target.
+A source's owner computes its `Conv.message`, so features never cross. For a layer that sums its messages, each owner
+adds up its part for a target before it leaves. Attention needs each source's message at the target.
 """
 
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fedgraph.graph.partition import Partition
-from fedgraph.graph.schema import FEATURES, EdgeType, Schema
+from fedgraph.graph.schema import DEGREE, FEATURES, EdgeType, Schema
 from fedgraph.models.base import Network
-from fedgraph.models.conv.gat import GatConv
-from fedgraph.models.conv.gcn import GcnConv
-from fedgraph.models.conv.hetero import AttendedMessages, RelationalLayer, RelationalModule, RelationalNetwork
-from fedgraph.models.conv.hetero_inputs import Relation, dense
-from fedgraph.models.conv.stack import Block
+from fedgraph.models.conv.hetero import RelationalModule, RelationalNetwork, Rows
+from fedgraph.models.conv.hetero_inputs import dense
+from fedgraph.models.conv.stack import Block, Conv
 from fedgraph.models.encoded import EncodedModule
-from fedgraph.models.ops.linear import Dropout, Input, as_input, project
-from fedgraph.models.ops.spmm import CSR, tensor
+from fedgraph.models.ops.linear import Dropout, as_input, project
+from fedgraph.models.ops.spmm import tensor
 from fedgraph.sampling.base import SampledEdges
 from fedgraph.training.modes.halo_exchange import HaloExchange
 
 
-class Computed(NamedTuple):
-    """A row for each own node, by type. `hidden` is what the last layer read."""
+class NodeOutputs(NamedTuple):
+    """The result of a distributed forward pass, with a row for each own node, by node type.
+
+    Attributes:
+        outputs: The network's outputs.
+        hidden: What its last layer read.
+    """
 
     outputs: dict[str, Tensor]
     hidden: dict[str, Any]
 
 
+@dataclass(eq=False)
 class DistributedForward:
-    """`network` is the part that reads the graph, and `partition` is in the run's view."""
+    """Runs a built-in network over all of a client's nodes, exchanging messages with the peers at each layer.
 
-    def __init__(
-        self,
-        partition: Partition,
-        crossing: HaloExchange,
-        network: Network,
-        encoder: EncodedModule | None,
-        dropout: float,
-        device: torch.device,
-    ) -> None:
-        self._partition, self._crossing, self._network, self._encoder = partition, crossing, network, encoder
-        self._rate, self._device = dropout, device
-        self._keys = {name: nodes.book.keys[: nodes.own] for name, nodes in partition.nodes.items()}
-        self._features = {
-            name: as_input(partition.nodes[name].columns[FEATURES], device)
-            for name in read_types(network, partition.schema)
-        }
+    Attributes:
+        partition: The client's partition, in the run's view.
+        exchange: Carries rows over the cut edges, and their gradients back.
+        network: The part of the model that reads the graph.
+        encoder: The encoder that comes before it, if any.
+        dropout: The dropout rate in training.
+        device: Where the network runs.
+    """
 
-    def run(self, step_seed: int) -> Computed:
+    partition: Partition
+    exchange: HaloExchange
+    network: Network
+    encoder: EncodedModule | None
+    dropout: float
+    device: torch.device
+
+    def __post_init__(self) -> None:
+        nodes = self.partition.nodes
+        self._keys = {name: part.book.keys[: part.own] for name, part in nodes.items()}
+        types = read_types(self.network, self.partition.schema)
+        self._features = {name: as_input(nodes[name].columns[FEATURES], self.device) for name in types}
+
+    def run(self, step_seed: int) -> NodeOutputs:
+        """Run one forward pass. Every client must make the same call at the same time.
+
+        Args:
+            step_seed: Decides dropout's masks.
+        """
         rows = dict(self._features)
-        if (encoder := self._encoder) is not None:
-            linears: Any = encoder.encoders
-            for name, linear in zip(encoder.types, linears, strict=True):
+        if self.encoder is not None:
+            linears: Any = self.encoder.encoders
+            for name, linear in zip(self.encoder.types, linears, strict=True):
                 x = project(rows[name], linear.weight) + linear.bias
-                rows[name] = self._between(x, name, (step_seed, "encoder")) if encoder.nonlinear else x
-        if isinstance(self._network, RelationalNetwork):
-            return self._relational(self._network.module, rows, step_seed)
-        ((name, x),) = rows.items()
-        convs: Any = self._network.module.get_submodule("convs")
+                rows[name] = self._activate(x, name, (step_seed, "encoder")) if self.encoder.nonlinear else x
+        if isinstance(self.network, RelationalNetwork):
+            return self._run_relational(self.network.module, rows, step_seed)
+        (name,) = self.partition.edges
+        convs: Any = self.network.module.get_submodule("convs")
         for index, conv in enumerate(convs):
-            hidden, x = x, self._conv(conv, x, self._dropout((step_seed, index)))
-            x = x if index == len(convs) - 1 else self._between(x, name, (step_seed, index))
-        return Computed({name: x}, {name: hidden})
+            (x,) = self._propagate({name: conv}, rows, (step_seed, index))
+            if index < len(convs) - 1:
+                rows = {name.target: self._activate(x, name.target, (step_seed, index))}
+        return NodeOutputs({name.target: x}, rows)
 
-    def _dropout(self, step_seed: object) -> Dropout:
-        return Dropout(self._rate if self._network.module.training else 0, step_seed)
-
-    def _between(self, x: Tensor, node_type: str, step_seed: object) -> Tensor:
-        return self._dropout(step_seed)(x, self._keys[node_type], "dropout", relu=True)
-
-    def _conv(self, conv: Any, x: Input, dropout: Dropout) -> Tensor:
-        (name,) = self._partition.edges
-        if isinstance(conv, GatConv):
-            (sources,) = self._crossing.halo({(name,): project(x, conv.lin.weight)}).values()
-            return conv.attend(sources, self._block, dropout)
-        if isinstance(conv, GcnConv):
-            sent = project(x, conv.lin.weight) * self._roots
-            return (self._crossing.sums({name: sent}, loops=False)[name] + sent) * self._roots + conv.bias
-        mean = self._crossing.sums({name: project(x, conv.lin_l.weight)})[name] * self._shares[name]
-        return mean + conv.lin_l.bias + project(x, conv.lin_r.weight)
-
-    def _relational(self, module: RelationalModule, features: dict[str, Input], step_seed: int) -> Computed:
-        rows = module.first_rows(features, {}, {name: len(keys) for name, keys in self._keys.items()})
+    def _run_relational(self, module: RelationalModule, features: Rows, step_seed: int) -> NodeOutputs:
+        rows = module.first_rows(features, {}, self._keys)
         layers: Any = module.layers
         for index, layer in enumerate(layers):
-            roots = zip(layer.types, layer.roots, strict=True)
-            out = {name: project(rows[name], root.weight) + root.bias for name, root in roots}
-            for (name, heard), summary in zip(self._messages(layer, rows).items(), layer.edges, strict=True):
-                out[name.target] = out[name.target] + heard + summary(self._relations[name])
-            rows = {name: self._between(x, name, (step_seed, index)) for name, x in out.items()}
-        return Computed(module.outputs(rows), rows)
+            roots = layer.root_terms(rows)
+            out = layer.update(roots, self._propagate(layer.convs, rows, (step_seed, index)), self._blocks)
+            rows = {name: self._activate(x, name, (step_seed, index)) for name, x in out.items()}
+        return NodeOutputs(module.outputs(rows), rows)
 
-    def _messages(self, layer: RelationalLayer, rows: dict[str, Input]) -> dict[EdgeType, Tensor]:
-        modules: dict[EdgeType, Any] = dict(zip(layer.edge_types, layer.messages, strict=True))
-        sent = {name: project(rows[name.source], one.lin.weight) for name, one in modules.items()}
-        if not any(isinstance(one, AttendedMessages) for one in modules.values()):
-            return {name: total * self._shares[name] for name, total in self._crossing.sums(sent).items()}
-        sources = self._crossing.halo({(name,): x for name, x in sent.items()})
-        return {
-            name: one.attend(sources[name,], rows[name.target], self._relations[name]) for name, one in modules.items()
-        }
+    def _propagate(self, convs: dict[EdgeType, Conv], rows: Rows, seed: object) -> list[Tensor]:
+        """`Conv.propagate` for one layer's convs, which are all of a kind, with one exchange for all edge types."""
+        blocks = self._blocks
+        messages = {name: conv.message(rows[name.source], blocks[name]) for name, conv in convs.items()}
+        if any(conv.attends for conv in convs.values()):
+            with_halo = self.exchange.halo({(name,): x for name, x in messages.items()})
+            aggregated = {
+                name: conv.aggregate(with_halo[name,], rows[name.target], blocks[name], self._dropout(seed))
+                for name, conv in convs.items()
+            }
+        elif any(conv.self_loops for conv in convs.values()):
+            aggregated = {name: x + messages[name] for name, x in self.exchange.sums(messages, loops=False).items()}
+        else:
+            aggregated = self.exchange.sums(messages)
+        return [conv.update(aggregated[name], rows[name.target], blocks[name]) for name, conv in convs.items()]
 
-    def _edges(self, name: EdgeType) -> SampledEdges:
-        edges = self._partition.edges[name]
-        indptr = edges.indptr[: self._partition.nodes[name.target].own + 1]
-        return SampledEdges(indptr, edges.sources[: indptr[-1]])
+    def _dropout(self, seed: object) -> Dropout:
+        return Dropout(self.dropout if self.network.module.training else 0, seed)
 
-    def _column(self, values: np.ndarray) -> Tensor:
-        return tensor(values.astype(np.float32), self._device).unsqueeze(1)
-
-    @cached_property
-    def _shares(self) -> dict[EdgeType, Tensor]:
-        return {name: self._column(1 / np.diff(self._edges(name).indptr).clip(1)) for name in self._partition.edges}
-
-    @cached_property
-    def _roots(self) -> Tensor:
-        (degrees,) = self._partition.degrees.values()
-        return self._column((degrees + 1.0) ** -0.5)
+    def _activate(self, x: Tensor, node_type: str, seed: object) -> Tensor:
+        """The ReLU and dropout between two layers."""
+        return self._dropout(seed)(x, self._keys[node_type], "dropout", relu=True)
 
     @cached_property
-    def _block(self) -> Block:
-        (name,) = self._partition.edges
-        return Block(self._edges(name), self._partition.nodes[name.source].book.keys, None, self._device)
-
-    @cached_property
-    def _relations(self) -> dict[EdgeType, Relation]:
-        """An edge's features are read where it is stored, at its target."""
-        relations = {}
-        for name, part in self._partition.edges.items():
-            edges, known = self._edges(name), len(self._partition.nodes[name.source].book)
-            features = part.columns.get(FEATURES)
-            relations[name] = Relation(
-                CSR(edges.indptr, edges.sources, known, self._device),
-                np.diff(edges.indptr),
-                None if features is None else tensor(dense(features), self._device).float(),
-            )
-        return relations
+    def _blocks(self) -> dict[EdgeType, Block]:
+        """All edges into own nodes. An edge's features are read where it is stored, at its target."""
+        blocks = {}
+        for name, part in self.partition.edges.items():
+            edges = SampledEdges(part.indptr, part.sources).into(0, self.partition.nodes[name.target].own)
+            keys = self.partition.nodes[name.source].book.keys
+            degrees = self.partition.degrees[name.source] if DEGREE in self.network.columns else None
+            features = tensor(dense(part.columns[FEATURES]), self.device).float() if FEATURES in part.columns else None
+            blocks[name] = Block(edges, keys, degrees, self.device, features)
+        return blocks
 
 
 def read_types(network: Network, schema: Schema) -> list[str]:
-    """The node types whose features a network reads."""
+    """Return the node types whose features a network reads.
+
+    Args:
+        network: The part of a model that reads the graph.
+        schema: The graph's schema.
+    """
     if isinstance(network, RelationalNetwork):
         return [name for name, width in network.widths.nodes.items() if width]
     return list(schema.nodes)

@@ -4,11 +4,11 @@ import torch
 from torch_geometric.nn import SAGEConv
 
 from fedgraph.graph.columns import SparseRows
-from fedgraph.kernels import runtime
 from fedgraph.kernels.segments import segment_ids
 from fedgraph.models.conv.gcn import GcnConv
+from fedgraph.models.conv.hetero import MeanConv
 from fedgraph.models.conv.sage import SageConv
-from fedgraph.models.conv.stack import Block
+from fedgraph.models.conv.stack import Block, Conv
 from fedgraph.models.ops.linear import Dropout, as_input
 from fedgraph.models.ops.spmm import count_flops
 from fedgraph.models.ops.torch_modes import Bfloat16Products
@@ -52,20 +52,6 @@ def test_bfloat16_changes_the_last_digits_of_outputs_and_gradients(layer):
         assert not exact.any() or (rounded - exact).norm() > 1e-5 * exact.norm()
 
 
-def test_a_block_of_memory_is_used_again_only_when_no_view_is_left(monkeypatch):
-    monkeypatch.setattr(runtime, "_LARGE", 2048)
-    monkeypatch.setattr(runtime, "_spare", [])
-    first = runtime.room((40, 10), np.float32)
-    first.fill(7)
-    address, view = first.ctypes.data, torch.from_numpy(first[3:].T)[1]
-    del first
-    second = runtime.room((40, 10), np.float32, zeroed=True)
-    assert second.ctypes.data != address and view.unique().tolist() == [7]
-    del view
-    third = runtime.room((39, 10), np.float32, zeroed=True)
-    assert third.ctypes.data == address and not third.any()
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_sparse_features_give_what_dense_ones_do(dtype):
     features = np.random.default_rng(0).standard_normal((8, 37), np.float32).clip(min=0)
@@ -75,3 +61,12 @@ def test_sparse_features_give_what_dense_ones_do(dtype):
         outputs = [conv(x, block, Dropout(0, 0)) for x in inputs]
         torch.testing.assert_close(*outputs)
         torch.testing.assert_close(*(torch.autograd.grad(out.sin().sum(), [*conv.parameters()]) for out in outputs))
+
+
+@pytest.mark.parametrize("kind", [SageConv, GcnConv, MeanConv])
+def test_a_fused_layer_is_its_message_aggregate_and_update(kind):
+    degrees = np.array([4, 0, 4, 1, 2, 3, 5, 7])  # the targets' are their edges here, less node 2's self-loop
+    block = Block(SampledEdges(INDPTR, SOURCES), np.arange(8), degrees, torch.device("cpu"))
+    conv = kind(6, 5)
+    x = torch.randn(8, 6, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(conv(x, block, Dropout(0, 0)), Conv.propagate(conv, x, x[:3], block, Dropout(0, 0)))

@@ -27,12 +27,12 @@ def loss_of(outputs, labels):
     return nn.functional.cross_entropy(outputs, labels, reduction="sum") / 24
 
 
-def step(data, prepared):
+def step(data, batch):
     """The loss, the gradients and the buffers after one step's backward pass from the first weights."""
     module = data.network.module
     before = copy.deepcopy(module.state_dict())
     module.zero_grad()
-    loss = data.backward(prepared, loss_of, step_seed=7)
+    loss = data.backward(batch, loss_of, step_seed=7)
     found = {name: one.grad for name, one in module.named_parameters()} | dict(module.named_buffers())
     found = {"loss": loss, **{name: one.clone() for name, one in found.items()}}
     module.load_state_dict(before)
@@ -65,19 +65,19 @@ def in_plain_pyg(module, batch, readout):
 def test_packs_give_the_outputs_loss_gradients_and_statistics_of_plain_pyg(model, norm, readout):
     graphs = some_graphs()
     data = bench_of(graphs, plan_of(f"model={model}", f"model.norm={norm}", f"model.readout={readout}", *ONE_BATCH))
-    (prepared,) = data.loader().batches(1, 1)
-    (inputs,) = prepared.inputs
+    (batch,) = data.loader().batches(1, 1)
+    (inputs,) = batch.inputs
     assert not inputs.packs.node_mask[-20:].any()
     peer = copy.deepcopy(data.network.module)
     chosen = [graphs[i] for i in positions(data, inputs.packs.members)]
     outputs = in_plain_pyg(peer, Batch.from_data_list(chosen, exclude_keys=["pos"]), readout)
-    (loss := loss_of(outputs, prepared.labels)).backward()
+    (loss := loss_of(outputs, batch.labels)).backward()
     expected = {"loss": loss, **{name: one.grad for name, one in peer.named_parameters()}, **dict(peer.named_buffers())}
-    torch.testing.assert_close(step(data, prepared), expected)
+    torch.testing.assert_close(step(data, batch), expected)
     # Torch's own operations, which a GPU uses.
-    plain = replace(inputs, wiring=PackedOps(inputs.packs, CPU))
-    torch.testing.assert_close(step(data, prepared._replace(inputs=[plain])), expected)
-    torch.testing.assert_close(data.network.forward(prepared.inputs, 0), outputs)
+    plain = replace(inputs, ops=PackedOps(inputs.packs, CPU))
+    torch.testing.assert_close(step(data, batch._replace(inputs=[plain])), expected)
+    torch.testing.assert_close(data.network.forward(batch.inputs, 0), outputs)
 
 
 @pytest.mark.parametrize(
@@ -89,10 +89,10 @@ def test_packs_give_the_outputs_loss_gradients_and_statistics_of_plain_pyg(model
 )
 def test_packed_is_unpacked_with_attention_and_every_regulariser(model):
     data = bench_of(some_graphs(), plan_of(*model, *ONE_BATCH))
-    (prepared,) = data.loader().batches(1, 1)
+    (batch,) = data.loader().batches(1, 1)
     whole = data.stock.inputs(Packs.unpadded(data.stock.graphs), CPU)
-    unpacked = prepared._replace(inputs=[whole], labels=torch.tensor(data.labels))
-    found = step(data, prepared)
+    unpacked = batch._replace(inputs=[whole], labels=torch.tensor(data.labels))
+    found = step(data, batch)
     torch.testing.assert_close(found, step(data, unpacked))
     assert all(found[name].any() for name, _ in data.network.module.named_parameters())
 
@@ -114,9 +114,9 @@ def test_accumulated_gradients_are_those_of_one_large_batch():
     found = []
     for batching in (["trainer.packs=15"], ["trainer.packs=3", "trainer.accumulate=5"]):
         data = bench_of(some_graphs(), plan_of(*settings, *batching))
-        (prepared,) = data.loader().batches(1, 1)
-        found.append(step(data, prepared))
-    assert len(prepared.inputs) > 2
+        (batch,) = data.loader().batches(1, 1)
+        found.append(step(data, batch))
+    assert len(batch.inputs) > 2
     torch.testing.assert_close(*found)
 
 
@@ -124,7 +124,7 @@ def test_the_regularisers_draw_at_their_rates():
     masking = ("model.inputs=[degree]", "model.mask_groups=[[],[degree],[degree,bonds]]", "model.mask_weights=[1,2,1]")
     data = bench_of(some_graphs(), plan_of("model=gine", *NOISE, *masking))
     module, clean = data.network.module, data.stock.inputs(Packs.unpadded(data.stock.graphs), CPU)
-    draws = [regularised(clean, module.settings, module.forms, noise) for noise in range(60)]
+    draws = [regularised(clean, module.config, module.forms, noise) for noise in range(60)]
     for group, highest in (("atoms", [3, 1]), ("bonds", [2])):
         codes = torch.stack([one.groups[group] for one in draws])
         np.testing.assert_allclose((codes != clean.groups[group]).float().mean(dim=(0, 1)), 0.2, atol=0.02)
@@ -139,8 +139,8 @@ def test_the_regularisers_draw_at_their_rates():
     # The auxiliary loss of a decoder that knows nothing is the log of the number of categories.
     for parameter in module.decoders.parameters():
         nn.init.zeros_(parameter)
-    (prepared,) = data.loader().batches(1, 1)
-    assert float(data.backward(prepared, lambda *_: 0, 0)) == pytest.approx(np.log([4, 2]).mean() + np.log(3))
+    (batch,) = data.loader().batches(1, 1)
+    assert float(data.backward(batch, lambda *_: 0, 0)) == pytest.approx(np.log([4, 2]).mean() + np.log(3))
     assert not module.eval().step(clean, 1).reconstruction
     assert module.step(clean, 1).outputs.equal(module.run(clean).outputs)
 

@@ -9,10 +9,8 @@ import pytest
 import torch
 
 from fedgraph.kernels import runtime
-from fedgraph.models.ops import spmm as patterns
 from fedgraph.models.ops.linear import Dropout
-from fedgraph.models.ops.messages import sddmm, segment_reduce, spmm
-from fedgraph.models.ops.softmax import attention, softmax
+from fedgraph.models.ops.messages import attention, sddmm, segment_reduce, softmax, spmm
 from fedgraph.models.ops.spmm import CSR, count_flops, product
 
 CPU = torch.device("cpu")
@@ -32,10 +30,10 @@ SHAPES = [((), ()), ((13,), (13,)), ((13,), ()), ((1,), (5,)), ((2, 9), (2, 1)),
 
 @pytest.fixture(params=["float32 int32", "float64 int64", "float64 int32 torch"])
 def case(request, monkeypatch):
-    """A pattern, and a maker of operands. With `torch`, the operations take the path that they take on a GPU."""
+    """A CSR matrix, and a maker of operands. With `torch`, the operations take the path that they take on a GPU."""
     number, index, *by_torch = request.param.split()
     if by_torch:
-        monkeypatch.setattr(patterns, "_NUMBERS", {})
+        monkeypatch.setattr("fedgraph.models.ops.spmm._NUMBERS", {})
     generator = torch.Generator().manual_seed(0)
 
     def rows(place, shape):
@@ -66,55 +64,55 @@ def assert_alike(found, expected, *inputs):
 
 @pytest.mark.parametrize("reduce", REDUCTIONS)
 def test_spmm_and_segments(case, reduce):
-    pattern, rows = case
+    csr, rows = case
     for left, right in SHAPES:
         x, e = rows("source", left), rows("edge", right)
-        assert_alike(spmm(pattern, x, reduce=reduce), reduced(x[SOURCES], reduce), x)
-        assert_alike(spmm(pattern, edge=e, reduce=reduce), reduced(e, reduce), e)
-        assert_alike(segment_reduce(pattern.indptr, e, reduce), reduced(e, reduce), e)
+        assert_alike(spmm(csr, x, reduce=reduce), reduced(x[SOURCES], reduce), x)
+        assert_alike(spmm(csr, edge=e, reduce=reduce), reduced(e, reduce), e)
+        assert_alike(segment_reduce(csr.indptr, e, reduce), reduced(e, reduce), e)
         for op, function in OPERATIONS.items():
             expected = reduced(edge_by_edge(function, (x, "source"), (e, "edge")), reduce)
-            assert_alike(spmm(pattern, x, e, op, reduce), expected, x, e)
+            assert_alike(spmm(csr, x, e, op, reduce), expected, x, e)
         expected = reduced(edge_by_edge(operator.mul, (x, "source"), (e.detach(), "edge")), reduce)
-        assert_alike(spmm(pattern, x, e.detach(), "mul", reduce), expected, x)
+        assert_alike(spmm(csr, x, e.detach(), "mul", reduce), expected, x)
 
 
 def test_sddmm(case):
-    pattern, rows = case
+    csr, rows = case
     functions = OPERATIONS | {"dot": lambda a, b: (a * b).sum(-1)}
     for (a_at, b_at), (left, right) in itertools.product(itertools.product(ROWS, ROWS), SHAPES):
         a, b = rows(a_at, left), rows(b_at, right)
-        assert_alike(sddmm(pattern, "copy", a, a_at=a_at), a[ROWS[a_at][1]], a)
+        assert_alike(sddmm(csr, "copy", a, a_at=a_at), a[ROWS[a_at][1]], a)
         for op, function in functions.items():
-            assert_alike(sddmm(pattern, op, a, b, a_at, b_at), edge_by_edge(function, (a, a_at), (b, b_at)), a, b)
+            assert_alike(sddmm(csr, op, a, b, a_at, b_at), edge_by_edge(function, (a, a_at), (b, b_at)), a, b)
 
 
 def test_dividing_by_the_zero_of_an_empty_row_does_no_harm(case):
-    pattern, rows = case
+    csr, rows = case
     e = rows("edge", (2,))
-    sums = spmm(pattern, edge=e).detach().requires_grad_()
-    assert_alike(sddmm(pattern, "div", e, sums, "edge"), e / sums[TARGETS], e, sums)
+    sums = spmm(csr, edge=e).detach().requires_grad_()
+    assert_alike(sddmm(csr, "div", e, sums, "edge"), e / sums[TARGETS], e, sums)
 
 
 def test_a_maximum_keeps_nan_and_infinity(case):
-    pattern, rows = case
+    csr, rows = case
     e = rows("edge", (2,)).detach()
     e[2, 0], e[6] = torch.nan, -torch.inf
-    assert_alike(spmm(pattern, edge=e.requires_grad_(), reduce="max"), reduced(e, "max"), e)
+    assert_alike(spmm(csr, edge=e.requires_grad_(), reduce="max"), reduced(e, "max"), e)
 
 
 def test_softmax_and_attention(case):
-    pattern, rows = case
+    csr, rows = case
 
     def normalised(scores):
         return torch.cat([part.softmax(0) for part in scores.split(np.diff(INDPTR).tolist())])
 
     for shape, size in (((), 1), ((2, 3), 1), ((4,), 1e4)):
         scores = rows("edge", shape)
-        assert_alike(softmax(pattern, scores * size), normalised(scores * size), scores)
+        assert_alike(softmax(csr, scores * size), normalised(scores * size), scores)
     sending, receiving = rows("source", (3,)), rows("target", (3,))
     expected = normalised(torch.nn.functional.leaky_relu(sending[SOURCES] + receiving[TARGETS], 0.2))
-    assert_alike(attention(pattern, sending, receiving), expected, sending, receiving)
+    assert_alike(attention(csr, sending, receiving), expected, sending, receiving)
 
 
 def test_no_edges_give_zeros(case):
@@ -149,17 +147,17 @@ def test_dropout_follows_keys_and_has_its_rate(monkeypatch):
 def test_any_number_of_threads_and_of_callers_gives_the_same_bits(monkeypatch):
     generator, count = np.random.default_rng(0), 4500  # enough rows for the kernels to prefetch
     indptr = np.concatenate([[0], generator.integers(0, 6, 300).cumsum()])
-    pattern = CSR(indptr, generator.integers(0, count, indptr[-1]) ** 2 // count, count, CPU)
+    csr = CSR(indptr, generator.integers(0, count, indptr[-1]) ** 2 // count, count, CPU)
     features = torch.from_numpy(generator.standard_normal((count, 4, 16), np.float32))
 
     def results(_=None):
         x = features.clone().requires_grad_()
-        shares = Dropout(0.5, 0)(attention(pattern, x[:, :, 0], x[:300, :, 1]), np.arange(indptr[-1]), "a", relu=True)
-        out = spmm(pattern, x, shares.unsqueeze(2)) + spmm(pattern, x, reduce="mean") + spmm(pattern, x, reduce="max")
+        shares = Dropout(0.5, 0)(attention(csr, x[:, :, 0], x[:300, :, 1]), np.arange(indptr[-1]), "a", relu=True)
+        out = spmm(csr, x, shares.unsqueeze(2)) + spmm(csr, x, reduce="mean") + spmm(csr, x, reduce="max")
         return out, *torch.autograd.grad(out.square().sum(), x)
 
     expected, submit, submitted = results(), runtime._pool.submit, []
-    monkeypatch.setattr(runtime, "WORK_A_THREAD", 1)
+    monkeypatch.setattr(runtime, "WORK_PER_THREAD", 1)
     monkeypatch.setattr(runtime._pool, "submit", lambda *job: submitted.append(job[2]) or submit(*job))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     with ThreadPoolExecutor(4) as callers:
@@ -169,7 +167,7 @@ def test_any_number_of_threads_and_of_callers_gives_the_same_bits(monkeypatch):
 
 
 def test_flops_are_those_worked_out_by_hand():
-    pattern = CSR(np.array(INDPTR), np.array(SOURCES), 5, CPU)
+    csr = CSR(np.array(INDPTR), np.array(SOURCES), 5, CPU)
     x, weight = torch.ones(5, 3), torch.ones(3, 7, requires_grad=True)
     dense, sparse = 2 * 5 * 3 * 7, 2 * 9 * 7
-    assert count_flops(lambda: product(pattern, torch.ones(9), x @ weight).sum().backward()) == 2 * (dense + sparse)
+    assert count_flops(lambda: product(csr, torch.ones(9), x @ weight).sum().backward()) == 2 * (dense + sparse)

@@ -1,1 +1,0 @@
-"""Models that give one row of outputs for each small graph."""
