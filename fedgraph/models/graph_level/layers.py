@@ -69,10 +69,10 @@ class _FusedLayer(torch.autograd.Function):
     ) -> Tensor:
         inner, weight, bias, outer = weights
         given = array(x)
-        ctx.graph = (ops.indptr, ops.packs.sources, given, given[:0] if edges is None else array(edges))
+        graph = ctx.graph = (ops.indptr, ops.packs.sources, given, given[:0] if edges is None else array(edges))
         total = np.empty_like(given)
         active = np.empty_like(given)
-        gin.aggregate(*ctx.graph, total)
+        gin.aggregate(*graph, total)
         add_flops(4 * int(ops.indptr[-1]) * x.shape[1])  # with those of the gradient
         sums = torch.from_numpy(total)
         rows = (linear(sums, inner).numpy(), ops.packs.node_mask, array(weight))
@@ -86,13 +86,15 @@ class _FusedLayer(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         sums, inner, outer = ctx.saved_tensors
+        indptr, sources, x, edges = ctx.graph
+        rows, mask, scale, moments, active = ctx.norm
         grad_rows = grad @ outer
-        grad_norm = map(torch.from_numpy, gin.normalise_gradients(*ctx.norm, grad_rows.numpy()))
+        grad_norm = gin.normalise_gradients(rows, mask, scale, moments, active, grad_rows.numpy())
         grad_sums = grad_rows @ inner
         grad_x = grad_sums + grad
-        grad_edges = np.zeros_like(ctx.graph[-1])
-        gin.aggregate_gradients(*ctx.graph, grad_sums.numpy(), grad_x.numpy(), grad_edges)
-        grad_weights = (grad_rows.T @ sums, *grad_norm, grad.T @ torch.from_numpy(ctx.norm[-1]))
+        grad_edges = np.zeros_like(edges)
+        gin.aggregate_gradients(indptr, sources, x, edges, grad_sums.numpy(), grad_x.numpy(), grad_edges)
+        grad_weights = (grad_rows.T @ sums, *map(torch.from_numpy, grad_norm), grad.T @ torch.from_numpy(active))
         return None, None, grad_x, torch.from_numpy(grad_edges) if ctx.needs_input_grad[3] else None, *grad_weights
 
 

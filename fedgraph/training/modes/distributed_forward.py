@@ -76,13 +76,13 @@ class DistributedForward:
                 rows[name] = self._activate(x, name, (step_seed, "encoder")) if self.encoder.nonlinear else x
         if isinstance(self.network, RelationalNetwork):
             return self._run_relational(self.network.module, rows, step_seed)
-        (name,) = self.partition.edges
+        (edge_type,) = self.partition.edges
         convs: Any = self.network.module.get_submodule("convs")
         for index, conv in enumerate(convs):
-            (x,) = self._propagate({name: conv}, rows, (step_seed, index))
+            (x,) = self._propagate({edge_type: conv}, rows, (step_seed, index))
             if index < len(convs) - 1:
-                rows = {name.target: self._activate(x, name.target, (step_seed, index))}
-        return NodeOutputs({name.target: x}, rows)
+                rows = {edge_type.target: self._activate(x, edge_type.target, (step_seed, index))}
+        return NodeOutputs({edge_type.target: x}, rows)
 
     def _run_relational(self, module: RelationalModule, features: Rows, step_seed: int) -> NodeOutputs:
         rows = module.first_rows(features, {}, self._keys)
