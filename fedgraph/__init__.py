@@ -41,9 +41,9 @@ _PUBLIC = {
     "Hook": "fedgraph.training.loop",
     "register_method": "fedgraph.federation.strategies.base",
     "Method": "fedgraph.federation.strategies.base",
-    "ClientRound": "fedgraph.federation.strategies.base",
-    "ServerRound": "fedgraph.federation.strategies.base",
-    "Update": "fedgraph.federation.strategies.base",
+    "ClientRound": "fedgraph.federation.strategies.round_context",
+    "ServerRound": "fedgraph.federation.strategies.round_context",
+    "Update": "fedgraph.federation.strategies.round_context",
     "InputError": "fedgraph.errors",
     "RunError": "fedgraph.errors",
 }

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PlainValidator
 
 from fedgraph.errors import InputError
-from fedgraph.federation.strategies.base import Method, Strategy, strategies
+from fedgraph.federation.strategies.base import Method, strategies
 from fedgraph.settings import Count, Natural, Positive, Seconds, Settings, Share
 from fedgraph.training.interfaces import TrainConfig
 
@@ -75,7 +75,7 @@ class RoundConfig(Settings):
 
 
 class RunConfig(ClientRunConfig):
-    strategy: Annotated[Strategy, PlainValidator(strategies.parse)]
+    strategy: Annotated[Method, PlainValidator(strategies.parse)]
     rounds: Natural
     patience: Count | None
     round: RoundConfig
@@ -93,7 +93,7 @@ class RunConfig(ClientRunConfig):
                 f"strategy={strategy.name} reads each client's update, and {self.privacy.setting} gives it only "
                 "their mean. Choose a strategy that averages, such as fedavg, fedsgd or fedadam."
             )
-        if isinstance(strategy, Method) and strategy.own_best and self.exchange.services:
+        if strategy.own_best and self.exchange.services:
             raise InputError(
                 f"Under strategy={strategy.name} each client stands by itself, so it calls no peer. Set exchange=none."
             )

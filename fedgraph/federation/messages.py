@@ -20,10 +20,9 @@ S = TypeVar("S", bound=Settings)
 SCALING, DESCRIBE, KEYS = "query.scaling", "query.describe", "query.keys"
 TRAIN, EVALUATE, PREDICT = "train", "evaluate", "evaluate.predict"
 
-# Records. Flower's strategies fix the first two, and the key of FedProx.
+# Records. Flower's strategies fix the first two.
 PARAMETERS, CONFIG, BUFFERS, SUMS, NOTE = "arrays", "config", "buffers", "sums", "note"
 LOCAL, PAYLOAD, CHANGE, MASKED, WITHHELD = "local", "payload", "change", "masked", "withheld"
-PROXIMAL_MU, WANTS_GRADIENT = "proximal-mu", "gradient"
 
 
 class StaleModel(RunError):

@@ -3,11 +3,10 @@
 import logging
 import math
 import time
-from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
-from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app import Message, RecordDict
 
 from fedgraph.errors import InputError
 from fedgraph.federation import messages
@@ -17,16 +16,17 @@ from fedgraph.federation.flower import serde
 from fedgraph.federation.messages import RoundRequest, RoundStats
 from fedgraph.federation.model_file import state_of
 from fedgraph.federation.state_files import OWN_MODEL, STATE, RoundFiles
-from fedgraph.federation.strategies import payloads
-from fedgraph.federation.strategies.base import ClientRound, Method, is_personal, local_names, strategies
+from fedgraph.federation.strategies.adapter import FlowerMethod
+from fedgraph.federation.strategies.base import Method, strategies
+from fedgraph.federation.strategies.round_context import ClientInputs
 from fedgraph.federation.updates import compressed
 from fedgraph.federation.updates.dp import unprotected_buffer
 from fedgraph.federation.updates.secure import Masker
-from fedgraph.graph.array_files import group, grouped
+from fedgraph.graph.array_files import group
 from fedgraph.settings import require_inert
 from fedgraph.training.interfaces import ClientContext
-from fedgraph.training.loop import FitOptions, FitResult, Proximal, TrainLoop
-from fedgraph.training.weights import Arrays, Weights, flatten, to_arrays, to_tensors, trained_parameters, unflatten
+from fedgraph.training.loop import FitResult, TrainLoop
+from fedgraph.training.weights import Arrays, Weights, flatten, unflatten
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +37,12 @@ def identity_of(order: RoundRequest) -> object:
     return order.run, order.plan, order.label_sums, order.method, order.unshown
 
 
-def method_of(order: RoundRequest) -> Method | None:
+def method_of(order: RoundRequest) -> Method:
     if order.method is None:
-        return None
+        return FlowerMethod(name="flower")
     require_inert(order.method)
-    if not isinstance(method := strategies.parse(order.method), Method):
+    method = strategies.parse(order.method)
+    if method._client_settings() is None:
         raise InputError(f"strategy={method.name} is a method at the server, and not on this machine.")
     return method
 
@@ -61,10 +62,10 @@ class Session:
         self.objective = plan.task.objective(context.partition.schema, order.label_sums)
         self.loop, self.module = TrainLoop(self.data, self.objective), self.data.network.module
         self.blank, self._method = Weights.of(self.module), method_of(order)
-        self._local = local_names(self._method, self.module)
+        self._local = self._method._local_names(self.module)
         self._shared = self.blank.without(self._local)
         self._states = RoundFiles(context.folder, STATE, context.fsync)
-        personal = is_personal(self._method, self._local)
+        personal = self._method._is_personal(self._local)
         self._own_models = RoundFiles(context.folder, OWN_MODEL, context.fsync) if personal else None
         self._held: tuple[int, Arrays] = (-1, {})  # the parameters of the latest message, and its round
 
@@ -89,7 +90,7 @@ class Session:
             masker.require(message, order)
         sent = self._receive(content, order)
         self.begin(order)
-        earlier, state = self._states.at(order.last_trained) if training or self._method else (0, {})
+        earlier, state = self._states.at(order.last_trained) if training or self._own_models else (0, {})
         local = group(state, "local") or messages.read_optional(content, messages.LOCAL)
         weights = self.check(self.blank.updated(local | sent.arrays), self.blank) if self._local else sent
         records: Records = {}
@@ -100,9 +101,12 @@ class Session:
             counters.add("evaluation_seconds", time.perf_counter() - began)
         if training:
             began = time.perf_counter()
-            update, payload, fitted, kept = self._train(weights, state, content, order)
+            weights.load_into(self.module)
+            inputs = self._inputs(weights, state, content, order)
+            update, is_gradient, payload, fitted, kept = self._method._local_update(inputs, self._local)
+            self.data.end_training()
             weight = self._enforcer.weight(self.loop.weight, self.data)
-            base = None if content[messages.CONFIG].get(messages.WANTS_GRADIENT) else sent
+            base = None if is_gradient else sent
             self._check_protected(update, sent, payload)
             if self._plan.privacy.secure_aggregation:
                 records |= masker.mask(message, order, self._plan.privacy.dp, update, sent, base is None, weight)
@@ -138,54 +142,18 @@ class Session:
 
     def _evaluate(self, weights: Weights, state: Arrays, content: RecordDict, order: RoundRequest) -> Records:
         weights.load_into(self.module)
-        if self._method is not None and self._method._overrides("personalise"):
-            self._call(self._method.personalise, state, content, order)
+        if self._method._overrides("personalise"):
+            self._method._at_client(self._method.personalise, self._inputs(weights, state, content, order))
             self.data.begin(order.round, order.best_round)  # what it gathered in training there is not the round's
         if self._own_models is not None:
             self._own_models.save(order.round - 1, state_of(self.module, Weights.of(self.module)), order.best_round)
         shown = self._enforcer.evaluation(self.loop.evaluate(), self.objective)
         return {split: serde.to_record(sums) for split, sums in shown.items()}
 
-    def _train(
-        self, weights: Weights, state: Arrays, content: RecordDict, order: RoundRequest
-    ) -> tuple[Weights, Arrays, list[FitResult], Arrays]:
-        """The update, its payload, the spells of training, and the state to keep."""
-        weights.load_into(self.module)
-        if self._method is not None:
-            client = self._call(self._method.train, state, content, order)
-            trained, fitted, payload = Weights.of(self.module), client._fitted, payloads.pack(client.reply)
-            kept = {
-                "optimizers": payloads.pack(client._optimizers),
-                "method": payloads.pack(client.state),
-                "local": {name: array for name, array in trained.arrays.items() if name in self._local},
-            }
-        else:
-            config, payload = cast(ConfigRecord, content[messages.CONFIG]), {}
-            hooks = [Proximal(float(config[messages.PROXIMAL_MU]))] if messages.PROXIMAL_MU in config else []  # type: ignore[arg-type]
-            stepping = not config.get(messages.WANTS_GRADIENT)
-            slots = to_tensors(group(state, "optimizer"), self.data.device)
-            fitted = [self.loop.fit(order.round, slots if stepping else None, FitOptions(hooks=hooks))]
-            parameters = trained_parameters(self.module) if stepping else fitted[0].gradient
-            trained = Weights(to_arrays(parameters), Weights.of(self.module).buffers if weights.buffers else {})
-            kept = {"optimizer": to_arrays(slots)}
-        self.data.end_training()
-        return trained.without(self._local), payload, fitted, grouped(kept)
-
-    def _call(
-        self, part: Callable[[ClientRound], None], state: Arrays, content: RecordDict, order: RoundRequest
-    ) -> ClientRound:
-        device, parameters = self.data.device, trained_parameters(self.module)
-        received = payloads.unpack(messages.read_optional(content, messages.PAYLOAD), device)
-        client = ClientRound(
-            self.data, self.loop, order.round, payloads.unpack(group(state, "method"), device), received
-        )
-        client._optimizers = payloads.unpack(group(state, "optimizers"), device)
-        try:
-            part(client)
-        finally:
-            for parameter in parameters.values():  # a method may freeze some for a while
-                parameter.requires_grad_()
-        return client
+    def _inputs(self, weights: Weights, state: Arrays, content: RecordDict, order: RoundRequest) -> ClientInputs:
+        payload = messages.read_optional(content, messages.PAYLOAD)
+        config = content.config_records.get(messages.CONFIG, {})
+        return ClientInputs(self.data, self.loop, order.round, weights, state, payload, config)
 
     def _check_protected(self, update: Weights, sent: Weights, payload: Arrays) -> None:
         privacy = self._plan.privacy

@@ -21,7 +21,6 @@ from fedgraph.federation.server.client_manager import ClientManager, NoQuorum
 from fedgraph.federation.server.delivery import deliver, source_of
 from fedgraph.federation.server.rounds import Rounds, out_of_patience
 from fedgraph.federation.server.setup import check_needs, describe, pool_scaling, report_withheld
-from fedgraph.federation.strategies.base import Method
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.weights import Weights
 
@@ -83,7 +82,7 @@ class Server:
         settings, schema = self._settings, self._introduction.schema
         self._client_manager = client_manager
         resumed = self._start if isinstance(self._start, Checkpoint) else None
-        method = settings.strategy.plain() if isinstance(settings.strategy, Method) else None
+        method = settings.strategy._client_settings()
         order = RoundRequest(
             run=resumed.progress.run if resumed else secrets.token_hex(8), plan=self._plan, method=method
         )

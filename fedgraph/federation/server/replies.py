@@ -12,7 +12,7 @@ from fedgraph.federation.config import RunConfig
 from fedgraph.federation.server import costs
 from fedgraph.federation.server.client_manager import Replies
 from fedgraph.federation.strategies import payloads
-from fedgraph.federation.strategies.adapter import Contribution
+from fedgraph.federation.strategies.round_context import Contribution
 from fedgraph.federation.updates import compressed
 from fedgraph.training.interfaces import HELD_OUT
 from fedgraph.training.objectives.base import Sums, flaw

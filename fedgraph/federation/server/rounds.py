@@ -24,8 +24,7 @@ from fedgraph.federation.server.client_manager import ClientManager
 from fedgraph.federation.server.replies import CheckedReplies, check_replies, why_dropped
 from fedgraph.federation.server.secure_sum import SecureSum
 from fedgraph.federation.server.selection import best_of, leads, own_bests, score_round
-from fedgraph.federation.strategies.adapter import Aggregator, Contribution, FlowerAggregator, MethodAggregator
-from fedgraph.federation.strategies.base import Method, is_personal, local_names
+from fedgraph.federation.strategies.round_context import Contribution
 from fedgraph.federation.updates.compressed import EVERYONE, Sender
 from fedgraph.federation.updates.dp import noisy_mean, unprotected_buffer
 from fedgraph.kernels.hashing import stream
@@ -55,8 +54,8 @@ class Rounds:
     ) -> None:
         self._settings, self._client_manager, self._order, self._objective = settings, client_manager, order, objective
         self._clock, strategy, described = time.perf_counter(), settings.strategy, start.progress.descriptions
-        local = local_names(strategy, module)
-        self.personal, shared = is_personal(strategy, local), start.weights.without(local)
+        local = strategy._local_names(module)
+        self.personal, shared = strategy._is_personal(local), start.weights.without(local)
         # Clients make their first local weights from the seed, unless the run begins from an earlier model.
         self._first_local = {
             name: start.weights.arrays[name]
@@ -69,12 +68,14 @@ class Rounds:
         self._scorers = [name for name, one in described.items() if any(map(one.examples.get, HELD_OUT))]
         self._evaluators = set(described if in_step or self.personal else self._scorers)
         self._check(shared)
-        self._aggregator: Aggregator = (
-            MethodAggregator(
-                strategy, settings.seed, self._examples, start.progress.round, start.strategy_state, shared
-            )
-            if isinstance(strategy, Method)
-            else FlowerAggregator(strategy, settings.optimizer, start.strategy_state, shared)
+        self._aggregator = strategy._aggregator_class()(
+            strategy,
+            settings.seed,
+            settings.optimizer,
+            self._examples,
+            start.progress.round + 1,
+            shared,
+            start.strategy_state,
         )
         self._sender = Sender(self._aggregator, list(described), settings.compression.model, start.held)
 
@@ -136,9 +137,7 @@ class Rounds:
         if chosen and set(chosen) <= set(absent):
             absent = []
         order = replace(self._order, round=number, evaluate=progress.open, absent=tuple(absent))
-        config = (
-            self._aggregator.configure(number, [client_manager.node_ids[name] for name in chosen]) if chosen else None
-        )
+        config = self._aggregator.train_config([client_manager.node_ids[name] for name in chosen]) if chosen else None
 
         def ask(order: RoundRequest, more: Mapping[str, dict[str, Any]], lost: list[str]) -> CheckedReplies:
             trainers = {name: {messages.CONFIG: config, **more.get(name, {})} for name in chosen}
@@ -192,7 +191,7 @@ class Rounds:
         line = progress.line | {"val": scored.val, "test": scored.test}
         line |= {"estimate": True} if self._settings.eval.estimate else {}
         line |= {"evaluated_without": without} if without else {}
-        if isinstance(strategy, Method) and strategy.own_best:
+        if strategy.own_best:
             best, sums = own_bests(self._objective, progress, checkpoint.best_sums, answers.sums, self._scorers)
             checkpoint = replace(checkpoint, best_sums=sums)
         elif leads(scored, best, progress.metric):
@@ -216,7 +215,7 @@ class Rounds:
         if (dp := self._settings.privacy.dp).on:
             gradient = self._settings.strategy.gradients
             updates = {_POOLED: noisy_mean(dp, list(updates.values()), len(trained), aggregator.weights, gradient)}
-        aggregator.aggregate(number, updates)
+        aggregator.aggregate(updates)
         if why := aggregator.weights.not_finite():
             raise RunError(f"Round {number} diverged: {why}. Lower the learning rate.")
         self._sender.advance()
@@ -235,5 +234,5 @@ class Rounds:
         )
         weights = checkpoint.weights.updated(aggregator.weights.arrays)
         return replace(
-            checkpoint, progress=progress, weights=weights, strategy_state=aggregator.state(), held=self._sender.held
+            checkpoint, progress=progress, weights=weights, strategy_state=aggregator.state, held=self._sender.held
         )

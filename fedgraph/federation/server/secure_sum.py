@@ -21,7 +21,7 @@ from fedgraph.federation.messages import Masking, RoundRequest
 from fedgraph.federation.server import costs
 from fedgraph.federation.server.client_manager import ClientManager, NoQuorum
 from fedgraph.federation.server.replies import CheckedReplies, why_dropped
-from fedgraph.federation.strategies.adapter import Contribution
+from fedgraph.federation.strategies.round_context import Contribution
 from fedgraph.training.weights import Weights, cast_like, flatten, unflatten
 
 log = logging.getLogger(__name__)

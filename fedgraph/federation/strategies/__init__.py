@@ -1,1 +1,6 @@
-"""How the server turns clients' updates into the next model. An option wraps one of Flower's, or is a `Method`."""
+"""The options of `strategy`: how clients train in a round, and how the server makes the next model from that.
+
+Every option is a `Method`. Start at base.py, and see round_context.py for what its hooks are handed. adapter.py makes
+a `Method` of a Flower strategy, which from_flower.py and fedsgd.py use. payloads.py stores and sends a method's own
+state. Each other file is one algorithm, written against the public interface of docs/extending.md.
+"""

@@ -1,167 +1,126 @@
-"""A strategy, driven for one round at a time. All weights here are the shared ones."""
+"""The adapter that makes a `Method` of a `flwr.serverapp.strategy.Strategy`.
 
-import logging
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any, cast
+Flower's strategy runs at the server, and sees only the parameters: buffers are averaged. We choose each round's
+clients and send the messages, so the strategy is asked only for its config record and its aggregate. Clients are
+not told which strategy it is. They train as that record says.
+"""
 
-import torch
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
 from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
-from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy
 
-from fedgraph.errors import FedgraphError, RunError
+from fedgraph.federation import messages
 from fedgraph.federation.flower.serde import to_record
-from fedgraph.federation.messages import CONFIG, PARAMETERS, TRAIN
-from fedgraph.federation.strategies import payloads
-from fedgraph.federation.strategies.base import Method, ServerRound, Strategy, Update
+from fedgraph.federation.strategies.base import Aggregator, Method
+from fedgraph.federation.strategies.round_context import ClientInputs, Contribution, LocalUpdate
+from fedgraph.graph.array_files import group, grouped
+from fedgraph.training.loop import FitOptions, Proximal
 from fedgraph.training.optimizers import Optimizer
-from fedgraph.training.weights import Arrays, Weights, mean_of, to_arrays, to_tensors
+from fedgraph.training.weights import Arrays, Weights, mean_of, to_arrays, to_tensors, trained_parameters
 
-log = logging.getLogger(__name__)
+# Arguments for a strategy's constructor. It is shown one client, and Flower's default of 2 would wait for ever.
+EVERY_NODE: dict[str, Any] = {"min_train_nodes": 1, "min_evaluate_nodes": 1, "min_available_nodes": 1}
 
-_CPU = torch.device("cpu")
-
-
-@dataclass(frozen=True)
-class Contribution:
-    """An update that has been checked."""
-
-    weights: Weights
-    weight: float
-    payload: payloads.Tree = field(default_factory=dict)
+# Keys of the config record that a client acts on. Flower's FedProx fixes the first.
+PROXIMAL_MU = "proximal-mu"
+WANTS_GRADIENT = "gradient"
 
 
-@dataclass(frozen=True)
-class _Selection:
-    node_ids: list[int]
+class FlowerMethod(Method):
+    """A Flower strategy as a `Method`. A subclass gives `build`. Clients use this class itself, whatever the strategy.
 
-    def get_node_ids(self) -> Iterable[int]:
-        return self.node_ids
+    Attributes:
+        remembered: The attributes of the Flower strategy that a checkpoint must hold: each None, or arrays by name.
+        averages: Whether the strategy reads only the mean of the updates, so that it works under secure aggregation
+            and differential privacy.
+    """
 
+    remembered: ClassVar[tuple[str, ...]] = ()
+    averages: ClassVar[bool] = False
 
-def selection(node_ids: Iterable[int]) -> Grid:
-    """All that Flower's strategies ask of a grid in order to configure a round."""
-    return cast(Grid, _Selection(list(node_ids)))
+    def build(self, optimizer: Optimizer) -> Strategy:
+        """Return the Flower strategy. It is called once a run, at the server.
 
-
-def flower_reply(parameters: Arrays, weight: float) -> Message:
-    content = RecordDict({PARAMETERS: to_record(parameters), "metrics": MetricRecord({"num-examples": weight})})
-    return Message(content, 1, TRAIN)
-
-
-class Aggregator:
-    """`weights` are those after the latest round. If `by_client`, clients are sent different models."""
-
-    weights: Weights
-    by_client = False
-
-    def state(self) -> Arrays:
+        Args:
+            optimizer: The run's optimiser, for a strategy that steps at the server.
+        """
         raise NotImplementedError
 
-    def configure(self, round_number: int, node_ids: Iterable[int]) -> ConfigRecord:
-        """What the clients that train are told."""
-        return ConfigRecord()
+    def state(self, strategy: Strategy) -> Arrays:
+        """Return what a checkpoint must hold of the strategy.
 
-    def model_for(self, client: str) -> Weights:
-        return self.weights
+        Args:
+            strategy: What `build` returned, after a round.
+        """
+        return grouped({attribute: getattr(strategy, attribute) or {} for attribute in self.remembered})
 
-    def payload_for(self, client: str, training: bool) -> Arrays:
-        return {}
+    def restore(self, strategy: Strategy, state: Arrays, parameters: Sequence[str]) -> None:
+        """Put a checkpoint's state back into the strategy.
 
-    def aggregate(self, round_number: int, updates: Mapping[str, Contribution]) -> None:
-        raise NotImplementedError
+        Args:
+            strategy: What `build` has just returned.
+            state: What `state` returned, or nothing in a new run.
+            parameters: The names of the model's parameters, in order.
+        """
+        for attribute in self.remembered:
+            setattr(strategy, attribute, group(state, attribute) or None)
+
+    def _needs_each_update(self) -> bool:
+        return not self.averages
+
+    def _client_settings(self) -> None:
+        return None
+
+    def _local_update(self, inputs: ClientInputs, local: frozenset[str]) -> LocalUpdate:
+        config = inputs.train_config
+        module = inputs.data.network.module
+        options = FitOptions(hooks=[Proximal(float(config[PROXIMAL_MU]))] if PROXIMAL_MU in config else [])
+        is_gradient = bool(config.get(WANTS_GRADIENT))
+        slots = to_tensors(group(inputs.state, "optimizer"), inputs.data.device)
+        fit = inputs.loop.fit(inputs.round, None if is_gradient else slots, options)
+        parameters = to_arrays(fit.gradient if is_gradient else trained_parameters(module))
+        weights = Weights(parameters, Weights.of(module).buffers if inputs.weights.buffers else {})
+        return LocalUpdate(weights, is_gradient, {}, [fit], grouped({"optimizer": to_arrays(slots)}))
+
+    def _aggregator_class(self) -> type[Aggregator]:
+        return _FlowerAggregator
 
 
-class FlowerAggregator(Aggregator):
-    """Flower's strategies see the parameters only. Buffers are averaged."""
+class _FlowerAggregator(Aggregator):
+    """Keeps one Flower strategy for the whole run, and hands it the arrays without making tensors of them."""
 
-    def __init__(self, settings: Strategy, optimizer: Optimizer, state: Arrays, weights: Weights) -> None:
-        self._settings, self._strategy, self.weights = settings, settings.build(optimizer), weights
-        settings.restore(self._strategy, state, list(weights.parameters))
+    method: FlowerMethod
 
-    def state(self) -> Arrays:
-        return self._settings.state(self._strategy)
+    @cached_property
+    def _strategy(self) -> Strategy:
+        strategy = self.method.build(self.optimizer)
+        self.method.restore(strategy, self.state, list(self.weights.parameters))
+        return strategy
 
-    def configure(self, round_number: int, node_ids: Iterable[int]) -> ConfigRecord:
-        record = to_record(self.weights.parameters)
-        first, *_ = self._strategy.configure_train(round_number, record, ConfigRecord(), selection(list(node_ids)[:1]))
-        return first.content.config_records[CONFIG]
+    def train_config(self, node_ids: list[int]) -> ConfigRecord:
+        grid: Any = SimpleNamespace(get_node_ids=lambda: node_ids[:1])  # all that a strategy asks of it here
+        first, *_ = self._strategy.configure_train(self.round, to_record(self.weights.parameters), ConfigRecord(), grid)
+        return first.content.config_records[messages.CONFIG]
 
-    def aggregate(self, round_number: int, updates: Mapping[str, Contribution]) -> None:
-        old, models, shares = (
-            self.weights,
-            [one.weights for one in updates.values()],
-            [one.weight for one in updates.values()],
-        )
-        replies = [flower_reply(model.parameters, share) for model, share in zip(models, shares, strict=True)]
-        record, _ = self._strategy.aggregate_train(round_number, replies)
+    def aggregate(self, updates: Mapping[str, Contribution]) -> None:
+        record, _ = self._strategy.aggregate_train(self.round, [_reply(update) for update in updates.values()])
         assert record is not None
+        old = self.weights
+        shares = [update.weight for update in updates.values()]
         self.weights = Weights(
             {name: record[name].numpy().astype(array.dtype, copy=False) for name, array in old.parameters.items()},
-            {name: mean_of([model.buffers[name] for model in models], shares) for name in old.buffers},
+            {name: mean_of([one.weights.buffers[name] for one in updates.values()], shares) for name in old.buffers},
         )
+        self.state = self.method.state(self._strategy)
+        self.round += 1
 
 
-class MethodAggregator(Aggregator):
-    """The method sees its state as a checkpoint would restore it, so a resumed run goes on alike."""
-
-    def __init__(
-        self, method: Method, seed: int, clients: Mapping[str, int], done: int, state: Arrays, weights: Weights
-    ) -> None:
-        self._method, self._state, self.weights = method, state, weights
-        self._seed, self._clients, self.by_client = seed, clients, method._overrides("model_for")
-        self._server = self._restored(done + 1)
-
-    def state(self) -> Arrays:
-        return self._state
-
-    def model_for(self, client: str) -> Weights:
-        if not self.by_client:
-            return self.weights
-        with self._calling("model_for"):
-            return self._checked(self._method.model_for(self._server, client))
-
-    def payload_for(self, client: str, training: bool) -> Arrays:
-        if not training and not self._method._overrides("personalise"):
-            return {}
-        with self._calling("payload_for"):
-            return payloads.pack(self._method.payload_for(self._server, client))
-
-    def aggregate(self, round_number: int, updates: Mapping[str, Contribution]) -> None:
-        server = self._restored(round_number)
-        given = {
-            name: Update(
-                to_tensors(one.weights.arrays, _CPU),
-                to_tensors(self.model_for(name).arrays, _CPU),
-                one.weight,
-                one.payload,
-            )
-            for name, one in updates.items()
-        }
-        with self._calling("aggregate"):
-            self._method.aggregate(server, given)
-            self.weights, self._state = self._checked(server.weights), payloads.pack(server.state)
-        self._server = self._restored(round_number + 1)
-
-    def _restored(self, round_number: int) -> ServerRound:
-        names, weights = tuple(self.weights.parameters), to_tensors(self.weights.arrays, _CPU)
-        return ServerRound(round_number, self._seed, dict(self._clients), names, weights, payloads.unpack(self._state))
-
-    def _checked(self, tensors: Mapping[str, Any]) -> Weights:
-        arrays, like = to_arrays(dict(tensors)), self.weights.arrays
-        if why := Weights(like, {}).mismatch(Weights(arrays, {})):
-            raise RunError(f"strategy={self._method.name} made weights that do not fit the model: {why}.")
-        return self.weights.updated(arrays)
-
-    @contextmanager
-    def _calling(self, part: str) -> Iterator[None]:
-        try:
-            yield
-        except FedgraphError:
-            raise
-        except Exception as error:
-            log.exception("strategy=%s raised.", self._method.name)
-            raise RunError(
-                f"Round {self._server.round}: the {part} of strategy={self._method.name} raised {error!r:.500}."
-            ) from None
+def _reply(update: Contribution) -> Message:
+    """An update in the form of a Flower client's reply."""
+    arrays = to_record(update.weights.parameters)
+    metrics = MetricRecord({"num-examples": update.weight})
+    return Message(RecordDict({messages.PARAMETERS: arrays, "metrics": metrics}), 1, messages.TRAIN)

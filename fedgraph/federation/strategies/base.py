@@ -1,209 +1,278 @@
-"""How the server turns clients' updates into the next model. An option wraps one of Flower's, or is a `Method`.
+"""`Method`, the interface of every strategy (docs/extending.md), and `Aggregator`, which runs one at the server.
 
-The public interface of a federated method (docs/extending.md).
+A method overrides the public hooks. The server's loop and the client's session reach those through the underscored
+ones, which convert between tensors and the arrays of messages and state files. Only adapter.py overrides these.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
-import torch
-from flwr.serverapp.strategy import Strategy as FlowerStrategy
+from flwr.app import ConfigRecord
 from torch import Tensor, nn
 
-from fedgraph.errors import InputError
-from fedgraph.federation.strategies.payloads import Tree
+from fedgraph.errors import FedgraphError, InputError, RunError
+from fedgraph.federation.strategies.payloads import CPU, Tree, pack, unpack
+from fedgraph.federation.strategies.round_context import (
+    ClientInputs,
+    ClientRound,
+    Contribution,
+    LocalUpdate,
+    ServerRound,
+    Update,
+)
+from fedgraph.graph.array_files import grouped
 from fedgraph.registry import Component, Registry
 from fedgraph.settings import Share, suggest
-from fedgraph.training.interfaces import TaskData
-from fedgraph.training.loop import FitOptions, FitResult, Hook, TrainLoop
-from fedgraph.training.optimizers import Optimizer, Tensors
-from fedgraph.training.weights import Arrays, mean_of, named_tensors
+from fedgraph.training.optimizers import Optimizer
+from fedgraph.training.weights import Arrays, Weights, to_arrays, to_tensors, trained_parameters
 
-# We choose each round's clients and show the strategy only those. Flower's default of 2 would wait for ever.
-EVERY_NODE: dict[str, Any] = {"min_train_nodes": 1, "min_evaluate_nodes": 1, "min_available_nodes": 1}
+log = logging.getLogger(__name__)
 
 
-class Strategy(Component):
-    """`fraction` of the clients that have training labels train in a round."""
+class Method(Component):
+    """A federated algorithm: how a client trains, and how the server aggregates. As it stands, this is FedAvg.
 
-    fraction: Share
+    Override any of the public methods. Annotated attributes are settings of `strategy`.
 
-    # Attributes of the Flower strategy that a checkpoint must hold: each None, or arrays by name.
-    remembered: ClassVar[tuple[str, ...]] = ()
-
-    # Whether clients send a gradient in place of a model.
-    gradients: ClassVar[bool] = False
-
-    def _needs_each_update(self) -> bool:
-        """False if the updates' mean is all that it reads."""
-        return True
-
-    def build(self, optimizer: Optimizer) -> FlowerStrategy:
-        raise NotImplementedError
-
-    def check(self, trainers: int) -> None:
-        """Raise `InputError` if the strategy cannot work with this many updates a round."""
-
-    def state(self, built: FlowerStrategy) -> Arrays:
-        held = {attribute: getattr(built, attribute) or {} for attribute in self.remembered}
-        return {f"{attribute}/{name}": array for attribute, arrays in held.items() for name, array in arrays.items()}
-
-    def restore(self, built: FlowerStrategy, state: Arrays, parameters: Sequence[str]) -> None:
-        for attribute in self.remembered:
-            prefix = f"{attribute}/"
-            arrays = {name.removeprefix(prefix): array for name, array in state.items() if name.startswith(prefix)}
-            setattr(built, attribute, arrays or None)
-
-
-class Averaging(Strategy):
-    """Reads only the mean of the updates, so it works under secure aggregation and differential privacy."""
-
-    def _needs_each_update(self) -> bool:
-        return False
-
-
-strategies: Registry[Strategy] = Registry("strategy", "fedgraph.federation.strategies")
-
-
-class ClientRound:
-    """A client in one round. `state` is kept from round to round. `received` and `reply` are the payloads."""
-
-    def __init__(self, data: TaskData, loop: TrainLoop, number: int, state: Tree, received: Tree) -> None:
-        self.name, self.round, self.seed = data.partition.name, number, data.seed
-        self.schema, self.lr, self.model = data.partition.schema, data.run.optimizer.lr, data.network.module
-        self.state, self.received = state, received
-        self.reply: Tree = {}
-        self._data, self._loop = data, loop
-        self._optimizers: dict[str, Tensors] = {}
-        self._fitted: list[FitResult] = []
-
-    def weights(self) -> Tensors:
-        """A copy of the model's parameters and buffers."""
-        return {name: tensor.detach().clone() for name, tensor in named_tensors(self.model).items()}
-
-    @torch.no_grad()
-    def load(self, weights: Mapping[str, Tensor]) -> None:
-        """Copy some or all of the weights into the model."""
-        tensors = named_tensors(self.model)
-        for name, tensor in weights.items():
-            if name not in tensors:
-                raise InputError(f"The model has no tensor {name}.{suggest(name, list(tensors))}")
-            tensors[name].copy_(tensor)
-
-    def standalone(self) -> nn.Module:
-        """A copy of the model as `load_model` would give it, to call on any graph."""
-        module = self._data.run.standalone(self.schema)
-        module.load_state_dict(self.model.state_dict())
-        return module.eval()
-
-    def fit(
-        self,
-        *,
-        loss: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None,
-        hooks: Sequence[Hook] = (),
-        epochs: int | None = None,
-        steps: int | None = None,
-        lr: float | None = None,
-        optimizer: str | None = "main",
-        extra: Mapping[str, Tensor] | None = None,
-        substitute: Callable[[], Mapping[str, Tensor]] | None = None,
-    ) -> int:
-        """Train the model on the client's examples, and return the number of steps.
-
-        `loss(task_loss, outputs, labels)` gives what to minimise. `optimizer` names a state that is kept between
-        rounds, and None starts afresh. The tensors in `extra` are trained too, in place. Those that `substitute()`
-        gives stand in for the parameters of their names in each step.
-        """
-        if not self._loop.weight:
-            return 0
-        slots = {} if optimizer is None else self._optimizers.setdefault(optimizer, {})
-        extra = {name: tensor.requires_grad_() for name, tensor in (extra or {}).items()}
-        self._fitted.append(
-            self._loop.fit(self.round, slots, FitOptions(loss, hooks, epochs, steps, lr, extra, substitute))
-        )
-        for tensor in extra.values():
-            tensor.requires_grad_(False).grad = None
-        return self._fitted[-1].steps
-
-
-@dataclass(frozen=True)
-class Update:
-    """What a client sent: its shared `weights` after training from `start` on so many `examples`."""
-
-    weights: Tensors
-    start: Tensors
-    examples: float
-    payload: Tree
-
-
-@dataclass
-class ServerRound:
-    """`clients` are those that can train, with their numbers of examples. `weights` and `state` are kept.
-
-    `parameters` names those of the weights that are not buffers.
+    Attributes:
+        fraction: The share of the clients with training labels that train in a round.
+        own_best: Whether each client keeps the round that is best on its own validation data.
+        gradients: Whether clients send a gradient in place of a model.
     """
-
-    round: int
-    seed: int
-    clients: Mapping[str, int]
-    parameters: tuple[str, ...]
-    weights: Tensors
-    state: Tree
-
-    def average(self, updates: Iterable[Update], shares: Iterable[float] | None = None) -> Tensors:
-        """The mean of the updates' weights, by their examples unless `shares` are given."""
-        updates = list(updates)
-        factors = [one.examples for one in updates] if shares is None else [float(share) for share in shares]
-        return {
-            name: torch.from_numpy(mean_of([one.weights[name].detach().numpy() for one in updates], factors)).clone()
-            for name in updates[0].weights
-        }
-
-
-class Method(Strategy):
-    """Override any of these. As it stands, this is FedAvg. Annotated attributes are settings of `strategy`."""
 
     fraction: Share = 1.0
 
-    # Whether each client keeps the round that is best on its own validation data.
     own_best: ClassVar[bool] = False
+    gradients: ClassVar[bool] = False
+
+    def check(self, trainers: int) -> None:
+        """Raise `InputError` if the method cannot work with so many clients.
+
+        Args:
+            trainers: The number of updates in a round.
+        """
 
     def local(self, model: nn.Module) -> Iterable[str]:
-        """The names of the parameters and buffers that never leave a client."""
+        """Return the names of the parameters and buffers that never leave a client.
+
+        Args:
+            model: The run's module. The server and the clients each ask once.
+        """
         return ()
 
     def train(self, client: ClientRound) -> None:
-        """What `client.model` holds afterwards is the client's update."""
+        """Train at a client. What `client.model` holds afterwards is the client's update.
+
+        Args:
+            client: The client in this round.
+        """
         client.fit()
 
     def personalise(self, client: ClientRound) -> None:
-        """What `client.model` holds afterwards is evaluated, and predicts. Other changes are discarded."""
+        """Adapt the model at a client. What `client.model` holds afterwards is evaluated, and predicts.
+
+        Args:
+            client: The client in this round. Changes to anything but its model are discarded.
+        """
 
     def aggregate(self, server: ServerRound, updates: Mapping[str, Update]) -> None:
-        """Set `server.weights` and `server.state`. `updates` are by client, in name order."""
+        """Make the next model at the server, by setting `server.weights` and `server.state`.
+
+        Args:
+            server: The server in this round.
+            updates: By client, in name order.
+        """
         server.weights = server.average(updates.values())
 
     def model_for(self, server: ServerRound, client: str) -> Mapping[str, Tensor]:
-        """The shared weights that a client is sent."""
+        """Return the shared weights that a client is sent.
+
+        Args:
+            server: The server in this round, which must not be changed.
+            client: The client's name.
+        """
         return server.weights
 
     def payload_for(self, server: ServerRound, client: str) -> Tree:
-        """What a client finds in `received`."""
+        """Return what a client finds in `ClientRound.received`.
+
+        Args:
+            server: The server in this round, which must not be changed.
+            client: The client's name.
+        """
         return {}
 
-    def _overrides(self, *names: str) -> bool:
-        return any(getattr(type(self), name) is not getattr(Method, name) for name in names)
+    def _overrides(self, *hooks: str) -> bool:
+        return any(getattr(type(self), hook) is not getattr(Method, hook) for hook in hooks)
 
     def _needs_each_update(self) -> bool:
+        """False if it reads only the updates' mean, and so works under secure aggregation and DP."""
         return self._overrides("aggregate", "model_for", "payload_for")
 
+    def _client_settings(self) -> dict[str, Any] | None:
+        """What clients are sent as `RoundRequest.method`. None if they need not know the method."""
+        return self.plain()
+
+    def _local_names(self, module: nn.Module) -> frozenset[str]:
+        """`local`, checked against the module."""
+        names = frozenset(self.local(module))
+        known = list(module.state_dict())
+        for name in sorted(names.difference(known)):
+            raise InputError(f"strategy={self.name} keeps {name} local, which the model lacks.{suggest(name, known)}")
+        return names
+
+    def _is_personal(self, local: frozenset[str]) -> bool:
+        """Whether clients end with models of their own."""
+        return bool(local) or self.own_best or self._overrides("personalise", "model_for")
+
+    def _at_client(self, hook: Callable[[ClientRound], None], inputs: ClientInputs) -> ClientRound:
+        """Call `train` or `personalise`."""
+        client = ClientRound(inputs)
+        parameters = trained_parameters(client.model)
+        try:
+            hook(client)
+        finally:
+            for parameter in parameters.values():  # a method may freeze some for a while
+                parameter.requires_grad_()
+        return client
+
+    def _local_update(self, inputs: ClientInputs, local: frozenset[str]) -> LocalUpdate:
+        """Train at a client. The weights named in `local` go into its state, and not into the update."""
+        client = self._at_client(self.train, inputs)
+        trained = Weights.of(client.model)
+        state = {
+            "optimizers": pack(client._optimizers),
+            "method": pack(client.state),
+            "local": {name: array for name, array in trained.arrays.items() if name in local},
+        }
+        return LocalUpdate(trained.without(local), False, pack(client.reply), client._fits, grouped(state))
+
+    def _aggregator_class(self) -> type["Aggregator"]:
+        return Aggregator
+
+
+@dataclass
+class Aggregator:
+    """A method's half at the server, for the length of a run. All weights here are the shared ones.
+
+    Each round, the method sees its state as a checkpoint would restore it, so a resumed run goes on alike.
+
+    Attributes:
+        method: The run's strategy.
+        seed: The run's seed.
+        optimizer: The run's optimiser, for a strategy that steps at the server.
+        clients: The clients that can train, with their numbers of examples.
+        round: The round in progress, which `aggregate` ends.
+        weights: The weights after the round before it.
+        state: The method's state at that point, as a checkpoint holds it.
+    """
+
+    method: Method
+    seed: int
+    optimizer: Optimizer
+    clients: Mapping[str, int]
+    round: int
+    weights: Weights
+    state: Arrays
+
+    @property
+    def by_client(self) -> bool:
+        """Whether clients are sent different models."""
+        return self.method._overrides("model_for")
+
+    def train_config(self, node_ids: list[int]) -> ConfigRecord:
+        """Return the config record for the clients that train in this round.
+
+        Args:
+            node_ids: Flower's ids of those clients.
+        """
+        return ConfigRecord()
+
+    def model_for(self, client: str) -> Weights:
+        """Return the model that a client is to be sent.
+
+        Args:
+            client: The client's name.
+        """
+        if not self.by_client:
+            return self.weights
+        with self._calling("model_for"):
+            return self._checked(self.method.model_for(self._server, client))
+
+    def payload_for(self, client: str, training: bool) -> Arrays:
+        """Return the packed payload that a client is to be sent.
+
+        Args:
+            client: The client's name.
+            training: Whether it trains. One that only evaluates needs a payload only in order to personalise.
+        """
+        if not (self.method._overrides("payload_for") and (training or self.method._overrides("personalise"))):
+            return {}
+        with self._calling("payload_for"):
+            return pack(self.method.payload_for(self._server, client))
+
+    def aggregate(self, updates: Mapping[str, Contribution]) -> None:
+        """End the round: replace `weights` and `state`, and count `round` up.
+
+        Args:
+            updates: By client, in name order.
+        """
+        given = {
+            name: Update(_tensors(update.weights), _tensors(self.model_for(name)), update.weight, update.payload)
+            for name, update in updates.items()
+        }
+        server = self._restored()
+        with self._calling("aggregate"):
+            self.method.aggregate(server, given)
+            self.weights, self.state = self._checked(server.weights), pack(server.state)  # both, or neither
+        self.round += 1
+        vars(self).pop("_server", None)
+
+    def _restored(self) -> ServerRound:
+        names = tuple(self.weights.parameters)
+        return ServerRound(self.round, self.seed, dict(self.clients), names, _tensors(self.weights), unpack(self.state))
+
+    # What `model_for` and `payload_for` read. It copies the model, so it is made only for a method that has them.
+    _server = cached_property(_restored)
+
+    def _checked(self, tensors: Mapping[str, Tensor]) -> Weights:
+        arrays = to_arrays(dict(tensors))
+        if why := Weights(self.weights.arrays, {}).mismatch(Weights(arrays, {})):
+            raise RunError(f"strategy={self.method.name} made weights that do not fit the model: {why}.")
+        return self.weights.updated(arrays)
+
+    @contextmanager
+    def _calling(self, hook: str) -> Iterator[None]:
+        """Turn an exception in the method's own code into a `RunError` that names the hook."""
+        try:
+            yield
+        except FedgraphError:
+            raise
+        except Exception as error:
+            name = self.method.name
+            log.exception("strategy=%s raised.", name)
+            raise RunError(f"Round {self.round}: the {hook} of strategy={name} raised {error!r:.500}.") from None
+
+
+def _tensors(weights: Weights) -> dict[str, Tensor]:
+    return to_tensors(weights.arrays, CPU)
+
+
+strategies: Registry[Method] = Registry("strategy", "fedgraph.federation.strategies")
 
 M = TypeVar("M", bound=type[Method])
 
 
 def register_method(name: str) -> Callable[[M], M]:
-    """A class decorator that makes a `Method` available as `strategy=<name>`."""
+    """Return a class decorator that makes a `Method` available as `strategy=<name>`.
+
+    Args:
+        name: An identifier that no built-in strategy has.
+    """
 
     def add(kind: M) -> M:
         if not (isinstance(kind, type) and issubclass(kind, Method)):
@@ -214,19 +283,3 @@ def register_method(name: str) -> Callable[[M], M]:
         return strategies.register(name)(kind)
 
     return add
-
-
-def local_names(strategy: Strategy | None, module: nn.Module) -> frozenset[str]:
-    if not isinstance(strategy, Method):
-        return frozenset()
-    names, known = frozenset(strategy.local(module)), list(module.state_dict())
-    for name in sorted(names.difference(known)):
-        raise InputError(f"strategy={strategy.name} keeps {name} local, which the model lacks.{suggest(name, known)}")
-    return names
-
-
-def is_personal(strategy: Strategy | None, local: frozenset[str]) -> bool:
-    """Whether clients end with models of their own."""
-    return isinstance(strategy, Method) and (
-        bool(local) or strategy.own_best or strategy._overrides("personalise", "model_for")
-    )

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from fedgraph.federation.strategies.base import ClientRound, Method, register_method
+from fedgraph.federation.strategies.base import Method, register_method
+from fedgraph.federation.strategies.round_context import ClientRound
 from fedgraph.settings import NonNegative
 
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fedgraph.errors import InputError
-from fedgraph.federation.strategies.base import ClientRound, Method, ServerRound, Update, register_method
+from fedgraph.federation.strategies.base import Method, register_method
+from fedgraph.federation.strategies.round_context import ClientRound, ServerRound, Update
 from fedgraph.settings import NonNegative, Positive
 
 _COMMUNITIES, _SIZE, _DENSITY = 5, 100, 0.1

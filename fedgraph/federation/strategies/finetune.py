@@ -1,6 +1,7 @@
 """Local fine-tuning, as in Wang et al., Federated Evaluation of On-device Personalization (2019)."""
 
-from fedgraph.federation.strategies.base import ClientRound, Method, register_method
+from fedgraph.federation.strategies.base import Method, register_method
+from fedgraph.federation.strategies.round_context import ClientRound
 from fedgraph.settings import Count, Positive
 
 

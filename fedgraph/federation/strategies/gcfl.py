@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from fedgraph.errors import InputError
-from fedgraph.federation.strategies.base import Method, ServerRound, Update, register_method
+from fedgraph.federation.strategies.base import Method, register_method
+from fedgraph.federation.strategies.round_context import ServerRound, Update
 from fedgraph.settings import Count, Natural, NonNegative, Positive
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from fedgraph.transport.wire import WireError, load_json
 Tree = dict[Any, Any]
 
 _SHAPE = "shape"
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
 
 
 def pack(tree: Tree) -> Arrays:
@@ -43,7 +43,7 @@ def pack(tree: Tree) -> Arrays:
     return arrays
 
 
-def unpack(arrays: Arrays, device: torch.device = _CPU, finite: bool = False) -> Tree:
+def unpack(arrays: Arrays, device: torch.device = CPU, finite: bool = False) -> Tree:
     """With `finite`, NaN and infinity are refused."""
     unused = dict(arrays)
 

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 
 import torch
 
-from fedgraph.federation.strategies.base import ClientRound, Method, ServerRound, Update, register_method
+from fedgraph.federation.strategies.base import Method, register_method
 from fedgraph.federation.strategies.payloads import Tree
+from fedgraph.federation.strategies.round_context import ClientRound, ServerRound, Update
 from fedgraph.settings import Positive
 from fedgraph.training.loop import Hook, TrainingState
 from fedgraph.training.optimizers import Tensors

@@ -11,7 +11,7 @@ import numpy as np
 
 from fedgraph.federation import messages
 from fedgraph.federation.flower.serde import to_record
-from fedgraph.federation.strategies.adapter import Aggregator
+from fedgraph.federation.strategies.base import Aggregator
 from fedgraph.training.weights import Arrays, Weights, flatten, unflatten
 from fedgraph.transport.wire import WireError
 

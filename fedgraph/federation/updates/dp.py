@@ -10,7 +10,7 @@ import torch
 
 from fedgraph.errors import InputError
 from fedgraph.federation.config import DifferentialPrivacy
-from fedgraph.federation.strategies.adapter import Contribution
+from fedgraph.federation.strategies.round_context import Contribution
 from fedgraph.training.weights import Weights, flatten, unflatten
 
 

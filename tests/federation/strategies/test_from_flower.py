@@ -4,7 +4,7 @@ import pytest
 from fedgraph.config.compose import expand
 from fedgraph.federation.config import RunConfig
 from fedgraph.federation.flower import serde
-from fedgraph.federation.strategies.adapter import Contribution, FlowerAggregator
+from fedgraph.federation.strategies.round_context import Contribution
 from fedgraph.settings import pick
 from fedgraph.training.weights import Weights
 from tests.processes import PLUGIN, lines_of, summary_of
@@ -32,11 +32,11 @@ EXPECTED = {
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_strategy_steps_the_parameters_and_only_averages_the_buffers(name):
     (job,) = expand("simulate", [f"strategy={name}"])
-    settings = pick(RunConfig, job.config)
+    config = pick(RunConfig, job.config)
     serde.begin_run()
     weights = Weights({"w": START}, {"variance": np.float32([9]), "batches": np.array(0)})
-    aggregator = FlowerAggregator(settings.strategy, settings.optimizer, {}, weights)
-    aggregator.configure(1, [2])
+    aggregator = config.strategy._aggregator_class()(config.strategy, 0, config.optimizer, {}, 1, weights, {})
+    aggregator.train_config([2])
     updates = [
         Contribution(
             Weights({"w": update}, {"variance": np.float32([share / 100]), "batches": np.array(share)}),
@@ -44,7 +44,7 @@ def test_a_strategy_steps_the_parameters_and_only_averages_the_buffers(name):
         )
         for update, share in zip(UPDATES, SHARES, strict=True)
     ]
-    aggregator.aggregate(1, dict(zip("abcde", updates, strict=True)))
+    aggregator.aggregate(dict(zip("abcde", updates, strict=True)))
     result = aggregator.weights
     assert weights.mismatch(result) is None
     np.testing.assert_allclose(result.parameters["w"], EXPECTED[name], rtol=1e-5)

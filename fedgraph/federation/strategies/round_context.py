@@ -1,0 +1,222 @@
+"""What goes into a `Method` in a round and what comes out, at a client and at the server.
+
+`ClientRound`, `ServerRound` and `Update` are public (docs/extending.md) and hold tensors that a method may change.
+The other classes are their counterparts inside fedgraph, and hold NumPy arrays, which may be read-only.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fedgraph.errors import InputError
+from fedgraph.federation.strategies.payloads import Tree, unpack
+from fedgraph.graph.array_files import group
+from fedgraph.settings import suggest
+from fedgraph.training.interfaces import TaskData
+from fedgraph.training.loop import FitOptions, FitResult, Hook, TrainLoop
+from fedgraph.training.optimizers import Tensors
+from fedgraph.training.weights import Arrays, Weights, mean_of, named_tensors
+
+
+class ClientInputs(NamedTuple):
+    """What a client's session hands its method in one round.
+
+    Attributes:
+        data: The client's examples, and the module, which holds the round's weights.
+        loop: Trains that module.
+        round: The round's number, from 1.
+        weights: What the module holds.
+        state: The contents of the client's state file, by `group/name`.
+        payload: What `Method.payload_for` gave at the server, packed.
+        train_config: The message's `ConfigRecord`. It is empty unless a Flower strategy filled it.
+    """
+
+    data: TaskData
+    loop: TrainLoop
+    round: int
+    weights: Weights
+    state: Arrays
+    payload: Arrays
+    train_config: Mapping[str, Any]
+
+
+class LocalUpdate(NamedTuple):
+    """What a client's training made in one round, before it is encoded.
+
+    Attributes:
+        weights: The shared parameters and buffers.
+        is_gradient: Whether the parameters in `weights` are their gradients.
+        payload: `ClientRound.reply`, packed.
+        fits: The result of each call of `TrainLoop.fit`.
+        state: What to keep for the next round, by `group/name`.
+    """
+
+    weights: Weights
+    is_gradient: bool
+    payload: Arrays
+    fits: list[FitResult]
+    state: Arrays
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """An update at the server, decoded and checked.
+
+    Attributes:
+        weights: The shared parameters, or their gradients, and the shared buffers.
+        weight: Its share in an average, usually the client's number of training examples.
+        payload: What the client put in `ClientRound.reply`.
+    """
+
+    weights: Weights
+    weight: float
+    payload: Tree = field(default_factory=dict)
+
+
+class ClientRound:
+    """A client in one round, as `Method.train` and `Method.personalise` see it.
+
+    Args:
+        inputs: What the session has for this round.
+
+    Attributes:
+        name: The client's name.
+        round: The round's number, from 1.
+        seed: The run's seed.
+        schema: The schema of the client's partition.
+        lr: The run's learning rate.
+        model: The module, holding the weights that the server sent and the client's local ones.
+        state: A dictionary that is kept from round to round.
+        received: The payload from `Method.payload_for`.
+        reply: The payload to send back, which the server finds in `Update.payload`.
+    """
+
+    def __init__(self, inputs: ClientInputs) -> None:
+        self._data = data = inputs.data
+        self._loop = inputs.loop
+        self.name = data.partition.name
+        self.round = inputs.round
+        self.seed = data.seed
+        self.schema = data.partition.schema
+        self.lr = data.run.optimizer.lr
+        self.model = data.network.module
+        self.received = unpack(inputs.payload, data.device)
+        self.state = unpack(group(inputs.state, "method"), data.device)
+        self.reply: Tree = {}
+        self._optimizers: dict[str, Tensors] = unpack(group(inputs.state, "optimizers"), data.device)
+        self._fits: list[FitResult] = []
+
+    def weights(self) -> Tensors:
+        """Return a copy of the model's parameters and buffers."""
+        return {name: tensor.detach().clone() for name, tensor in named_tensors(self.model).items()}
+
+    @torch.no_grad()
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        """Copy weights into the model.
+
+        Args:
+            weights: Some or all of the parameters and buffers, by name.
+        """
+        tensors = named_tensors(self.model)
+        for name, tensor in weights.items():
+            if name not in tensors:
+                raise InputError(f"The model has no tensor {name}.{suggest(name, list(tensors))}")
+            tensors[name].copy_(tensor)
+
+    def standalone(self) -> nn.Module:
+        """Return a copy of the model as `load_model` would give it, to call on any graph."""
+        module = self._data.run.standalone(self.schema)
+        module.load_state_dict(self.model.state_dict())
+        return module.eval()
+
+    def fit(
+        self,
+        *,
+        loss: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None,
+        hooks: Sequence[Hook] = (),
+        epochs: int | None = None,
+        steps: int | None = None,
+        lr: float | None = None,
+        optimizer: str | None = "main",
+        extra: Mapping[str, Tensor] | None = None,
+        substitute: Callable[[], Mapping[str, Tensor]] | None = None,
+    ) -> int:
+        """Train the model on the client's examples, with the run's trainer and optimiser.
+
+        Args:
+            loss: Maps (task loss, outputs, labels) to the value to minimise.
+            hooks: Run before the run's own hooks.
+            epochs: In place of `trainer.epochs`.
+            steps: In place of `trainer.steps`.
+            lr: In place of `optimizer.lr`.
+            optimizer: Names an optimiser state that is kept between rounds. None starts afresh.
+            extra: Further tensors to train, in place.
+            substitute: Gives tensors that stand in for the parameters of their names in each step.
+
+        Returns:
+            The number of steps, which is 0 at a client without training examples.
+        """
+        if not self._loop.weight:
+            return 0
+        slots = {} if optimizer is None else self._optimizers.setdefault(optimizer, {})
+        extra = {name: tensor.requires_grad_() for name, tensor in (extra or {}).items()}
+        options = FitOptions(loss, hooks, epochs, steps, lr, extra, substitute)
+        self._fits.append(self._loop.fit(self.round, slots, options))
+        for tensor in extra.values():
+            tensor.requires_grad_(False).grad = None
+        return self._fits[-1].steps
+
+
+@dataclass(frozen=True)
+class Update:
+    """What one client sent in a round, as `Method.aggregate` sees it.
+
+    Attributes:
+        weights: Its shared weights after training.
+        start: The shared weights that it trained from.
+        examples: The number of its training examples.
+        payload: What it put in `ClientRound.reply`.
+    """
+
+    weights: Tensors
+    start: Tensors
+    examples: float
+    payload: Tree
+
+
+@dataclass
+class ServerRound:
+    """The server in one round, as `Method.aggregate`, `Method.model_for` and `Method.payload_for` see it.
+
+    Attributes:
+        round: The round's number, from 1.
+        seed: The run's seed.
+        clients: The clients that can train, with their numbers of examples.
+        parameters: The names of those weights that are not buffers.
+        weights: The shared weights. They are kept from round to round.
+        state: A dictionary that is kept from round to round.
+    """
+
+    round: int
+    seed: int
+    clients: Mapping[str, int]
+    parameters: tuple[str, ...]
+    weights: Tensors
+    state: Tree
+
+    def average(self, updates: Iterable[Update], shares: Iterable[float] | None = None) -> Tensors:
+        """Return the weighted mean of the updates' weights.
+
+        Args:
+            updates: At least one.
+            shares: A factor for each, in place of its number of examples. They need not sum to 1.
+        """
+        updates = list(updates)
+        factors = [update.examples for update in updates] if shares is None else [float(share) for share in shares]
+        return {
+            name: torch.from_numpy(mean_of([one.weights[name].detach().numpy() for one in updates], factors)).clone()
+            for name in updates[0].weights
+        }
