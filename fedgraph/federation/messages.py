@@ -16,6 +16,7 @@ from fedgraph.training.weights import Arrays, Weights
 from fedgraph.transport.wire import WireError, load_json
 
 S = TypeVar("S", bound=Settings)
+Records = dict[str, Any]  # some of a message's records, by name
 
 SCALING, DESCRIBE, KEYS = "query.scaling", "query.describe", "query.keys"
 TRAIN, EVALUATE, PREDICT = "train", "evaluate", "evaluate.predict"
@@ -142,7 +143,7 @@ class RoundStats(Settings):
         return super().plain() | {"counts": {name: f"{count:.16e}" for name, count in self.counts.items()}}
 
 
-def note(content: Settings) -> dict[str, Any]:
+def note(content: Settings) -> Records:
     return {NOTE: ConfigRecord({"json": json.dumps(content.plain(), separators=(",", ":"))})}
 
 
@@ -156,7 +157,7 @@ def read_note(content: RecordDict, kind: type[S]) -> S:
         raise WireError(f"the message's note is malformed: {error}") from None
 
 
-def weight_records(weights: Weights) -> dict[str, Any]:
+def weight_records(weights: Weights) -> Records:
     return {PARAMETERS: to_record(weights.parameters), BUFFERS: to_record(weights.buffers)}
 
 
@@ -166,7 +167,7 @@ def read_arrays(content: RecordDict, name: str) -> Arrays:
     return from_record(record)
 
 
-def optional_record(name: str, arrays: Arrays) -> dict[str, Any]:
+def optional_record(name: str, arrays: Arrays) -> Records:
     return {name: to_record(arrays)} if arrays else {}
 
 

@@ -18,11 +18,11 @@ from fedgraph.exchange.rpc.server import RpcServer
 from fedgraph.federation import messages
 from fedgraph.federation.client.membership import recall, resolve
 from fedgraph.federation.client.policy import Consent, PolicyEnforcer
-from fedgraph.federation.client.session import Records, Session, identity_of, method_of
+from fedgraph.federation.client.session import Session, identity_of, method_of
 from fedgraph.federation.comparison import keep_own_scores
 from fedgraph.federation.config import ClientRunConfig
 from fedgraph.federation.flower import serde
-from fedgraph.federation.messages import ModelSource, PartitionStats, RoundRequest, RoundStats
+from fedgraph.federation.messages import ModelSource, PartitionStats, Records, RoundRequest, RoundStats
 from fedgraph.federation.model_file import ModelFile, state_of
 from fedgraph.federation.state_files import own_model, run_folder
 from fedgraph.federation.updates.secure import Masker

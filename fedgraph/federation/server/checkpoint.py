@@ -1,6 +1,6 @@
 """Everything that the server needs to go on with a run, in one file that is replaced after each round."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -70,6 +70,14 @@ class Checkpoint:
     strategy_state: Arrays
     held: Arrays = field(default_factory=dict)
     best_sums: Arrays = field(default_factory=dict)
+
+    def with_progress(self, **changes: Any) -> Self:
+        """Return a copy with some fields of `progress` replaced.
+
+        Args:
+            **changes: The new values.
+        """
+        return replace(self, progress=replace(self.progress, **changes))
 
     def save(self, path: Path) -> None:
         groups = {"strategy": self.strategy_state, "held": self.held, "best_sums": self.best_sums}

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 
 from flwr.app import Message
@@ -62,7 +62,7 @@ class ClientManager:
     def ask(
         self,
         messages: Mapping[str, Message],
-        absent: list[str],
+        absent: Container[str],
         when: str,
         needed: int | None = None,
         whole: Callable[[str], Message] | None = None,

@@ -34,9 +34,9 @@ def combine(first: Account, second: Account) -> Account:
     return total
 
 
-def of_work(work: RoundStats) -> Account:
+def of_client(stats: RoundStats) -> Account:
     account: Account = {}
-    for name, count in work.counts.items():
+    for name, count in stats.counts.items():
         if name.startswith("skipped/"):
             account = combine(account, {"faults": {"skipped_nodes": {name.removeprefix("skipped/"): int(count)}}})
         elif name in _PACKED:

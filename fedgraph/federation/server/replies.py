@@ -1,22 +1,17 @@
 """The clients' replies to a round, checked before any of them is used."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-import numpy as np
-from flwr.app import Message, RecordDict
+from flwr.app import RecordDict
 
 from fedgraph.federation import messages
-from fedgraph.federation.config import RunConfig
 from fedgraph.federation.server import costs
 from fedgraph.federation.server.client_manager import Replies
-from fedgraph.federation.strategies import payloads
-from fedgraph.federation.strategies.round_context import Contribution
-from fedgraph.federation.updates import compressed
 from fedgraph.training.interfaces import HELD_OUT
 from fedgraph.training.objectives.base import Sums, flaw
-from fedgraph.training.weights import Weights, flatten, unflatten
 from fedgraph.transport.wire import WireError
 
 log = logging.getLogger(__name__)
@@ -24,95 +19,75 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class CheckedReplies:
-    """Each dictionary is by client, in name order."""
+    """What is usable in a round's replies. Each dictionary but `cost` is by client, in name order.
 
-    cost: costs.Account
-    work: dict[str, messages.RoundStats] = field(default_factory=dict)
-    updates: dict[str, Contribution] = field(default_factory=dict)
-    masked: dict[str, np.ndarray] = field(default_factory=dict)
+    Attributes:
+        cost: The round's bytes, calls, seconds and faults.
+        stats: Each client's account of the round.
+        updates: The updates that count, as `UpdateCodec.decode` gave them.
+        sums: Each client's metric sums, by split.
+        dropped: Why a reply, or the update in it, was dropped.
+    """
+
+    cost: costs.Account = field(default_factory=dict)
+    stats: dict[str, messages.RoundStats] = field(default_factory=dict)
+    updates: dict[str, Any] = field(default_factory=dict)
     sums: dict[str, dict[str, Sums]] = field(default_factory=dict)
     dropped: dict[str, str] = field(default_factory=dict)
 
-    @property
-    def trained(self) -> list[str]:
-        """The clients whose update counts."""
-        return [*self.updates, *self.masked]
+    def add_cost(self, cost: costs.Account) -> None:
+        """Add to the round's cost.
+
+        Args:
+            cost: What to add.
+        """
+        self.cost = costs.combine(self.cost, cost)
 
     def training(self) -> dict[str, object]:
-        work = [self.work[name] for name in self.trained]
-        losses = [(one.loss, one.weight) for one in work if one.loss is not None]
-        return {
-            "loss": sum(loss * weight for loss, weight in losses) / sum(weight for _, weight in losses)
-            if losses
-            else None,
-            "clients": len(work),
-            "steps": sum(one.steps for one in work),
-        }
+        """Return the `train` section of the round's line of metrics, from the clients whose update counts."""
+        trained = [self.stats[name] for name in self.updates]
+        losses = [(stats.loss, stats.weight) for stats in trained if stats.loss is not None]
+        mean = sum(loss * weight for loss, weight in losses) / sum(weight for _, weight in losses) if losses else None
+        return {"loss": mean, "clients": len(trained), "steps": sum(stats.steps for stats in trained)}
 
-
-def why_dropped(answers: CheckedReplies) -> str:
-    reasons = "".join(f"\n  {name}: {why}" for name, why in answers.dropped.items())
-    return reasons and f"{reasons}\nIf training diverged, lower optimizer.lr."
+    def why_dropped(self) -> str:
+        """Return the end of an error message, with a line for each dropped reply. It is empty if there is none."""
+        reasons = "".join(f"\n  {name}: {why}" for name, why in self.dropped.items())
+        return reasons and f"{reasons}\nIf training diverged, lower optimizer.lr."
 
 
 def check_replies(
-    replies: Replies, sent: Mapping[str, Weights], settings: RunConfig, empty: Sums | None, when: str
+    replies: Replies, decoders: Mapping[str, Callable[[RecordDict, float], Any]], empty: Sums | None, when: str
 ) -> CheckedReplies:
-    """`sent` has the model of each client that was to train. `empty` is the shape of an evaluation, if there was one.
+    """Read a round's replies. What does not fit is dropped, and named in the log.
 
-    What does not fit is dropped and named.
+    Args:
+        replies: As they came.
+        decoders: For each client that was to train, what gives its update from its reply's content and weight.
+        empty: The shape of the metric sums, or None if the round did not evaluate.
+        when: Names the round in the log.
     """
-    answers = CheckedReplies(
-        {"bytes": {"model": replies.bytes, "exchange": 0}, **costs.of_faults("missed", replies.missed)}
-    )
+    checked = CheckedReplies({"bytes": {"model": replies.bytes, "exchange": 0}})
+    checked.add_cost(costs.of_faults("missed", replies.missed))
     for name, reply in replies.answers.items():
         try:
-            answers.work[name] = work = messages.read_note(reply.content, messages.RoundStats)
-            answers.cost = costs.combine(answers.cost, costs.of_work(work))
+            checked.stats[name] = stats = messages.read_note(reply.content, messages.RoundStats)
+            checked.add_cost(costs.of_client(stats))
             if empty is not None:
-                answers.sums[name] = {split: _sums(reply, split, empty) for split in HELD_OUT}
-            if name not in sent:
-                continue
-            if not work.weight:
-                raise WireError("its weight is 0")
-            if settings.privacy.secure_aggregation:
-                answers.masked[name] = _masked(reply.content, sent[name])
-            else:
-                payload = payloads.unpack(messages.read_optional(reply.content, messages.PAYLOAD), finite=True)
-                answers.updates[name] = Contribution(_update(reply.content, sent[name], settings), work.weight, payload)
+                checked.sums[name] = {split: _sums(reply.content, split, empty) for split in HELD_OUT}
+            if name in decoders:
+                if not stats.weight:
+                    raise WireError("its weight is 0")
+                checked.updates[name] = decoders[name](reply.content, stats.weight)
         except WireError as error:
             log.warning("%s drops the update of %s: %s.", when, name, error)
-            answers.dropped[name] = str(error)
-    answers.cost = costs.combine(answers.cost, costs.of_faults("dropped", answers.dropped))
-    return answers
+            checked.dropped[name] = str(error)
+    checked.add_cost(costs.of_faults("dropped", checked.dropped))
+    return checked
 
 
-def _update(content: RecordDict, sent: Weights, settings: RunConfig) -> Weights:
-    weights, kind = messages.read_weights(content), settings.compression.model
-    if kind != "none" and messages.CHANGE in content:
-        # Added to the true model, not the rounded one that the client held, so that the server loses nothing.
-        base = flatten(sent.parameters)
-        change = compressed.decode(messages.read_arrays(content, messages.CHANGE), kind, len(base))
-        weights = Weights(
-            unflatten(change if settings.strategy.gradients else base + change, sent.parameters), weights.buffers
-        )
-    if why := sent.mismatch(weights) or weights.not_finite():
-        raise WireError(why)
-    return sent.updated(weights.arrays)
-
-
-def _masked(content: RecordDict, sent: Weights) -> np.ndarray:
-    if messages.WITHHELD in content.config_records:
-        raise WireError(f"{content.config_records[messages.WITHHELD].get('why')!s:.300}")
-    masked = messages.read_arrays(content, messages.MASKED).get(messages.MASKED)
-    size = 1 + 2 * sum(array.size for array in sent.arrays.values())
-    if masked is None or (masked.dtype, masked.shape) != (np.uint32, (size,)):
-        raise WireError("its masked update has the wrong size")
-    return masked
-
-
-def _sums(reply: Message, split: str, empty: Sums) -> Sums:
-    sums = messages.read_arrays(reply.content, split)
+def _sums(content: RecordDict, split: str, empty: Sums) -> Sums:
+    sums = messages.read_arrays(content, split)
     if why := flaw(sums, empty):
         raise WireError(f"its {split} metrics {why}")
     return sums

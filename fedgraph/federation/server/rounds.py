@@ -1,238 +1,247 @@
-"""One round at the server.
+"""One round at the server: choose the clients, ask them, score the last model, and aggregate the next.
 
 The message of round r carries the model that round r - 1 made. Clients evaluate it and train from the same
-copy, so a round's line is complete when the next round's replies are in. One last message only evaluates.
+copy, so a round's line of metrics is complete when the next round's replies are in. One last message only evaluates.
 """
 
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from flwr.app import Message, RecordDict
 from torch import nn
 
-from fedgraph.errors import InputError, RunError
+from fedgraph.errors import RunError
 from fedgraph.federation import messages
 from fedgraph.federation.config import RunConfig
-from fedgraph.federation.flower.secagg import FEWEST_CLIENTS
-from fedgraph.federation.messages import RoundRequest
-from fedgraph.federation.server import costs
+from fedgraph.federation.messages import Records, RoundRequest
+from fedgraph.federation.server import costs, selection
 from fedgraph.federation.server.checkpoint import Checkpoint, Progress
 from fedgraph.federation.server.client_manager import ClientManager
-from fedgraph.federation.server.replies import CheckedReplies, check_replies, why_dropped
-from fedgraph.federation.server.secure_sum import SecureSum
-from fedgraph.federation.server.selection import best_of, leads, own_bests, score_round
+from fedgraph.federation.server.collector import Collector
+from fedgraph.federation.server.replies import CheckedReplies, check_replies
 from fedgraph.federation.strategies.round_context import Contribution
-from fedgraph.federation.updates.compressed import EVERYONE, Sender
-from fedgraph.federation.updates.dp import noisy_mean, unprotected_buffer
+from fedgraph.federation.updates import make_codec
+from fedgraph.federation.updates.codec import EVERYONE
 from fedgraph.kernels.hashing import stream
 from fedgraph.training.interfaces import HELD_OUT
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.weights import Weights, unflatten
 
-_POOLED = ""  # stands for all clients where only their mean is known
 
+def out_of_patience(progress: Progress, config: RunConfig) -> bool:
+    """Return whether `patience` rounds have gone by since the best one.
 
-def out_of_patience(progress: Progress, settings: RunConfig) -> bool:
+    Args:
+        progress: How far the run is.
+        config: The run's config.
+    """
     best = progress.best
-    return bool(best and settings.patience and progress.round - best.round >= settings.patience)
+    return bool(best and config.patience and progress.round - best.round >= config.patience)
 
 
 class Rounds:
-    """`order` holds what every message of the run has in common. `module` has the weights that the seed gives."""
+    """The rounds of one run. `step` takes one, from a checkpoint to the next.
+
+    Args:
+        config: The run's config.
+        client_manager: Reaches the clients.
+        request: What every message of the run has in common.
+        module: The model, with the weights that the seed gives.
+        objective: Pools the clients' metric sums.
+        start: The checkpoint that the first `step` will be given.
+
+    Attributes:
+        personal: Whether clients end with models of their own.
+    """
 
     def __init__(
         self,
-        settings: RunConfig,
+        config: RunConfig,
         client_manager: ClientManager,
-        order: RoundRequest,
+        request: RoundRequest,
         module: nn.Module,
         objective: Objective,
         start: Checkpoint,
     ) -> None:
-        self._settings, self._client_manager, self._order, self._objective = settings, client_manager, order, objective
-        self._clock, strategy, described = time.perf_counter(), settings.strategy, start.progress.descriptions
-        local = strategy._local_names(module)
-        self.personal, shared = strategy._is_personal(local), start.weights.without(local)
+        self._config = config
+        self._client_manager = client_manager
+        self._request = request
+        self._objective = objective
+        self._clock = time.perf_counter()
+
+        method = config.strategy
+        local = method._local_names(module)
+        shared = start.weights.without(local)
+        self.personal = method._is_personal(local)
         # Clients make their first local weights from the seed, unless the run begins from an earlier model.
         self._first_local = {
             name: start.weights.arrays[name]
             for name, seeded in Weights.of(module).arrays.items()
             if name in local and not np.array_equal(seeded, start.weights.arrays[name])
         }
-        in_step = settings.exchange.in_step
-        examples = {name: one.examples.get("train", 0) for name, one in described.items()}
-        self._examples = {name: count for name, count in examples.items() if count or in_step}
-        self._scorers = [name for name, one in described.items() if any(map(one.examples.get, HELD_OUT))]
-        self._evaluators = set(described if in_step or self.personal else self._scorers)
-        self._check(shared)
-        self._aggregator = strategy._aggregator_class()(
-            strategy,
-            settings.seed,
-            settings.optimizer,
-            self._examples,
-            start.progress.round + 1,
-            shared,
-            start.strategy_state,
-        )
-        self._sender = Sender(self._aggregator, list(described), settings.compression.model, start.held)
 
-    def _check(self, shared: Weights) -> None:
-        settings, count = self._settings, len(self._trainers(1, []))
-        settings.strategy.check(count)
-        given = "compression.model" if settings.compression.model != "none" else settings.privacy.setting
-        if given and not shared.parameters:
-            raise InputError(f"strategy={settings.strategy.name} shares no weights, so leave out {given}.")
-        if settings.privacy.secure_aggregation and count < FEWEST_CLIENTS:
-            raise InputError(
-                f"Secure aggregation needs {FEWEST_CLIENTS} clients that train each round, and this run has {count}. "
-                "With fewer, the sum gives a client's update away. Add clients, or raise strategy.fraction."
-            )
-        if settings.privacy.dp.on and (learned := [name for name in shared.buffers if name.endswith("running_mean")]):
-            raise unprotected_buffer(learned[0])
+        clients = start.progress.descriptions
+        in_step = config.exchange.in_step
+        examples = {name: stats.examples.get("train", 0) for name, stats in clients.items()}
+        self._examples = {name: count for name, count in examples.items() if count or in_step}
+        self._scorers = [name for name, stats in clients.items() if any(map(stats.examples.get, HELD_OUT))]
+        self._evaluators = set(clients if in_step or self.personal else self._scorers)
+
+        count = len(self._choose_trainers(1, []))
+        method.check(count)
+        self._codec = make_codec(config)
+        self._codec.check_run(method.name, shared, count)
+        number = start.progress.round + 1
+        self._aggregator = method._aggregator_class()(
+            method, config.seed, config.optimizer, self._examples, number, shared, start.strategy_state
+        )
+        self._downlink = self._codec.downlink(self._aggregator, list(clients), start.held)
 
     def step(self, checkpoint: Checkpoint) -> tuple[Checkpoint, list[dict[str, Any]]]:
-        """The next checkpoint, and the lines of metrics that it completes."""
-        settings, progress = self._settings, checkpoint.progress
-        number, evaluating = progress.round + 1, progress.open
-        training = number <= settings.rounds
-        answers, updates = self._collect(progress, training)
+        """Take one round.
+
+        Args:
+            checkpoint: `start`, or what the last step returned.
+
+        Returns:
+            The next checkpoint, and the lines of metrics that it completes.
+        """
+        config = self._config
+        number = checkpoint.progress.round + 1
+        training = number <= config.rounds
+        replies, updates = self._collect(checkpoint.progress, training)
 
         lines = []
-        if evaluating:
-            checkpoint, line = self._score(checkpoint, answers)
+        if checkpoint.progress.open:
+            checkpoint, line = self._score(checkpoint, replies)
             lines.append(line)
-            training = training and not out_of_patience(checkpoint.progress, settings)
+            training = training and not out_of_patience(checkpoint.progress, config)
         if training:
-            checkpoint = self._aggregate(checkpoint, answers, updates)
+            checkpoint = self._aggregate(checkpoint, replies, updates)
+
         now = time.perf_counter()
-        cost, self._clock = {"seconds": now - self._clock, **answers.cost}, now
-        progress = checkpoint.progress
+        cost = {"seconds": now - self._clock, **replies.cost}
+        self._clock = now
         if training:
-            line = {"round": number, "train": answers.training(), **cost}
-            progress = replace(progress, line=line, open=number % settings.eval.every == 0 or number == settings.rounds)
-            lines += [] if progress.open else [line]
+            line = {"round": number, "train": replies.training(), **cost}
+            to_evaluate = number % config.eval.every == 0 or number == config.rounds
+            checkpoint = checkpoint.with_progress(line=line, open=to_evaluate)
+            lines += [] if to_evaluate else [line]
         else:
             lines[-1] = costs.combine(lines[-1], cost)
-        totals = costs.combine(progress.totals, costs.for_summary(cost, progress.round))
-        for name, work in answers.work.items():
-            if count := int(work.counts.get("withheld_edges", 0)):  # each of a client's processes counts them anew
+        totals = costs.combine(checkpoint.progress.totals, costs.for_summary(cost, checkpoint.progress.round))
+        for name, stats in replies.stats.items():
+            if count := int(stats.counts.get("withheld_edges", 0)):  # each of a client's processes counts them anew
                 totals["withheld_edges"] = totals.get("withheld_edges", {}) | {name: count}
-        return replace(checkpoint, progress=replace(progress, totals=totals)), [one for one in lines if one["round"]]
+        return checkpoint.with_progress(totals=totals), [line for line in lines if line["round"]]
 
-    def _trainers(self, round_number: int, absent: list[str]) -> list[str]:
+    def as_held(self, checkpoint: Checkpoint) -> Weights:
+        """Return a checkpoint's model as clients evaluate it. Compression may have rounded it.
+
+        Args:
+            checkpoint: One of this run's.
+        """
+        if EVERYONE not in checkpoint.held:
+            return checkpoint.weights
+        return checkpoint.weights.updated(unflatten(checkpoint.held[EVERYONE], self._aggregator.weights.parameters))
+
+    def _choose_trainers(self, round_number: int, absent: list[str]) -> list[str]:
         """A seeded choice among the clients with training labels, of those present first."""
-        count = max(1, round(self._settings.strategy.fraction * len(self._examples)))
-        seed = self._settings.seed
+        count = max(1, round(self._config.strategy.fraction * len(self._examples)))
+        seed = self._config.seed
         ranked = sorted(self._examples, key=lambda name: (name in absent, stream("clients", seed, round_number, name)))
         return ranked[:count]
 
     def _collect(self, progress: Progress, training: bool) -> tuple[CheckedReplies, Mapping[str, Contribution]]:
-        """The replies, and the updates in them. Under secure aggregation that is their mean alone."""
-        client_manager, number, settings = self._client_manager, progress.round + 1, self._settings
-        absent = client_manager.absent(list(client_manager.node_ids))
-        chosen = self._trainers(number, absent) if training else []
-        if chosen and set(chosen) <= set(absent):
+        """The round's replies, and the updates that the strategy may see."""
+        node_ids = self._client_manager.node_ids
+        absent = self._client_manager.absent(list(node_ids))
+        trainers = self._choose_trainers(progress.round + 1, absent) if training else []
+        if trainers and set(trainers) <= set(absent):
             absent = []
-        order = replace(self._order, round=number, evaluate=progress.open, absent=tuple(absent))
-        config = self._aggregator.train_config([client_manager.node_ids[name] for name in chosen]) if chosen else None
+        request = replace(self._request, round=progress.round + 1, evaluate=progress.open, absent=tuple(absent))
+        if not trainers:
+            return self._send(progress, request, {}), {}
+        train_config = {messages.CONFIG: self._aggregator.train_config([node_ids[name] for name in trainers])}
 
-        def ask(order: RoundRequest, more: Mapping[str, dict[str, Any]], lost: list[str]) -> CheckedReplies:
-            trainers = {name: {messages.CONFIG: config, **more.get(name, {})} for name in chosen}
-            return self._ask(progress, replace(order, absent=tuple(dict.fromkeys([*absent, *lost]))), trainers)
+        def send(request: RoundRequest, added: Mapping[str, Records]) -> CheckedReplies:
+            return self._send(progress, request, {name: train_config | added.get(name, {}) for name in trainers})
 
-        if not (chosen and settings.privacy.secure_aggregation):
-            answers = ask(order, {}, [])
-            return answers, answers.updates
-        alike = settings.privacy.dp.on
-        scale = len(chosen) if alike or settings.exchange.in_step else sum(self._examples[name] for name in chosen)
-        secure = SecureSum(client_manager, order, chosen, scale, ask)
-        answers = secure.run()
-        weight = sum(1 if alike else answers.work[name].weight for name in answers.trained)
-        return answers, {_POOLED: secure.mean(self._aggregator.weights, settings.strategy.gradients, weight)}
+        collector = Collector(self._client_manager, request, {name: self._examples[name] for name in trainers}, send)
+        updates = self._codec.collect(collector, self._aggregator.weights, self._config.strategy.gradients)
+        return collector.replies, updates
 
-    def _ask(self, progress: Progress, order: RoundRequest, trainers: Mapping[str, dict[str, Any]]) -> CheckedReplies:
-        """`trainers` are the clients that train, with the records that they need for it."""
+    def _send(self, progress: Progress, request: RoundRequest, trainers: Mapping[str, Records]) -> CheckedReplies:
+        """Send the model, and check the replies. `trainers` are the clients that train, with their records for it."""
+        node_ids = self._client_manager.node_ids
 
-        def request(name: str, whole: bool = False) -> Message:
-            last, best = progress.last_trained.get(name, 0), progress.best.round_of(name) if progress.best else 0
-            records = self._sender.records(name, whole) | trainers.get(name, {})
-            records |= messages.optional_record(messages.LOCAL, {} if last else self._first_local)
+        def message(name: str, whole: bool = False) -> Message:
+            last_trained = progress.last_trained.get(name, 0)
+            best_round = progress.best.round_of(name) if progress.best else 0
+            records = self._downlink.records(name, whole) | trainers.get(name, {})
+            records |= messages.optional_record(messages.LOCAL, {} if last_trained else self._first_local)
             records |= messages.optional_record(messages.PAYLOAD, self._aggregator.payload_for(name, name in trainers))
-            records |= messages.note(replace(order, last_trained=last, best_round=best))
+            records |= messages.note(replace(request, last_trained=last_trained, best_round=best_round))
             kind = messages.TRAIN if name in trainers else messages.EVALUATE
-            return Message(RecordDict(records), self._client_manager.node_ids[name], kind)
+            return Message(RecordDict(records), node_ids[name], kind)
 
-        asked = [
-            name
-            for name in self._client_manager.node_ids
-            if name in trainers or (order.evaluate and name in self._evaluators)
-        ]
-        when = f"Round {order.round}" if trainers else "The last evaluation"
-        replies = self._client_manager.ask(
-            {name: request(name) for name in asked}, list(order.absent), when, whole=lambda name: request(name, True)
-        )
+        evaluators = self._evaluators if request.evaluate else ()
+        outgoing = {name: message(name) for name in node_ids if name in trainers or name in evaluators}
+        when = f"Round {request.round}" if trainers else "The last evaluation"
+        replies = self._client_manager.ask(outgoing, request.absent, when, whole=partial(message, whole=True))
         for name in replies.answers:
-            self._sender.confirm(name)
-        sent = {name: self._sender.model_for(name) for name in trainers}
-        return check_replies(
-            replies, sent, self._settings, self._objective.empty_sums() if order.evaluate else None, when
-        )
+            self._downlink.confirm(name)
+        decode = partial(self._codec.decode, is_gradient=self._config.strategy.gradients)
+        decoders = {name: partial(decode, sent=self._downlink.model_for(name)) for name in trainers}
+        return check_replies(replies, decoders, self._objective.empty_sums() if request.evaluate else None, when)
 
-    def _score(self, checkpoint: Checkpoint, answers: CheckedReplies) -> tuple[Checkpoint, dict[str, Any]]:
+    def _score(self, checkpoint: Checkpoint, replies: CheckedReplies) -> tuple[Checkpoint, dict[str, Any]]:
         """Close the open line with the pooled metrics, and keep the model if it is the best so far."""
-        progress, strategy = checkpoint.progress, self._settings.strategy
-        without = [name for name in self._scorers if name not in answers.sums]
-        if answers.dropped and not answers.sums:
-            raise RunError(f"The model of round {progress.round} gives no usable scores.{why_dropped(answers)}")
-        scored, best = score_round(self._objective, answers.sums), progress.best
+        progress = checkpoint.progress
+        if replies.dropped and not replies.sums:
+            raise RunError(f"The model of round {progress.round} gives no usable scores.{replies.why_dropped()}")
+        scored = selection.score_round(self._objective, replies.sums)
         line = progress.line | {"val": scored.val, "test": scored.test}
-        line |= {"estimate": True} if self._settings.eval.estimate else {}
-        line |= {"evaluated_without": without} if without else {}
-        if strategy.own_best:
-            best, sums = own_bests(self._objective, progress, checkpoint.best_sums, answers.sums, self._scorers)
+        if self._config.eval.estimate:
+            line["estimate"] = True
+        if without := [name for name in self._scorers if name not in replies.sums]:
+            line["evaluated_without"] = without
+        best = progress.best
+        if self._config.strategy.own_best:
+            best, sums = selection.own_bests(scored, progress, checkpoint.best_sums, self._scorers)
             checkpoint = replace(checkpoint, best_sums=sums)
-        elif leads(scored, best, progress.metric):
-            best = best_of(scored, progress.round, progress.metric, self._scorers)
+        elif selection.leads(scored, best, progress.metric):
+            best = selection.best_of(scored, progress.round, progress.metric, self._scorers)
         if best is not None and best.round == progress.round:
             checkpoint = replace(checkpoint, best_weights=self.as_held(checkpoint))
-        return replace(checkpoint, progress=replace(progress, open=False, evaluated=progress.round, best=best)), line
-
-    def as_held(self, checkpoint: Checkpoint) -> Weights:
-        """The checkpoint's model as clients evaluate it. Compression may have rounded it."""
-        shared = self._aggregator.weights.parameters
-        rounded = checkpoint.held.get(EVERYONE)
-        return checkpoint.weights if rounded is None else checkpoint.weights.updated(unflatten(rounded, shared))
+        return checkpoint.with_progress(open=False, evaluated=progress.round, best=best), line
 
     def _aggregate(
-        self, checkpoint: Checkpoint, answers: CheckedReplies, updates: Mapping[str, Contribution]
+        self, checkpoint: Checkpoint, replies: CheckedReplies, updates: Mapping[str, Contribution]
     ) -> Checkpoint:
-        progress, number, aggregator = checkpoint.progress, checkpoint.progress.round + 1, self._aggregator
-        if not (trained := answers.trained):
-            raise RunError(f"Round {number} has no usable update.{why_dropped(answers)}")
-        if (dp := self._settings.privacy.dp).on:
-            gradient = self._settings.strategy.gradients
-            updates = {_POOLED: noisy_mean(dp, list(updates.values()), len(trained), aggregator.weights, gradient)}
-        aggregator.aggregate(updates)
-        if why := aggregator.weights.not_finite():
+        """Make the next model, and note whose updates went into it."""
+        progress = checkpoint.progress
+        number = progress.round + 1
+        if not replies.updates:
+            raise RunError(f"Round {number} has no usable update.{replies.why_dropped()}")
+        self._aggregator.aggregate(updates)
+        if why := self._aggregator.weights.not_finite():
             raise RunError(f"Round {number} diverged: {why}. Lower the learning rate.")
-        self._sender.advance()
+        self._downlink.advance()
         flops = dict(progress.flops)
-        for name in trained:
-            work = answers.work[name]
-            first = flops.get(name, {"step": work.flops, "steps": 0})
-            flops[name] = {"step": first["step"], "steps": first["steps"] + work.steps}
-        progress = replace(
-            progress,
+        for name in replies.updates:
+            earlier = flops.get(name, {"step": replies.stats[name].flops, "steps": 0})
+            flops[name] = {"step": earlier["step"], "steps": earlier["steps"] + replies.stats[name].steps}
+        checkpoint = checkpoint.with_progress(
             round=number,
-            last_trained=progress.last_trained | dict.fromkeys(trained, number),
-            updates=costs.combine(progress.updates, dict.fromkeys(trained, 1)),
+            last_trained=progress.last_trained | dict.fromkeys(replies.updates, number),
+            updates=costs.combine(progress.updates, dict.fromkeys(replies.updates, 1)),
             flops=flops,
             delivery=None,
         )
-        weights = checkpoint.weights.updated(aggregator.weights.arrays)
-        return replace(
-            checkpoint, progress=progress, weights=weights, strategy_state=aggregator.state, held=self._sender.held
-        )
+        weights = checkpoint.weights.updated(self._aggregator.weights.arrays)
+        return replace(checkpoint, weights=weights, strategy_state=self._aggregator.state, held=self._downlink.held)

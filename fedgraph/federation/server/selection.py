@@ -1,4 +1,4 @@
-"""From the clients' sums to the scores of a round."""
+"""Pooling the clients' metric sums into the scores of a round, and choosing the best round."""
 
 import json
 from dataclasses import dataclass
@@ -12,58 +12,113 @@ from fedgraph.training.weights import Arrays
 
 @dataclass(frozen=True)
 class RoundScores:
-    """Pooled scores. The threshold that `val` chose is the one in `test` and at every client."""
+    """The scores of a round, pooled over the clients that answered.
+
+    Attributes:
+        val: On the validation split. A threshold that it chose is the one in `test` and at every client.
+        test: On the test split.
+        objective: Makes scores of sums.
+        sums: By client, then by split.
+    """
 
     val: Scores
     test: Scores
-    _objective: Objective
-    _sums: dict[str, dict[str, Sums]]
-
-    @property
-    def answered(self) -> set[str]:
-        return set(self._sums)
+    objective: Objective
+    sums: dict[str, dict[str, Sums]]
 
     def clients(self) -> dict[str, dict[str, Scores]]:
+        """Return each client's own scores, by split."""
         return {
-            name: {split: self._objective.scores(sums[split], self.val) for split in HELD_OUT}
-            for name, sums in self._sums.items()
+            name: {split: self.objective.scores(sums[split], self.val) for split in HELD_OUT}
+            for name, sums in self.sums.items()
         }
 
 
 def score_round(objective: Objective, sums_by_client: dict[str, dict[str, Sums]]) -> RoundScores:
+    """Return the pooled scores.
+
+    Args:
+        objective: The run's.
+        sums_by_client: Each client's metric sums, by split.
+    """
     val = objective.pool(sums["val"] for sums in sums_by_client.values())
     test = objective.pool((sums["test"] for sums in sums_by_client.values()), val)
     return RoundScores(val, test, objective, sums_by_client)
 
 
+def leads(scored: RoundScores, best: Best | None, metric: str) -> bool:
+    """Return whether a round beats the best so far. If other clients answered, only those in both are compared.
+
+    Args:
+        scored: The round's scores.
+        best: The best so far, if any round has been evaluated.
+        metric: The deciding metric.
+    """
+    score = scored.val.get(metric)
+    if best is None or best.score is None:
+        return True
+    if score is None:
+        return False
+    if best.clients.keys() == scored.sums.keys():
+        return is_better(metric, score, best.score)
+    pairs: list[tuple[Any, Any]] = [
+        (scores["val"], best.clients[name]["val"]) for name, scores in scored.clients().items() if name in best.clients
+    ]
+    pairs = [(new, old) for new, old in pairs if new.get(metric) is not None and old.get(metric) is not None]
+    if not pairs:
+        return is_better(metric, score, best.score)
+    new_total = sum(new[metric] * new["examples"] for new, _ in pairs)
+    return is_better(metric, new_total, sum(old[metric] * old["examples"] for _, old in pairs))
+
+
 def best_of(
     scored: RoundScores, number: int, metric: str, expected: list[str], rounds: dict[str, int] | None = None
 ) -> Best:
+    """Return a round as the checkpoint's `Best`.
+
+    Args:
+        scored: The round's scores.
+        number: The round.
+        metric: The deciding metric.
+        expected: The clients that have validation or test examples.
+        rounds: Each client's own best round, if they have such.
+    """
     return Best(
         round=number,
         score=scored.val.get(metric),
         val=scored.val,
         test=scored.test,
         clients=scored.clients(),
-        without=tuple(name for name in expected if name not in scored.answered),
+        without=tuple(name for name in expected if name not in scored.sums),
         rounds=rounds,
     )
 
 
-def own_bests(
-    objective: Objective, progress: Progress, kept: Arrays, new: dict[str, dict[str, Sums]], expected: list[str]
-) -> tuple[Best, Arrays]:
-    """Pools each client's own best round. `kept` holds the sums of those so far, and is returned with this round's."""
+def own_bests(latest: RoundScores, progress: Progress, kept: Arrays, expected: list[str]) -> tuple[Best, Arrays]:
+    """Pool each client's own best round, for a method with `own_best`.
+
+    Args:
+        latest: The scores of round `progress.round`.
+        progress: How far the run is.
+        kept: `Checkpoint.best_sums`: each client's sums in its best round so far, by JSON [client, split, name].
+        expected: The clients that have validation or test examples.
+
+    Returns:
+        The pooled best, and `kept` with this round taken in.
+    """
+    objective = latest.objective
+    metric = progress.metric
     sums: dict[str, dict[str, Sums]] = {}
     for key, array in kept.items():
         client, split, name = json.loads(key)
         sums.setdefault(client, {}).setdefault(split, {})[name] = array
-    rounds, metric = dict(progress.best.rounds or {}) if progress.best else {}, progress.metric
-    for client, found in new.items():
+    rounds = dict(progress.best.rounds or {}) if progress.best else {}
+    for client, found in latest.sums.items():
         old = objective.scores(sums[client]["val"]).get(metric) if client in sums else None
         score = objective.scores(found["val"]).get(metric)
         if old is None or (score is not None and is_better(metric, score, old)):
-            sums[client], rounds[client] = found, progress.round
+            sums[client] = found
+            rounds[client] = progress.round
     scored = score_round(objective, {name: sums[name] for name in progress.descriptions if name in sums})
     judged = [rounds[name] for name, scores in scored.clients().items() if scores["val"].get(metric) is not None]
     return best_of(scored, max(judged, default=progress.round), metric, expected, rounds), {
@@ -72,22 +127,3 @@ def own_bests(
         for split, arrays in splits.items()
         for name, array in arrays.items()
     }
-
-
-def leads(scored: RoundScores, best: Best | None, metric: str) -> bool:
-    """Whether a round beats the best so far. If other clients answered, only those in both are compared."""
-    score = scored.val.get(metric)
-    if best is None or best.score is None:
-        return True
-    if score is None:
-        return False
-    if best.clients.keys() == scored.answered:
-        return is_better(metric, score, best.score)
-    pairs: list[tuple[Any, Any]] = [
-        (scores["val"], best.clients[name]["val"]) for name, scores in scored.clients().items() if name in best.clients
-    ]
-    pairs = [(new, old) for new, old in pairs if new.get(metric) is not None and old.get(metric) is not None]
-    if not pairs:
-        return is_better(metric, score, best.score)
-    new_total, old_total = (sum(pair[i][metric] * pair[i]["examples"] for pair in pairs) for i in (0, 1))
-    return is_better(metric, new_total, old_total)

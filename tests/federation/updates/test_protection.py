@@ -13,7 +13,7 @@ import fedgraph
 from fedgraph.federation import messages
 from fedgraph.federation.client.app import Client
 from fedgraph.federation.flower import secagg, serde
-from fedgraph.federation.updates import secure as masking
+from fedgraph.federation.updates.secure import Masker
 from fedgraph.report.run_folder import RunFolder
 from tests.processes import PLUGIN, eventually, lines_of, summary_of
 
@@ -61,10 +61,6 @@ def vector(weights):
     return np.concatenate([array.ravel() for array in weights.values()])
 
 
-def stage_of(message):
-    return message.content.config_records.get(secagg.RECORD_KEY_CONFIGS, {}).get(secagg.Key.STAGE)
-
-
 @pytest.mark.parametrize("settings", [("model=third_party", "optimizer=sgd", "strategy=fedavgm"), ("strategy=fedsgd",)])
 def test_the_masked_sum_is_the_plain_one_and_no_update_is_seen(simulate, tap, settings):
     start, plain = simulate("start", *settings, "rounds=0"), simulate("plain", *settings)
@@ -93,7 +89,7 @@ def test_a_client_lost_at_any_stage_leaves_the_sum_of_the_others(simulate, tap):
     losing(lambda number, message: 0 < number < 4)
     without = simulate("without", *settings)
     assert np.abs(vector(with_all) - vector(without)).max() > 1e-3
-    losing(lambda number, message: 0 < number <= 4 and stage_of(message) == stages[number - 1])
+    losing(lambda number, message: 0 < number <= 4 and secagg.stage_of(message) == stages[number - 1])
     np.testing.assert_allclose(vector(simulate("secure", *settings, SECURE)), vector(without), atol=1e-6)
     assert summary_of("secure")["faults"]["missed"] == {"client-1": [1, 2, 3, 4]}
 
@@ -103,7 +99,7 @@ def test_a_round_begins_again_for_a_client_that_restarted(simulate, monkeypatch)
 
     def restarting(client, payload):
         if client.name == "client-1" and b"collect_masked" in payload and not restarted:
-            restarted.append(client.gate.run.state.pop(masking.Masker))
+            restarted.append(client.gate.run.state.pop(Masker))
         return handle(client, payload)
 
     plain = simulate("plain", "rounds=1")
@@ -130,9 +126,9 @@ def test_an_update_that_cannot_be_summed_is_dropped(simulate):
 )
 def test_a_client_refuses_a_request_that_would_unmask_it(simulate, tap, stage, change, reason):
     def alter(name, message):
-        if stage_of(message) == stage and change:
+        if secagg.stage_of(message) == stage and change:
             message.content[secagg.RECORD_KEY_CONFIGS].update(change)
-        elif stage_of(message) == stage:
+        elif secagg.stage_of(message) == stage:
             del message.content[secagg.RECORD_KEY_CONFIGS]
 
     tap(alter)
@@ -140,7 +136,7 @@ def test_a_client_refuses_a_request_that_would_unmask_it(simulate, tap, stage, c
 
 
 def test_masks_depend_on_their_whole_seed_and_digits_add_up_exactly():
-    generate = sys.modules[masking.secaggplus_mod.__module__].pseudo_rand_gen
+    generate = sys.modules[secagg.secaggplus_mod.__module__].pseudo_rand_gen
     alike_when_folded = [generate(byte * 32, secagg.MODULUS, [(4,)])[0] for byte in (b"a", b"b")]
     assert not np.array_equal(*alike_when_folded)
     values, base = np.array([0, 1e-7, -3.25, 1e6, -1e6]), secagg.base_for(15)
