@@ -1,1 +1,12 @@
-"""All of Flower: the server's and the clients' apps, strategies, the grid, and checkpoints."""
+"""The federation: a server and its clients, which talk in Flower's messages. No other package imports Flower.
+
+Follow one round from server/rounds.py to client/session.py. Imports point down this list:
+
+- simulation.py and superlink/ run both sides, as threads of one process and over Flower's SuperLink.
+- server/ and client/ are the two sides. Neither imports the other.
+- updates/ encodes models and updates for the wire, and model_file.py stores a finished model.
+- config.py has a run's settings, and state_files.py what a client keeps between rounds.
+- strategies/ has the federated algorithms.
+- messages.py has what the two sides say to each other, and comparison.py the arms of `fedgraph compare`.
+- flower/ holds every use of a name that Flower keeps private.
+"""

@@ -1,12 +1,15 @@
 """What we rely on in Flower beyond its public API."""
 
+import ast
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.common.serde import message_to_proto, recorddict_to_proto
 
+import fedgraph
 from fedgraph.federation.flower import serde
 from fedgraph.transport.wire import WireError
 
@@ -48,3 +51,13 @@ def test_flower_reports_nothing():
     from flwr.supercore import telemetry
 
     assert telemetry.FLWR_TELEMETRY_ENABLED == "0" and os.environ["FLWR_DISABLE_UPDATE_CHECK"] == "1"
+
+
+def test_only_the_flower_package_imports_more_than_flowers_public_api():
+    public = {"flwr.app", "flwr.clientapp", "flwr.serverapp", "flwr.serverapp.strategy"}
+    for path in Path(fedgraph.__file__).parent.rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        modules = {node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)}
+        modules |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+        private = {module for module in modules if module.split(".")[0] == "flwr"} - public
+        assert path.parent.name == "flower" or not private, path
