@@ -41,6 +41,8 @@ class Pause(fedgraph.Hook):
 
 @fedgraph.register_hook("poison")
 class Poison(fedgraph.Hook):
+    """Spoil two updates: client-1's with NaN in round 2, and client-2's with a wrong shape in round 3."""
+
     def on_round_end(self, state):
         weight = next(state.model.parameters())
         if (state.client, state.round) == ("client-1", 2):

@@ -17,7 +17,11 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 OWN_SCORES = "compare.json"
 
-LOCAL, NO_GRAPH, NONE, FEDERATED, CENTRALISED = "local", "no_graph", "none", "federated", "centralised"
+LOCAL = "local"
+NO_GRAPH = "no_graph"
+NONE = "none"
+FEDERATED = "federated"
+CENTRALISED = "centralised"
 TITLES = {
     LOCAL: "Each client alone",
     NO_GRAPH: "Federated, no graph",
@@ -28,7 +32,14 @@ TITLES = {
 
 
 class Arm(Settings):
-    """A run's place in a comparison, which has all of `seeds`."""
+    """A run's place in a comparison.
+
+    Attributes:
+        comparison: The comparison's id.
+        name: Which of the compared set-ups the run has.
+        seed: The run's seed.
+        seeds: All the seeds of the comparison.
+    """
 
     comparison: Annotated[str, Field(max_length=64)]
     name: Literal["local", "no_graph", "none", "federated"]
@@ -37,15 +48,22 @@ class Arm(Settings):
 
 
 def gain_of(metric: str, score: float, baseline: float) -> float:
-    """Positive if `score` is the better."""
+    """Return the distance between two scores, which is positive if `score` is the better.
+
+    Args:
+        metric: Their metric, which says whether higher is better.
+        score: The one to judge.
+        baseline: The one to judge it against.
+    """
     return abs(score - baseline) * (-1 if is_better(metric, baseline, score) else 1)
 
 
 def _earlier_runs(path: Path, arm: Arm) -> list[dict[str, Any]]:
+    """The stored runs of the same comparison, but for an earlier try of this one."""
     try:
         stored = json.loads(path.read_bytes())
         runs = stored["runs"] if (stored["format"], stored["comparison"]) == (FORMAT, arm.comparison) else []
-        return [one for one in runs if one["seed"] in arm.seeds and (one["arm"], one["seed"]) != (arm.name, arm.seed)]
+        return [run for run in runs if run["seed"] in arm.seeds and (run["arm"], run["seed"]) != (arm.name, arm.seed)]
     except (OSError, ValueError, KeyError, TypeError):
         return []
 
@@ -55,7 +73,15 @@ def _spread(values: list[float]) -> dict[str, float | None]:
 
 
 def keep_own_scores(state: Path, client: str, arm: Arm, metric: str, scores: dict[str, Scores]) -> None:
-    """Add one run to the comparison in the state folder, and log the gain that it makes known."""
+    """Add one run to the comparison in a client's state folder, and log the gain that it makes known.
+
+    Args:
+        state: The client's state folder.
+        client: The client's name, for the log.
+        arm: The run's place in the comparison.
+        metric: The deciding metric.
+        scores: The client's own scores, by split.
+    """
     runs = [*_earlier_runs(state / OWN_SCORES, arm), {"arm": arm.name, "seed": arm.seed, **scores}]
     tested: dict[str, dict[int, float]] = {}
     for run in runs:
@@ -75,9 +101,8 @@ def keep_own_scores(state: Path, client: str, arm: Arm, metric: str, scores: dic
     if arm.name not in test:
         log.info("%s has no test %s of its own to compare.", client, metric)
         return
-    count, gained = len(tested[arm.name]), ""
-    if arm.name in gain:
-        gained = f" Federated, it gains {gain[arm.name]['mean']:+.3f} over that."
+    count = len(tested[arm.name])
+    gained = f" Federated, it gains {gain[arm.name]['mean']:+.3f} over that." if arm.name in gain else ""
     log.info(
         "%s, %s: its own test %s is %.3f over %d of %d seeds.%s",
         *(client, TITLES[arm.name].lower(), metric, test[arm.name]["mean"], count, len(arm.seeds), gained),

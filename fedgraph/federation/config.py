@@ -1,4 +1,4 @@
-"""The settings of a run."""
+"""The settings of a run: `RunConfig` at the server, and the part of it that clients are sent."""
 
 import math
 from typing import Annotated, Any, Literal
@@ -12,7 +12,13 @@ from fedgraph.training.interfaces import TrainConfig
 
 
 class DifferentialPrivacy(Settings):
-    """Each update is clipped to the norm `clip`, and their sum gets Gaussian noise of `noise` times that."""
+    """The settings under `privacy.dp`.
+
+    Attributes:
+        noise: The sum of the updates gets Gaussian noise of this times `clip`. None turns it all off.
+        clip: The norm to which each update is clipped.
+        delta: The delta at which epsilon is stated.
+    """
 
     noise: Positive | None
     clip: Positive
@@ -20,28 +26,48 @@ class DifferentialPrivacy(Settings):
 
     @property
     def on(self) -> bool:
+        """Whether updates are clipped and get noise."""
         return self.noise is not None
 
 
 class Privacy(Settings):
+    """The settings under `privacy`: how updates are protected.
+
+    Attributes:
+        secure_aggregation: Whether clients mask their updates, so that the server learns only the sum.
+        dp: Client-level differential privacy.
+    """
+
     secure_aggregation: bool
     dp: DifferentialPrivacy
 
     @property
     def setting(self) -> str | None:
-        """A protection that is on, as the user gave it."""
+        """A protection that is on, as the user gave it, for error messages. None if there is none."""
         if self.secure_aggregation:
             return "privacy.secure_aggregation=true"
         return f"privacy.dp.noise={self.dp.noise:g}" if self.dp.on else None
 
 
 class Compression(Settings):
+    """The settings under `compression`: the precision of what travels.
+
+    Attributes:
+        model: That of models and updates, which then travel as differences.
+        features: That of the feature rows which peers send each other.
+    """
+
     model: Literal["none", "half", "int8"]
     features: Literal["none", "half"]
 
 
 class ClientRunConfig(TrainConfig):
-    """The part that clients are sent. One that names no protection or compression has none."""
+    """The part of a run's settings that clients are sent. One that names no protection or compression has none.
+
+    Attributes:
+        privacy: How updates are protected.
+        compression: The precision of what travels.
+    """
 
     privacy: Privacy = Privacy(secure_aggregation=False, dp=DifferentialPrivacy(noise=None, clip=1, delta=1e-5))
     compression: Compression = Compression(model="none", features="none")
@@ -65,16 +91,35 @@ class ClientRunConfig(TrainConfig):
 
 
 class RoundConfig(Settings):
-    """A round waits `timeout` seconds for its clients, and counts if the share `quorum` of them answered."""
+    """The settings under `round`: when a round counts.
+
+    Attributes:
+        timeout: How many seconds it waits for its clients.
+        quorum: The share of them that must answer.
+    """
 
     timeout: Seconds
     quorum: Share
 
     def needed(self, asked: int) -> int:
+        """Return how many answers make a quorum.
+
+        Args:
+            asked: The number of clients that were asked.
+        """
         return math.ceil(round(self.quorum * asked, 9))
 
 
 class RunConfig(ClientRunConfig):
+    """All the settings of a run, as the server has them. It refuses those that do not combine.
+
+    Attributes:
+        strategy: The federated algorithm.
+        rounds: The most rounds to train.
+        patience: Stop after so many rounds without a better validation score. None never stops early.
+        round: The deadline and the quorum of each round.
+    """
+
     strategy: Annotated[Method, PlainValidator(strategies.parse)]
     rounds: Natural
     patience: Count | None
@@ -99,4 +144,5 @@ class RunConfig(ClientRunConfig):
             )
 
     def plan(self) -> dict[str, Any]:
+        """Return the part that clients are sent, as plain data that parses as a `ClientRunConfig`."""
         return {key: value for key, value in self.plain().items() if key in ClientRunConfig.__dataclass_fields__}

@@ -1,4 +1,8 @@
-"""What the server and a client say to each other, as Flower records. Both sides check what they read."""
+"""What the server and a client say to each other, as Flower records. Both sides check what they read.
+
+A message has one *note*, which is a `Settings` object as JSON in a `ConfigRecord`, and may have records of arrays.
+The server's note is a `RoundRequest`. A client answers with `PartitionStats` or `RoundStats`.
+"""
 
 import json
 from dataclasses import field
@@ -18,12 +22,25 @@ from fedgraph.transport.wire import WireError, load_json
 S = TypeVar("S", bound=Settings)
 Records = dict[str, Any]  # some of a message's records, by name
 
-SCALING, DESCRIBE, KEYS = "query.scaling", "query.describe", "query.keys"
-TRAIN, EVALUATE, PREDICT = "train", "evaluate", "evaluate.predict"
+# Message types. A client has a handler for each.
+SCALING = "query.scaling"
+DESCRIBE = "query.describe"
+KEYS = "query.keys"
+TRAIN = "train"
+EVALUATE = "evaluate"
+PREDICT = "evaluate.predict"
 
-# Records. Flower's strategies fix the first two.
-PARAMETERS, CONFIG, BUFFERS, SUMS, NOTE = "arrays", "config", "buffers", "sums", "note"
-LOCAL, PAYLOAD, CHANGE, MASKED, WITHHELD = "local", "payload", "change", "masked", "withheld"
+# The names of records. Flower's strategies fix the first two.
+PARAMETERS = "arrays"
+CONFIG = "config"
+BUFFERS = "buffers"
+SUMS = "sums"
+NOTE = "note"
+LOCAL = "local"  # the first values of the weights that stay at a client
+PAYLOAD = "payload"
+CHANGE = "change"  # compressed parameters
+MASKED = "masked"
+WITHHELD = "withheld"  # why a masked update is not sent
 
 
 class StaleModel(RunError):
@@ -33,7 +50,14 @@ class StaleModel(RunError):
 
 
 class Introduction(Settings):
-    """What a client shows in order to join. An owner that imported its tables alone lists only itself."""
+    """What a client shows in order to join.
+
+    Attributes:
+        clients: The names of all clients. An owner that imported its tables alone lists only itself.
+        partitioning: A fingerprint of the data and the split that its partition comes from.
+        schema: Its partition's schema.
+        imported: Whether it holds imported tables, whose cut edges are still to be resolved.
+    """
 
     clients: tuple[str, ...]
     partitioning: str
@@ -42,6 +66,11 @@ class Introduction(Settings):
 
     @classmethod
     def of(cls, partition: Partition) -> "Introduction":
+        """Return the introduction of a partition's client.
+
+        Args:
+            partition: The client's.
+        """
         return cls(
             clients=partition.clients,
             partitioning=partition.partitioning,
@@ -51,16 +80,25 @@ class Introduction(Settings):
 
 
 class JoinSpec(Settings):
-    """The terms on which imported tables become one graph."""
+    """How imported tables become one graph.
+
+    Attributes:
+        clients: The names of all clients.
+        encoding: How columns become features, with the pooled scaling.
+    """
 
     clients: tuple[str, ...]
     encoding: dict[str, Any]
 
 
 class Delivery(Settings):
-    """The round that a finished model is from, and its validation scores.
+    """Which finished model a client is handed.
 
-    `run` is the id of the run that made it. With `own`, no weights come: the client kept its own model in that run.
+    Attributes:
+        round: The round that it is from.
+        val: Its validation scores.
+        run: The id of the run that made it.
+        own: Whether the client kept its own model in that run. No weights come then.
     """
 
     round: Natural
@@ -70,7 +108,13 @@ class Delivery(Settings):
 
 
 class ModelSource(Settings):
-    """The run and the round of the model that a run starts from. `own` is as in a model file."""
+    """Where the model that a run starts from was made.
+
+    Attributes:
+        run: That run's id.
+        round: The model's round.
+        own: The round of each client's model, if each kept its own.
+    """
 
     run: str
     round: Natural
@@ -78,17 +122,36 @@ class ModelSource(Settings):
 
 
 class Masking(Settings):
-    """`attempt` names one pass through secure aggregation. Weights are divided by `scale` before they multiply."""
+    """One pass through secure aggregation.
+
+    Attributes:
+        attempt: A random name for the pass.
+        scale: A client divides its weight by this before it multiplies its update.
+    """
 
     attempt: str
     scale: Positive
 
 
 class RoundRequest(Settings):
-    """Every message carries the whole plan, so a client that has just restarted needs nothing else.
+    """The note in each of the server's messages. It has the whole config, so a restarted client needs nothing else.
 
-    `last_trained` is the latest round in which the server took this client's update. `absent` are the
-    clients that the server is not waiting for. `method` is the strategy's settings, if it has a part at the client.
+    Attributes:
+        run: The run's id.
+        plan: The `ClientRunConfig`, as plain data.
+        label_sums: The pooled statistics of the training labels.
+        round: The round's number, from 1. It is 0 during the set-up.
+        evaluate: Whether to evaluate the model in the message.
+        last_trained: The latest round in which the server took this client's update.
+        best_round: This client's best round so far, whose state it must keep.
+        absent: The clients that the server is not waiting for.
+        joint: During the set-up, how imported tables become one graph.
+        delivery: With a finished model, which one it is.
+        method: The strategy's settings, unless it is one of Flower's.
+        unshown: The number of training examples that `label_sums` leave out.
+        source: During the set-up, where the starting model was made.
+        masking: The pass through secure aggregation that the message belongs to.
+        arm: The run's place in a comparison. A delivered model is then scored and not kept.
     """
 
     run: str
@@ -102,21 +165,29 @@ class RoundRequest(Settings):
     joint: JoinSpec | None = None
     delivery: Delivery | None = None
     method: dict[str, Any] | None = None
-    unshown: Natural | None = None  # training examples that `label_sums` leave out
+    unshown: Natural | None = None
     source: ModelSource | None = None
     masking: Masking | None = None
-    arm: Arm | None = None  # in a comparison, a delivered model is scored and not kept
+    arm: Arm | None = None
 
     def plain(self) -> dict[str, Any]:
-        """The plan is plain already, and copying it for each client would be slow."""
+        """Return the fields that are set. `plan` is plain already, and copying it for each client would be slow."""
         given = {key: value for key, value in vars(self).items() if value is not None}
         return {key: value.plain() if isinstance(value, Settings) else value for key, value in given.items()}
 
 
 class PartitionStats(Settings):
-    """A client's counts. `edges_from` counts the edges into its nodes, by their source's owner.
+    """A client's counts, which it sends before the first round.
 
-    `joined` says, for imported tables, what became of the cut edges with each peer.
+    Attributes:
+        nodes: The number of its nodes.
+        edges_from: The number of edges into its nodes, by their source's owner.
+        examples: The number of its examples, by split.
+        label_sums: The statistics of its training labels.
+        joined: For imported tables, what became of the cut edges with each peer.
+        withheld: What its owner's policy does not show.
+        graphs: The number of its small graphs, for task=graph.
+        needs: The least value that its data needs of each setting that is too low. See `Task.needs`.
     """
 
     nodes: Natural
@@ -124,13 +195,21 @@ class PartitionStats(Settings):
     examples: dict[str, Natural]
     label_sums: tuple[float, ...]
     joined: dict[str, dict[str, Natural]]
-    withheld: tuple[Literal["labels", "metrics"], ...] = ()  # what its owner's policy does not show
-    graphs: Natural = 0  # small ones, for task=graph
-    needs: dict[str, Natural] = field(default_factory=dict)  # see `Task.needs`
+    withheld: tuple[Literal["labels", "metrics"], ...] = ()
+    graphs: Natural = 0
+    needs: dict[str, Natural] = field(default_factory=dict)
 
 
 class RoundStats(Settings):
-    """A client's account of a round. `loss` is None if it did not train or the loss is not finite."""
+    """A client's account of a round.
+
+    Attributes:
+        weight: Its update's share in an average.
+        loss: Its mean training loss. None if it did not train, does not show the loss, or the loss is not finite.
+        steps: The number of its training steps.
+        flops: The operations of one step.
+        counts: Its counters of bytes, calls, seconds and faults.
+    """
 
     weight: NonNegative = 0
     loss: float | None = None
@@ -139,15 +218,26 @@ class RoundStats(Settings):
     counts: dict[str, NonNegative]
 
     def plain(self) -> dict[str, Any]:
-        """Counts are written at a fixed width, so that timings do not change the bytes of a run."""
+        """Return the fields, with counts at a fixed width, so that timings do not change the bytes of a run."""
         return super().plain() | {"counts": {name: f"{count:.16e}" for name, count in self.counts.items()}}
 
 
 def note(content: Settings) -> Records:
+    """Return the record that carries a message's note.
+
+    Args:
+        content: The note.
+    """
     return {NOTE: ConfigRecord({"json": json.dumps(content.plain(), separators=(",", ":"))})}
 
 
 def read_note(content: RecordDict, kind: type[S]) -> S:
+    """Return a message's note, or raise `WireError`.
+
+    Args:
+        content: The message's records.
+        kind: The class that the note must parse as.
+    """
     record = content.get(NOTE)
     if not isinstance(record, ConfigRecord) or not isinstance(text := record.get("json"), str):
         raise WireError("the message has no note")
@@ -158,22 +248,50 @@ def read_note(content: RecordDict, kind: type[S]) -> S:
 
 
 def weight_records(weights: Weights) -> Records:
+    """Return the two records that carry a model or an update.
+
+    Args:
+        weights: Its parameters and buffers.
+    """
     return {PARAMETERS: to_record(weights.parameters), BUFFERS: to_record(weights.buffers)}
 
 
 def read_arrays(content: RecordDict, name: str) -> Arrays:
+    """Return a record's arrays as read-only views, or raise `WireError`.
+
+    Args:
+        content: The message's records.
+        name: The record's.
+    """
     if not isinstance(record := content.get(name), ArrayRecord):
         raise WireError(f"the message has no record {name}")
     return from_record(record)
 
 
 def optional_record(name: str, arrays: Arrays) -> Records:
+    """Return a record of arrays, or no record if there are none.
+
+    Args:
+        name: The record's.
+        arrays: What it holds.
+    """
     return {name: to_record(arrays)} if arrays else {}
 
 
 def read_optional(content: RecordDict, name: str) -> Arrays:
+    """Return the arrays that `optional_record` was given.
+
+    Args:
+        content: The message's records.
+        name: The record's.
+    """
     return read_arrays(content, name) if name in content else {}
 
 
 def read_weights(content: RecordDict) -> Weights:
+    """Return the weights that `weight_records` was given. They are not checked against any model.
+
+    Args:
+        content: The message's records.
+    """
     return Weights(read_arrays(content, PARAMETERS), read_arrays(content, BUFFERS))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fedgraph.errors import InputError
 from fedgraph.federation.config import ClientRunConfig
+from fedgraph.federation.messages import ModelSource
 from fedgraph.federation.state_files import own_model
 from fedgraph.files import folder_name
 from fedgraph.graph.array_files import load_arrays, save_arrays
@@ -20,11 +21,16 @@ from fedgraph.settings import Natural, Settings, parse
 from fedgraph.training.weights import Arrays, Weights, to_arrays, to_tensors
 
 FORMAT = 1
-BEST, LAST = "model.safetensors", "last.safetensors"
-CONFIG, CLIENTS = "config.yaml", "clients"
+# Names in a run's folder.
+BEST = "model.safetensors"
+LAST = "last.safetensors"
+CONFIG = "config.yaml"
+CLIENTS = "clients"
 
 
 class _Header(Settings):
+    """The fields of `ModelFile` that the file stores as JSON."""
+
     plan: dict[str, Any]
     clients: tuple[str, ...]
     schema: Schema
@@ -36,11 +42,21 @@ class _Header(Settings):
 
 @dataclass(frozen=True)
 class ModelFile:
-    """`plan` holds the run's settings, and `val` the scores of this round, if it is the best.
+    """A trained model, with all that is needed to use it.
 
-    If each client kept a model of its own, `own` gives the round of each, and `arrays` are only the server's.
-    `run`, the run's id, and `states`, where simulated clients kept theirs, come from the folder around the file.
-    So the same seed gives the same file.
+    `run` and `states` are not in the file, but come from the folder around it. So the same seed gives the same file.
+
+    Attributes:
+        plan: The run's `ClientRunConfig`, as plain data.
+        clients: The names of its clients.
+        schema: The schema of their data.
+        label_sums: The pooled statistics of the training labels.
+        round: The round that the model is from.
+        val: The validation scores of that round, if it is the best.
+        arrays: The module's `state_dict`. With `own`, it is only the server's.
+        run: The run's id, or "" if the folder does not tell.
+        own: The round of each client's model, if each kept one of its own.
+        states: The folder in which simulated clients kept those.
     """
 
     plan: dict[str, Any]
@@ -56,22 +72,37 @@ class ModelFile:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        """`path` is a model file, or a run's folder for its best model."""
+        """Read a model file.
+
+        Args:
+            path: The file, or a run's folder for its best model.
+        """
         path = path / BEST if path.is_dir() else path
         if not path.is_file():
             raise InputError(f"There is no model at {path}. Give the folder of a run that has ended.")
         header, arrays = load_arrays(path, FORMAT)
-        return cls(
-            **vars(parse(_Header, header)), arrays=arrays, run=_run_in(path.parent), states=path.parent / CLIENTS
-        )
+        folder = path.parent
+        return cls(**vars(parse(_Header, header)), arrays=arrays, run=_run_in(folder), states=folder / CLIENTS)
 
     def save(self, path: Path) -> None:
-        header = _Header(
-            **{name: value for name, value in vars(self).items() if name not in ("arrays", "run", "states")}
-        )
+        """Write the model file.
+
+        Args:
+            path: The file.
+        """
+        header = _Header(**{name: getattr(self, name) for name in _Header.__dataclass_fields__})
         save_arrays(path, FORMAT, header.plain(), self.arrays)
 
+    def source(self) -> ModelSource:
+        """Return what clients are told of it when a run starts from it."""
+        return ModelSource(run=self.run, round=self.round, own=self.own)
+
     def round_of(self, client: str) -> int:
+        """Return the round that a client's model is from.
+
+        Args:
+            client: The client's name. If each has its own model, it must be one of the run's.
+        """
         if self.own is not None and client not in self.own:
             raise InputError(
                 f"Each client of this run has a model of its own, and {client} is not one of them. "
@@ -80,10 +111,17 @@ class ModelFile:
         return self.round if self.own is None else self.own[client]
 
     def weights_for(self, module: nn.Module, model: str, schema: Schema) -> Weights:
-        """The weights, if they fit this module and were trained on this schema."""
+        """Return the weights, or raise `InputError` unless they fit a module and were trained on its schema.
+
+        Args:
+            module: The module that they are for.
+            model: Its name as an option of `model`.
+            schema: The schema of the data that it will see.
+        """
         if difference := self.schema.difference(schema):
             raise InputError(f"The earlier model was trained on data of another schema: here {difference}.")
-        like, aliases = Weights.of(module), module.state_dict().keys()
+        like = Weights.of(module)
+        aliases = module.state_dict().keys()
         unknown = {name: array for name, array in self.arrays.items() if name not in aliases}
         weights = Weights(
             {name: self.arrays[name] for name in like.parameters if name in self.arrays} | unknown,
@@ -98,6 +136,7 @@ class ModelFile:
 
 
 def _run_in(folder: Path) -> str:
+    """The id in a run folder's config, or ""."""
     try:
         return str(yaml.safe_load((folder / CONFIG).read_bytes())["id"])
     except (OSError, yaml.YAMLError, KeyError, TypeError):
@@ -105,16 +144,24 @@ def _run_in(folder: Path) -> str:
 
 
 def state_of(module: nn.Module, weights: Weights) -> Arrays:
-    """The `state_dict` of the module with these weights."""
+    """Load weights into a module, and return a copy of its `state_dict`.
+
+    Args:
+        module: The module, which is changed.
+        weights: All its parameters and buffers.
+    """
     weights.load_into(module)
     return to_arrays({name: value for name, value in module.state_dict().items() if isinstance(value, Tensor)})
 
 
 def load_model(path: str | os.PathLike[str], client: str | None = None) -> nn.Module:
-    """The best model of a run's folder, or a model file, as a plain PyG module in evaluation mode.
+    """Return a trained model as a plain PyG module in evaluation mode.
 
     It is called as `model(x, edge_index)`. `model.output_names` names the columns that it returns.
-    `client` says whose model to take from a simulation in which each has its own.
+
+    Args:
+        path: A model file, or a run's folder for its best model.
+        client: Whose model to take from a simulation in which each has its own.
     """
     stored = ModelFile.load(Path(path).expanduser())
     if stored.own is not None and stored.states is not None:
@@ -123,11 +170,11 @@ def load_model(path: str | os.PathLike[str], client: str | None = None) -> nn.Mo
                 f"Each client of this run has a model of its own. Give client={stored.clients[0]!r} or another, "
                 "or in a deployment the client's state folder."
             )
-        state, number = stored.states / folder_name(client), stored.round_of(client)
-        stored = replace(stored, arrays=own_model(state, client, stored.run, number))
+        state = stored.states / folder_name(client)
+        stored = replace(stored, arrays=own_model(state, client, stored.run, stored.round_of(client)))
     load_plugins()
-    plan = parse(ClientRunConfig, stored.plan)
-    module = plan.standalone(stored.schema)
+    config = parse(ClientRunConfig, stored.plan)
+    module = config.standalone(stored.schema)
     module.load_state_dict(to_tensors(stored.arrays, torch.device("cpu")))
-    module.output_names = list(plan.task.target(stored.schema).names)  # type: ignore[assignment]
+    module.output_names = list(config.task.target(stored.schema).names)  # type: ignore[assignment]
     return module.eval()

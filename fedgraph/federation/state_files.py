@@ -12,20 +12,34 @@ from fedgraph.training.weights import Arrays
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-STATE, OWN_MODEL = "round", "own"
+# The kinds of `RoundFiles`: the state after training, and the personal model that was evaluated.
+STATE = "round"
+OWN_MODEL = "own"
 
 
 class RoundFiles:
-    """Files of arrays, named `<kind>-<round>`. Two are kept: the latest, and one that is still needed."""
+    """Files of arrays, named `<kind>-<round>`. Two are kept: the latest, and one that is still needed.
 
-    def __init__(self, folder: Path, kind: str, sync: bool = True) -> None:
-        self._folder, self._kind, self._sync = folder, kind, sync
+    Args:
+        folder: Where they are. It is made when the first is saved.
+        kind: `STATE` or `OWN_MODEL`.
+        fsync: Whether saving waits for the disk.
+    """
+
+    def __init__(self, folder: Path, kind: str, fsync: bool = True) -> None:
+        self._folder = folder
+        self._kind = kind
+        self._fsync = fsync
         self._latest: tuple[int, Arrays] | None = None
         names = (re.fullmatch(rf"{kind}-(\d+)\.safetensors", path.name) for path in folder.glob(f"{kind}-*"))
         self._rounds = {int(name[1]) for name in names if name}
 
     def at(self, round_number: int) -> tuple[int, Arrays]:
-        """The last round up to this one that has a file, and its arrays. (0, {}) if there is none."""
+        """Return the last round that has a file, and its arrays, or (0, {}) if there is none.
+
+        Args:
+            round_number: No later round is considered.
+        """
         found = self._up_to(round_number)
         if found is None:
             return 0, {}
@@ -34,12 +48,18 @@ class RoundFiles:
         return found, load_arrays(self._path(found), FORMAT)[1]
 
     def save(self, round_number: int, arrays: Arrays, needed: int) -> None:
-        """Afterwards `at(needed)` still gives what it gave."""
+        """Store a round's arrays, and remove the files that are no longer needed.
+
+        Args:
+            round_number: The round.
+            arrays: What to store. While there has never been anything, no file is made.
+            needed: A round for which `at` must still give what it gave.
+        """
         kept = {round_number, self._up_to(needed)}
         if not arrays and not self._rounds:
             return
         make_folder(self._folder)
-        save_arrays(self._path(round_number), FORMAT, {"round": round_number}, arrays, self._sync)
+        save_arrays(self._path(round_number), FORMAT, {"round": round_number}, arrays, self._fsync)
         self._latest = (round_number, arrays)
         for number in self._rounds - kept:
             self._path(number).unlink(missing_ok=True)
@@ -53,12 +73,24 @@ class RoundFiles:
 
 
 def run_folder(state: Path, run: str) -> Path:
-    """Where a client with the state folder `state` keeps what belongs to the run of this id."""
+    """Return the folder in which a client keeps what belongs to one run.
+
+    Args:
+        state: The client's state folder.
+        run: The run's id.
+    """
     return state / folder_name(f"run-{run:.64}")
 
 
 def own_model(state: Path, client: str, run: str, round_number: int) -> Arrays:
-    """The `state_dict` that a client evaluated in this round of a personalised run, or in its last before."""
+    """Return the `state_dict` that a client evaluated in a personalised run, or raise `InputError`.
+
+    Args:
+        state: The client's state folder.
+        client: The client's name, for messages.
+        run: The run's id.
+        round_number: The model's round. If the client missed it, its last before is taken, with a warning.
+    """
     found, arrays = RoundFiles(run_folder(state, run), OWN_MODEL).at(round_number)
     if not arrays:
         raise InputError(

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 
-from flwr.app import Message
+from flwr.app import ConfigRecord, Message
 
 from fedgraph.errors import InputError
 from fedgraph.federation import messages
@@ -115,7 +115,7 @@ class Session:
         local = group(state, "local") or messages.read_optional(content, messages.LOCAL)
         weights = self.check(self.blank.updated(local | sent.arrays), self.blank) if self._local else sent
         payload = messages.read_optional(content, messages.PAYLOAD)
-        train_config = content.config_records.get(messages.CONFIG, {})
+        train_config = content.config_records.get(messages.CONFIG, ConfigRecord())
         inputs = ClientInputs(self.data, self.loop, request.round, weights, state, payload, train_config)
 
         records = self._evaluate(inputs, request) if request.evaluate else {}

@@ -20,11 +20,16 @@ _FIRST_NODE = 2  # Flower reserves 0 and 1
 
 
 class ServerChannel(Channel, Protocol):
-    def connected(self) -> set[str]: ...
+    """A `Channel` that also knows who is at its other ends."""
+
+    def connected(self) -> set[str]:
+        """Return the names of the clients that can be called now."""
 
 
 @dataclass
 class _Sent:
+    """A message whose reply has not been pulled. `future` is None while it waits for its client to connect."""
+
     message: Message
     payload: bytes
     expires: float
@@ -32,11 +37,22 @@ class _Sent:
 
 
 class ChannelGrid(Grid):
-    """A message waits for its client to connect, and is sent again if the connection breaks, until its TTL."""
+    """A Flower `Grid` that sends each message as one call on a channel.
+
+    A message waits for its client to connect, and is sent again if the connection breaks, until its TTL.
+
+    Args:
+        channel: Reaches the clients.
+        names: All clients, in name order.
+
+    Attributes:
+        node_ids: Flower's id of each client.
+    """
 
     def __init__(self, channel: ServerChannel, names: Sequence[str]) -> None:
         self.node_ids = {name: _FIRST_NODE + i for i, name in enumerate(names)}
-        self._channel, self._names = channel, dict(enumerate(names, _FIRST_NODE))
+        self._channel = channel
+        self._names = dict(enumerate(names, _FIRST_NODE))
         self._run = serde.begin_run()
         self._sent: dict[str, _Sent] = {}
         self._numbers = itertools.count()
@@ -90,7 +106,11 @@ class ChannelGrid(Grid):
         return replies
 
     def wait(self, seconds: float) -> None:
-        """Sleep until there may be something to pull."""
+        """Sleep until there may be something to pull.
+
+        Args:
+            seconds: The longest to sleep.
+        """
         self._news.wait(seconds)
 
     def _deliver(self, sent: _Sent, connected: set[str]) -> None:
@@ -99,6 +119,7 @@ class ChannelGrid(Grid):
             sent.future.add_done_callback(lambda _: self._news.set())
 
     def _reply(self, sent: _Sent, connected: set[str]) -> Message | None:
+        """The reply or the error, or None if there is neither yet."""
         if sent.future is None:
             if time.monotonic() > sent.expires:
                 return Message(Error(RunError.status, "It is not connected."), reply_to=sent.message)

@@ -1,4 +1,4 @@
-"""Every use of a name that Flower keeps private. tests/federation/test_flower.py holds the contract."""
+"""Flower's messages and arrays as bytes, with fewer copies than its own functions make, and outside its runtime."""
 
 import io
 import logging
@@ -20,7 +20,8 @@ from fedgraph.transport.wire import WireError
 
 __all__ = ["Run"]
 
-_RUN_ID, _SERVER_NODE = 1, 1
+_RUN_ID = 1
+_SERVER_NODE = 1
 _NUMPY = "numpy.ndarray"
 
 # Flower's strategies log every round at INFO, on a handler of their own.
@@ -28,21 +29,41 @@ logging.getLogger("flwr").setLevel(logging.ERROR)
 
 
 def begin_run() -> Run:
-    """Outside Flower's runtime, a `Message` can be made only after this."""
-    TaskIdentity.run_id, TaskIdentity.task_id, TaskIdentity.node_id = _RUN_ID, 1, _SERVER_NODE
+    """Give this process the identity of a Flower task, and return its `Run`.
+
+    Outside Flower's runtime, a `Message` that is not a reply can be made only after this.
+    """
+    TaskIdentity.run_id = _RUN_ID
+    TaskIdentity.task_id = 1
+    TaskIdentity.node_id = _SERVER_NODE
     return Run.create_empty(_RUN_ID)
 
 
 def empty_context(node_id: int = _SERVER_NODE) -> Context:
+    """Return a `Context` to call a `ServerApp` or a `ClientApp` with.
+
+    Args:
+        node_id: The node that it claims to be.
+    """
     return Context(_RUN_ID, node_id, {}, RecordDict(), {})
 
 
 def set_message_id(message: Message, message_id: str) -> None:
+    """Give a message the id that Flower's SuperLink would.
+
+    Args:
+        message: The message, which is changed.
+        message_id: What its reply will name.
+    """
     message.metadata.__dict__["_message_id"] = message_id
 
 
 def serialise(message: Message) -> bytes:
-    """As `message_to_proto` would, which copies each array once for every level that it is nested in."""
+    """Return the bytes of `message_to_proto(message)`, which would copy each array once a level of nesting.
+
+    Args:
+        message: With content or with an error.
+    """
     if message.has_error():
         return message_to_proto(message).SerializeToString()
     proto = MessageProto(metadata=metadata_to_proto(message.metadata))
@@ -55,13 +76,19 @@ def serialise(message: Message) -> bytes:
         arrays.SetInParent()
         for key, array in record.items():
             value = arrays.items.add(key=key).value
-            value.dtype, value.stype, value.data = array.dtype, array.stype, array.data
+            value.dtype = array.dtype
+            value.stype = array.stype
+            value.data = array.data
             value.shape.extend(array.shape)
     return proto.SerializeToString()
 
 
 def content_size(message: Message) -> int:
-    """The bytes of the serialised content, without the envelope, whose size varies with the clock."""
+    """Return the bytes of a message's serialised content, without the envelope, whose size varies with the clock.
+
+    Args:
+        message: One with content.
+    """
     content = message.content
     others = RecordDict({name: record for name, record in content.items() if not isinstance(record, ArrayRecord)})
     size = recorddict_to_proto(others).ByteSize()
@@ -80,13 +107,20 @@ def _field(length: int) -> int:
 
 @lru_cache(maxsize=4096)
 def _item_size(key: str, dtype: str, shape: tuple[int, ...], length: int) -> int:
+    """The size of one entry of an `ArrayRecord`, whose data has `length` bytes."""
     array = ArrayProto(dtype=dtype, shape=shape, stype=_NUMPY).ByteSize() + _field(length)
     return _field(_field(len(key.encode())) + _field(array))
 
 
 def deserialise(payload: bytes) -> Message:
+    """Return the message that `serialise` wrote, or raise `WireError`.
+
+    Args:
+        payload: Bytes from another party.
+    """
     try:
-        proto, records = MessageProto.FromString(payload), {}
+        proto = MessageProto.FromString(payload)
+        records = {}
         for item in proto.content.items:
             if item.HasField("array_record"):
                 records[item.key] = record = ArrayRecord()
@@ -130,6 +164,11 @@ _dtype_name = lru_cache(lambda dtype: dtype.name)  # NumPy works it out anew eac
 
 
 def to_record(arrays: Arrays) -> ArrayRecord:
+    """Return a copy of arrays as an `ArrayRecord`, with the bytes that Flower's own `Array` would hold.
+
+    Args:
+        arrays: By name.
+    """
     record = ArrayRecord()
     for name, array in arrays.items():
         dtype = _dtype_name(array.dtype)
@@ -138,7 +177,13 @@ def to_record(arrays: Arrays) -> ArrayRecord:
 
 
 def from_record(record: ArrayRecord) -> Arrays:
-    """Read-only views. `Array.numpy` would believe a header that came over the network, and copy."""
+    """Return a record's arrays as read-only views, or raise `WireError`.
+
+    `Array.numpy` would believe a header that came over the network, and copy.
+
+    Args:
+        record: Perhaps from another party.
+    """
     arrays = {}
     for name, array in record.items():
         try:

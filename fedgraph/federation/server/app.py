@@ -1,179 +1,164 @@
-"""The server: it opens a run, takes it round by round into a journal, and hands over the finished model."""
+"""One run at the server: it sets the run up, takes it round by round into a journal, and hands over the model."""
 
-import logging
 import secrets
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
-from flwr.app import Context
-from flwr.serverapp import Grid, ServerApp
+from flwr.serverapp import ServerApp
+from torch import nn
 
-from fedgraph.errors import InputError
 from fedgraph.federation.comparison import Arm
 from fedgraph.federation.config import RunConfig
 from fedgraph.federation.flower import serde
-from fedgraph.federation.messages import Introduction, JoinSpec, PartitionStats, RoundRequest
+from fedgraph.federation.messages import Introduction, JoinSpec, RoundRequest
 from fedgraph.federation.model_file import ModelFile, state_of
-from fedgraph.federation.server import costs
+from fedgraph.federation.server import costs, setup
 from fedgraph.federation.server.checkpoint import Checkpoint, Progress
 from fedgraph.federation.server.client_manager import ClientManager, NoQuorum
-from fedgraph.federation.server.delivery import deliver, source_of
+from fedgraph.federation.server.delivery import deliver
 from fedgraph.federation.server.rounds import Rounds, out_of_patience
-from fedgraph.federation.server.setup import check_needs, describe, pool_scaling, report_withheld
-from fedgraph.training.objectives.base import Objective
+from fedgraph.graph.schema import Schema
 from fedgraph.training.weights import Weights
-
-log = logging.getLogger(__name__)
 
 
 class Journal(Protocol):
     """Where a run is kept."""
 
-    def begin(self, checkpoint: Checkpoint) -> None: ...
+    def begin(self, checkpoint: Checkpoint) -> None:
+        """Open the run, before any round is taken.
+
+        Args:
+            checkpoint: The first, or the one that is resumed.
+        """
 
     def record(self, checkpoint: Checkpoint, lines: list[dict[str, Any]]) -> None:
-        """Append the lines, then store the checkpoint."""
+        """Append the lines, then store the checkpoint.
 
-    def end(self, checkpoint: Checkpoint, best: ModelFile, last: ModelFile, problem: BaseException | None) -> None: ...
+        Args:
+            checkpoint: After a round, or after the delivery.
+            lines: The lines of `metrics.jsonl` that it completes.
+        """
+
+    def end(self, checkpoint: Checkpoint, best: ModelFile, last: ModelFile, problem: BaseException | None) -> None:
+        """Close the run, whether it finished or not.
+
+        Args:
+            checkpoint: The latest.
+            best: The model of the best round.
+            last: The model of the last round.
+            problem: What stopped the run early, if anything.
+        """
 
 
-def is_finished(progress: Progress, settings: RunConfig) -> bool:
-    if progress.evaluated != progress.round:
+def is_over(progress: Progress, config: RunConfig, delivering: bool) -> bool:
+    """Return whether the clients are no longer needed.
+
+    Args:
+        progress: How far the run is.
+        config: The run's config.
+        delivering: Whether the clients must also have been handed the finished model.
+    """
+    if progress.evaluated != progress.round or (delivering and progress.delivery is None):
         return False
-    return progress.round >= settings.rounds or out_of_patience(progress, settings)
+    return progress.round >= config.rounds or out_of_patience(progress, config)
 
 
-def is_over(progress: Progress, settings: RunConfig, delivering: bool) -> bool:
-    """Whether the clients are no longer needed."""
-    return is_finished(progress, settings) and (progress.delivery is not None or not delivering)
-
-
+@dataclass
 class Server:
-    """`start` is the checkpoint to resume, an earlier model to begin from, or None.
+    """The server of one run.
 
-    With `delivering`, the clients end by scoring their own nodes with the best model. In an `arm` of a
-    comparison they evaluate it instead.
+    Attributes:
+        config: The run's config.
+        introduction: The clients and the schema that they agreed on.
+        journal: Keeps the run.
+        start: The checkpoint to resume, an earlier model to begin from, or None.
+        delivering: Whether the clients end by scoring their own nodes with the best model.
+        arm: The run's place in a comparison. The clients then evaluate that model instead.
     """
 
-    def __init__(
-        self,
-        settings: RunConfig,
-        introduction: Introduction,
-        journal: Journal,
-        start: Checkpoint | ModelFile | None,
-        delivering: bool = False,
-        arm: Arm | None = None,
-    ) -> None:
-        self._settings, self._introduction, self._journal, self._start = settings, introduction, journal, start
-        self._plan, self._delivering, self._arm = settings.plan(), delivering, arm
+    config: RunConfig
+    introduction: Introduction
+    journal: Journal
+    start: Checkpoint | ModelFile | None
+    delivering: bool = False
+    arm: Arm | None = None
 
     def run(self, client_manager: ClientManager) -> None:
-        """Run the rounds as a `ServerApp` on the fleet's grid."""
+        """Take the run to its end, as a Flower `ServerApp`.
+
+        Args:
+            client_manager: Reaches the clients.
+        """
         app = ServerApp()
-
-        @app.main()
-        def main(grid: Grid, context: Context) -> None:
-            self._run(client_manager)
-
+        app.main()(lambda grid, context: self._main(client_manager))
         app(client_manager.grid, serde.empty_context())
 
-    def _run(self, client_manager: ClientManager) -> None:
-        settings, schema = self._settings, self._introduction.schema
-        self._client_manager = client_manager
-        resumed = self._start if isinstance(self._start, Checkpoint) else None
-        method = settings.strategy._client_settings()
-        order = RoundRequest(
-            run=resumed.progress.run if resumed else secrets.token_hex(8), plan=self._plan, method=method
-        )
-        source = source_of(self._start) if isinstance(self._start, ModelFile) else None
-        joint = resumed.progress.joint if resumed else self._joint(order)
-        self._schema = schema = replace(schema, encoding=joint.encoding) if joint else schema
-        descriptions = self._open(replace(order, joint=joint, source=source), resumed.progress if resumed else None)
-        self._module = settings.network(schema).module
-        self._label_sums = resumed.progress.label_sums if resumed else self._pool_labels(descriptions)
-        self._check(descriptions)
-        objective = settings.task.objective(schema, self._label_sums)
-        checkpoint = resumed or self._first_checkpoint(order.run, joint, descriptions, objective)
-        unshown = sum(one.examples.get("train", 0) for one in descriptions.values() if "labels" in one.withheld)
-        order = replace(order, label_sums=self._label_sums, unshown=unshown or None)
-        self._rounds = Rounds(settings, client_manager, order, self._module, objective, checkpoint)
-        if checkpoint.progress.round == settings.rounds != checkpoint.progress.evaluated:
-            checkpoint = replace(checkpoint, progress=replace(checkpoint.progress, open=True))
-        self._journal.begin(checkpoint)
+    def _main(self, client_manager: ClientManager) -> None:
+        config = self.config
+        if isinstance(self.start, Checkpoint):
+            checkpoint, module = self._resume(client_manager, self.start)
+        else:
+            checkpoint, module = self._set_up(client_manager, self.start)
+        progress = checkpoint.progress
+        withholding = [stats for stats in progress.descriptions.values() if "labels" in stats.withheld]
+        unshown = sum(stats.examples.get("train", 0) for stats in withholding)
+        request = self._request(progress.run, label_sums=progress.label_sums, unshown=unshown or None)
+        objective = config.task.objective(self._schema(progress.joint), progress.label_sums)
+        rounds = Rounds(config, client_manager, request, module, objective, checkpoint)
+        if progress.round == config.rounds != progress.evaluated:  # the last round is always evaluated
+            checkpoint = checkpoint.with_progress(open=True)
+
+        self.journal.begin(checkpoint)
         try:
-            while not is_finished(checkpoint.progress, settings):
-                following, lines = self._rounds.step(checkpoint)
-                self._journal.record(following, lines)
+            while not is_over(checkpoint.progress, config, delivering=False):
+                following, lines = rounds.step(checkpoint)
+                self.journal.record(following, lines)
                 checkpoint = following
-            if self._delivering and checkpoint.progress.delivery is None:
-                away = replace(
-                    order, round=checkpoint.progress.round, absent=tuple(client_manager.absent([])), arm=self._arm
-                )
-                delivery = deliver(client_manager, away, self._models(checkpoint)[0], checkpoint.best_weights, needed=0)
-                checkpoint = replace(checkpoint, progress=replace(checkpoint.progress, delivery=delivery))
-                self._journal.record(checkpoint, [])
+            if self.delivering and checkpoint.progress.delivery is None:
+                absent = tuple(client_manager.absent([]))
+                request = replace(request, round=checkpoint.progress.round, absent=absent, arm=self.arm)
+                best, _ = self._models(checkpoint, rounds, module)
+                delivery = deliver(client_manager, request, best, checkpoint.best_weights, needed=0)
+                checkpoint = checkpoint.with_progress(delivery=delivery)
+                self.journal.record(checkpoint, [])
         except BaseException as problem:
             if isinstance(problem, NoQuorum):
                 missed = costs.for_summary(costs.of_faults("missed", problem.missed), checkpoint.progress.round + 1)
-                totals = costs.combine(checkpoint.progress.totals, missed)
-                checkpoint = replace(checkpoint, progress=replace(checkpoint.progress, totals=totals))
-            self._journal.end(checkpoint, *self._models(checkpoint), problem)
+                checkpoint = checkpoint.with_progress(totals=costs.combine(checkpoint.progress.totals, missed))
+            self.journal.end(checkpoint, *self._models(checkpoint, rounds, module), problem)
             raise
-        self._journal.end(checkpoint, *self._models(checkpoint), None)
+        self.journal.end(checkpoint, *self._models(checkpoint, rounds, module), None)
 
-    def _joint(self, order: RoundRequest) -> JoinSpec | None:
-        """An earlier model keeps the scaling that it was trained with."""
-        introduction = self._introduction
-        if not introduction.imported:
-            return None
-        if isinstance(self._start, ModelFile):
-            return JoinSpec(clients=introduction.clients, encoding=self._start.schema.encoding)
-        encoding = pool_scaling(self._client_manager, order, introduction.schema.encoding)
-        return JoinSpec(clients=introduction.clients, encoding=encoding)
+    def _set_up(self, client_manager: ClientManager, earlier: ModelFile | None) -> tuple[Checkpoint, nn.Module]:
+        """The checkpoint before round 1, and the seeded module.
 
-    def _open(self, order: RoundRequest, resumed: Progress | None) -> dict[str, PartitionStats]:
-        if resumed is None:
-            return describe(self._client_manager, order, len(self._client_manager.node_ids))
-        if order.joint and not is_over(resumed, self._settings, self._delivering):
-            describe(self._client_manager, replace(order, absent=tuple(self._client_manager.absent([]))), needed=0)
-        return resumed.descriptions
-
-    def _pool_labels(self, descriptions: dict[str, PartitionStats]) -> tuple[float, ...]:
-        """An earlier regression model keeps the scale that its outputs are in."""
-        start, target = self._start, self._schema.target
-        if isinstance(start, ModelFile) and target and target.kind == "regression":
-            return start.label_sums
-        return tuple(np.sum([one.label_sums for one in descriptions.values()], axis=0).tolist())
-
-    def _check(self, descriptions: dict[str, PartitionStats]) -> None:
-        settings = self._settings
-        check_needs(descriptions.values())
-        report_withheld(descriptions, settings.task)
-        if settings.rounds and not any(one.examples.get("train") for one in descriptions.values()):
-            raise InputError(
-                "No client has a labelled node, edge or graph in the training split. Check the labels, the split and "
-                "task.window. Under exchange=none, cut links do not count."
-            )
-        if not any(one.examples.get("val") for one in descriptions.values()):
-            if settings.patience:
-                raise InputError("patience needs validation data, and no client shows any. Set patience=null.")
-            log.warning("No client shows validation scores, so the last round counts as the best.")
-        settings.trainer.check_labels(settings.task.target(self._schema))
-
-    def _first_checkpoint(
-        self, run: str, joint: JoinSpec | None, descriptions: dict[str, PartitionStats], objective: Objective
-    ) -> Checkpoint:
-        weights = Weights.of(self._module)
-        if isinstance(self._start, ModelFile):
-            weights = self._start.weights_for(self._module, self._settings.model.name, self._schema)
+        An `earlier` model keeps the scaling of inputs that it was trained with, and that of regression labels.
+        """
+        config = self.config
+        request = self._request(secrets.token_hex(8))
+        joint = None
+        if self.introduction.imported:
+            own = self.introduction.schema.encoding
+            encoding = earlier.schema.encoding if earlier else setup.pool_scaling(client_manager, request, own)
+            joint = JoinSpec(clients=self.introduction.clients, encoding=encoding)
+        schema = self._schema(joint)
+        request = replace(request, joint=joint, source=earlier.source() if earlier else None)
+        descriptions = setup.describe(client_manager, request, len(client_manager.node_ids))
+        module = config.network(schema).module
+        label_sums = tuple(np.sum([stats.label_sums for stats in descriptions.values()], axis=0).tolist())
+        if earlier and schema.target and schema.target.kind == "regression":
+            label_sums = earlier.label_sums
+        setup.check_clients(descriptions, config, schema)
+        objective = config.task.objective(schema, label_sums)
+        weights = earlier.weights_for(module, config.model.name, schema) if earlier else Weights.of(module)
         progress = Progress(
-            run=run,
-            introduction=self._introduction,
+            run=request.run,
+            introduction=self.introduction,
             joint=joint,
             descriptions=descriptions,
-            label_sums=self._label_sums,
-            metric=self._settings.task.deciding_metric(objective),
+            label_sums=label_sums,
+            metric=config.task.deciding_metric(objective),
             round=0,
             line={"round": 0},
             open=False,
@@ -184,18 +169,35 @@ class Server:
             flops={},
             delivery=None,
         )
-        return Checkpoint(progress, weights, weights, {})
+        return Checkpoint(progress, weights, weights, {}), module
 
-    def _models(self, checkpoint: Checkpoint) -> tuple[ModelFile, ModelFile]:
-        """The best and the last."""
-        progress, best = checkpoint.progress, checkpoint.progress.best
-        state, clients = state_of(self._module, self._rounds.as_held(checkpoint)), progress.introduction.clients
-        own = dict.fromkeys(clients, progress.round) if self._rounds.personal else None
-        last = ModelFile(
-            self._plan, clients, self._schema, self._label_sums, progress.round, {}, state, progress.run, own
-        )
-        if best is None:
+    def _resume(self, client_manager: ClientManager, checkpoint: Checkpoint) -> tuple[Checkpoint, nn.Module]:
+        """The same checkpoint, and the seeded module. Clients that have lost their cut edges resolve them again."""
+        progress = checkpoint.progress
+        if progress.joint and not is_over(progress, self.config, self.delivering):
+            request = self._request(progress.run, joint=progress.joint, absent=tuple(client_manager.absent([])))
+            setup.describe(client_manager, request, needed=0)
+        schema = self._schema(progress.joint)
+        module = self.config.network(schema).module
+        setup.check_clients(progress.descriptions, self.config, schema)
+        return checkpoint, module
+
+    def _request(self, run: str, **fields: Any) -> RoundRequest:
+        return RoundRequest(run=run, plan=self.config.plan(), method=self.config.strategy._client_settings(), **fields)
+
+    def _schema(self, joint: JoinSpec | None) -> Schema:
+        """For imported tables, with the scaling that the run settled on."""
+        return replace(self.introduction.schema, encoding=joint.encoding) if joint else self.introduction.schema
+
+    def _models(self, checkpoint: Checkpoint, rounds: Rounds, module: nn.Module) -> tuple[ModelFile, ModelFile]:
+        """The best model and the last."""
+        progress = checkpoint.progress
+        clients = progress.introduction.clients
+        header = (self.config.plan(), clients, self._schema(progress.joint), progress.label_sums)
+        own = dict.fromkeys(clients, progress.round) if rounds.personal else None
+        last = ModelFile(*header, progress.round, {}, state_of(module, rounds.as_held(checkpoint)), progress.run, own)
+        if (best := progress.best) is None:
             return last, last
         own = own and {name: best.round_of(name) for name in clients}
-        state = state_of(self._module, checkpoint.best_weights)
-        return replace(last, round=best.round, val=best.val, arrays=state, own=own), last
+        arrays = state_of(module, checkpoint.best_weights)
+        return replace(last, round=best.round, val=best.val, arrays=arrays, own=own), last

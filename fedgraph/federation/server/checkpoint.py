@@ -15,7 +15,14 @@ FORMAT = 1
 class Best(Settings):
     """The evaluated round that leads on validation data. Without such data, the latest.
 
-    `without` are the clients whose examples its scores lack. `rounds` is set if each client has a best of its own.
+    Attributes:
+        round: Its number.
+        score: Its deciding metric on validation data, if there is any.
+        val: Its pooled validation scores.
+        test: Its pooled test scores.
+        clients: Each client's own scores, by split.
+        without: The clients whose examples these scores lack.
+        rounds: Each client's best round, if each has one of its own.
     """
 
     round: int
@@ -27,14 +34,34 @@ class Best(Settings):
     rounds: dict[str, int] | None = None
 
     def round_of(self, client: str) -> int:
+        """Return a client's best round.
+
+        Args:
+            client: The client's name.
+        """
         return (self.rounds or {}).get(client, self.round)
 
 
 class Progress(Settings):
-    """`round` rounds are trained. `line` is the last one's, and is `open` until its model has been evaluated.
+    """How far a run is: all of a checkpoint that is not arrays.
 
-    `evaluated` is the last round that was. `joint` is set for imported tables, and `delivery` once the
-    clients have been handed the finished model. `updates` counts those that were taken from each client.
+    Attributes:
+        run: The run's id.
+        introduction: The clients and their schema.
+        joint: For imported tables, how they became one graph.
+        descriptions: Each client's counts, from before the first round.
+        label_sums: The pooled statistics of the training labels.
+        metric: The metric that decides the best round.
+        round: How many rounds are trained.
+        line: The last one's line of metrics.
+        open: Whether that line still waits for its model to be evaluated.
+        evaluated: The last round whose model was.
+        last_trained: The last round in which each client's update was taken.
+        best: The best round so far.
+        totals: The seconds, bytes, calls and faults of all rounds.
+        flops: For each client, the operations of one `step` and its number of `steps`.
+        delivery: What `deliver` returned, once the clients have been handed the finished model.
+        updates: How many updates were taken from each client.
     """
 
     run: str
@@ -62,7 +89,16 @@ class Progress(Settings):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`held` is the `Downlink`'s. `best_sums` are each client's at its own best round."""
+    """The server's state after a round.
+
+    Attributes:
+        progress: How far the run is.
+        weights: The last model.
+        best_weights: The best model, as the clients evaluated it.
+        strategy_state: `Aggregator.state`.
+        held: `Downlink.held`.
+        best_sums: Each client's metric sums in its own best round, for a method with `own_best`.
+    """
 
     progress: Progress
     weights: Weights
@@ -80,6 +116,11 @@ class Checkpoint:
         return replace(self, progress=replace(self.progress, **changes))
 
     def save(self, path: Path) -> None:
+        """Write the checkpoint. An earlier file is replaced whole or not at all.
+
+        Args:
+            path: The file.
+        """
         groups = {"strategy": self.strategy_state, "held": self.held, "best_sums": self.best_sums}
         for name, weights in (("last", self.weights), ("best", self.best_weights)):
             groups |= {f"{name}.parameters": weights.parameters, f"{name}.buffers": weights.buffers}
@@ -88,6 +129,11 @@ class Checkpoint:
 
     @classmethod
     def load(cls, path: Path) -> Self:
+        """Read a checkpoint.
+
+        Args:
+            path: What `save` wrote.
+        """
         header, arrays = load_arrays(path, FORMAT)
 
         def weights(name: str) -> Weights:

@@ -24,7 +24,12 @@ _PACKED = {"packed_batches", *(f"packed_{kind}{end}" for kind in ("node", "edge"
 
 
 def combine(first: Account, second: Account) -> Account:
-    """Numbers add up, and lists and sections join."""
+    """Return the sum of two accounts: numbers add up, lists and sections join, and a later string replaces an earlier.
+
+    Args:
+        first: The earlier account.
+        second: The later one.
+    """
     total = dict(first)
     for key, value in second.items():
         if key not in total or isinstance(value, str):
@@ -35,6 +40,11 @@ def combine(first: Account, second: Account) -> Account:
 
 
 def of_client(stats: RoundStats) -> Account:
+    """Return what one client's round adds to an account. Counts that the server does not know are left out.
+
+    Args:
+        stats: The client's own account of the round.
+    """
     account: Account = {}
     for name, count in stats.counts.items():
         if name.startswith("skipped/"):
@@ -48,11 +58,22 @@ def of_client(stats: RoundStats) -> Account:
 
 
 def of_faults(kind: str, reasons: dict[str, str]) -> Account:
+    """Return an account of the clients that something went wrong with. It is empty if there are none.
+
+    Args:
+        kind: "missed" or "dropped".
+        reasons: Why, by client.
+    """
     return {"faults": {kind: reasons}} if reasons else {}
 
 
 def for_summary(account: Account, round_number: int) -> Account:
-    """A line gives the reason why each client was missed. The totals give the rounds."""
+    """Return a round's account in the form of the run's totals, which give a client's faults by round, not by reason.
+
+    Args:
+        account: The round's.
+        round_number: The round.
+    """
     faults = dict(account.get("faults", {}))
     for kind in ("missed", "dropped"):
         if kind in faults:

@@ -10,7 +10,7 @@ from flwr.app import Message, RecordDict
 from fedgraph.errors import InputError
 from fedgraph.federation import messages
 from fedgraph.federation.config import ClientRunConfig
-from fedgraph.federation.messages import Delivery, Introduction, JoinSpec, ModelSource, RoundRequest, RoundStats
+from fedgraph.federation.messages import Delivery, Introduction, JoinSpec, RoundRequest, RoundStats
 from fedgraph.federation.model_file import ModelFile
 from fedgraph.federation.server.client_manager import ClientManager
 from fedgraph.federation.server.setup import describe
@@ -20,21 +20,30 @@ from fedgraph.transport.wire import WireError
 log = logging.getLogger(__name__)
 
 
-def source_of(model: ModelFile) -> ModelSource:
-    return ModelSource(run=model.run, round=model.round, own=model.own)
-
-
 def deliver(
-    client_manager: ClientManager, order: RoundRequest, model: ModelFile, weights: Weights, needed: int
+    client_manager: ClientManager, request: RoundRequest, model: ModelFile, weights: Weights, needed: int
 ) -> dict[str, Any]:
-    """Returns the bytes that it took, the clients that it missed, and how many rows each flagged."""
-    records, requests = {} if model.own else messages.weight_records(weights), {}
+    """Send the clients a finished model, and wait until they have scored their nodes.
+
+    Args:
+        client_manager: Reaches the clients.
+        request: What the messages have in common.
+        model: Gives the round, the validation scores and the label sums.
+        weights: Its weights. They are not sent if each client has a model of its own.
+        needed: How many clients must answer.
+
+    Returns:
+        The `bytes` that it took, why each client was `missed`, and how many rows each flagged as `incomplete`.
+    """
+    records = {} if model.own else messages.weight_records(weights)
+    outgoing = {}
     for name, node in client_manager.node_ids.items():
         delivery = Delivery(round=model.round_of(name), val=model.val, run=model.run, own=bool(model.own))
-        note = messages.note(replace(order, label_sums=model.label_sums, delivery=delivery))
-        requests[name] = Message(RecordDict(records | note), node, messages.PREDICT)
-    replies = client_manager.ask(requests, list(order.absent), "Predicting", needed)
-    exchanged, incomplete = 0, {}
+        note = messages.note(replace(request, label_sums=model.label_sums, delivery=delivery))
+        outgoing[name] = Message(RecordDict(records | note), node, messages.PREDICT)
+    replies = client_manager.ask(outgoing, request.absent, "Predicting", needed)
+    exchanged = 0
+    incomplete = {}
     for name, reply in replies.answers.items():
         try:
             counts = messages.read_note(reply.content, RoundStats).counts
@@ -53,15 +62,30 @@ def deliver(
 
 
 def predict_only(
-    client_manager: ClientManager, introduction: Introduction, plan: ClientRunConfig, model: ModelFile, absent: set[str]
+    client_manager: ClientManager,
+    introduction: Introduction,
+    config: ClientRunConfig,
+    model: ModelFile,
+    absent: set[str],
 ) -> dict[str, Any]:
-    """A run with no training. Imported tables are encoded with the model's frozen scaling."""
-    if absent and not plan.exchange.skips:
+    """Take a run with no training, in which clients only score their nodes.
+
+    Args:
+        client_manager: Reaches the clients.
+        introduction: The clients and their schema. Imported tables are encoded with the model's frozen scaling.
+        config: The settings to predict with.
+        model: The model to predict with.
+        absent: The clients that have not joined.
+
+    Returns:
+        What `deliver` returns.
+    """
+    if absent and not config.exchange.skips:
         raise InputError(f"{', '.join(sorted(absent))} is away. To score without it, set exchange.on_failure=skip.")
-    needed = 1 if plan.exchange.skips else len(client_manager.node_ids)
-    weights = model.weights_for(plan.network(model.schema).module, plan.model.name, model.schema)
-    order = RoundRequest(run=secrets.token_hex(8), plan=plan.plain(), absent=tuple(sorted(absent)))
+    needed = 1 if config.exchange.skips else len(client_manager.node_ids)
+    weights = model.weights_for(config.network(model.schema).module, config.model.name, model.schema)
+    request = RoundRequest(run=secrets.token_hex(8), plan=config.plain(), absent=tuple(sorted(absent)))
     joint = JoinSpec(clients=introduction.clients, encoding=model.schema.encoding) if introduction.imported else None
-    described = describe(client_manager, replace(order, joint=joint, source=source_of(model)), needed)
-    order = replace(order, absent=tuple(name for name in client_manager.node_ids if name not in described))
-    return deliver(client_manager, order, model, weights, needed)
+    described = describe(client_manager, replace(request, joint=joint, source=model.source()), needed)
+    request = replace(request, absent=tuple(name for name in client_manager.node_ids if name not in described))
+    return deliver(client_manager, request, model, weights, needed)

@@ -1,10 +1,7 @@
-"""What the server does before the first round: settle the graph, and learn the clients' counts.
-
-What the server makes of clients that keep their label counts or scores to themselves.
-"""
+"""What the server does before the first round: settle the graph, and learn and check the clients' counts."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from flwr.app import Message, RecordDict
@@ -12,75 +9,98 @@ from flwr.app import Message, RecordDict
 from fedgraph.data.tables.join.resolve import pooled_encoding
 from fedgraph.errors import InputError, RunError
 from fedgraph.federation import messages
+from fedgraph.federation.config import RunConfig
 from fedgraph.federation.messages import PartitionStats, RoundRequest
-from fedgraph.federation.server.client_manager import ClientManager, Replies
+from fedgraph.federation.server.client_manager import ClientManager
 from fedgraph.graph import small
-from fedgraph.training.interfaces import Task
+from fedgraph.graph.schema import Schema
 from fedgraph.transport.wire import WireError
 
 log = logging.getLogger(__name__)
 
 
-def tell_all(client_manager: ClientManager, kind: str, order: RoundRequest, when: str, needed: int) -> Replies:
-    """Send one message to every client that `order` does not list as absent."""
-    content = RecordDict(messages.note(order))
-    requests = {name: Message(content, node, kind) for name, node in client_manager.node_ids.items()}
-    return client_manager.ask(requests, list(order.absent), when, needed)
+def _query(client_manager: ClientManager, kind: str, request: RoundRequest, needed: int) -> dict[str, Message]:
+    """Send one message to every client that `request` does not list as absent, and return the replies."""
+    content = RecordDict(messages.note(request))
+    outgoing = {name: Message(content, node, kind) for name, node in client_manager.node_ids.items()}
+    return client_manager.ask(outgoing, request.absent, "The start", needed).answers
 
 
-def pool_scaling(client_manager: ClientManager, order: RoundRequest, encoding: dict[str, Any]) -> dict[str, Any]:
-    """The encoding of imported tables, with the scaling that their schema leaves to the pooled sums."""
+def pool_scaling(client_manager: ClientManager, request: RoundRequest, encoding: dict[str, Any]) -> dict[str, Any]:
+    """Return the encoding of imported tables, with the scaling that their schema leaves to the pooled sums.
+
+    Args:
+        client_manager: Reaches the clients, all of which must answer.
+        request: The note to send them.
+        encoding: That of the schema which they share.
+    """
     if small.ENCODING_KEY in encoding:  # molecules have no table schema
         return encoding
-    replies = tell_all(client_manager, messages.SCALING, order, "The start", len(client_manager.node_ids))
+    replies = _query(client_manager, messages.SCALING, request, len(client_manager.node_ids))
     try:
-        sums = [messages.read_arrays(reply.content, messages.SUMS)[messages.SUMS] for reply in replies.answers.values()]
+        sums = [messages.read_arrays(reply.content, messages.SUMS)[messages.SUMS] for reply in replies.values()]
     except (WireError, KeyError) as error:
         raise RunError(f"A client's sums for scaling are malformed: {error}") from None
     return pooled_encoding(encoding, sums)
 
 
-def describe(client_manager: ClientManager, order: RoundRequest, needed: int) -> dict[str, PartitionStats]:
-    """Clients with imported tables first resolve their cut edges, on the terms in `order.joint`."""
+def describe(client_manager: ClientManager, request: RoundRequest, needed: int) -> dict[str, PartitionStats]:
+    """Return the counts of each client that answers.
+
+    Args:
+        client_manager: Reaches the clients.
+        request: The note to send them. With `joint`, clients with imported tables first resolve their cut edges.
+        needed: How many must answer.
+    """
     descriptions = {}
-    for name, reply in tell_all(client_manager, messages.DESCRIBE, order, "The start", needed).answers.items():
+    for name, reply in _query(client_manager, messages.DESCRIBE, request, needed).items():
         try:
             descriptions[name] = messages.read_note(reply.content, PartitionStats)
         except WireError as error:
             raise RunError(f"{name} described itself wrongly: {error}") from None
-    if len({len(one.label_sums) for one in descriptions.values()}) > 1:
+    if len({len(stats.label_sums) for stats in descriptions.values()}) > 1:
         raise RunError("The clients describe different numbers of classes.")
-    _report_left_out(descriptions.values())
-    return descriptions
-
-
-def check_needs(descriptions: Iterable[PartitionStats]) -> None:
-    """One message gives the values that do for all clients."""
-    if needs := dict(sorted(item for one in descriptions for item in one.needs.items())):
-        wanted = " ".join(f"{setting:.80}={least}" for setting, least in needs.items())
-        raise InputError(f"A graph is over the budget of a pack. The largest need {wanted}: set that or more, or null.")
-
-
-def _report_left_out(descriptions: Iterable[PartitionStats]) -> None:
-    counts = [found for one in descriptions for found in one.joined.values()]
-    unknown, unresolved = (sum(found.get(key, 0) for found in counts) for key in ("unknown_there", "unresolved"))
-    if unknown or unresolved:
+    joins = [counts for stats in descriptions.values() for counts in stats.joined.values()]
+    left_out = [sum(counts.get(key, 0) for counts in joins) for key in ("unknown_there", "unresolved")]
+    if any(left_out):
         log.warning(
             "Left out %d listed cut edges whose far end its owner does not have, and %d whose owner was not asked "
             "or did not answer. Each client's log gives them by peer.",
-            *(unknown, unresolved),
+            *left_out,
         )
+    return descriptions
 
 
-def report_withheld(descriptions: Mapping[str, PartitionStats], task: Task) -> None:
-    labels, metrics = (
-        [name for name, one in descriptions.items() if what in one.withheld] for what in ("labels", "metrics")
-    )
-    if metrics:
-        log.warning("The loss, the scores and the choice of the best round leave out %s.", ", ".join(metrics))
-    if labels:
-        log.warning("Label counts, class weights and the scale of regression labels leave out %s.", ", ".join(labels))
-    if task.class_weight == "balanced" and labels and not any(any(one.label_sums) for one in descriptions.values()):
+def check_clients(descriptions: Mapping[str, PartitionStats], config: RunConfig, schema: Schema) -> None:
+    """Raise `InputError` if the clients' data cannot serve the run, and warn of what their owners keep to themselves.
+
+    Args:
+        descriptions: From `describe`.
+        config: The run's config.
+        schema: The clients' schema.
+    """
+    clients = descriptions.values()
+    # Sorted, the largest value of each setting comes last, so one message gives the values that do for all clients.
+    if needs := dict(sorted(item for stats in clients for item in stats.needs.items())):
+        wanted = " ".join(f"{setting:.80}={least}" for setting, least in needs.items())
+        raise InputError(f"A graph is over the budget of a pack. The largest need {wanted}: set that or more, or null.")
+
+    if names := [name for name, stats in descriptions.items() if "metrics" in stats.withheld]:
+        log.warning("The loss, the scores and the choice of the best round leave out %s.", ", ".join(names))
+    if names := [name for name, stats in descriptions.items() if "labels" in stats.withheld]:
+        log.warning("Label counts, class weights and the scale of regression labels leave out %s.", ", ".join(names))
+        if config.task.class_weight == "balanced" and not any(any(stats.label_sums) for stats in clients):
+            raise InputError(
+                "task.class_weight=balanced needs label counts, and no client shows any. Give a weight for each class."
+            )
+
+    if config.rounds and not any(stats.examples.get("train") for stats in clients):
         raise InputError(
-            "task.class_weight=balanced needs label counts, and no client shows any. Give a weight for each class."
+            "No client has a labelled node, edge or graph in the training split. Check the labels, the split and "
+            "task.window. Under exchange=none, cut links do not count."
         )
+    if not any(stats.examples.get("val") for stats in clients):
+        if config.patience:
+            raise InputError("patience needs validation data, and no client shows any. Set patience=null.")
+        log.warning("No client shows validation scores, so the last round counts as the best.")
+    config.trainer.check_labels(config.task.target(schema))

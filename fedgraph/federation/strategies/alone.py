@@ -1,5 +1,6 @@
+"""Training alone: the baseline that a federation has to beat. It has no settings."""
+
 from collections.abc import Iterable
-from typing import ClassVar
 
 from torch import nn
 
@@ -10,7 +11,7 @@ from fedgraph.federation.strategies.base import Method, register_method
 class Alone(Method):
     """Each client trains by itself, and keeps its own best round. No weight leaves it."""
 
-    own_best: ClassVar[bool] = True
+    own_best = True
 
     def local(self, model: nn.Module) -> Iterable[str]:
         return model.state_dict()

@@ -1,4 +1,4 @@
-"""Li, Hu, Beirami and Smith, Ditto: Fair and Robust Federated Learning Through Personalization (2021)."""
+"""Ditto, from Li, Hu, Beirami and Smith, Ditto: Fair and Robust Federated Learning Through Personalization (2021)."""
 
 from torch import Tensor
 
@@ -9,17 +9,21 @@ from fedgraph.settings import NonNegative
 
 @register_method("ditto")
 class Ditto(Method):
-    """FedAvg, beside a personal model v at each client that minimises its loss plus mu / 2 |v - shared|^2."""
+    """FedAvg, beside a personal model v at each client that minimises its loss plus mu / 2 |v - shared|^2.
+
+    Attributes:
+        mu: How strongly the personal model is held near the shared one.
+    """
 
     mu: NonNegative
 
     def train(self, client: ClientRound) -> None:
-        shared, parameters = client.weights(), dict(client.model.named_parameters())
+        shared = client.weights()
+        parameters = dict(client.model.named_parameters())
 
         def loss(task_loss: Tensor, outputs: Tensor, labels: Tensor) -> Tensor:
-            return task_loss + self.mu / 2 * sum(
-                (one - shared[name]).square().sum() for name, one in parameters.items()
-            )
+            drift = sum((parameter - shared[name]).square().sum() for name, parameter in parameters.items())
+            return task_loss + self.mu / 2 * drift
 
         self.personalise(client)
         client.fit(loss=loss, optimizer="personal")

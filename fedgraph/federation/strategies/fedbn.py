@@ -1,4 +1,4 @@
-"""Li et al., FedBN: Federated Learning on Non-IID Features via Local Batch Normalization (2021)."""
+"""FedBN, from Li et al., FedBN: Federated Learning on Non-IID Features via Local Batch Normalization (2021)."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Baek, Jeong, Jin, Yoon and Hwang, Personalized Subgraph Federated Learning (2023)."""
+"""FED-PUB, from Baek, Jeong, Jin, Yoon and Hwang, Personalized Subgraph Federated Learning (2023)."""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -12,12 +12,19 @@ from fedgraph.federation.strategies.base import Method, register_method
 from fedgraph.federation.strategies.round_context import ClientRound, ServerRound, Update
 from fedgraph.settings import NonNegative, Positive
 
-_COMMUNITIES, _SIZE, _DENSITY = 5, 100, 0.1
+_COMMUNITIES = 5
+_SIZE = 100  # the nodes of each
+_DENSITY = 0.1  # the chance of an edge within one; there are none between them
 
 
 @lru_cache(maxsize=1)
 def probe(seed: int, width: int) -> tuple[Tensor, Tensor]:
-    """Features and edges of the random graph of communities that all clients make alike."""
+    """Return `x` and `edge_index` of the random graph of communities that all clients make alike.
+
+    Args:
+        seed: The run's seed.
+        width: The number of features.
+    """
     generator = torch.Generator().manual_seed(seed)
     linked = (torch.rand(_COMMUNITIES, _SIZE, _SIZE, generator=generator) < _DENSITY).triu(1)
     edge_index = torch.block_diag(*(linked | linked.mT)).nonzero().T
@@ -26,7 +33,15 @@ def probe(seed: int, width: int) -> tuple[Tensor, Tensor]:
 
 @register_method("fedpub")
 class FedPub(Method):
-    """A client gets an average that favours clients whose models act alike, and learns a mask over it."""
+    """A client gets an average that favours clients whose models act alike, and learns a mask over it.
+
+    How a model acts is its mean output on the `probe` graph, and likeness is the cosine of two such outputs.
+
+    Attributes:
+        sharpness: Multiplies the cosines before the softmax that gives each client its shares.
+        l1: The weight of the masks' L1 norm in the loss.
+        mu: The weight in the loss of the squared distance from the model that the client was sent.
+    """
 
     sharpness: Positive
     l1: NonNegative
@@ -43,7 +58,8 @@ class FedPub(Method):
             raise InputError(
                 "strategy=fedpub takes a graph with one type of node and of bare edge. Try strategy=ditto."
             )
-        sent, parameters = client.weights(), dict(client.model.named_parameters())
+        sent = client.weights()
+        parameters = dict(client.model.named_parameters())
         ones = {name: torch.ones_like(one) for name, one in parameters.items() if one.dim() > 1}
         masks = client.state.setdefault("masks", ones)
 
@@ -64,7 +80,8 @@ class FedPub(Method):
 
     def personalise(self, client: ClientRound) -> None:
         """A client's model is the one that it last trained, under its masks."""
-        trained, masks = client.state.get("trained", {}), client.state.get("masks", {})
+        trained = client.state.get("trained", {})
+        masks = client.state.get("masks", {})
         client.load(trained | {name: trained[name] * mask for name, mask in masks.items()})
 
     def aggregate(self, server: ServerRound, updates: Mapping[str, Update]) -> None:

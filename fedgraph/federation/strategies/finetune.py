@@ -7,7 +7,12 @@ from fedgraph.settings import Count, Positive
 
 @register_method("finetune")
 class FineTune(Method):
-    """FedAvg. A client evaluates and predicts with a copy of the shared model that it has trained further."""
+    """FedAvg. A client evaluates and predicts with a copy of the shared model that it has trained further.
+
+    Attributes:
+        epochs: How long it trains that copy, with a fresh optimiser.
+        lr: The learning rate for that. None stands for the run's.
+    """
 
     epochs: Count
     lr: Positive | None

@@ -1,4 +1,4 @@
-"""Arivazhagan et al., Federated Learning with Personalization Layers (2019)."""
+"""FedPer, from Arivazhagan et al., Federated Learning with Personalization Layers (2019)."""
 
 from torch import nn
 
@@ -19,12 +19,17 @@ def _last_layer(module: nn.Module) -> str:
 
 @register_method("local_head")
 class LocalHead(Method):
-    """FedAvg, but each client keeps the parts that `head` names, by default the last layer."""
+    """FedAvg, but each client keeps its own head.
+
+    Attributes:
+        head: The paths of the modules or tensors that stay local. None stands for the last layer.
+    """
 
     head: tuple[str, ...] | None
 
     def local(self, model: nn.Module) -> list[str]:
-        names, kept = list(model.state_dict()), []
+        names = list(model.state_dict())
+        kept = []
         for part in self.head or (_last_layer(model),):
             if not (found := [name for name in names if f"{name}.".startswith(f"{part}.")]):
                 layers = ", ".join(dict.fromkeys(name.rpartition(".")[0] or name for name in names))

@@ -1,7 +1,6 @@
 """A method's state and payloads, nested as it likes, as flat arrays that can be stored and sent."""
 
 import json
-import math
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,11 @@ CPU = torch.device("cpu")
 
 
 def pack(tree: Tree) -> Arrays:
-    """The tensors by number, and the rest as JSON."""
+    """Return a tree as flat arrays: copies of its tensors by number, and the rest as JSON. An empty tree gives none.
+
+    Args:
+        tree: Nested dictionaries and lists of dense tensors, numbers and strings.
+    """
     arrays: Arrays = {}
 
     def shape(item: Any) -> Any:
@@ -44,7 +47,13 @@ def pack(tree: Tree) -> Arrays:
 
 
 def unpack(arrays: Arrays, device: torch.device = CPU, finite: bool = False) -> Tree:
-    """With `finite`, NaN and infinity are refused."""
+    """Return the tree that `pack` was given, with tuples as lists, or raise `WireError`.
+
+    Args:
+        arrays: What `pack` returned, perhaps at another party.
+        device: Where its tensors go.
+        finite: Whether to refuse NaN and infinity.
+    """
     unused = dict(arrays)
 
     def build(item: Any) -> Any:
@@ -53,11 +62,10 @@ def unpack(arrays: Arrays, device: torch.device = CPU, finite: bool = False) -> 
         if isinstance(item, dict) and "dict" in item:
             return {key: build(value) for key, value in item["dict"]}
         if isinstance(item, dict):
-            item = torch.from_numpy(np.array(unused.pop(item["tensor"]))).to(device)
-        check = torch.isfinite(item).all() if isinstance(item, torch.Tensor) else True
-        if finite and not (math.isfinite(item) if isinstance(item, float) else check):
+            item = np.array(unused.pop(item["tensor"]))
+        if finite and isinstance(item, float | np.ndarray) and not np.isfinite(item).all():
             raise WireError("its payload holds NaN or infinity")
-        return item
+        return torch.from_numpy(item).to(device) if isinstance(item, np.ndarray) else item
 
     try:
         tree = build(load_json(unused.pop(_SHAPE).tobytes())) if arrays else {}

@@ -1,4 +1,4 @@
-"""Karimireddy et al., SCAFFOLD: Stochastic Controlled Averaging for Federated Learning (2020)."""
+"""SCAFFOLD, from Karimireddy et al., SCAFFOLD: Stochastic Controlled Averaging for Federated Learning (2020)."""
 
 from collections.abc import Mapping
 
@@ -16,7 +16,8 @@ class _Correction(Hook):
     """Adds `shift` to each gradient, and sums the gradients as they were."""
 
     def __init__(self, shift: Tensors) -> None:
-        self._shift, self.sums = shift, {name: torch.zeros_like(tensor) for name, tensor in shift.items()}
+        self._shift = shift
+        self.sums = {name: torch.zeros_like(tensor) for name, tensor in shift.items()}
 
     def on_gradients(self, state: TrainingState) -> None:
         for name, parameter in state.model.named_parameters():
@@ -30,13 +31,17 @@ class Scaffold(Method):
     """Each step is corrected by the server's control variate less the client's own.
 
     A client's variate is its mean gradient of its last round. Under plain SGD that is the paper's option II.
+
+    Attributes:
+        lr: The server's learning rate: how far the model moves towards the clients' mean.
     """
 
     lr: Positive
 
     def train(self, client: ClientRound) -> None:
         zeros = {name: torch.zeros_like(parameter) for name, parameter in client.model.named_parameters()}
-        own, shared = zeros | client.state, zeros | client.received
+        own = zeros | client.state
+        shared = zeros | client.received
         correction = _Correction({name: shared[name] - own[name] for name in zeros})
         steps = client.fit(hooks=[correction])
         client.state = {name: total / steps for name, total in correction.sums.items()}

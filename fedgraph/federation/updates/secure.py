@@ -65,7 +65,7 @@ class Masker:
         """A message that is sent again over a new connection gets the reply that it got before."""
         attempt = (request.run, request.round, request.masking)
         stage = secagg.stage_of(message)
-        if attempt != self._attempt and stage != secagg.KEY_STAGES[0]:
+        if attempt != self._attempt and stage != secagg.KEY_STAGES[0]:  # only the first stage makes keys
             raise RunError(LOST_KEYS)
         if (attempt, stage) != (self._attempt, self._stage):
             self._reply = answer()
@@ -79,7 +79,7 @@ class MaskedUpdate(NamedTuple):
 
     Attributes:
         vector: uint32 [1 + 2 * entries of the model].
-        weight: The share in an average that the client states.
+        weight: Its share in the mean.
     """
 
     vector: np.ndarray
