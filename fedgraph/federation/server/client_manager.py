@@ -81,7 +81,8 @@ class ClientManager:
         for reply in self.grid.pull_messages(list(self._overdue)) if self._overdue else ():
             del self._overdue[reply.metadata.reply_to_message_id]
         if self._away:
-            connected, busy = set(self.grid.get_node_ids()), set(self._overdue.values())
+            connected = set(self.grid.get_node_ids())
+            busy = set(self._overdue.values())
             self._away = {name for name in self._away if name in busy or self.node_ids[name] not in connected}
         if len(set(wanted) - self._away) < self.config.needed(len(wanted)):
             return []

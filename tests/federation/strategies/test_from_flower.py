@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from fedgraph.config.compose import expand
 from fedgraph.federation.config import RunConfig
@@ -68,8 +69,6 @@ def test_a_resumed_run_ends_as_an_undisturbed_one(command, tmp_path, parts, stra
 
 
 def test_fedprox_holds_clients_near_the_model(command, parts):
-    from safetensors.numpy import load_file
-
     def weights(*overrides):
         command(
             "simulate",
