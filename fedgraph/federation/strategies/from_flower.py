@@ -59,7 +59,7 @@ class FedAvgM(FlowerMethod):
 class FedOpt(FlowerMethod):
     """FedAdam and FedYogi: an adaptive optimiser at the server, which takes the clients' mean change for a gradient.
 
-    Reddi et al., Adaptive Federated Optimization (2021).
+    Reddi et al., Adaptive Federated Optimization (2020).
 
     Attributes:
         lr: The server's learning rate.
@@ -83,7 +83,7 @@ class FedOpt(FlowerMethod):
 class FedProx(FlowerMethod):
     """FedAvg, with each client pulled back towards the model that it was sent.
 
-    Li et al., Federated Optimization in Heterogeneous Networks (2020).
+    Li et al., Federated Optimization in Heterogeneous Networks (2018).
 
     Attributes:
         mu: A client's loss gains mu / 2 times its squared distance from that model.
