@@ -1,4 +1,4 @@
-"""A federation's certificate authority: issue, sign requests, renew and revoke."""
+"""A federation's certificate authority (CA), behind `fedgraph certs`: it issues, renews and revokes certificates."""
 
 import ipaddress
 from collections.abc import Sequence
@@ -14,21 +14,12 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 
 from fedgraph.errors import InputError
 from fedgraph.files import folder_name, make_folder, write_file
-from fedgraph.transport.credentials import (
-    AUTHORITY,
-    CERTIFICATE,
-    KEY,
-    REVOKED,
-    SERVER_NAME,
-    client_host,
-    common_name,
-    issued_by,
-    read_key,
-    read_pem,
-)
+from fedgraph.transport import credentials
+from fedgraph.transport.credentials import AUTHORITY, CERTIFICATE, KEY, REVOKED, SERVER_NAME, read_pem
 
 REQUEST = "request.pem"
 _HOME = "ca"
+_CA_NAME = "fedgraph federation CA"
 _CA_DAYS = 3650
 _CLOCK_SKEW = timedelta(minutes=10)
 
@@ -38,6 +29,7 @@ def _subject(name: str) -> x509.Name:
 
 
 def check_client_name(name: str) -> None:
+    """Raise `InputError` if `name` is reserved, or does not fit in a certificate."""
     if name.lower() in (SERVER_NAME, _HOME) or not 0 < len(name.encode()) <= 64:
         raise InputError(f"{name!r} cannot name a client: use 1 to 64 bytes, other than 'server' and 'ca'.")
 
@@ -48,10 +40,11 @@ def _key_in(folder: Path) -> Any:
         make_folder(folder)
         key = ec.generate_private_key(ec.SECP256R1())
         write_file(folder / KEY, key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()), mode=0o600)
-    return read_key(folder / KEY)
+    return credentials.read_key(folder / KEY)
 
 
 def _certificate(name: str, public_key: Any, issuer: x509.Name, days: float, is_ca: bool) -> x509.CertificateBuilder:
+    """An unsigned certificate with the extensions that CAs and parties have in common."""
     now = datetime.now(UTC)
     usage = x509.KeyUsage(True, False, False, False, False, is_ca, is_ca, False, False)
     return (
@@ -74,7 +67,10 @@ def _host_name(host: str) -> x509.GeneralName:
 
 
 def make_request(name: str, folder: Path) -> Path:
-    """At a client: make a key that stays in `folder`, and a request to send to the CA's holder."""
+    """Write a certificate signing request for the client `name`, and return its path.
+
+    This runs at the client. The private key is made in `folder` and stays there; only the request goes to the CA.
+    """
     check_client_name(name)
     request = x509.CertificateSigningRequestBuilder(_subject(name)).sign(_key_in(folder), hashes.SHA256())
     write_file(folder / REQUEST, request.public_bytes(Encoding.PEM))
@@ -83,7 +79,13 @@ def make_request(name: str, folder: Path) -> Path:
 
 @dataclass(frozen=True)
 class Authority:
-    """`root` holds a folder for each party, and `ca/` with every certificate issued and those revoked."""
+    """A CA, with the folder in which it keeps its records.
+
+    Attributes:
+        root: Holds a certificate folder for each party, and `ca/` with every certificate issued and those revoked.
+        chain: The CA's own certificate, then any of its issuers.
+        key: The CA's private key.
+    """
 
     root: Path
     chain: list[x509.Certificate]
@@ -91,19 +93,27 @@ class Authority:
 
     @classmethod
     def open(cls, root: Path, existing: tuple[Path, Path] | None, create: bool) -> Self:
-        """Use `existing` (certificate and key) if given, else the CA in `root`. An existing key is not copied."""
+        """Open the CA in a folder, after checking its certificate and key.
+
+        Args:
+            root: The folder.
+            existing: The certificate and key files of the user's own CA, to use in place of one made here. Its key is
+                not copied.
+            create: Whether to make a new CA if there is none.
+        """
         home = root / _HOME
         if existing is None and not (home / AUTHORITY).exists():
             if not create:
                 raise InputError(f"{root} holds no CA. Set out to the folder that `fedgraph certs` first wrote.")
-            key, name = _key_in(home), "fedgraph federation CA"
-            own = _certificate(name, key.public_key(), _subject(name), _CA_DAYS, True).sign(key, hashes.SHA256())
-            write_file(home / AUTHORITY, own.public_bytes(Encoding.PEM))
+            key = _key_in(home)
+            unsigned = _certificate(_CA_NAME, key.public_key(), _subject(_CA_NAME), _CA_DAYS, is_ca=True)
+            write_file(home / AUTHORITY, unsigned.sign(key, hashes.SHA256()).public_bytes(Encoding.PEM))
         if existing is None and not (home / KEY).exists():
             raise InputError(f"The key of the CA is not in {home}. Give ca.cert= and ca.key=.")
         certificate_path, key_path = existing or (home / AUTHORITY, home / KEY)
-        authority = cls(root, read_pem(certificate_path, x509.load_pem_x509_certificates), read_key(key_path))
-        signer = authority.chain[0]
+        chain = read_pem(certificate_path, x509.load_pem_x509_certificates)
+        authority = cls(root, chain, credentials.read_key(key_path))
+        signer = chain[0]
         if authority.key.public_key() != signer.public_key():
             raise InputError(f"{key_path} is not the key of {certificate_path}.")
         if not isinstance(authority.key, ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey):
@@ -118,44 +128,66 @@ class Authority:
         return authority
 
     def folder(self, name: str) -> Path:
+        """Return the certificate folder of the party `name`."""
         return self.root / folder_name(name)
 
     def issue(self, name: str, days: float, hosts: Sequence[str] = ()) -> bool:
-        """Make a key and a certificate for `name`. False, and no change, if it has one in force."""
-        if held := self._in_force(name):
+        """Make a key and a certificate for a party.
+
+        Args:
+            name: The party's name.
+            days: How long the certificate is valid.
+            hosts: For the server, the host names and IP addresses by which clients dial it.
+
+        Returns:
+            False if the party already has a certificate that is not revoked. Nothing changes then.
+        """
+        if held := self._unrevoked(name):
             if hosts and set(map(_host_name, hosts)) != set(_alternative_names(held[-1])):
                 raise InputError("The server has a certificate for other hosts. Change them with action=renew.")
             return False
-        names = [_host_name(host) for host in hosts] or [x509.DNSName(client_host(name))]
+        names = [_host_name(host) for host in hosts] or [x509.DNSName(credentials.client_host(name))]
         if self._issued(name):
             (self.folder(name) / KEY).unlink(missing_ok=True)  # it was revoked, so the key may be known
         self._certify(name, _key_in(self.folder(name)).public_key(), names, days)
         return True
 
     def sign(self, path: Path, name: str, days: float) -> None:
-        """Certify the key in a request, if it asks for the name that the CA's holder expects."""
+        """Certify the key in a client's signing request.
+
+        Args:
+            path: The request, from `make_request`.
+            name: The name that the CA's holder expects. A request for another is refused.
+            days: How long the certificate is valid.
+        """
         request = read_pem(path, x509.load_pem_x509_csr)
         if not request.is_signature_valid:
             raise InputError(f"The signature of the request {path} is wrong.")
-        if common_name(request.subject) != name:
-            raise InputError(f"The request {path} is for {common_name(request.subject)!r}, not for {name!r}.")
-        in_force = self._in_force(name)
+        if (requested := credentials.common_name(request.subject)) != name:
+            raise InputError(f"The request {path} is for {requested!r}, not for {name!r}.")
+        unrevoked = self._unrevoked(name)
         for earlier in self._issued(name):
-            if earlier in in_force and earlier.public_key() != request.public_key():
+            if earlier in unrevoked and earlier.public_key() != request.public_key():
                 raise InputError(f"{name} has a certificate for another key. Revoke it first (action=revoke).")
-            if earlier not in in_force and earlier.public_key() == request.public_key():
+            if earlier not in unrevoked and earlier.public_key() == request.public_key():
                 raise InputError(f"The key in {path} was revoked. Make a request with a new key.")
-        self._certify(name, request.public_key(), [x509.DNSName(client_host(name))], days)
+        self._certify(name, request.public_key(), [x509.DNSName(credentials.client_host(name))], days)
 
     def renew(self, name: str, days: float, hosts: Sequence[str] = ()) -> None:
-        """A new certificate for the same key, which need not be here."""
-        if not (held := self._in_force(name)):
+        """Issue a new certificate for a party's present key, which need not be here.
+
+        Args:
+            name: The party's name.
+            days: How long the certificate is valid.
+            hosts: New host names for the server. By default they stay as they were.
+        """
+        if not (held := self._unrevoked(name)):
             raise InputError(f"{name} has no certificate to renew: none was issued, or it was revoked.")
         names = [_host_name(host) for host in hosts] or _alternative_names(held[-1])
         self._certify(name, held[-1].public_key(), names, days)
 
     def revoke(self, name: str) -> None:
-        """Put every certificate of `name` on the list, here and in the parties' folders."""
+        """Put every certificate of `name` on the revocation list, here and in the parties' folders."""
         if not (issued := self._issued(name)):
             raise InputError(f"No certificate was issued to {name} from {self.root}.")
         now = datetime.now(UTC)
@@ -167,15 +199,17 @@ class Authority:
         self._publish_revoked()
 
     def _certify(self, name: str, public_key: Any, names: list[x509.GeneralName], days: float) -> None:
+        """Sign a certificate, record it, and write it to the party's folder."""
         purposes = [x509.ExtendedKeyUsageOID.SERVER_AUTH, x509.ExtendedKeyUsageOID.CLIENT_AUTH]
         certificate = (
-            _certificate(name, public_key, self.chain[0].subject, days, False)
+            _certificate(name, public_key, self.chain[0].subject, days, is_ca=False)
             .add_extension(x509.SubjectAlternativeName(names), critical=False)
             .add_extension(x509.ExtendedKeyUsage(purposes), critical=False)
             .add_extension(self._key_identifier(), critical=False)
             .sign(self.key, hashes.SHA256())
         )
-        pem, records = certificate.public_bytes(Encoding.PEM), self.root / _HOME / "issued"
+        pem = certificate.public_bytes(Encoding.PEM)
+        records = self.root / _HOME / "issued"
         make_folder(records)
         make_folder(self.folder(name))
         # The record comes first: a certificate without one could not be revoked.
@@ -191,10 +225,11 @@ class Authority:
         return x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key())
 
     def _trusted(self) -> bytes:
+        """The content of `ca.pem`."""
         return b"".join(certificate.public_bytes(Encoding.PEM) for certificate in self.chain)
 
     def _publish_revoked(self) -> None:
-        """To every party's folder that is here: clients check their peers against their own copy."""
+        """Copy the revocation list to every party's folder that is here: clients check peers against their own copy."""
         if (source := self.root / _HOME / REVOKED).exists():
             for certificate in self.root.glob(f"*/{CERTIFICATE}"):
                 write_file(certificate.with_name(REVOKED), source.read_bytes())
@@ -205,12 +240,13 @@ class Authority:
         return {entry.serial_number: entry.revocation_date_utc for entry in entries}
 
     def _issued(self, name: str) -> list[x509.Certificate]:
-        """Oldest first."""
+        """Every certificate that this CA has issued to `name`, oldest first."""
         paths = sorted((self.root / _HOME / "issued").glob("*.pem"))
         found = (read_pem(path, x509.load_pem_x509_certificate) for path in paths)
-        return [one for one in found if common_name(one.subject) == name and issued_by(one, self.chain[0])]
+        named = (certificate for certificate in found if credentials.common_name(certificate.subject) == name)
+        return [certificate for certificate in named if credentials.issued_by(certificate, self.chain[0])]
 
-    def _in_force(self, name: str) -> list[x509.Certificate]:
+    def _unrevoked(self, name: str) -> list[x509.Certificate]:
         revoked = self._revoked()
         return [certificate for certificate in self._issued(name) if certificate.serial_number not in revoked]
 

@@ -1,6 +1,7 @@
-"""What every transport offers: send bytes to a named party, and get bytes back.
+"""The RPC interface of every transport: send bytes to a named party, and get bytes back.
 
-The transport of a simulation: every party is in this process.
+A caller holds a `Channel`, and each client answers through a `Dispatcher`. `LocalChannel` and `LocalDispatcher` are
+the transport of a simulation, where every party is in this process.
 """
 
 import logging
@@ -59,6 +60,8 @@ class Party(NamedTuple):
 
 
 class Fault(IntEnum):
+    """Why a call failed, like a gRPC status code. The values go on the wire."""
+
     UNREACHABLE = 1  # worth trying again
     BUSY = 2  # worth trying again
     REFUSED = 3  # malformed, or past a limit
@@ -68,35 +71,56 @@ class Fault(IntEnum):
 
 
 class CallError(Exception):
+    """The failure of a call.
+
+    Args:
+        fault: Its cause.
+        message: The text for the caller, in which "it" is the callee.
+    """
+
     def __init__(self, fault: Fault, message: str) -> None:
         super().__init__(message)
         self.fault = fault
 
     @property
     def passing(self) -> bool:
+        """Whether the fault may be transient, so that the call is worth retrying."""
         return self.fault in (Fault.UNREACHABLE, Fault.BUSY)
 
 
 class Channel(Protocol):
+    """The calling side of a transport."""
+
     def call(self, to: str, payload: bytes) -> Future[bytes]:
-        """Never waits for the other party. The future fails with `CallError`; cancel it to give up."""
+        """Send `payload` to the party whose address is `to`, and return a future of the reply.
+
+        It never waits for the other party. The future fails with `CallError`; cancel it to give up.
+        """
 
 
 def failed(fault: Fault, message: str) -> Future[bytes]:
+    """Return a future that has already failed with `CallError(fault, message)`."""
     future: Future[bytes] = Future()
     future.set_exception(CallError(fault, message))
     return future
 
 
 def oversized(size: int, what: str) -> CallError:
+    """Return the error for a message of `size` bytes that is over the limit. `what` names it, as in "the call"."""
     return CallError(Fault.REFUSED, f"{what} has {size} bytes, and the limit is {limits.MESSAGE_BYTES}")
 
 
 class Dispatcher:
-    """Where a client's incoming calls land.
+    """The answering side of a transport: it runs a client's handlers for incoming calls.
 
-    The server's are handled one at a time, in order. Peers' are handled on other threads, so that a client
-    answers them while it trains. Without `answer_server`, the server's calls go to `answer_peer` too.
+    The server's calls are handled one at a time, in order. Peers' calls are handled on other threads, so that a client
+    answers them while it trains.
+
+    Args:
+        name: The client's name, for threads and the log.
+        answer_peer: Maps a sender's address and its payload to the reply.
+        answer_server: Maps the server's payload to the reply. Without it, the server's calls go to `answer_peer` too.
+        threads: How many peers' calls are handled at once.
     """
 
     def __init__(
@@ -109,28 +133,31 @@ class Dispatcher:
         self._name = name
         self.answer_peer = answer_peer
         self._answer_server = answer_server or partial(answer_peer, SERVER)
-        self._rounds, self._peers = Workers(1, name), Workers(threads, f"{name} serving")
+        self._server_worker = Workers(1, name)
+        self._peer_workers = Workers(threads, f"{name} serving")
         self._in_flight: Counter[str] = Counter()
         self._idle = threading.Condition()
 
     def submit(self, sender: str, payload: bytes) -> Future[bytes]:
+        """Queue the `payload` of a call from `sender`, and return a future of the reply. It fails with `CallError`."""
         if len(payload) > limits.MESSAGE_BYTES:
             return failed(Fault.REFUSED, str(oversized(len(payload), "the call")))
         with self._idle:
             if self._in_flight[sender] >= limits.CALLS_IN_FLIGHT:
                 return failed(Fault.BUSY, f"it takes at most {limits.CALLS_IN_FLIGHT} calls in flight from one caller")
             self._in_flight[sender] += 1
-        future = (self._rounds if sender == SERVER else self._peers).submit(self._answer, sender, payload)
+        future = (self._server_worker if sender == SERVER else self._peer_workers).submit(self._answer, sender, payload)
         future.add_done_callback(lambda _: self._finished(sender))
         return future
 
     def schedule(self, job: Callable[[], None]) -> Future[None]:
         """Run `job` in turn with the server's calls: after those that have come, and before any other."""
-        return self._rounds.submit(job)
+        return self._server_worker.submit(job)
 
     def close(self, patience: float = 0) -> None:
-        self._rounds.close()
-        self._peers.close()
+        """Stop the threads, and wait up to `patience` seconds for the server's calls in flight."""
+        self._server_worker.close()
+        self._peer_workers.close()
         with self._idle:
             self._idle.wait_for(lambda: not self._in_flight[SERVER], patience)
 
@@ -140,6 +167,7 @@ class Dispatcher:
             self._idle.notify_all()
 
     def _answer(self, sender: str, payload: bytes) -> bytes:
+        """Run the handler, and turn whatever it raises into a `CallError` that is safe to send."""
         try:
             reply = self._answer_server(payload) if sender == SERVER else self.answer_peer(sender, payload)
             if len(reply) > limits.MESSAGE_BYTES:
@@ -154,13 +182,14 @@ class Dispatcher:
             raise CallError(Fault.FAILED, f"it raised {type(error).__name__}; its log has the details") from None
 
 
-_held = threading.local()
+_held = threading.local()  # `turns` is the semaphore of a `LocalDispatcher`, while this thread holds it
 
 
 @contextmanager
 def giving_way() -> Iterator[None]:
-    """For a wait on other clients' work. In a simulation, they get this thread's turn meanwhile."""
-    turns, _held.turns = getattr(_held, "turns", None), None
+    """Wrap a wait for other clients' work. In a simulation, they get this thread's turn meanwhile."""
+    turns = getattr(_held, "turns", None)
+    _held.turns = None
     if turns is not None:
         turns.release()
     try:
@@ -172,10 +201,16 @@ def giving_way() -> Iterator[None]:
 
 
 class LocalDispatcher(Dispatcher):
-    """A desk among hundreds in one process, whose threads would otherwise spend their time fighting for the GIL.
+    """The dispatcher of a simulated client, one of perhaps hundreds whose threads would otherwise fight for the GIL.
 
-    Clients take `turns` at the server's messages, and a peer's call is answered on the caller's thread. That
-    cannot deadlock while an owner's answer waits for nothing, and a client that waits for another gives way.
+    Clients take turns at the server's messages, and a peer's call is answered on the caller's thread. That cannot
+    deadlock as long as an owner's answer waits for nothing, and a client that waits for another uses `giving_way`.
+
+    Args:
+        name: As for `Dispatcher`.
+        answer_peer: As for `Dispatcher`.
+        answer_server: As for `Dispatcher`.
+        turns: A semaphore that all clients share, which limits how many handle the server's calls at once.
     """
 
     def __init__(
@@ -209,7 +244,12 @@ class LocalDispatcher(Dispatcher):
 
 @dataclass(frozen=True)
 class LocalChannel:
-    """The channel of `sender`. All parties share one dictionary of desks."""
+    """A channel that hands calls straight to dispatchers in this process.
+
+    Attributes:
+        sender: The address of the party that calls.
+        dispatchers: The dispatcher of each address. All parties share this one dictionary.
+    """
 
     sender: str
     dispatchers: dict[str, Dispatcher]
@@ -220,4 +260,5 @@ class LocalChannel:
         return self.dispatchers[to].submit(self.sender, payload)
 
     def connected(self) -> set[str]:
+        """Return the addresses that can be called."""
         return set(self.dispatchers)

@@ -1,4 +1,4 @@
-"""One party's certificate folder: `ca.pem`, `cert.pem`, `key.pem`, and `crl.pem` once any is revoked."""
+"""Reading and checking a party's TLS certificate folder, as `authority.py` writes it."""
 
 import hashlib
 import logging
@@ -17,33 +17,40 @@ from fedgraph.files import folder_name
 
 log = logging.getLogger(__name__)
 
-AUTHORITY, CERTIFICATE, KEY, REVOKED = "ca.pem", "cert.pem", "key.pem", "crl.pem"
+AUTHORITY = "ca.pem"
+CERTIFICATE = "cert.pem"
+KEY = "key.pem"
+REVOKED = "crl.pem"  # there once any certificate is revoked
+
 SERVER_NAME = "server"
 _WARN_DAYS = 14
 
 
 def common_name(subject: x509.Name) -> str:
+    """Return the common name in a certificate's subject, which is the party's name, or "" if there is none."""
     names = subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
     return str(names[0].value) if names else ""
 
 
 def fingerprint(certificate: x509.Certificate) -> str:
+    """Return a certificate's SHA-256 fingerprint in hex."""
     return certificate.fingerprint(hashes.SHA256()).hex()
 
 
 def client_host(name: str) -> str:
-    """The DNS name in a client's certificate. It is never looked up, and can never be the server's."""
+    """Return the DNS name in a client's certificate. It is never looked up, and can never be the server's."""
     plain = re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,30}[a-z0-9])?", name)
     return f"{name if plain else hashlib.sha256(name.encode()).hexdigest()[:40]}.client.fedgraph.invalid"
 
 
 def caller_certificate(context: Any) -> x509.Certificate | None:
-    """The certificate that a gRPC caller showed in the handshake."""
+    """Return the certificate that the caller of a gRPC handler showed in the handshake, or None without TLS."""
     shown = context.auth_context().get("x509_pem_cert")
     return x509.load_pem_x509_certificate(shown[0]) if shown else None
 
 
 def issued_by(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:
+    """Return whether `issuer` directly signed `certificate`."""
     try:
         certificate.verify_directly_issued_by(issuer)
     except (ValueError, TypeError, InvalidSignature):
@@ -51,8 +58,8 @@ def issued_by(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:
     return True
 
 
-def lapse(certificate: x509.Certificate) -> str | None:
-    """Why the certificate is not valid today, if it is not."""
+def date_problem(certificate: x509.Certificate) -> str | None:
+    """Say why a certificate is out of date or not yet valid, or return None if it is valid today."""
     now = datetime.now(UTC)
     if now > certificate.not_valid_after_utc:
         return f"expired on {certificate.not_valid_after_utc:%Y-%m-%d %H:%M} UTC"
@@ -62,22 +69,33 @@ def lapse(certificate: x509.Certificate) -> str | None:
 
 
 def read_pem(path: Path, load: Any) -> Any:
+    """Parse the PEM file `path` with `load`, one of `cryptography`'s loaders. Any failure is an `InputError`."""
     try:
         return load(path.read_bytes())
     except OSError as error:
-        raise InputError(
-            f"Cannot read {path}: {error.strerror}. `fedgraph certs` writes a certificate folder."
-        ) from None
+        hint = "`fedgraph certs` writes a certificate folder."
+        raise InputError(f"Cannot read {path}: {error.strerror}. {hint}") from None
     except (ValueError, TypeError) as error:
         raise InputError(f"{path} is not the unencrypted PEM file that it should be: {error}") from None
 
 
 def read_key(path: Path) -> Any:
+    """Read an unencrypted private key from a PEM file."""
     return read_pem(path, lambda pem: serialization.load_pem_private_key(pem, None))
 
 
 @dataclass(frozen=True)
 class Credentials:
+    """What one party needs for mutual TLS.
+
+    Attributes:
+        folder: The folder that the files were read from.
+        name: The name in the certificate.
+        authority: The certificates of the CAs that it trusts, as PEM.
+        chain: Its own certificate and any intermediate ones, as PEM.
+        key: Its private key, as PEM.
+    """
+
     folder: Path
     name: str
     authority: bytes
@@ -86,7 +104,13 @@ class Credentials:
 
     @classmethod
     def load(cls, folder: Path, name: str) -> Self:
-        """Read `folder`, or its subfolder for `name`. gRPC reports no cause, so what can be is checked here."""
+        """Read `folder`, or its subfolder for the party `name`.
+
+        gRPC reports no cause when a handshake fails, so all that can be checked beforehand is checked here.
+
+        Raises:
+            InputError: If a file is missing, the files do not belong together, or a certificate is out of date.
+        """
         if not (folder / CERTIFICATE).exists() and (folder / folder_name(name)).is_dir():
             folder /= folder_name(name)
         path = folder / CERTIFICATE
@@ -97,9 +121,9 @@ class Credentials:
         issuers = [authority for authority in authorities if issued_by(chain[-1], authority)]
         if not issuers:
             raise InputError(f"The certificate {path} is unknown to this federation: {AUTHORITY} did not sign it.")
-        if why := lapse(chain[0]):
+        if why := date_problem(chain[0]):
             raise InputError(f"The certificate {path} {why}. Renew it with `fedgraph certs action=renew`.")
-        if why := next(filter(None, map(lapse, [*chain[1:], issuers[0]])), None):
+        if why := next(filter(None, map(date_problem, [*chain[1:], issuers[0]])), None):
             raise InputError(f"The certificate of the CA in {folder} {why}. The federation needs a new CA.")
         if (days := (chain[0].not_valid_after_utc - datetime.now(UTC)).days) < _WARN_DAYS:
             log.warning("The certificate %s expires in %d days.", path, days)
@@ -107,7 +131,7 @@ class Credentials:
         return cls(folder, common_name(chain[0].subject), authority, pem, key)
 
     def revoked(self) -> set[int]:
-        """The serial numbers on the revocation list, read anew."""
+        """Read the revocation list anew, check its signature, and return its serial numbers."""
         path = self.folder / REVOKED
         if not path.exists():
             return set()
@@ -119,6 +143,13 @@ class Credentials:
 
 
 def credentials_for(certs: str | None, insecure: bool, name: str) -> Credentials | None:
+    """Load the credentials that a party's settings ask for. Exactly one of `certs` and `insecure` must be given.
+
+    Args:
+        certs: The certificate folder.
+        insecure: Whether to go without TLS, in which case the result is None.
+        name: The party's name.
+    """
     if insecure and certs:
         raise InputError("Give certs= or insecure=true, not both.")
     if not insecure and not certs:

@@ -1,10 +1,11 @@
-"""Calls that go straight to a peer that listens, under the same certificates as the relay."""
+"""Direct calls between peers, which bypass the relay. They use the same certificates as the relay does."""
 
 import logging
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import grpc
@@ -13,7 +14,7 @@ from fedgraph.transport import limits
 from fedgraph.transport.channel import SERVER, CallError, Fault
 from fedgraph.transport.credentials import Credentials, caller_certificate, client_host, fingerprint
 from fedgraph.transport.frames import Frame, Kind, read_frames
-from fedgraph.transport.link import Receiver
+from fedgraph.transport.queues import Receiver, resolve
 from fedgraph.transport.sockets import Listener, Proxy, dial
 from fedgraph.transport.uplink import Uplink
 from fedgraph.transport.wire import WireError
@@ -28,7 +29,16 @@ _RELAY_SECONDS = 300  # before a direct route that failed is tried again
 
 
 def listen(address: str, credentials: Credentials | None, uplink: Uplink, dispatcher: Receiver) -> Listener:
-    """Answer the peers that the server has admitted, so that a revocation closes this door too."""
+    """Start a gRPC server that answers peers' direct calls.
+
+    It answers only the peers that the server has admitted, so a revocation shuts a client out here too.
+
+    Args:
+        address: The HOST:PORT to listen on.
+        credentials: The client's credentials, or None without TLS.
+        uplink: The client's connection to the server, which knows the admitted peers and their certificates.
+        dispatcher: Handles the calls.
+    """
 
     def answer(chunks: Iterator[bytes], context: Any) -> Iterator[bytes]:
         try:
@@ -39,7 +49,8 @@ def listen(address: str, credentials: Credentials | None, uplink: Uplink, dispat
             log.warning("Refused a direct call from %s: %s", context.peer(), error)
             yield from Frame(Kind.CALL, b"").answer(CallError(Fault.REFUSED, str(error))).chunks()
             return
-        member, shown = uplink.members.get(frame.party), caller_certificate(context)
+        member = uplink.members.get(frame.party)
+        shown = caller_certificate(context)
         if member is None or member.certificate != (shown and fingerprint(shown)):
             yield from frame.answer(CallError(Fault.UNREACHABLE, "it does not know the caller as a member")).chunks()
             return
@@ -53,64 +64,62 @@ def listen(address: str, credentials: Credentials | None, uplink: Uplink, dispat
     return listener
 
 
+@dataclass(eq=False, repr=False)
 class DirectChannel:
-    """Calls a peer at its address if it gave one, and through the relay otherwise or if that fails."""
+    """A channel that calls a peer at the address that it advertised, and through the relay if it has none.
 
-    def __init__(
-        self,
-        name: str,
-        uplink: Uplink,
-        credentials: Credentials | None,
-        proxy: str | None,
-        count: Callable[[str], None],
-    ) -> None:
-        self._name, self._uplink, self._credentials, self._proxy, self._count = (
-            name,
-            uplink,
-            credentials,
-            proxy,
-            count,
-        )
+    When a direct call fails, the caller gets the error, and that peer is called through the relay for a while.
+
+    Attributes:
+        name: This client's name.
+        uplink: Its connection to the server, which gives peers' addresses and carries relayed calls.
+        credentials: Its credentials, or None without TLS.
+        proxy: The URL of a proxy, or None to follow the environment.
+        count: Adds one to the named counter, `direct_calls` or `direct_failures`.
+    """
+
+    name: str
+    uplink: Uplink
+    credentials: Credentials | None
+    proxy: str | None
+    count: Callable[[str], None]
+
+    def __post_init__(self) -> None:
         self._channels: dict[tuple[str, str], Any] = {}
         self._relay_until: dict[tuple[str, str], float] = {}
-        self._workers = Workers(limits.CONNECTIONS, f"{name} calling")
+        self._workers = Workers(limits.CONNECTIONS, f"{self.name} calling")
 
     def call(self, to: str, payload: bytes) -> Future[bytes]:
-        member = self._uplink.members.get(to)
+        member = self.uplink.members.get(to)
         if member is None or member.address is None:
-            return self._uplink.call(to, payload)
+            return self.uplink.call(to, payload)
         if time.monotonic() < self._relay_until.get((to, member.address), 0):
-            self._count("direct_failures")
-            return self._uplink.call(to, payload)
+            self.count("direct_failures")
+            return self.uplink.call(to, payload)
         future: Future[bytes] = Future()
-        self._workers.submit(self._settle, future, to, member.address, payload)
+        self._workers.submit(resolve, future, partial(self._call, future, to, member.address, payload))
         return future
 
-    def _settle(self, future: Future[bytes], to: str, address: str, payload: bytes) -> None:
-        with suppress(InvalidStateError):
-            try:
-                future.set_result(self._call(future, to, address, payload))
-            except CallError as error:
-                future.set_exception(error)
-
     def _call(self, future: Future[bytes], to: str, address: str, payload: bytes) -> bytes:
+        """Make one call and wait for its reply. Cancelling `future` cancels the call."""
         try:
-            chunks = Frame(Kind.CALL, payload, self._name).chunks()
+            chunks = Frame(Kind.CALL, payload, self.name).chunks()
             stream = self._channel(to, address).stream_stream(CALL)(chunks, timeout=_ANSWER_SECONDS)
             future.add_done_callback(lambda _: stream.cancel())
             reply = next(read_frames(stream))
         except (grpc.RpcError, grpc.FutureTimeoutError, WireError, StopIteration):
             if not future.cancelled():
-                log.warning("%s cannot reach %s at %s, and uses the relay for now.", self._name, to, address)
+                log.warning("%s cannot reach %s at %s, and uses the relay for now.", self.name, to, address)
                 self._channels.pop((to, address), None)
                 self._relay_until[to, address] = time.monotonic() + _RELAY_SECONDS
             raise CallError(Fault.UNREACHABLE, f"its address {address} does not answer") from None
-        self._count("direct_calls")
+        self.count("direct_calls")
         return reply.result()
 
     def _channel(self, to: str, address: str) -> Any:
+        """The gRPC channel to a peer, connected on first use."""
         if (channel := self._channels.get((to, address))) is None:
-            channel = dial(address, self._credentials, Proxy.to(address, self._proxy), client_host(to))
+            channel = dial(address, self.credentials, Proxy.to(address, self.proxy), client_host(to))
             ready = grpc.channel_ready_future(channel)
             try:
                 ready.result(_CONNECT_SECONDS)

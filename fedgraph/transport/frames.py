@@ -1,4 +1,8 @@
-"""The envelope around a payload, and its division into gRPC messages (docs/formats.md)."""
+"""Frames: the messages on a gRPC stream between a client and the relay (docs/formats.md).
+
+A frame is a payload with an envelope, sent in chunks. Its payload is either that of a call or a reply, or one of the
+JSON control messages `Hello`, `Directory` and `End`.
+"""
 
 import json
 import struct
@@ -21,6 +25,8 @@ S = TypeVar("S", bound=Settings)
 
 
 class Kind(IntEnum):
+    """What a frame holds: a control message, a call, or the reply or error that answers one."""
+
     HELLO = 1
     DIRECTORY = 2
     CALL = 3
@@ -31,7 +37,14 @@ class Kind(IntEnum):
 
 @dataclass(frozen=True)
 class Frame:
-    """`party` is the recipient on the way to the relay, and the sender on the way from it."""
+    """One message on a stream.
+
+    Attributes:
+        kind: What the payload is.
+        payload: The bytes that it carries.
+        party: The recipient's address on the way to the relay, and the sender's on the way from it.
+        call: The number that pairs a call with its answer.
+    """
 
     kind: Kind
     payload: bytes
@@ -39,13 +52,15 @@ class Frame:
     call: int = 0
 
     def chunks(self) -> Iterator[bytes]:
-        name, size = self.party.encode(), len(self.payload)
+        """Yield the frame as gRPC messages. The first one starts with the header."""
+        name = self.party.encode()
+        size = len(self.payload)
         yield _HEADER.pack(self.kind, self.call, size, len(name)) + name + self.payload[: limits.CHUNK_BYTES]
         for start in range(limits.CHUNK_BYTES, size, limits.CHUNK_BYTES):
             yield self.payload[start : start + limits.CHUNK_BYTES]
 
     def answer(self, outcome: Future[bytes] | CallError) -> "Frame":
-        """The frame that answers this call."""
+        """Return the REPLY or FAULT frame that answers this call, given a finished future or an error."""
         error = outcome if isinstance(outcome, CallError) else outcome.exception()
         if error is None and isinstance(outcome, Future):
             return Frame(Kind.REPLY, outcome.result(), self.party, self.call)
@@ -53,22 +68,29 @@ class Frame:
         return Frame(Kind.FAULT, bytes([fault]) + str(error).encode(errors="replace"), self.party, self.call)
 
     def result(self) -> bytes:
-        """The payload of a reply. A fault is raised."""
+        """Return the payload of a REPLY frame, or raise the `CallError` that a FAULT frame holds."""
         if self.kind == Kind.REPLY:
             return self.payload
         code = self.payload[0] if self.payload and self.payload[0] in list(Fault) else Fault.FAILED
         raise CallError(Fault(code), self.payload[1:2000].decode(errors="replace"))
 
     def notice(self, kind: type[S]) -> S:
-        try:
-            return parse(kind, load_json(self.payload))
-        except InputError as error:
-            raise WireError(f"a {self.kind.name} frame is malformed: {error}") from None
+        """Parse the payload as a control message of the class `kind`, or raise `WireError`."""
+        return decode_control(kind, self.payload, f"a {self.kind.name} frame")
 
 
 def read_frames(chunks: Iterable[bytes], first_limit: int = limits.MESSAGE_BYTES) -> Iterator[Frame]:
-    """Put frames together again. One that is too large is refused on its header, before its payload comes."""
-    chunks, limit = iter(chunks), first_limit
+    """Reassemble frames from gRPC messages. One that is too large is refused on its header, before its payload comes.
+
+    Args:
+        chunks: The messages of a stream.
+        first_limit: The size limit of the first frame, which arrives before its sender is admitted.
+
+    Raises:
+        WireError: If a frame is malformed, truncated or too large.
+    """
+    chunks = iter(chunks)
+    limit = first_limit
     for chunk in chunks:
         if len(chunk) < _HEADER.size:
             raise WireError("a frame's header is truncated")
@@ -93,7 +115,19 @@ def read_frames(chunks: Iterable[bytes], first_limit: int = limits.MESSAGE_BYTES
 
 
 class Hello(Settings):
-    """A client's first frame. `instance` tells a process that reconnects from a second one of that name."""
+    """A client's first frame, with which it asks to be admitted.
+
+    Attributes:
+        protocol: The version of the protocol that it speaks.
+        name: Its name.
+        instance: A random id of the process, which tells one that reconnects from a second one of that name.
+        address: The HOST:PORT at which peers may call it directly, if it listens.
+        trial: Whether it only asks if it would be admitted, and does not join.
+        introduction: Plain data by which the server decides. The transport does not read it.
+        card: Its signed public key for end-to-end encryption.
+        role: See `Party`.
+        rank: See `Party`.
+    """
 
     protocol: int
     name: str
@@ -107,16 +141,22 @@ class Hello(Settings):
 
     @property
     def party(self) -> Party:
-        """Who is greeting."""
+        """The sender's identity."""
         return Party(self.name, self.role, self.rank)
 
     def plain(self) -> dict[str, Any]:
-        """`role` and `rank` are left out at their defaults, since the first release refuses unknown keys."""
+        """Return the fields, without `role` and `rank` at their defaults: the first release refuses unknown keys."""
         return {key: value for key, value in super().plain().items() if Party._field_defaults.get(key, ...) != value}
 
 
 class Member(Settings):
-    """`connection` changes when a client reconnects. `certificate` is a SHA-256 fingerprint."""
+    """A connected party's entry in the `Directory`.
+
+    Attributes:
+        connection: The number of its connection, which changes when it reconnects.
+        address: The HOST:PORT for direct calls, if it listens.
+        certificate: The SHA-256 fingerprint of its certificate, or None without TLS.
+    """
 
     connection: int
     address: str | None
@@ -124,18 +164,42 @@ class Member(Settings):
 
 
 class Directory(Settings):
-    """Who is connected. The first one that a client gets is its welcome. `cards` are those that it has not had."""
+    """The connected parties, which the relay sends on each change. The first one tells a client that it is admitted.
+
+    Attributes:
+        members: The parties by address.
+        cards: By address, the signed public keys that the recipient has not been sent before.
+    """
 
     members: dict[str, Member]
     cards: dict[str, SignedKey]
 
 
 class End(Settings):
-    """The end of a run, or a refusal: the status with which a client exits, unless it stays up, and why."""
+    """The end of a run, or the refusal of a client.
+
+    Attributes:
+        status: The status with which the client exits, unless it stays up.
+        message: The reason, for the user.
+    """
 
     status: int
     message: str
 
 
-def notify(kind: Kind, notice: Settings) -> Frame:
-    return Frame(kind, json.dumps(notice.plain()).encode())
+def control_frame(kind: Kind, notice: Settings) -> Frame:
+    """Return the frame of this `kind` that carries the control message `notice`."""
+    return Frame(kind, encode_control(notice))
+
+
+def encode_control(message: Settings) -> bytes:
+    """Serialise a control message as JSON."""
+    return json.dumps(message.plain()).encode()
+
+
+def decode_control(kind: type[S], payload: bytes, what: str) -> S:
+    """Parse `payload` as a control message of the class `kind`, or raise a `WireError` that calls it `what`."""
+    try:
+        return parse(kind, load_json(payload))
+    except InputError as error:
+        raise WireError(f"{what} is malformed: {error}") from None

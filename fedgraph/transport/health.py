@@ -1,4 +1,4 @@
-"""The standard gRPC health service."""
+"""The standard gRPC health service, for probes such as those of Docker and Kubernetes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +13,8 @@ _Reply = health_pb2.HealthCheckResponse
 
 
 def serve_health(listener: Listener, healthy: Callable[[], bool]) -> None:
+    """Add the health service to a `listener` that has not started. It reports SERVING while `healthy()` is true."""
+
     class Health(health_pb2_grpc.HealthServicer):
         def Check(self, request: Any, context: Any) -> Any:
             return _Reply(status=_Reply.SERVING if healthy() else _Reply.NOT_SERVING)
@@ -21,7 +23,7 @@ def serve_health(listener: Listener, healthy: Callable[[], bool]) -> None:
 
 
 def health_port(address: str, healthy: Callable[[], bool]) -> Listener:
-    """A port without TLS that answers health checks and nothing else, for probes that hold no certificate."""
+    """Start a server on `address` that answers only health checks, without TLS, for probes that hold no certificate."""
     listener = Listener(address, None, "health")
     serve_health(listener, healthy)
     listener.server.start()
@@ -29,6 +31,7 @@ def health_port(address: str, healthy: Callable[[], bool]) -> Listener:
 
 
 def is_healthy(address: str, credentials: Credentials | None, seconds: float) -> bool:
+    """Return whether the process at `address` reports SERVING within `seconds`. Without `credentials`, TLS is off."""
     split_address(address)
     with dial(address, credentials, None) as channel:
         try:

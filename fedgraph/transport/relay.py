@@ -1,4 +1,4 @@
-"""The server's end of every client's connection. It carries the server's calls and relays the peers'."""
+"""The server's end of every client's gRPC stream. It carries the server's calls, and forwards calls between peers."""
 
 import itertools
 import logging
@@ -14,10 +14,10 @@ from cryptography import x509
 from fedgraph.errors import InputError
 from fedgraph.transport import limits
 from fedgraph.transport.channel import SERVER, CallError, Fault, Party
-from fedgraph.transport.credentials import Credentials, caller_certificate, common_name, fingerprint, lapse
-from fedgraph.transport.frames import Directory, End, Frame, Hello, Kind, Member, notify, read_frames
+from fedgraph.transport.credentials import Credentials, caller_certificate, common_name, date_problem, fingerprint
+from fedgraph.transport.frames import Directory, End, Frame, Hello, Kind, Member, control_frame, read_frames
 from fedgraph.transport.health import serve_health
-from fedgraph.transport.link import Calls, Outbox
+from fedgraph.transport.queues import Outbox, PendingCalls
 from fedgraph.transport.sockets import Listener, split_address
 from fedgraph.transport.wire import WireError, load_json
 
@@ -30,6 +30,8 @@ _REVIEW_SECONDS = 1
 
 @dataclass(eq=False)
 class _Connection:
+    """One client's stream. `hello` is set once its first frame has been read."""
+
     number: int
     context: Any
     certificate: x509.Certificate | None
@@ -38,21 +40,30 @@ class _Connection:
 
 
 class Relay:
-    """Connections go by `Party.address`, so one name may have several.
+    """The gRPC server that clients connect to, and the server's `Channel` to them. It listens from its creation.
 
-    `admit` sees each greeting and the addresses now connected, and refuses by raising `InputError`.
+    Connections go by `Party.address`, so one name may have several.
+
+    Args:
+        address: The HOST:PORT to listen on.
+        credentials: The server's credentials, or None without TLS.
+        admit: Gets each `Hello` and the addresses now connected, and refuses the client by raising `InputError`.
+
+    Attributes:
+        port: The port that it listens on, which is a free one if `address` gave 0.
     """
 
     def __init__(self, address: str, credentials: Credentials | None, admit: Callable[[Hello, set[str]], None]) -> None:
-        self._credentials, self._admit = credentials, admit
+        self._credentials = credentials
+        self._admit = admit
         self._revoked = credentials.revoked() if credentials else set()
         self._members: dict[str, _Connection] = {}
-        self._calls = Calls()
+        self._calls = PendingCalls()
         self._numbers = itertools.count()
         self._changed = threading.Condition()
         self._stopped = threading.Event()
         self._ending: End | None = None
-        self._told: set[str] = set()
+        self._told: set[str] = set()  # who has been sent `_ending`
         self._listener = Listener(address, credentials)
         self._listener.route(CONNECT, self._connect)
         serve_health(self._listener, lambda: not self._stopped.is_set())
@@ -62,14 +73,17 @@ class Relay:
             threading.Thread(target=self._review_certificates, daemon=True).start()
 
     def call(self, to: str, payload: bytes) -> Future[bytes]:
+        """Call the client at the address `to`. See `Channel.call`."""
         member = self._members.get(to)
         return self._calls.start(member.outbox if member else None, to, SERVER, payload)
 
     def connected(self) -> set[str]:
+        """Return the addresses of the admitted clients."""
         with self._changed:
             return set(self._members)
 
     def wait_for(self, count: int, seconds: float) -> bool:
+        """Wait up to `seconds` for `count` clients to be connected, and return whether they are."""
         with self._changed:
             return self._changed.wait_for(lambda: len(self._members) >= count, seconds)
 
@@ -77,7 +91,7 @@ class Relay:
         """Tell the connected clients that the run is over. The relay goes on, and clients that stay up are kept."""
         with self._changed:
             for member in self._members.values():
-                member.outbox.put(notify(Kind.END, ending))
+                member.outbox.put(control_frame(Kind.END, ending))
 
     def dismiss(self, ending: End, count: int = 0, seconds: float = 0) -> None:
         """End the last run and close the connections. Whoever connects before `stop` hears `ending` too.
@@ -96,16 +110,19 @@ class Relay:
             self._changed.wait_for(lambda: len(self._told) >= count, seconds)
 
     def stop(self) -> None:
+        """Stop listening. After `dismiss`, the last frames get a moment to go out."""
         self._stopped.set()
         self._listener.stop(grace=3 if self._ending else 0)
 
     def _connect(self, chunks: Iterator[bytes], context: Any) -> Iterator[bytes]:
+        """The gRPC handler of one stream. It sends the outbox, while another thread reads."""
         connection = _Connection(next(self._numbers), context, caller_certificate(context))
         if context.add_callback(connection.outbox.close):
             threading.Thread(target=self._read, args=(connection, chunks), daemon=True).start()
             yield from connection.outbox.chunks()
 
     def _read(self, connection: _Connection, chunks: Iterator[bytes]) -> None:
+        """Admit a client, then route its frames until the stream ends."""
         frames = read_frames(chunks, limits.GREETING_BYTES)
         timer = threading.Timer(_GREETING_SECONDS, connection.context.cancel)
         timer.daemon = True
@@ -126,6 +143,7 @@ class Relay:
             self._leave(connection)
 
     def _greet(self, connection: _Connection, greeting: Frame) -> bool:
+        """Check a client's first frame and admit it. False if it only came for a trial, or after the end."""
         match load_json(greeting.payload) if greeting.kind == Kind.HELLO else None:
             case {"protocol": limits.PROTOCOL}:
                 connection.hello = hello = greeting.notice(Hello)
@@ -151,10 +169,11 @@ class Relay:
             if earlier and earlier.hello and earlier.hello.instance != hello.instance and not hello.trial:
                 raise InputError(f"A client named {hello.party} is already connected. Stop that one first.")
             self._admit(hello, set(self._members))
-            if hello.trial or self._ending:
-                ending = End(status=0, message="The server would admit this client.") if hello.trial else self._ending
-                connection.outbox.close(notify(Kind.END, ending))  # type: ignore[arg-type]
-                self._told |= set() if hello.trial else {address}
+            ending = End(status=0, message="The server would admit this client.") if hello.trial else self._ending
+            if ending is not None:
+                connection.outbox.close(control_frame(Kind.END, ending))
+                if not hello.trial:
+                    self._told.add(address)
                 self._changed.notify_all()
                 return False
             if earlier:
@@ -166,6 +185,7 @@ class Relay:
         return True
 
     def _route(self, connection: _Connection, frame: Frame) -> None:
+        """Complete one of the server's calls, or forward the frame to its recipient under the sender's true address."""
         assert connection.hello is not None
         sender = connection.hello.party.address
         if frame.kind not in (Kind.CALL, Kind.REPLY, Kind.FAULT) or (frame.kind, frame.party) == (Kind.CALL, SERVER):
@@ -186,12 +206,12 @@ class Relay:
 
     def _refuse(self, connection: _Connection, why: str) -> None:
         log.warning("Refused %s: %s", connection.hello.party if connection.hello else connection.context.peer(), why)
-        connection.outbox.close(
-            notify(Kind.END, End(status=InputError.status, message=f"Refused by the server: {why}"))
-        )
+        ending = End(status=InputError.status, message=f"Refused by the server: {why}")
+        connection.outbox.close(control_frame(Kind.END, ending))
         self._leave(connection)
 
     def _leave(self, connection: _Connection) -> None:
+        """Remove a member, fail the server's calls to it, and tell the others."""
         with self._changed:
             if connection.hello is None or self._members.get(name := connection.hello.party.address) is not connection:
                 return
@@ -202,6 +222,7 @@ class Relay:
             self._announce()
 
     def _announce(self, newcomer: str | None = None) -> None:
+        """Send every member the new `Directory`. The caller holds the lock."""
         members = {
             name: Member(
                 connection=member.number,
@@ -210,23 +231,23 @@ class Relay:
             )
             for name, member in self._members.items()
         }
-        cards = {name: one.hello.card for name, one in self._members.items() if one.hello and one.hello.card}
-        news = {name: card for name, card in cards.items() if name == newcomer}
-        frame = notify(Kind.DIRECTORY, Directory(members=members, cards=news))
-        # The newcomer hears last, so that the others have its card before its first call.
+        keys = {name: member.hello.card for name, member in self._members.items() if member.hello and member.hello.card}
+        new_keys = {name: key for name, key in keys.items() if name == newcomer}
+        frame = control_frame(Kind.DIRECTORY, Directory(members=members, cards=new_keys))
+        # The newcomer hears last, so that the others have its key before its first call.
         for name, member in self._members.items():
             if name != newcomer:
                 member.outbox.put(frame)
         if newcomer is not None:
-            self._members[newcomer].outbox.put(notify(Kind.DIRECTORY, Directory(members=members, cards=cards)))
+            self._members[newcomer].outbox.put(control_frame(Kind.DIRECTORY, Directory(members=members, cards=keys)))
         self._changed.notify_all()
 
     def _check_certificate(self, certificate: x509.Certificate) -> None:
-        if why := "was revoked" if certificate.serial_number in self._revoked else lapse(certificate):
+        if why := "was revoked" if certificate.serial_number in self._revoked else date_problem(certificate):
             raise InputError(f"The certificate of {common_name(certificate.subject)} {why}.")
 
     def _read_revoked(self) -> str | None:
-        """Keep the last good list if the file is unreadable, as it is in the middle of a copy."""
+        """Reload the revocation list. If it is unreadable, as in the middle of a copy, keep the last and say why."""
         try:
             self._revoked = self._credentials.revoked() if self._credentials else set()
         except InputError as error:

@@ -1,4 +1,4 @@
-"""A client's key for end-to-end encryption, signed with the key of its certificate."""
+"""Clients' public keys for end-to-end encryption, each signed with the key of the client's TLS certificate."""
 
 import logging
 import time
@@ -13,7 +13,7 @@ from pydantic import Field
 
 from fedgraph.errors import InputError
 from fedgraph.settings import Settings
-from fedgraph.transport.credentials import SERVER_NAME, Credentials, common_name, lapse
+from fedgraph.transport.credentials import SERVER_NAME, Credentials, common_name, date_problem
 from fedgraph.transport.wire import WireError
 
 log = logging.getLogger(__name__)
@@ -23,9 +23,12 @@ _REVIEW_SECONDS = 1
 
 
 class SignedKey(Settings):
-    """`key` is an X25519 public key and `signature` covers it and the name, both in hex. `chain` is PEM.
+    """A client's public key, with the proof that it is that client's. On the wire it is called `card`.
 
-    Under insecure=true the last two are empty.
+    Attributes:
+        key: An X25519 public key, in hex.
+        chain: The client's certificates as PEM. Empty under insecure=true.
+        signature: A signature over the key and the client's name, in hex. Empty under insecure=true.
     """
 
     key: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
@@ -34,6 +37,7 @@ class SignedKey(Settings):
 
 
 def _scheme(key: Any) -> tuple[Any, ...]:
+    """The arguments that select the signature algorithm for this type of key."""
     if isinstance(key, rsa.RSAPrivateKey | rsa.RSAPublicKey):
         return padding.PSS(padding.MGF1(hashes.SHA256()), padding.PSS.DIGEST_LENGTH), hashes.SHA256()
     if isinstance(key, ec.EllipticCurvePrivateKey | ec.EllipticCurvePublicKey):
@@ -42,42 +46,54 @@ def _scheme(key: Any) -> tuple[Any, ...]:
 
 
 def sign_key(name: str, public: bytes, credentials: Credentials | None) -> SignedKey:
+    """Sign the raw X25519 key `public` as that of the client `name`. Without `credentials` it stays unsigned."""
     if credentials is None:
         return SignedKey(key=public.hex(), chain="", signature="")
     key: Any = serialization.load_pem_private_key(credentials.key, None)
     signature = key.sign(_CONTEXT + public + name.encode(), *_scheme(key))
     # Only the certificates: a file from other tools may hold the private key too.
-    chain = [one.public_bytes(serialization.Encoding.PEM) for one in x509.load_pem_x509_certificates(credentials.chain)]
-    return SignedKey(key=public.hex(), chain=b"".join(chain).decode(), signature=signature.hex())
+    certificates = x509.load_pem_x509_certificates(credentials.chain)
+    chain = b"".join(certificate.public_bytes(serialization.Encoding.PEM) for certificate in certificates)
+    return SignedKey(key=public.hex(), chain=chain.decode(), signature=signature.hex())
 
 
 class KeyVerifier:
-    """Checks cards against this client's own `ca.pem` and `crl.pem`, so the server need not be believed."""
+    """Checks peers' signed keys against this client's own `ca.pem` and `crl.pem`, so the server need not be trusted.
+
+    A signature is verified once. Revocation and expiry are checked again after every `_REVIEW_SECONDS`.
+
+    Args:
+        credentials: This client's credentials.
+        server_host: The server's host name. A certificate of that name is not taken for a client's.
+    """
 
     def __init__(self, credentials: Credentials, server_host: str) -> None:
-        self._credentials, self._reserved = credentials, {SERVER_NAME, server_host}
+        self._credentials = credentials
+        self._reserved = {SERVER_NAME, server_host}
         self._store = verification.Store(x509.load_pem_x509_certificates(credentials.authority))
         self._genuine: dict[tuple[str, SignedKey], list[x509.Certificate]] = {}
-        self._in_force: set[tuple[str, SignedKey]] = set()
-        self._revoked, self._reviewed = credentials.revoked(), time.monotonic()
+        self._accepted: set[tuple[str, SignedKey]] = set()
+        self._revoked = credentials.revoked()
+        self._reviewed = time.monotonic()
         self._problem: str | None = None
 
-    def check(self, name: str, card: SignedKey) -> None:
-        """Raises `WireError` with the reason why this is not the key of the client `name`."""
+    def check(self, name: str, signed: SignedKey) -> None:
+        """Raise `WireError`, with the reason, unless `signed` is a valid key of the client `name`."""
         if time.monotonic() > self._reviewed + _REVIEW_SECONDS:
             self._review()
-        if (name, card) in self._in_force:
+        if (name, signed) in self._accepted:
             return
-        if (name, card) not in self._genuine:
-            self._genuine[name, card] = self._verify(name, card)
-        for certificate in self._genuine[name, card]:
-            if why := "was revoked" if certificate.serial_number in self._revoked else lapse(certificate):
+        if (name, signed) not in self._genuine:
+            self._genuine[name, signed] = self._verify(name, signed)
+        for certificate in self._genuine[name, signed]:
+            if why := "was revoked" if certificate.serial_number in self._revoked else date_problem(certificate):
                 raise WireError(f"the certificate of {common_name(certificate.subject)} {why}")
-        self._in_force.add((name, card))
+        self._accepted.add((name, signed))
 
     def _review(self) -> None:
+        """Reload the revocation list, and forget which keys have passed."""
         self._reviewed = time.monotonic()
-        self._in_force.clear()
+        self._accepted.clear()
         try:
             self._revoked |= self._credentials.revoked()
         except InputError as error:
@@ -85,20 +101,21 @@ class KeyVerifier:
                 log.warning("%s The previous list stays in force.", error)
             self._problem = str(error)
 
-    def _verify(self, name: str, card: SignedKey) -> list[x509.Certificate]:
+    def _verify(self, name: str, signed: SignedKey) -> list[x509.Certificate]:
+        """Verify the certificates and the signature, and return the chain up to the CA."""
         # TLS has checked what the certificates are for. An issuer must still be a CA, which the verifier checks.
         anything = verification.ExtensionPolicy.permit_all()
         issuer = anything.require_present(x509.BasicConstraints, verification.Criticality.AGNOSTIC, None)
-        policy = (
-            verification.PolicyBuilder().store(self._store).extension_policies(ca_policy=issuer, ee_policy=anything)
-        )
+        policy = verification.PolicyBuilder().store(self._store)
+        policy = policy.extension_policies(ca_policy=issuer, ee_policy=anything)
         try:
-            leaf, *others = x509.load_pem_x509_certificates(card.chain.encode())
+            leaf, *others = x509.load_pem_x509_certificates(signed.chain.encode())
             chain = policy.build_client_verifier().verify(leaf, others).chain
             if common_name(leaf.subject) != name or name in self._reserved:
                 raise WireError(f"its key comes with the certificate of {common_name(leaf.subject)}, not a client's")
             key: Any = leaf.public_key()
-            key.verify(bytes.fromhex(card.signature), _CONTEXT + bytes.fromhex(card.key) + name.encode(), *_scheme(key))
+            message = _CONTEXT + bytes.fromhex(signed.key) + name.encode()
+            key.verify(bytes.fromhex(signed.signature), message, *_scheme(key))
         except WireError:
             raise
         except (InvalidSignature, InputError, UnsupportedAlgorithm):

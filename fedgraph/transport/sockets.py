@@ -1,12 +1,11 @@
-"""gRPC servers and channels, set up in the one way that every route shares."""
+"""gRPC servers and channels with the TLS, proxy and keep-alive options that all connections share."""
 
 import base64
 import ipaddress
 import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 from urllib.parse import unquote, urlsplit
 
 import grpc
@@ -27,6 +26,7 @@ _OPTIONS = [
 
 
 def split_address(address: str, setting: str = "address") -> tuple[str, int]:
+    """Split HOST:PORT into the host, without IPv6 brackets, and the port. An `InputError` names `setting`."""
     host, _, port = address.rpartition(":")
     if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
         raise InputError(f"{setting}={address} is not HOST:PORT, such as 127.0.0.1:9090.")
@@ -40,16 +40,20 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-@dataclass(frozen=True)
-class Proxy:
-    """An HTTP CONNECT proxy. `address` holds no password, so it may be shown."""
+class Proxy(NamedTuple):
+    """An HTTP CONNECT proxy.
+
+    Attributes:
+        address: Its HOST:PORT. It holds no password, so it may be shown.
+        authorization: The value of the `Proxy-Authorization` header, if the proxy needs a login.
+    """
 
     address: str
     authorization: str | None
 
     @classmethod
     def to(cls, address: str, url: str | None) -> Self | None:
-        """The proxy on the way to `address`: `url`, or else the one in `https_proxy` and `no_proxy`."""
+        """Return the proxy on the way to `address`, if any: `url`, or else the one in `https_proxy` and `no_proxy`."""
         host, _ = split_address(address)
         if url is None and not _is_loopback(host) and not urllib.request.proxy_bypass(host):
             url = urllib.request.getproxies().get("https")
@@ -61,15 +65,21 @@ class Proxy:
                 raise ValueError(parts.scheme)
             place = parts.netloc.rpartition("@")[2] + ("" if parts.port else ":80")
         except ValueError:
-            raise InputError(
-                "proxy must look like http://USER:PASSWORD@HOST:PORT, with the password URL-encoded."
-            ) from None
+            message = "proxy must look like http://USER:PASSWORD@HOST:PORT, with the password URL-encoded."
+            raise InputError(message) from None
         login = f"{unquote(parts.username)}:{unquote(parts.password or '')}" if parts.username else None
         return cls(place, login and "Basic " + base64.b64encode(login.encode()).decode())
 
 
 def dial(address: str, credentials: Credentials | None, proxy: Proxy | None, expect: str | None = None) -> Any:
-    """A channel to `address`. Its certificate must name `expect`, or else the address's host."""
+    """Open a gRPC channel.
+
+    Args:
+        address: The HOST:PORT to connect to.
+        credentials: The caller's credentials, or None without TLS.
+        proxy: The proxy to go through, if any.
+        expect: The name that the other side's certificate must hold. The default is the address's host.
+    """
     options: list[tuple[str, Any]] = [*_OPTIONS, ("grpc.use_local_subchannel_pool", 1)]
     options.append(("grpc.http_proxy", f"http://{proxy.address}") if proxy else ("grpc.enable_http_proxy", 0))
     if proxy and proxy.authorization:
@@ -83,7 +93,17 @@ def dial(address: str, credentials: Credentials | None, proxy: Proxy | None, exp
 
 
 class Listener:
-    """A gRPC server on `address`. With credentials, every caller must show a certificate of the federation."""
+    """A gRPC server that is bound to a port. Add handlers with `route`, then call `server.start()`.
+
+    Args:
+        address: The HOST:PORT to listen on.
+        credentials: With these, every caller must show a certificate of the federation. None turns TLS off.
+        setting: The setting that gave the address, for error messages.
+
+    Attributes:
+        server: The `grpc.Server`.
+        port: The bound port, which is a free one if `address` gave 0.
+    """
 
     def __init__(self, address: str, credentials: Credentials | None, setting: str = "address") -> None:
         split_address(address, setting)
@@ -103,9 +123,11 @@ class Listener:
             ) from None
 
     def route(self, path: str, handle: Callable[[Iterator[bytes], Any], Iterator[bytes]]) -> None:
+        """Serve the method `path`, of the form /service/method, with `handle`, which streams raw bytes both ways."""
         _, service, method = path.split("/")
         handlers = {method: grpc.stream_stream_rpc_method_handler(handle)}
         self.server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])
 
     def stop(self, grace: float = 0) -> None:
+        """Stop the server, giving the calls in progress `grace` seconds to finish."""
         self.server.stop(grace).wait(grace + 5)

@@ -1,4 +1,4 @@
-"""A client's connection to the server. The client dials out, and dials again when the connection is lost."""
+"""A client's gRPC stream to the server's relay. The client dials out, and dials again when the stream is lost."""
 
 import logging
 import secrets
@@ -6,8 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -16,8 +15,8 @@ from fedgraph.transport import limits
 from fedgraph.transport.channel import Party
 from fedgraph.transport.credentials import Credentials
 from fedgraph.transport.diagnosis import diagnose
-from fedgraph.transport.frames import Directory, End, Frame, Hello, Kind, Member, notify, read_frames
-from fedgraph.transport.link import Calls, Outbox, Receiver
+from fedgraph.transport.frames import Directory, End, Frame, Hello, Kind, Member, control_frame, read_frames
+from fedgraph.transport.queues import Outbox, PendingCalls, Receiver
 from fedgraph.transport.relay import CONNECT
 from fedgraph.transport.signed_keys import SignedKey
 from fedgraph.transport.sockets import Proxy, dial
@@ -25,38 +24,65 @@ from fedgraph.transport.wire import WireError
 
 log = logging.getLogger(__name__)
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 3.0
+_FIRST_PAUSE = 0.2
+_LONGEST_PAUSE = 3.0
 _WELCOME_SECONDS = 30.0
 
 
-@dataclass(frozen=True)
-class Route:
+class Route(NamedTuple):
+    """How a client reaches the server.
+
+    Attributes:
+        address: The server's HOST:PORT.
+        credentials: The client's credentials, or None without TLS.
+        proxy: The proxy on the way, if any.
+    """
+
     address: str
     credentials: Credentials | None
     proxy: Proxy | None
 
 
 class Uplink:
-    """As a `Channel`, it reaches peers through the server's relay."""
+    """A client's connection to the relay. It receives the client's calls, and is its `Channel` to its peers.
 
-    def __init__(self, route: Route, party: Party, introduction: dict[str, Any], card: SignedKey | None = None) -> None:
-        self._route, self._party, self._introduction, self._card = route, party, introduction, card
-        self._cards: dict[str, SignedKey] = {}
+    Nothing is dialled before `serve` or `trial`.
+
+    Args:
+        route: How to reach the server.
+        party: The client's identity.
+        introduction: Plain data by which the server decides whether to admit it.
+        signed_key: Its public key for end-to-end encryption, which the relay passes on to its peers.
+
+    Attributes:
+        members: The connected parties by address, from the latest `Directory`. Empty while it is disconnected.
+    """
+
+    def __init__(
+        self, route: Route, party: Party, introduction: dict[str, Any], signed_key: SignedKey | None = None
+    ) -> None:
+        self._route = route
+        self._party = party
+        self._introduction = introduction
+        self._signed_key = signed_key
+        self._peer_keys: dict[str, SignedKey] = {}
         self._instance = secrets.token_hex(16)
-        self._calls = Calls()
+        self._calls = PendingCalls()
         self._outbox: Outbox | None = None
         self._last_contact = time.monotonic()
         self.members: dict[str, Member] = {}
 
     @property
     def connected(self) -> bool:
+        """Whether the server has admitted the client on a stream that is still open."""
         return self._outbox is not None
 
     def card_of(self, peer: str) -> SignedKey | None:
-        """As the server gave it, unchecked."""
-        return self._cards.get(peer) if peer in self.members else None
+        """Return a connected peer's signed key as the server gave it, unverified, or None if there is none."""
+        return self._peer_keys.get(peer) if peer in self.members else None
 
     def call(self, to: str, payload: bytes) -> Future[bytes]:
+        """Call the peer at the address `to` through the relay. See `Channel.call`."""
         return self._calls.start(self._outbox, to, to, payload)
 
     def serve(
@@ -66,21 +92,35 @@ class Uplink:
         wait: float,
         on_run_end: Callable[[End], object] | None = None,
     ) -> End:
-        """Answer calls until the server ends the run, or has been out of reach for `wait` seconds.
+        """Connect, and answer calls until the server ends the run. A lost connection is dialled again, with back-off.
 
-        With `on_run_end`, the end of a run is passed to it, and serving goes on until the server turns this party away.
+        Args:
+            dispatcher: Handles the incoming calls.
+            advertise: The HOST:PORT at which peers may call this client directly, if any.
+            wait: How many seconds the server may be out of reach.
+            on_run_end: If given, it gets the end of each run, and serving goes on until the server turns this party
+                away.
+
+        Returns:
+            The server's last message: the end of the run, or a refusal.
+
+        Raises:
+            InputError: If the connection fails for a cause that retrying cannot mend.
+            RunError: If the server has been out of reach for `wait` seconds.
         """
-        pause, reported = _FIRST_PAUSE, None
+        pause = _FIRST_PAUSE
+        reported = None
         self._last_contact = time.monotonic()
         while True:
             began = time.monotonic()
-            patience = min(_WELCOME_SECONDS, max(1.0, self._last_contact + wait - began))
+            timeout = min(_WELCOME_SECONDS, max(1.0, self._last_contact + wait - began))
             hello = self._hello(advertise, trial=False)
-            if (ending := self._session(hello, dispatcher, patience, on_run_end)) is not None:
+            if (ending := self._connect(hello, dispatcher, timeout, on_run_end)) is not None:
                 return ending
             if self._last_contact > began:
                 log.warning("%s lost its connection to the server, and will try again for %g s.", self._party, wait)
-                pause, reported = _FIRST_PAUSE, None
+                pause = _FIRST_PAUSE
+                reported = None
             else:
                 problem = diagnose(self._route.address, self._route.credentials, self._route.proxy, min(5, wait))
                 if problem.lasting:
@@ -89,38 +129,38 @@ class Uplink:
                     raise RunError(f"Gave up on the server after wait={wait:g} s. {problem}")
                 if problem != reported:
                     log.info("%s is waiting for the server. %s", self._party, problem)
-                pause, reported = min(2 * pause, _LONGEST_PAUSE), problem
+                pause = min(2 * pause, _LONGEST_PAUSE)
+                reported = problem
             time.sleep(pause * (0.75 + secrets.randbelow(50) / 100))
 
     def trial(self, seconds: float) -> End | None:
-        """Ask the server whether it would admit this client, without joining. None if it is out of reach."""
-        return self._session(self._hello(None, trial=True), None, seconds)
+        """Ask the server whether it would admit this client, without joining. None if no answer comes in `seconds`."""
+        return self._connect(self._hello(None, trial=True), None, seconds)
 
     def _hello(self, address: str | None, trial: bool) -> Hello:
         return Hello(
+            **self._party._asdict(),
             protocol=limits.PROTOCOL,
-            name=self._party.name,
-            role=self._party.role,
-            rank=self._party.rank,
             instance=self._instance,
             address=address,
             trial=trial,
             introduction=self._introduction,
-            card=self._card,
+            card=self._signed_key,
         )
 
-    def _session(
+    def _connect(
         self,
         hello: Hello,
         dispatcher: Receiver | None,
-        patience: float,
+        timeout: float,
         on_run_end: Callable[[End], object] | None = None,
     ) -> End | None:
+        """Serve one stream until its `End`. None if it breaks, or no first frame comes within `timeout` seconds."""
         outbox = Outbox()
-        outbox.put(notify(Kind.HELLO, hello))
+        outbox.put(control_frame(Kind.HELLO, hello))
         with dial(self._route.address, self._route.credentials, self._route.proxy) as channel:
             stream = channel.stream_stream(CONNECT)(outbox.chunks())
-            timer = threading.Timer(patience, stream.cancel)
+            timer = threading.Timer(timeout, stream.cancel)
             timer.daemon = True
             timer.start()
             try:
@@ -140,7 +180,8 @@ class Uplink:
                 timer.cancel()
                 if self.connected:
                     self._last_contact = time.monotonic()
-                self._outbox, self.members = None, {}
+                self._outbox = None
+                self.members = {}
                 outbox.close()
                 self._calls.abandon(lambda _: True, "the connection to the server was lost")
         return None
@@ -148,8 +189,9 @@ class Uplink:
     def _receive(self, frame: Frame, outbox: Outbox, dispatcher: Receiver | None) -> None:
         if frame.kind == Kind.DIRECTORY:
             directory = frame.notice(Directory)
-            self._cards |= directory.cards
-            earlier, self.members = self.members, directory.members
+            self._peer_keys |= directory.cards
+            earlier = self.members
+            self.members = directory.members
             self._calls.abandon(
                 lambda peer: peer in earlier and self.members.get(peer) != earlier[peer], "its connection was lost"
             )

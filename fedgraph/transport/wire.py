@@ -1,4 +1,4 @@
-"""The payload of a peer call: a JSON header and raw numeric arrays (docs/formats.md)."""
+"""The encoding of the payloads of peers' calls: a JSON header, then raw numeric arrays (docs/formats.md)."""
 
 import json
 import math
@@ -24,11 +24,27 @@ class WireError(ValueError):
 
 @dataclass
 class Packet:
+    """The content of a request or a reply between peers.
+
+    Attributes:
+        fields: Plain JSON data.
+        arrays: Boolean, integer and floating-point arrays by name.
+    """
+
     fields: dict[str, Any] = field(default_factory=dict)
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
 
     def integers(self, name: str, length: int | None = None, below: int | None = None) -> np.ndarray:
-        """A received vector as int64, checked for its length and for values in [0, below)."""
+        """Return a received vector of integers as int64, after checking it.
+
+        Args:
+            name: The array's name.
+            length: The length that it must have, if any.
+            below: If given, every value must be in [0, below).
+
+        Raises:
+            WireError: If the array is missing or fails a check.
+        """
         array = self.arrays.get(name)
         if array is None or array.ndim != 1 or array.dtype.kind not in "iu" or length not in (None, len(array)):
             raise WireError(f"{name} is missing, or is not a vector of integers of the right length")
@@ -38,11 +54,12 @@ class Packet:
 
 
 def narrow(counts: np.ndarray) -> np.ndarray:
-    """Non-negative integers in the smallest type that holds them."""
+    """Cast non-negative integers to the smallest type that holds them, to send fewer bytes."""
     return counts.astype(np.min_scalar_type(counts.max(initial=0)))
 
 
 def encode(packet: Packet) -> bytes:
+    """Serialise a packet. Each array starts at a multiple of 8 bytes, so that `decode` need not copy it."""
     table = [[name, _NAMES[array.dtype], array.shape] for name, array in packet.arrays.items()]
     header = json.dumps([packet.fields, table], separators=(",", ":")).encode()
     parts: list[Any] = [_LENGTH.pack(len(header)), header]
@@ -55,6 +72,7 @@ def encode(packet: Packet) -> bytes:
 
 
 def load_json(data: bytes | str) -> Any:
+    """Parse JSON from another party. Any failure is a `WireError`."""
     try:
         return json.loads(data)
     except (ValueError, RecursionError):
@@ -62,7 +80,7 @@ def load_json(data: bytes | str) -> Any:
 
 
 def decode(payload: bytes) -> Packet:
-    """The arrays are read-only views of `payload`. Raises `WireError` and nothing else."""
+    """Parse a packet, whose arrays are read-only views of `payload`. It raises `WireError` and nothing else."""
     if len(payload) < _LENGTH.size:
         raise WireError("the payload is truncated")
     at = _LENGTH.size + _LENGTH.unpack_from(payload)[0]

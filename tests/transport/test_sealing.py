@@ -16,19 +16,19 @@ from fedgraph.transport import authority as issuing
 from fedgraph.transport import sealing
 from fedgraph.transport.authority import Authority
 from fedgraph.transport.channel import CallError, Dispatcher, Fault, failed
-from fedgraph.transport.credentials import Credentials
+from fedgraph.transport.credentials import Credentials, read_key
 from fedgraph.transport.sealing import Keyring, SealedChannel, SealedDispatcher
 
 PEM = serialization.Encoding.PEM
 
 
 class Parties:
-    """Clients whose calls pass `carried`, and whose cards come from `cards`, as they would from a server."""
+    """Clients whose calls pass `carried`, and whose keys come from `signed_keys`, as they would from a server."""
 
     def __init__(self, folder):
         self.folder, self.authority = folder, Authority.open(folder, None, create=True)
         self.authority.issue("server", 1, ["127.0.0.1"])
-        self.cards, self.dispatchers, self.keyrings, self.carried, self.heard = {}, {}, {}, [], []
+        self.signed_keys, self.dispatchers, self.keyrings, self.carried, self.heard = {}, {}, {}, [], []
         for name in "abc":
             self.authority.issue(name, 30)
             self.start(name)
@@ -37,8 +37,8 @@ class Parties:
         self.keyrings[name] = keyring = Keyring(
             name, Credentials.load(self.folder, name) if certified else None, "host"
         )
-        self.cards[name] = keyring.card
-        self.dispatchers[name] = SealedDispatcher(Dispatcher(name, self.answer), keyring, self.cards.get)
+        self.signed_keys[name] = keyring.card
+        self.dispatchers[name] = SealedDispatcher(Dispatcher(name, self.answer), keyring, self.signed_keys.get)
 
     def answer(self, sender, payload):
         self.heard.append(payload)
@@ -56,7 +56,7 @@ class Parties:
         relay = Relay()
         if carry:
             relay.call = lambda _, sealed: carry(sealed)
-        return SealedChannel(relay, self.keyrings[sender], self.cards.get).call(to, payload).result(30)
+        return SealedChannel(relay, self.keyrings[sender], self.signed_keys.get).call(to, payload).result(30)
 
     def refusal(self, sender, to, sealed):
         return str(self.dispatchers[to].submit(sender, sealed).exception(30))
@@ -95,10 +95,10 @@ def test_a_call_is_accepted_once_by_its_callee_from_its_caller(parties):
         assert "altered" in parties.refusal(*route)
     assert "could not accept" in parties.refusal("a", "a", call)
 
-    old_card = parties.cards["a"]
+    old_key = parties.signed_keys["a"]
     parties.start("a")
     assert parties.call("a", "b", b"restarted") == b"a said restarted"
-    parties.cards["a"] = old_card
+    parties.signed_keys["a"] = old_key
     assert "replay" in parties.refusal("a", "b", call)
     parties.start("b")
     assert "another process" in parties.refusal("a", "b", call)
@@ -107,8 +107,8 @@ def test_a_call_is_accepted_once_by_its_callee_from_its_caller(parties):
 
 def test_calls_may_overtake_each_other_and_old_ones_stay_refused(parties, monkeypatch):
     monkeypatch.setattr(sealing, "_WINDOW", 4)
-    session = parties.keyrings["a"].session("b", parties.cards["b"])
-    calls = [session.seal_call(b"x")[1] for _ in range(40)]
+    cipher = parties.keyrings["a"].cipher("b", parties.signed_keys["b"])
+    calls = [cipher.seal_call(b"x")[1] for _ in range(40)]
     for at in range(0, 40, 4):
         for sealed in reversed(calls[at : at + 4]):
             parties.dispatchers["b"].submit("a", sealed).result(30)
@@ -126,12 +126,12 @@ def test_the_relay_cannot_speak_for_a_peer(parties):
 
 def test_giving_up_cancels_the_call_and_a_reply_is_freed_at_once(parties):
     pending = Future()
-    SealedChannel(SimpleNamespace(call=lambda *_: pending), parties.keyrings["a"], parties.cards.get).call(
+    SealedChannel(SimpleNamespace(call=lambda *_: pending), parties.keyrings["a"], parties.signed_keys.get).call(
         "b", b""
     ).cancel()
     assert pending.cancelled()
     relay = SimpleNamespace(call=lambda to, sealed: done(parties.dispatchers[to].submit("a", sealed).result(30)))
-    reply = weakref.ref(SealedChannel(relay, parties.keyrings["a"], parties.cards.get).call("b", b""))
+    reply = weakref.ref(SealedChannel(relay, parties.keyrings["a"], parties.signed_keys.get).call("b", b""))
     assert reply() is None
 
 
@@ -139,9 +139,7 @@ def certify(folder, name, signer, key):
     """A certificate from other tools, signed with the key in the folder `signer`."""
     issuer = x509.load_pem_x509_certificate(next(signer.glob("ce*.pem"), signer / "ca.pem").read_bytes())
     made = issuing._certificate(name, key.public_key(), issuer.subject, 1, False)
-    chain = made.sign(issuing.read_key(signer / "key.pem"), hashes.SHA256()).public_bytes(PEM) + issuer.public_bytes(
-        PEM
-    )
+    chain = made.sign(read_key(signer / "key.pem"), hashes.SHA256()).public_bytes(PEM) + issuer.public_bytes(PEM)
     private = key.private_bytes(PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     return Credentials(folder, name, (folder / "ca" / "ca.pem").read_bytes(), chain + private, private)
 
@@ -150,21 +148,21 @@ def test_a_key_must_be_signed_by_that_clients_certificate(parties, tmp_path):
     Authority.open(tmp_path / "other", None, create=True).issue("b", 1)
     server, key = Credentials.load(tmp_path, "server"), rsa.generate_private_key(65537, 2048)
     substitutes = [
-        ("not signed by", replace(parties.cards["b"], key=os.urandom(32).hex())),
-        ("the certificate of c", parties.cards["c"]),
+        ("not signed by", replace(parties.signed_keys["b"], key=os.urandom(32).hex())),
+        ("the certificate of c", parties.signed_keys["c"]),
         ("the certificate of server", Keyring("b", server, "host").card),
         ("no valid certificate", Keyring("b", None, "host").card),
         ("no valid certificate", Keyring("b", Credentials.load(tmp_path / "other", "b"), "host").card),
         ("no valid certificate", Keyring("b", certify(tmp_path, "b", tmp_path / "server", key), "host").card),
     ]
-    for cause, parties.cards["b"] in substitutes:
+    for cause, parties.signed_keys["b"] in substitutes:
         with pytest.raises(CallError, match=cause):
             parties.call("a", "b", b"confidential")
-    parties.cards["server"] = Keyring("server", server, "host").card
+    parties.signed_keys["server"] = Keyring("server", server, "host").card
     assert "not a client's" in parties.refusal("server", "a", b"") and not parties.carried
 
     own_tools = Keyring("d", certify(tmp_path, "d", tmp_path / "ca", key), "host")
-    parties.keyrings["d"], parties.cards["d"] = own_tools, own_tools.card
+    parties.keyrings["d"], parties.signed_keys["d"] = own_tools, own_tools.card
     assert parties.call("d", "a", b"hi") == b"d said hi" and "PRIVATE" not in own_tools.card.chain
 
 

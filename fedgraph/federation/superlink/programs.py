@@ -1,4 +1,4 @@
-"""A SuperLink or a SuperNode as a child process, listening on loopback only."""
+"""Running a SuperLink or a SuperNode as a child process that listens on loopback only."""
 
 import os
 import re
@@ -21,7 +21,15 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 @dataclass(frozen=True)
 class Program:
-    """Only the holder of `secret` can take the program's tasks."""
+    """One of Flower's programs, running as a child process.
+
+    Attributes:
+        name: Its command, such as `flower-superlink`.
+        address: The HOST:PORT of its API.
+        secret: Its SuperExec secret. Only the holder can take the program's tasks.
+        process: The child process.
+        log: The file that gets its output.
+    """
 
     name: str
     address: str
@@ -29,17 +37,18 @@ class Program:
     process: subprocess.Popen[bytes]
     log: Path
 
-    def ending(self) -> str | None:
-        """Its exit status and last lines, or None while it runs."""
+    def exit_reason(self) -> str | None:
+        """Return its exit status and last lines of output, or None while it runs."""
         if (status := self.process.poll()) is None:
             return None
         lines = _COLOUR.sub("", self.log.read_text(errors="replace")).splitlines()
-        said = [line.strip() for line in lines if line.strip() and not line.startswith(("INFO", "WARNING"))]
-        return f"{self.name} exited with status {status}. {' '.join(said[-6:])[-1000:]}".strip()
+        errors = [line.strip() for line in lines if line.strip() and not line.startswith(("INFO", "WARNING"))]
+        return f"{self.name} exited with status {status}. {' '.join(errors[-6:])[-1000:]}".strip()
 
 
 @contextmanager
 def private_folder() -> Iterator[Path]:
+    """Yield a temporary folder that only this user can read, for a program's keys and state."""
     with tempfile.TemporaryDirectory(prefix="fedgraph-flower-", ignore_cleanup_errors=True) as folder:
         yield Path(folder)
 
@@ -52,8 +61,17 @@ def _free_port() -> int:
 
 @contextmanager
 def running(name: str, arguments: Sequence[str], folder: Path, extra: Mapping[str, str]) -> Iterator[Program]:
-    """`folder` is the program's home. It inherits no proxy and no setting of Flower's but those in `extra`."""
-    port, secret, log = _free_port(), secrets.token_bytes(32), folder / "log"
+    """Start one of Flower's programs, and stop it when the `with` block ends.
+
+    Args:
+        name: Its command.
+        arguments: Its arguments, apart from the address, the isolation mode and the secret.
+        folder: Its home, which is removed if this process dies.
+        extra: Environment variables to add. It inherits no other proxy, and no other setting of Flower's.
+    """
+    port = _free_port()
+    secret = secrets.token_bytes(32)
+    log = folder / "log"
     write_file(folder / "secret", secret, mode=0o600, sync=False)
     command = [sys.executable, "-P", str(Path(__file__).with_name("tether.py")), str(folder), name, *arguments]
     command += [f"--host={LOOPBACK}", f"--port={port}", "--isolation=process"]

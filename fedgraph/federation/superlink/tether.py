@@ -17,6 +17,7 @@ def _end_with_parent(folder: str) -> None:
 
 
 def main() -> None:
+    """Run the program in this process, beside a thread that waits for the parent to go."""
     threading.Thread(target=_end_with_parent, args=(sys.argv[1],), daemon=True).start()
     sys.argv = sys.argv[2:]
     distribution("flwr").entry_points[sys.argv[0]].load()()

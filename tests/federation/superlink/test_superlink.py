@@ -21,7 +21,7 @@ from safetensors.numpy import load_file
 
 from fedgraph.cli import main
 from fedgraph.federation.flower.superlink import ApiError, Endpoint, await_program, link_run
-from fedgraph.federation.superlink.protocol import Duty
+from fedgraph.federation.superlink.protocol import NodeAssignment
 from fedgraph.transport.wire import WireError
 from tests.processes import eventually, free_port, lines_of, summary_of
 
@@ -192,7 +192,7 @@ def test_settings_that_cannot_work_are_refused(command, arguments, message):
 
 
 def test_a_seal_binds_the_sender_the_payload_and_the_request():
-    own, other = (Duty(port=1, run=1, secret=secrets.token_hex(32)) for _ in range(2))
+    own, other = (NodeAssignment(port=1, run=1, secret=secrets.token_hex(32)) for _ in range(2))
     request = own.tag(b"round 2")
     assert own.unseal(own.seal(b"update", request), request) == b"update"
     altered = own.seal(b"update", request)

@@ -1,4 +1,4 @@
-"""The parts that both ends of a connection need: what waits to be sent, and what waits for an answer."""
+"""What both ends of a stream keep: the frames that wait to be sent, and the calls that wait for an answer."""
 
 import itertools
 import queue
@@ -18,13 +18,14 @@ _FRAME_OVERHEAD = 1024
 
 
 class Receiver(Protocol):
-    """A client's desk, or what stands before it."""
+    """Whatever takes a client's incoming calls: a `Dispatcher`, or a wrapper around one."""
 
-    def submit(self, sender: str, payload: bytes) -> Future[bytes]: ...
+    def submit(self, sender: str, payload: bytes) -> Future[bytes]:
+        """Take the `payload` of a call from `sender`, and return a future of the reply."""
 
 
 class Outbox:
-    """The frames that wait for one connection. Adding one never blocks, so a slow reader stalls nobody else."""
+    """The send queue of one connection. Adding a frame never blocks, so a slow reader stalls nobody else."""
 
     def __init__(self) -> None:
         self._frames: queue.SimpleQueue[Frame | None] = queue.SimpleQueue()
@@ -33,7 +34,7 @@ class Outbox:
         self._closed = False
 
     def put(self, frame: Frame) -> bool:
-        """False if the connection has closed or is too far behind."""
+        """Queue a frame. Return False if the connection has closed or is too far behind."""
         with self._lock:
             if self._closed or self._backlog + len(frame.payload) > limits.BACKLOG_BYTES:
                 return False
@@ -42,6 +43,7 @@ class Outbox:
             return True
 
     def close(self, last: Frame | None = None) -> None:
+        """End the stream after the queued frames, and after `last` if it is given."""
         with self._lock:
             if last is not None and not self._closed:
                 self._frames.put(last)
@@ -49,15 +51,15 @@ class Outbox:
             self._frames.put(None)
 
     def chunks(self) -> Iterator[bytes]:
-        """Ends on `close`, which the end of the connection brings about."""
+        """Yield the queued frames as gRPC messages until `close`, which the end of the connection brings about."""
         while (frame := self._frames.get()) is not None:
             yield from frame.chunks()
             with self._lock:
                 self._backlog -= len(frame.payload) + _FRAME_OVERHEAD
 
 
-class Calls:
-    """Calls that await their answer, by callee and number."""
+class PendingCalls:
+    """The futures of the calls that await an answer, by callee and call number."""
 
     def __init__(self) -> None:
         # A random start, so that a restarted process never takes an answer meant for its predecessor.
@@ -65,6 +67,14 @@ class Calls:
         self._waiting: dict[tuple[str, int], Future[bytes]] = {}
 
     def start(self, outbox: Outbox | None, callee: str, party: str, payload: bytes) -> Future[bytes]:
+        """Send a call, and return a future of its reply.
+
+        Args:
+            outbox: The connection to send it on. If it is None or refuses the frame, the future fails.
+            callee: The address from which the answer must come.
+            party: The frame's `party`.
+            payload: The request.
+        """
         if len(payload) > limits.MESSAGE_BYTES:
             return failed(Fault.REFUSED, str(oversized(len(payload), "the call")))
         key = (callee, next(self._numbers))
@@ -76,17 +86,24 @@ class Calls:
         return future
 
     def settle(self, callee: str, frame: Frame) -> None:
+        """Complete the call that `frame` from `callee` answers, if it is still waiting."""
         if (future := self._waiting.get((callee, frame.call))) is not None:
-            try:
-                with suppress(InvalidStateError):
-                    future.set_result(frame.result())
-            except CallError as error:
-                _fail(future, error)
+            resolve(future, frame.result)
 
     def abandon(self, lost: Callable[[str], bool], why: str) -> None:
+        """Fail the calls to each callee for which `lost` is true as UNREACHABLE, with the message `why`."""
         for (callee, _), future in self._waiting.copy().items():
             if lost(callee):
                 _fail(future, CallError(Fault.UNREACHABLE, why))
+
+
+def resolve(future: Future[bytes], get_reply: Callable[[], bytes]) -> None:
+    """Complete `future` with the result of `get_reply`, or with its `CallError`, unless the future is done already."""
+    with suppress(InvalidStateError):
+        try:
+            future.set_result(get_reply())
+        except CallError as error:
+            future.set_exception(error)
 
 
 def _fail(future: Future[bytes], error: CallError) -> None:

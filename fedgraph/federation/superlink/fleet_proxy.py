@@ -1,4 +1,4 @@
-"""The port that SuperNodes dial. It passes the Fleet API to a SuperLink on loopback, and nothing else.
+"""An HTTPS reverse proxy that SuperNodes dial. It passes the Fleet API to a SuperLink on loopback, and nothing else.
 
 A SuperLink serves all its APIs on one port, and its Control API, which registers nodes and starts runs, asks for
 no login. Open to the network, it would undo the authentication of nodes.
@@ -29,7 +29,9 @@ _IDLE_SECONDS = 60
 _OWN_HEADERS = ("connection", "content-length", "transfer-encoding", "host", "date", "server")
 
 
-class _Front(ThreadingTCPServer):
+class _ProxyServer(ThreadingTCPServer):
+    """Terminates TLS, with a thread for each connection up to a limit."""
+
     daemon_threads = allow_reuse_address = True
     request_queue_size = 128
 
@@ -38,13 +40,13 @@ class _Front(ThreadingTCPServer):
         self.link_tls = ssl.create_default_context(cadata=link_authority.decode())
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self._tls.load_cert_chain(credentials.folder / CERTIFICATE, credentials.folder / KEY)
-        self._places = threading.Semaphore(limits.CONNECTIONS)
+        self._slots = threading.Semaphore(limits.CONNECTIONS)
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _Forwarder)
 
     def finish_request(self, request: Any, client_address: Any) -> None:
         """Runs on the connection's own thread, so a slow handshake holds up nobody else."""
-        if not self._places.acquire(blocking=False):
+        if not self._slots.acquire(blocking=False):
             return
         try:
             request.settimeout(_IDLE_SECONDS)
@@ -53,13 +55,15 @@ class _Front(ThreadingTCPServer):
         except OSError as error:
             log.debug("The connection of %s ended: %s", client_address[0], error)
         finally:
-            self._places.release()
+            self._slots.release()
 
 
 class _Forwarder(BaseHTTPRequestHandler):
+    """Forwards a request to the SuperLink, if it is for the Fleet API and not too large."""
+
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
-    server: _Front
+    server: _ProxyServer
 
     def do_POST(self) -> None:
         length = self.headers.get("content-length", "")
@@ -93,17 +97,25 @@ class _Forwarder(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def fleet_front(host: str, port: int, credentials: Credentials, link: str, link_authority: bytes) -> Iterator[int]:
-    """Serve under the server's certificate. Yields the port, which is a free one if `port` is 0."""
+def fleet_proxy(host: str, port: int, credentials: Credentials, link: str, link_authority: bytes) -> Iterator[int]:
+    """Run the proxy within a `with` block, and yield its port.
+
+    Args:
+        host: The host to listen on.
+        port: The port to listen on, or 0 for a free one.
+        credentials: The server's credentials, whose certificate SuperNodes are shown.
+        link: The SuperLink's HOST:PORT.
+        link_authority: The certificate, as PEM, of the CA that signed the SuperLink's.
+    """
     try:
-        front = _Front(host, port, credentials, link, link_authority)
+        server = _ProxyServer(host, port, credentials, link, link_authority)
     except OSError as error:
         raise InputError(
             f"Cannot listen for SuperNodes on {host}:{port}: {error.strerror}. Change superlink.port or address."
         ) from None
-    with front:
-        threading.Thread(target=front.serve_forever, args=(0.1,), daemon=True).start()
+    with server:
+        threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
         try:
-            yield front.server_address[1]
+            yield server.server_address[1]
         finally:
-            front.shutdown()
+            server.shutdown()
