@@ -1,7 +1,4 @@
-"""The one batch type.
-
-What to sample around, and how.
-"""
+"""The samplers' inputs (`Seeds`, `SamplerOptions`) and their output (`MiniBatch`)."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -23,11 +20,20 @@ from fedgraph.transport import limits
 
 @dataclass(frozen=True, eq=False)
 class SampledNodes:
-    """Seed nodes come first, then each hop's new nodes in order of first appearance. `counts` has those numbers.
+    """A batch's nodes of one type: the seeds, then each hop's new nodes in order of first appearance.
 
-    The last h layers read only the first `within[h]` nodes: in a directional subgraph, those at most h hops from a
-    seed. `lost` marks those whose owner was skipped. In disjoint subgraphs a node appears once in each that reaches
-    it; `batch` numbers them, and `times` are their seeds'.
+    With disjoint subgraphs, a node appears once in each subgraph that reaches it.
+
+    Attributes:
+        keys: [nodes] the nodes' keys.
+        owners: [nodes] each node's owner, as an index into the clients.
+        within: The last h layers read only the first `within[h]` nodes. In a directional subgraph, those are the
+            nodes at most h hops from a seed.
+        lost: [nodes] a mask of the nodes whose owner was skipped.
+        columns: The nodes' rows by column name. Empty until `fetch_columns` fills it.
+        batch: [nodes] the number of each node's disjoint subgraph, or None if subgraphs are not disjoint.
+        times: [nodes] the seed time of each node's subgraph, or None without temporal sampling.
+        counts: The number of seeds, then the number of nodes that each hop added.
     """
 
     keys: np.ndarray
@@ -40,16 +46,22 @@ class SampledNodes:
     counts: tuple[int, ...] = ()
 
     def refs(self, rows: np.ndarray | slice = slice(None)) -> NodeRefs:
+        """Return the keys and owners of the nodes at the positions `rows`, by default of all."""
         return NodeRefs(self.keys[rows], self.owners[rows])
 
 
 @dataclass(frozen=True, eq=False)
 class SampledEdges:
-    """CSC over the nodes that have edges: node v's sources are `sources[indptr[v]:indptr[v + 1]]`.
+    """A batch's edges of one type, in CSC form: node v's sources are `sources[indptr[v]:indptr[v + 1]]`.
 
-    `columns` (dense), `ids` (positions in the input) and `scales` have a row for each edge. A layer multiplies the
-    weight that it would give a message by its scale. `degrees` has how many edges each target could have drawn
-    from, and `counts` how many edges each hop added, if the subgraph is directional.
+    Attributes:
+        indptr: [targets + 1] offsets. The targets are the first nodes of their type, and later ones have no edges.
+        sources: [edges] each edge's source, as a position among the batch's nodes of its type.
+        columns: Dense [edges, ...] columns by name.
+        ids: [edges] the edges' positions in the input, if they were asked for.
+        degrees: [targets] how many edges each target could have drawn from.
+        scales: [edges] factors by which a layer multiplies the weight that it would give each message.
+        counts: How many edges each hop added. Empty unless the subgraph is directional.
     """
 
     indptr: np.ndarray
@@ -61,17 +73,25 @@ class SampledEdges:
     counts: tuple[int, ...] = ()
 
     def taking(self, indptr: np.ndarray, edges: np.ndarray | slice, targets: slice = slice(None)) -> "SampledEdges":
+        """Return a subset of the edges, without `counts`.
+
+        Args:
+            indptr: The subset's offsets.
+            edges: The positions of the edges to keep, or a mask.
+            targets: The targets that `indptr` covers.
+        """
         ids, scales = (None if array is None else array[edges] for array in (self.ids, self.scales))
         columns = {name: column[edges] for name, column in self.columns.items()}
         degrees = None if self.degrees is None else self.degrees[targets]
         return SampledEdges(indptr, self.sources[edges], columns, ids, degrees, scales)
 
     def into(self, start: int, end: int) -> "SampledEdges":
-        """The edges into the targets from `start` to before `end`. Sources keep their numbers."""
+        """Return the edges into the targets from `start` to before `end`. Sources keep their numbers."""
         indptr = self.indptr[start : end + 1]
         return self.taking(indptr - indptr[0] if start else indptr, slice(indptr[0], indptr[-1]), slice(start, end))
 
     def without(self, lost: np.ndarray) -> "SampledEdges":
+        """Return the edges whose source is not marked in `lost`, a mask over the nodes of the source type."""
         keep = ~lost[self.sources]
         hops = offsets(np.array(self.counts, np.int64)).clip(max=len(keep))
         counts = tuple(np.diff(filter_offsets(hops, keep)).tolist())
@@ -80,10 +100,16 @@ class SampledEdges:
 
 @dataclass(frozen=True, eq=False)
 class MiniBatch:
-    """`seeds` are the local ids of the first nodes of `seed_type`, or -1 for those that this client does not know.
+    """A sampled subgraph around some seed nodes. The samplers of a large graph all return one, and networks read it.
 
-    `fanout` is the most that any edge type took at each hop. `places` has each given seed's position among the
-    nodes of its type. `short` says that edges may be missing because a skipped owner's node times were needed.
+    Attributes:
+        seed_type: The seeds' node type, or the first one if there are several.
+        seeds: The local ids of the first nodes of `seed_type`, or -1 for those that this client does not know.
+        fanout: For each hop, the largest fan-out of any edge type, or -1 if one took all edges.
+        nodes: The nodes by type.
+        edges: The edges by type.
+        places: For each seed type, every given seed's position among the nodes of that type.
+        short: Whether edges may be missing because a skipped owner's node times were needed.
     """
 
     seed_type: str
@@ -96,15 +122,15 @@ class MiniBatch:
 
     @property
     def complete(self) -> bool:
+        """Whether nothing is missing because of a skipped owner."""
         return not self.short and not any(nodes.lost.any() for nodes in self.nodes.values())
 
     def without_lost(self) -> Self:
-        """The batch with no message from a lost node."""
+        """Return the batch without the edges from lost nodes, so that those send no message."""
         if self.complete:
             return self
-        return replace(
-            self, edges={name: edges.without(self.nodes[name.source].lost) for name, edges in self.edges.items()}
-        )
+        edges = {name: edges.without(self.nodes[name.source].lost) for name, edges in self.edges.items()}
+        return replace(self, edges=edges)
 
 
 _OneHop = Annotated[int, Field(ge=-1, le=limits.FANOUT)]
@@ -114,7 +140,7 @@ TypedFanout = Fanout | dict[str, Fanout]
 # In a fan-out by edge type, the entry for every type that is not named.
 DEFAULT = "default"
 
-Strategy = Literal["uniform", "last"]
+TemporalStrategy = Literal["uniform", "last"]
 Subgraph = Literal["directional", "bidirectional", "induced"]
 
 
@@ -123,7 +149,16 @@ def per_hop(fanout: int | Sequence[int], hops: int, setting: str) -> tuple[int, 
 @overload
 def per_hop(fanout: Mapping[Any, Any], hops: int, setting: str) -> dict[Any, tuple[int, ...]]: ...
 def per_hop(fanout: Any, hops: int, setting: str) -> Any:
-    """One number stands for every hop. A mapping has such a fan-out for each edge type."""
+    """Expand a fan-out setting to a tuple with an entry for each hop, or to such a tuple for each edge type.
+
+    Args:
+        fanout: One number for all hops, a number for each hop, or a mapping from edge types to either.
+        hops: The number of hops, which is `model.layers`.
+        setting: The setting's name, for the error message.
+
+    Raises:
+        InputError: If a list does not have `hops` entries.
+    """
     if isinstance(fanout, Mapping):
         return {name: per_hop(of_type, hops, f"{setting}.{name}") for name, of_type in fanout.items()}
     if isinstance(fanout, int):
@@ -137,18 +172,32 @@ def per_hop(fanout: Any, hops: int, setting: str) -> Any:
 
 
 def edge_types_named(schema: Schema, name: Any) -> list[EdgeType]:
-    """`name` is a triple, a relation, or `source/relation/target`. PyG's `__` also joins the three."""
-    types = list(schema.edge_columns)
-    if found := [one for one in types if name in (one, one.relation, "/".join(one), "__".join(one))]:
+    """Return the edge types that a user's name stands for. A relation's name may match several.
+
+    Args:
+        schema: The graph's schema.
+        name: A triple, a relation, `source/relation/target`, or PyG's `source__relation__target`.
+
+    Raises:
+        InputError: If no edge type matches.
+    """
+    if found := [t for t in schema.edge_columns if name in (t, t.relation, "/".join(t), "__".join(t))]:
         return found
-    relations = sorted({one.relation for one in types})
+    relations = sorted({edge_type.relation for edge_type in schema.edge_columns})
     raise InputError(
         f"The graph has no edge type {name}.{suggest(str(name), relations)} Its relations are {', '.join(relations)}."
     )
 
 
 class Seeds(NamedTuple):
-    """Nodes of one type, of any owners and with repeats. Those of one of the `groups` share a disjoint subgraph."""
+    """The nodes of one type that a sampler starts from. They may belong to any owners, and may repeat.
+
+    Attributes:
+        keys: [seeds] the nodes' keys.
+        owners: [seeds] each node's owner.
+        times: [seeds] times for temporal sampling. Nothing later than a seed's time enters its subgraph.
+        groups: [seeds] labels. Seeds with the same label share a disjoint subgraph. By default each has its own.
+    """
 
     keys: np.ndarray
     owners: np.ndarray
@@ -158,16 +207,25 @@ class Seeds(NamedTuple):
 
 @dataclass(frozen=True)
 class SamplerOptions:
-    """`fanout` has an entry a hop, -1 for all, or maps edge types (see `edge_types_named`) or `default` to such.
+    """How the neighbour sampler draws edges, and what it returns about them.
 
-    An edge type that lacks the column `weight` is drawn uniformly, and so is one without times under `last`.
-    Each type gives those of `edge_columns` that it has.
+    Attributes:
+        fanout: The edges to draw for each node, with an entry for each hop and -1 for all. A mapping has such a list
+            for each edge type (see `edge_types_named`), and under `default` for the rest.
+        replace: Whether to draw with replacement.
+        disjoint: Whether each seed, or group of seeds, gets a subgraph of its own.
+        strategy: Whether to draw edges at random or take the latest. A type without times is always drawn uniformly.
+        weight: The edge column with the sampling weights. A type that lacks it is drawn uniformly.
+        subgraph: Whether to keep the drawn edges (`directional`), add their reverses (`bidirectional`), or take all
+            edges among the sampled nodes (`induced`).
+        edge_columns: The edge columns to fetch. Each type gives those that it has.
+        edge_ids: Whether to fetch the edges' positions in the input.
     """
 
     fanout: Sequence[int] | Mapping[Any, Sequence[int]]
     replace: bool = False
     disjoint: bool = False
-    strategy: Strategy = "uniform"
+    strategy: TemporalStrategy = "uniform"
     weight: str | None = None
     subgraph: Subgraph = "directional"
     edge_columns: Sequence[str] = ()
@@ -192,7 +250,7 @@ class SamplerOptions:
             raise InputError(
                 "subgraph=induced has each edge among its nodes once, and replace repeats edges. Drop one."
             )
-        for name in [*self.edge_columns, *([] if self.weight is None else [self.weight])]:
+        for name in self.edge_columns if self.weight is None else [*self.edge_columns, self.weight]:
             if name not in SERVED:
                 raise InputError(
                     f"The edge column {name} never leaves its owner, and nothing is drawn by it. "
@@ -201,54 +259,73 @@ class SamplerOptions:
 
     @property
     def hops(self) -> int:
+        """The number of hops."""
         return len(next(iter(self.fanout.values())) if isinstance(self.fanout, Mapping) else self.fanout)
 
     def fanouts(self, schema: Schema) -> dict[EdgeType, Sequence[int]]:
-        """A whole triple wins over a relation's name."""
+        """Return the fan-out of each edge type of `schema`. A whole triple wins over a relation's name."""
         if not isinstance(self.fanout, Mapping):
             return dict.fromkeys(schema.edge_columns, self.fanout)
         found = dict.fromkeys(schema.edge_columns, self.fanout[DEFAULT]) if DEFAULT in self.fanout else {}
         named = [(name, edge_types_named(schema, name)) for name in self.fanout if name != DEFAULT]
         for name, types in sorted(named, key=lambda pair: pair[0] != pair[1][0].relation):
             found |= dict.fromkeys(types, self.fanout[name])
-        if missing := [one.relation for one in schema.edge_columns if one not in found]:
+        if missing := [edge_type.relation for edge_type in schema.edge_columns if edge_type not in found]:
             raise InputError(f"fanout has no entry for {', '.join(missing)}. Add them, or one named {DEFAULT}.")
-        return {one: found[one] for one in schema.edge_columns}
+        return {edge_type: found[edge_type] for edge_type in schema.edge_columns}
 
     def check(self, schema: Schema, timed: bool) -> None:
-        """Refuse what this graph cannot give. `timed` says that the seeds have times."""
+        """Raise `InputError` if the options need something that the graph lacks.
+
+        Args:
+            schema: The graph's schema.
+            timed: Whether the seeds have times.
+        """
         self.fanouts(schema)
         edges = schema.edge_columns
-        if (timed or self.strategy == "last") and not any(
-            TIME in of for of in [*schema.nodes.values(), *edges.values()]
-        ):
+        has_times = any(TIME in columns for columns in [*schema.nodes.values(), *edges.values()])
+        if (timed or self.strategy == "last") and not has_times:
             what = "A time for each seed" if timed else "strategy=last"
             raise InputError(f"{what} needs times on nodes or edges, and this graph has none.")
         if self.weight is not None:
-            specs = [of[self.weight] for of in edges.values() if self.weight in of]
+            specs = [columns[self.weight] for columns in edges.values() if self.weight in columns]
             if not specs or any(math.prod(spec.shape) != 1 for spec in specs):
                 raise InputError(f"weight={self.weight} needs an edge column of that name, with one number an edge.")
         if self.subgraph == "bidirectional":
-            for one in edges:
-                if one.source != one.target and one.reverse() not in edges:
+            for name, columns in edges.items():
+                if name.source != name.target and name.reverse() not in edges:
                     raise InputError(
-                        f"subgraph=bidirectional needs the edge type {one.reverse().relation} to hold the reverses of "
-                        f"{one.relation}, and this graph lacks it."
+                        f"subgraph=bidirectional needs the edge type {name.reverse().relation} to hold the reverses of "
+                        f"{name.relation}, and this graph lacks it."
                     )
-                if any(
-                    edges[one].get(name) != edges.get(one.reverse(), edges[one]).get(name) for name in self.edge_columns
-                ):
+                if any(columns.get(key) != edges.get(name.reverse(), columns).get(key) for key in self.edge_columns):
                     raise InputError(
-                        f"subgraph=bidirectional needs {one.relation} and its reverse to have the same edge columns."
+                        f"subgraph=bidirectional needs {name.relation} and its reverse to have the same edge columns."
                     )
 
     def draw(self, schema: Schema, edge_type: EdgeType, fanout: int, seed: np.uint64) -> DrawOptions:
-        has = schema.edge_columns[edge_type]
-        weight, columns = (
-            self.weight if self.weight in has else None,
-            (name for name in self.edge_columns if name in has),
-        )
+        """Return the options that owners are sent for one hop along one edge type.
+
+        Args:
+            schema: The graph's schema.
+            edge_type: The type to draw. Columns that it lacks are left out.
+            fanout: The number of edges to draw for each node, or -1 for all.
+            seed: The seed of this hop and type.
+        """
+        available = schema.edge_columns[edge_type]
+        weight = self.weight if self.weight in available else None
+        columns = tuple(name for name in dict.fromkeys(self.edge_columns) if name in available)
         last = self.strategy == "last"
-        return DrawOptions(
-            int(fanout), self.replace, int(seed), last, weight, tuple(dict.fromkeys(columns)), self.edge_ids
-        )
+        return DrawOptions(int(fanout), self.replace, int(seed), last, weight, columns, self.edge_ids)
+
+
+def all_edges(schema: Schema, edge_columns: Sequence[str], edge_ids: bool = False) -> dict[EdgeType, DrawOptions]:
+    """Return draws that take every incoming edge of every type.
+
+    Args:
+        schema: The graph's schema.
+        edge_columns: The edge columns to fetch.
+        edge_ids: Whether to fetch the edges' positions in the input.
+    """
+    options = SamplerOptions((-1,), edge_columns=edge_columns, edge_ids=edge_ids)
+    return {name: options.draw(schema, name, -1, np.uint64(0)) for name in schema.edge_columns}

@@ -1,16 +1,21 @@
-"""A batch as PyG's loaders give it.
+"""`Sampler`, the public source of PyG batches for a user's own training loop (docs/own-loop.md).
 
-The sampler for a user's own training loop (docs/sampling.md).
+The first functions convert a `MiniBatch` to `Data` or `HeteroData`. `Loader` iterates over an epoch, and `Sampler`
+checks the user's arguments and calls the samplers of this package.
 """
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 
+from fedgraph.checked.base import MiniBatch, SampledEdges, SampledNodes, SamplerOptions, Seeds, edge_types_named
+from fedgraph.checked.links import Negatives, SeedEdges, around_pairs, own_pairs
+from fedgraph.checked.neighbor import fetch_columns, sample_from
+from fedgraph.checked.walks import WalkOptions, walk
 from fedgraph.errors import InputError
 from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.rpc.client import NodeRefs
@@ -21,25 +26,27 @@ from fedgraph.graph.schema import FEATURES, LABEL, SPLIT, SPLITS, TIME, WEIGHT, 
 from fedgraph.graph.views import WHOLE, EdgeSplit, View
 from fedgraph.kernels.hashing import KeyTable, combine, shuffled, stream
 from fedgraph.kernels.segments import segment_ids
-from fedgraph.sampling.base import MiniBatch, SampledEdges, SampledNodes, SamplerOptions, Seeds, edge_types_named
-from fedgraph.sampling.links import Negatives, SeedEdges, around_pairs, own_pairs
-from fedgraph.sampling.neighbor import fetch_columns, sample_from
-from fedgraph.sampling.walks import WalkOptions, walk
 from fedgraph.settings import parse
 
 if TYPE_CHECKING:
     from torch_geometric.data import Data, HeteroData
 
-EDGE_NAMES = {FEATURES: "edge_attr", TIME: "edge_time", WEIGHT: "edge_weight"}
+_EDGE_NAMES = {FEATURES: "edge_attr", TIME: "edge_time", WEIGHT: "edge_weight"}
+_OPTIONS = [field.name for field in fields(SamplerOptions) if field.name not in ("fanout", "edge_ids")]
 
 
-def _nodes(dist_graph: DistGraph, node_type: str, nodes: SampledNodes) -> dict[str, Any]:
-    """Labels and masks are those of own nodes. Other owners' nodes are unlabelled, and in no split."""
+def _positions(dist_graph: DistGraph, node_type: str, refs: NodeRefs) -> np.ndarray:
+    """Look up nodes' positions in the input. A repeated node is asked for once."""
+    copies, firsts = KeyTable().add(refs.keys)
+    return dist_graph.directory.positions(node_type, NodeRefs(refs.keys[firsts], refs.owners[firsts]))[copies]
+
+
+def _node_attributes(dist_graph: DistGraph, node_type: str, nodes: SampledNodes) -> dict[str, Any]:
+    """Return PyG's attributes for one node type. Other owners' nodes are unlabelled, and in no split."""
     part = dist_graph.partition.nodes[node_type]
-    copies, firsts = KeyTable().add(nodes.keys)
     found: dict[str, Any] = {name: dense(column) for name, column in nodes.columns.items()}
     found |= {
-        "n_id": dist_graph.directory.positions(node_type, nodes.refs(firsts))[copies],
+        "n_id": _positions(dist_graph, node_type, nodes.refs()),
         "n_key": nodes.keys,
         "owner": nodes.owners.astype(np.int64),
         "batch": nodes.batch,
@@ -59,69 +66,77 @@ def _nodes(dist_graph: DistGraph, node_type: str, nodes: SampledNodes) -> dict[s
     return found
 
 
-def _edges(edges: SampledEdges) -> dict[str, Any]:
+def _edge_attributes(edges: SampledEdges) -> dict[str, Any]:
     return {
         "edge_index": np.stack([edges.sources, segment_ids(edges.indptr)]).astype(np.int64, copy=False),
         "e_id": edges.ids,
         "num_sampled_edges": list(edges.counts) or None,
-    } | {EDGE_NAMES[name]: column for name, column in edges.columns.items()}
+    } | {_EDGE_NAMES[name]: column for name, column in edges.columns.items()}
 
 
-def as_pyg(dist_graph: DistGraph, batch: MiniBatch, more: dict[Any, dict[str, Any]]) -> "Data | HeteroData":
-    """`more` has further attributes by type of node or edge. One type of each gives a `Data`."""
+def _to_pyg(dist_graph: DistGraph, batch: MiniBatch, extra: dict[Any, dict[str, Any]]) -> "Data | HeteroData":
+    """Convert a batch, adding the `extra` attributes by node or edge type. One type of each gives a `Data`."""
     from torch_geometric.data import Data, HeteroData
 
-    stores: dict[Any, dict[str, Any]] = {name: _nodes(dist_graph, name, nodes) for name, nodes in batch.nodes.items()}
-    stores |= {tuple(name): _edges(edges) for name, edges in batch.edges.items()}
+    stores: dict[Any, dict[str, Any]] = {
+        name: _node_attributes(dist_graph, name, nodes) for name, nodes in batch.nodes.items()
+    }
+    stores |= {tuple(name): _edge_attributes(edges) for name, edges in batch.edges.items()}
     data = Data() if len(batch.nodes) == len(batch.edges) == 1 else HeteroData()
     for name, attributes in stores.items():
         store = data if isinstance(data, Data) else data[name]
-        for key, value in (attributes | more.get(name, {})).items():
-            if value is not None:
-                store[key] = (
-                    torch.from_numpy(np.require(value, requirements=["C", "W"]))
-                    if isinstance(value, np.ndarray)
-                    else value
-                )
+        for key, value in (attributes | extra.get(name, {})).items():
+            if isinstance(value, np.ndarray):
+                store[key] = torch.from_numpy(np.require(value, requirements=["C", "W"]))
+            elif value is not None:
+                store[key] = value
     return data
 
 
-if TYPE_CHECKING:
-    from torch_geometric.data import Data, HeteroData
-
-_OPTIONS = [field.name for field in fields(SamplerOptions) if field.name not in ("fanout", "edge_ids")]
-
-
+@dataclass(eq=False, repr=False)
 class Loader:
-    """Each pass is the next `epoch`, with new draws. Set `epoch` to repeat one."""
+    """An iterable over PyG batches, as `Sampler.nodes` and `Sampler.links` return. Each pass has new draws.
 
-    def __init__(
-        self,
-        keys: np.ndarray,
-        batch_size: int,
-        shuffle: bool,
-        seed: int,
-        make: Callable[[np.ndarray, object], "Data | HeteroData"],
-    ) -> None:
-        if not isinstance(batch_size, int) or batch_size < 1:
-            raise InputError(f"batch_size={batch_size} must be a whole number from 1.")
-        self._keys, self._size, self._shuffle, self._seed, self._make = keys, batch_size, shuffle, seed, make
-        self.epoch = 0
+    Attributes:
+        seed_keys: A key for each seed node or edge. The shuffled order depends on these.
+        batch_size: The number of seeds in a batch.
+        shuffle: Whether to shuffle the seeds in each epoch.
+        seed: The random seed.
+        collate: Builds a batch from its seeds' indices and `(epoch, step)`.
+        epoch: The number of the next pass. Set it to repeat one.
+    """
+
+    seed_keys: np.ndarray
+    batch_size: int
+    shuffle: bool
+    seed: int
+    collate: Callable[[np.ndarray, object], "Data | HeteroData"]
+    epoch: int = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.batch_size, int) or self.batch_size < 1:
+            raise InputError(f"batch_size={self.batch_size} must be a whole number from 1.")
 
     def __len__(self) -> int:
-        return -(-len(self._keys) // self._size)
+        return -(-len(self.seed_keys) // self.batch_size)
 
     def __iter__(self) -> Iterator["Data | HeteroData"]:
-        epoch, size, self.epoch = self.epoch, self._size, self.epoch + 1
-        draw = stream("epoch", self._seed, epoch)
-        order = shuffled(self._keys, draw) if self._shuffle else np.arange(len(self._keys))
-        return (self._make(order[step * size : (step + 1) * size], (epoch, step)) for step in range(len(self)))
+        epoch = self.epoch
+        self.epoch += 1
+        draw = stream("epoch", self.seed, epoch)
+        order = shuffled(self.seed_keys, draw) if self.shuffle else np.arange(len(self.seed_keys))
+        starts = range(0, len(order), self.batch_size)
+        return (self.collate(order[at : at + self.batch_size], (epoch, step)) for step, at in enumerate(starts))
 
 
 class Traces(NamedTuple):
-    """`n_id` and `node_type` are [seeds, traces, hops + 1], and `e_id` and `edge_type` have an entry a step.
+    """The random walks that `Sampler.walks` returns. Every entry past a walk's end is -1.
 
-    All are -1 past a walk's end. Types are places in the sampler's `node_types` and `edge_types`.
+    Attributes:
+        n_id: [seeds, traces, hops + 1] the nodes' positions in the input, the seed first.
+        node_type: [seeds, traces, hops + 1] indices into the sampler's `node_types`.
+        e_id: [seeds, traces, hops] the edges' positions in the input.
+        edge_type: [seeds, traces, hops] indices into the sampler's `edge_types`.
     """
 
     n_id: torch.Tensor
@@ -131,11 +146,14 @@ class Traces(NamedTuple):
 
     @property
     def lengths(self) -> torch.Tensor:
-        """[seeds, traces] numbers of nodes."""
+        """[seeds, traces] the number of nodes in each walk."""
         return (self.node_type >= 0).sum(-1)
 
 
-def _array(values: Any, name: str, count: int) -> np.ndarray:
+def _per_seed(values: Any, name: str, count: int) -> np.ndarray | None:
+    """Convert the optional argument `name` to an array, and check that it has a value for each of `count` seeds."""
+    if values is None or values is False:
+        return None
     array = np.asarray(values.cpu() if isinstance(values, torch.Tensor) else values)
     if array.dtype.kind not in "biuf" or array.shape[:1] != (count,) or (name == "times" and array.ndim != 1):
         raise InputError(f"{name} must hold one number for each of the {count} seeds.")
@@ -143,39 +161,66 @@ def _array(values: Any, name: str, count: int) -> np.ndarray:
 
 
 class Sampler:
-    """One client's access to the whole graph. Nodes and edges go by their positions in the input, as in PyG.
+    """One client's PyG-style loaders over the whole partitioned graph (docs/own-loop.md).
 
-    `askers` gives the asker for a view, and `store` the client's one store. `seed` decides every draw.
+    `fedgraph.samplers` and `fedgraph.join` make these. As in PyG, nodes and edges go by their positions in the input.
+
+    Args:
+        dist_graphs: Returns the client's `DistGraph` for a view.
+        store: Returns the client's one `TensorStore`.
+        seed: The random seed, which decides every draw.
+        view: The edges that the sampler may follow.
+
+    Attributes:
+        name: This client's name.
+        clients: The names of all clients. A batch's `owner` indexes them.
+        node_types: The graph's node types.
+        edge_types: The graph's edge types, as triples.
     """
 
     def __init__(
-        self, askers: Callable[[View], DistGraph], store: Callable[[], TensorStore], seed: int, view: View = WHOLE
+        self, dist_graphs: Callable[[View], DistGraph], store: Callable[[], TensorStore], seed: int, view: View = WHOLE
     ) -> None:
         self._store = store
-        self._askers, self._seed, self._view, self._fetching = askers, seed, view, threading.Lock()
-        self._dist_graph = askers(view)
-        self._whole = self._dist_graph.partition if view == WHOLE else askers(WHOLE).partition
-        self.name, self.clients = self._whole.name, self._whole.clients
-        self.node_types, self.edge_types = list(self._whole.nodes), [tuple(name) for name in self._whole.edges]
+        self._dist_graphs = dist_graphs
+        self._seed = seed
+        self._held_out = view.hidden
+        self._fetch_lock = threading.Lock()
+        self._dist_graph = dist_graphs(view)
+        self._whole = self._dist_graph.partition if view == WHOLE else dist_graphs(WHOLE).partition
+        self.name = self._whole.name
+        self.clients = self._whole.clients
+        self.node_types = list(self._whole.nodes)
+        self.edge_types = [tuple(name) for name in self._whole.edges]
 
     @property
     def store(self) -> TensorStore:
-        """Named tensors whose rows stay with their owners. `(batch.n_key, batch.owner)` names a batch's rows."""
+        """The client's named tensors, whose rows stay with their owners. `(batch.n_key, batch.owner)` names rows."""
         return self._store()
 
     def holding_out(self, edge_type: Any = None, shares: tuple[float, float, float] = (0.85, 0.05, 0.1)) -> "Sampler":
-        """A sampler that never passes over the validation and test edges of a type, or over their reverses.
+        """Return a sampler that never follows the validation and test edges of a type, or their reverses.
 
-        `shares` split edges that came without a split. All clients that have one `seed` hold out the same edges.
+        All clients that have the same `seed` hold out the same edges.
+
+        Args:
+            edge_type: A triple or a relation's name. It may be left out if the graph has one type, reverses aside.
+            shares: The train, validation and test shares of edges that came without a split.
         """
-        given = {"edge_type": self._edge_type(edge_type), "shares": shares, "seed": self._seed}
-        if abs(sum((held := parse(EdgeSplit, given)).shares) - 1) > 1e-6:
+        held = parse(EdgeSplit, {"edge_type": self._edge_type(edge_type), "shares": shares, "seed": self._seed})
+        if abs(sum(held.shares) - 1) > 1e-6:
             raise InputError(f"shares={list(shares)} must add up to 1.")
-        return Sampler(self._askers, self._store, self._seed, View(hidden=held))
+        return Sampler(self._dist_graphs, self._store, self._seed, View(hidden=held))
 
     def own_nodes(self, node_type: str | None = None, split: str | None = None) -> torch.Tensor:
-        """The positions of this client's nodes, rising."""
-        part = self._whole.nodes[node_type := self._node_type(node_type)]
+        """Return the positions of this client's nodes, in ascending order.
+
+        Args:
+            node_type: Their type. It defaults to the only type, or to the one that has labels.
+            split: `train`, `val` or `test`, to return only that split's nodes.
+        """
+        node_type = self._node_type(node_type)
+        part = self._whole.nodes[node_type]
         if split is not None and (split not in SPLITS or SPLIT not in part.columns):
             raise InputError(f"The nodes of the type {node_type} have no split named {split}.")
         rows = part.rows if split is None else part.rows[dense(part.columns[SPLIT]) & SPLITS[split] > 0]
@@ -192,21 +237,28 @@ class Sampler:
         shuffle: bool = False,
         **options: Any,
     ) -> Loader:
-        """Like `NeighborLoader`. `seeds` are positions, the name of a split, or by default all own nodes.
+        """Return a loader of subgraphs around seed nodes, like PyG's `NeighborLoader`.
 
-        `times` has one for each seed, or is True for the nodes' own.
+        Args:
+            fanout: The neighbours to draw at each hop, -1 for all, or a mapping from edge types to such lists.
+            seeds: Positions, a mask or the name of a split. The default is all own nodes.
+            node_type: The seeds' type, as for `own_nodes`.
+            times: A time for each seed, or True for the nodes' own, to sample only what is not later.
+            batch_size: The number of seeds in a batch.
+            shuffle: Whether to shuffle the seeds in each epoch.
+            **options: Fields of `SamplerOptions`, except `edge_ids`.
         """
         name, given = self._seeds(seeds, node_type, times)
-        sampling = self._sampling(fanout, options, given.times is not None)
-        if not sampling.disjoint and given.times is None and len(KeyTable(given.keys)) < len(given.keys):
+        checked = self._options(fanout, options, given.times is not None)
+        if not checked.disjoint and given.times is None and len(KeyTable(given.keys)) < len(given.keys):
             raise InputError("A seed is repeated, and a batch holds each node once. Drop it, or give disjoint=True.")
 
-        def make(rows: np.ndarray, step: object) -> "Data | HeteroData":
+        def collate(rows: np.ndarray, step: object) -> "Data | HeteroData":
             chosen = Seeds(given.keys[rows], given.owners[rows], None if given.times is None else given.times[rows])
-            batch = sample_from(self._dist_graph, {name: chosen}, sampling, seed=self._seed, step=step)
+            batch = sample_from(self._dist_graph, {name: chosen}, checked, seed=self._seed, step=step)
             return self._pyg(batch, {name: {"input_id": rows, "batch_size": len(rows), "seed_time": chosen.times}})
 
-        return Loader(given.keys, batch_size, shuffle, self._seed, make)
+        return Loader(given.keys, batch_size, shuffle, self._seed, collate)
 
     def links(
         self,
@@ -222,29 +274,37 @@ class Sampler:
         shuffle: bool = False,
         **options: Any,
     ) -> Loader:
-        """Like `LinkNeighborLoader`. `seeds` are [2, pairs] positions, the name of a split, or all own edges.
+        """Return a loader of subgraphs around seed edges, like PyG's `LinkNeighborLoader`.
 
-        `labels` and `times` have one for each pair. True stands for the edges' own; their batches then see only
-        what is strictly earlier.
+        Args:
+            fanout: As for `nodes`.
+            seeds: [2, pairs] positions, or after `holding_out` the name of a split. The default is all own edges.
+            edge_type: The seeds' type, as for `holding_out`.
+            labels: A label for each pair, True for the edges' own, or False for none.
+            times: A time for each pair, or True for the edges' own. A batch then sees only what is strictly earlier.
+            negatives: `binary` for random pairs, `triplet` for random targets, or None.
+            amount: The number of negatives for each seed edge.
+            batch_size: The number of seed edges in a batch.
+            shuffle: Whether to shuffle the seeds in each epoch.
+            **options: As for `nodes`.
         """
-        name, wanted = self._edge_type(edge_type), Negatives(negatives, amount)
+        name = self._edge_type(edge_type)
+        wanted = Negatives(negatives, amount)
         pairs = self._pairs(seeds, name)
         if times is True:
             if pairs.times is None:
                 raise InputError("times=True needs the client's own edges, with times. Give a time for each pair.")
-            times, pairs = pairs.times, pairs._replace(own_times=True)
-        labels = pairs.labels if labels is True else labels
-        labels, times = (
-            None if values is None or values is False else _array(values, what, len(pairs.ids))
-            for what, values in (("labels", labels), ("times", times))
-        )
-        pairs, sampling = pairs._replace(labels=labels, times=times), self._sampling(fanout, options, times is not None)
+            pairs = pairs._replace(own_times=True)
+        labels = _per_seed(pairs.labels if labels is True else labels, "labels", len(pairs.ids))
+        times = _per_seed(pairs.times if times is True else times, "times", len(pairs.ids))
+        pairs = pairs._replace(labels=labels, times=times)
+        checked = self._options(fanout, options, times is not None)
         wanted.check(labels)
 
-        def make(rows: np.ndarray, step: object) -> "Data | HeteroData":
-            return self._pyg(*around_pairs(self._dist_graph, name, pairs.at(rows), sampling, wanted, self._seed, step))
+        def collate(rows: np.ndarray, step: object) -> "Data | HeteroData":
+            return self._pyg(*around_pairs(self._dist_graph, name, pairs.at(rows), checked, wanted, self._seed, step))
 
-        return Loader(combine(combine(*pairs.keys), pairs.ids), batch_size, shuffle, self._seed, make)
+        return Loader(combine(combine(*pairs.keys), pairs.ids), batch_size, shuffle, self._seed, collate)
 
     def walks(
         self,
@@ -259,31 +319,43 @@ class Sampler:
         metapath: Any = (),
         step: int = 0,
     ) -> Traces:
-        """Random walks from `seeds`, against the edges' direction. Another `step` gives other walks."""
+        """Draw random walks against the edges' direction.
+
+        Args:
+            hops: The largest number of steps in a walk.
+            seeds: The nodes to start from, as for `nodes`.
+            node_type: The seeds' type, as for `own_nodes`.
+            times: As for `nodes`. No step is later than its seed.
+            traces: The number of walks from each seed.
+            restart: The probability that a walk ends before each step.
+            weight: The edge column with the sampling weights.
+            metapath: The edge type of each step, repeated as needed. By default a step takes any type.
+            step: Another value gives other walks.
+        """
         name, given = self._seeds(seeds, node_type, times)
         options = WalkOptions(hops, traces, restart, weight, metapath, edge_ids=True)
         walks = walk(self._dist_graph, name, given, options, seed=self._seed, step=step)
         positions = np.full(walks.keys.shape, -1)
-        for place, (of_type, refs) in enumerate(walks.nodes(self._whole.schema).items()):
-            copies, firsts = KeyTable().add(refs.keys)
-            distinct = NodeRefs(refs.keys[firsts], refs.owners[firsts])
-            positions[walks.types == place] = self._dist_graph.directory.positions(of_type, distinct)[copies]
+        for index, (of_type, refs) in enumerate(walks.nodes(self._whole.schema).items()):
+            positions[walks.types == index] = _positions(self._dist_graph, of_type, refs)
         arrays = positions, walks.types, walks.edge_ids, walks.edge_types
         return Traces(*(torch.from_numpy(np.ascontiguousarray(array, np.int64)) for array in arrays))
 
-    def _pyg(self, batch: MiniBatch, more: dict[Any, dict[str, Any]]) -> "Data | HeteroData":
-        with self._fetching:
+    def _pyg(self, batch: MiniBatch, extra: dict[Any, dict[str, Any]]) -> "Data | HeteroData":
+        """Fetch the batch's rows, and convert it."""
+        with self._fetch_lock:
             batch = fetch_columns(self._dist_graph, batch)
-        return as_pyg(self._dist_graph, batch, more)
+        return _to_pyg(self._dist_graph, batch, extra)
 
-    def _sampling(self, fanout: Any, options: dict[str, Any], timed: bool) -> SamplerOptions:
+    def _options(self, fanout: Any, options: dict[str, Any], timed: bool) -> SamplerOptions:
+        """Check a loader's options against the graph. `timed` says whether the seeds have times."""
         if unknown := sorted(options.keys() - _OPTIONS):
             raise InputError(f"A loader has no option {unknown[0]}. Those of sampling are {', '.join(_OPTIONS)}.")
         if not all(np.ndim(hops) == 1 for hops in (fanout.values() if isinstance(fanout, Mapping) else [fanout])):
             raise InputError(f"fanout={fanout} must be a list with a number for each hop, or one for each edge type.")
-        sampling = SamplerOptions(fanout, **{"edge_columns": SERVED, **options}, edge_ids=True)
-        sampling.check(self._whole.schema, timed)
-        return sampling
+        checked = SamplerOptions(fanout, **{"edge_columns": SERVED, **options}, edge_ids=True)
+        checked.check(self._whole.schema, timed)
+        return checked
 
     def _node_type(self, name: str | None) -> str:
         target = self._whole.schema.target
@@ -294,17 +366,14 @@ class Sampler:
         return name
 
     def _edge_type(self, name: Any) -> EdgeType:
-        schema = self._whole.schema
-        found = (
-            [one for one in schema.edge_columns if not one.is_reverse]
-            if name is None
-            else edge_types_named(schema, name)
-        )
+        forward = [edge_type for edge_type in self._whole.schema.edge_columns if not edge_type.is_reverse]
+        found = forward if name is None else edge_types_named(self._whole.schema, name)
         if len(found) != 1:
             raise InputError(f"Give edge_type, as one of {', '.join(map(str, self.edge_types))}.")
         return found[0]
 
-    def _located(self, node_type: str, positions: Any) -> NodeRefs:
+    def _locate(self, node_type: str, positions: Any) -> NodeRefs:
+        """Find the keys and owners of the nodes at a user's `positions`."""
         array = np.asarray(positions.cpu() if isinstance(positions, torch.Tensor) else positions)
         if array.ndim != 1 or (len(array) and array.dtype.kind not in "biu"):
             raise InputError("Seeds are positions in the input, as integers or as a mask.")
@@ -316,19 +385,18 @@ class Sampler:
 
     def _seeds(self, seeds: Any, node_type: str | None, times: Any) -> tuple[str, Seeds]:
         name = self._node_type(node_type)
-        refs = self._located(name, self.own_nodes(name, seeds) if seeds is None or isinstance(seeds, str) else seeds)
+        refs = self._locate(name, self.own_nodes(name, seeds) if seeds is None or isinstance(seeds, str) else seeds)
         if times is True:
             if TIME not in self._whole.schema.nodes[name]:
                 raise InputError(f"times=True needs times on the nodes of the type {name}. Give a time for each seed.")
             copies, firsts = KeyTable().add(refs.keys)
-            rows, _ = self._dist_graph.for_columns([TIME]).rows(
-                {name: NodeRefs(refs.keys[firsts], refs.owners[firsts])}
-            )
+            distinct = NodeRefs(refs.keys[firsts], refs.owners[firsts])
+            rows, _ = self._dist_graph.for_columns([TIME]).rows({name: distinct})
             times = dense(rows[name][TIME])[copies]
-        return name, Seeds(*refs, None if times is None or times is False else _array(times, "times", len(refs.keys)))
+        return name, Seeds(*refs, _per_seed(times, "times", len(refs.keys)))
 
     def _pairs(self, seeds: Any, name: EdgeType) -> SeedEdges:
-        held = self._view.hidden
+        held = self._held_out
         if isinstance(seeds, str) and (seeds not in SPLITS or held is None or name not in held.types(self._whole)):
             raise InputError(
                 f"Edges are in train, val or test only at the sampler from holding_out({name.relation!r})."
@@ -337,6 +405,6 @@ class Sampler:
             return own_pairs(self._whole, name, held, seeds)
         if len(seeds) != 2 or np.shape(seeds[0]) != np.shape(seeds[1]):
             raise InputError("Seed edges are [2, pairs] positions in the input, sources first.")
-        ends = [self._located(end, positions) for end, positions in zip((name.source, name.target), seeds, strict=True)]
+        ends = [self._locate(end, positions) for end, positions in zip((name.source, name.target), seeds, strict=True)]
         keys, owners = (np.stack(arrays) for arrays in zip(*ends, strict=True))
         return SeedEdges(keys, owners, np.arange(keys.shape[1]), None, None)

@@ -1,8 +1,8 @@
-"""A batch while it grows hop by hop.
+"""Neighbour sampling across owners, like PyG's `NeighborSampler`.
 
-Bidirectional subgraphs.
-
-Neighbour sampling across owners.
+`sample_from` is the entry point. For each hop it asks a `NeighborSource` for the frontier's neighbours, and adds them
+to a `SubgraphBuilder`. That source is usually the client's `DistGraph`, which sends one RPC to each other owner.
+`fetch_columns` then fills in the nodes' feature rows.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,25 +20,45 @@ from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import EdgeType
 from fedgraph.kernels.hashing import KeyTable, combine, stream
 from fedgraph.kernels.segments import offsets, pick, segment_ids, segment_positions
-from fedgraph.sampling.base import MiniBatch, SampledEdges, SampledNodes, SamplerOptions, Seeds
+from fedgraph.sampling.base import MiniBatch, SampledEdges, SampledNodes, SamplerOptions, Seeds, all_edges
 
 
 class NeighborSource(Protocol):
-    """Whatever can name the neighbours of nodes."""
+    """A graph that can sample the neighbours of any node: a `DistGraph`, or a batch that is `Remembered`.
+
+    Attributes:
+        partition: This client's partition.
+    """
 
     partition: Partition
 
     def neighbours(
         self, nodes: Mapping[str, NodeRefs], draws: Mapping[EdgeType, DrawOptions], context: DrawContext = PLAIN
-    ) -> tuple[dict[EdgeType, Neighbors], Places]: ...
+    ) -> tuple[dict[EdgeType, Neighbors], Places]:
+        """Sample the incoming edges of some nodes.
+
+        Args:
+            nodes: The target nodes by type.
+            draws: How to draw each edge type.
+            context: The targets' random streams and times, and a filter on the sources.
+
+        Returns:
+            The edges by type, and by node type the positions in `nodes` of those whose owner was skipped.
+        """
 
 
-def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
+def _concat(parts: Sequence[np.ndarray]) -> np.ndarray:
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-class Groups(NamedTuple):
-    """Disjoint subgraphs, numbered from 0. Each has a stream of draws, and perhaps a time."""
+class DisjointGroups(NamedTuple):
+    """The assignment of seeds to disjoint subgraphs, which are numbered from 0.
+
+    Attributes:
+        of_seeds: For each seed type, the number of every seed's subgraph.
+        streams: [subgraphs] each one's random stream.
+        times: [subgraphs] each one's seed time, or None without temporal sampling.
+    """
 
     of_seeds: dict[str, np.ndarray]
     streams: np.ndarray
@@ -46,88 +66,121 @@ class Groups(NamedTuple):
 
     @classmethod
     def of(cls, seeds: Mapping[str, Seeds]) -> Self:
-        """A stream follows the keys and the time of its seeds, so a subgraph is the same in any batch."""
-        keys = _joined([given.keys for given in seeds.values()])
-        groups, times = (_of_all(seeds, field) for field in ("groups", "times"))
+        """Group `seeds`. A stream depends only on its seeds' keys and time, so a subgraph is the same in any batch."""
+        keys = _concat([of_type.keys for of_type in seeds.values()])
+        groups, seed_times = (_concat_field(seeds, field) for field in ("groups", "times"))
         numbers = np.arange(len(keys)) if groups is None else np.unique(groups, return_inverse=True)[1]
         streams = np.zeros(numbers.max(initial=-1) + 1, np.int64)
         np.add.at(streams, numbers, combine(keys, np.uint64(0)))
-        if times is not None:
-            given, times = times.astype(np.float64) + 0.0, np.empty(len(streams))
-            times[numbers] = given
-            if not np.array_equal(times[numbers], given, equal_nan=True):
+        times = None
+        if seed_times is not None:
+            times = np.empty(len(streams))
+            times[numbers] = seed_times = seed_times.astype(np.float64) + 0.0  # -0.0 must hash as 0.0 does
+            if not np.array_equal(times[numbers], seed_times, equal_nan=True):
                 raise InputError("Seeds that share a subgraph must have one time.")
             streams = combine(streams, times.view(np.int64))
-        parts = np.split(numbers, np.cumsum([len(given.keys) for given in seeds.values()])[:-1])
+        parts = np.split(numbers, np.cumsum([len(of_type.keys) for of_type in seeds.values()])[:-1])
         return cls(dict(zip(seeds, parts, strict=True)), streams, times)
 
 
-def _of_all(seeds: Mapping[str, Seeds], field: str) -> np.ndarray | None:
-    arrays = [getattr(given, field) for given in seeds.values()]
+def _concat_field(seeds: Mapping[str, Seeds], field: str) -> np.ndarray | None:
+    """Join an optional field of the seeds of all types."""
+    arrays = [getattr(of_type, field) for of_type in seeds.values()]
     if all(array is None for array in arrays):
         return None
-    if any(
-        array is None or np.shape(array) != given.keys.shape
-        for array, given in zip(arrays, seeds.values(), strict=True)
-    ):
+    if [np.shape(array) for array in arrays] != [of_type.keys.shape for of_type in seeds.values()]:
         raise InputError(f"Give {field} for all seeds or for none.")
     return np.concatenate(arrays)
 
 
-class Reached:
-    """The nodes of one type that a batch has reached so far. `groups` go with keys if subgraphs are disjoint."""
+class NodeSetBuilder:
+    """The distinct nodes of one type that a batch has reached so far, numbered in order of first appearance.
+
+    Args:
+        disjoint: Whether subgraphs are disjoint. A node is then identified by its key and its subgraph's number.
+
+    Attributes:
+        ends: 0, then the number of nodes after the seeds and after each hop.
+        lost: Arrays with the numbers of nodes whose owner was skipped.
+    """
 
     def __init__(self, disjoint: bool) -> None:
-        self._table, self._disjoint = KeyTable(), disjoint
-        self._keys, self._owners, self._groups = np.empty(0, np.int64), np.empty(0, np.int32), np.empty(0, np.int64)
-        self._lost: list[np.ndarray] = []
+        self._table = KeyTable()
+        self._keys = np.empty(0, np.int64)
+        self._owners = np.empty(0, np.int32)
+        self._groups = np.empty(0, np.int64) if disjoint else None
+        self.lost: list[np.ndarray] = []
         self.ends = [0]
 
     def __len__(self) -> int:
         return len(self._table)
 
     def add(self, keys: np.ndarray, owners: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+        """Add the nodes that are new, and return the number of each given node.
+
+        Args:
+            keys: The nodes' keys, which may repeat.
+            owners: Each node's owner.
+            groups: Each node's subgraph, or None if subgraphs are not disjoint.
+        """
         numbers, firsts = self._table.add(keys if groups is None else combine(keys, groups))
         self._keys = np.concatenate([self._keys, pick(keys, firsts)])
         self._owners = np.concatenate([self._owners, pick(owners, firsts)], dtype=np.int32)
-        if groups is not None:
+        if groups is not None and self._groups is not None:
             self._groups = np.concatenate([self._groups, groups.take(firsts)])
         return numbers
 
     def find(self, keys: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
+        """Return the number of each node with these `keys` and `groups`, or -1 for one that was not added."""
         return self._table.find(keys if groups is None else combine(keys, groups))
 
     def refs(self, rows: slice) -> NodeRefs:
+        """Return the keys and owners of the nodes numbered `rows`."""
         return NodeRefs(self._keys[rows], self._owners[rows])
 
     def groups(self, rows: slice) -> np.ndarray | None:
-        return self._groups[rows] if self._disjoint else None
-
-    def lose(self, numbers: np.ndarray) -> None:
-        self._lost.append(numbers)
+        """Return the subgraphs of the nodes numbered `rows`, or None if subgraphs are not disjoint."""
+        return None if self._groups is None else self._groups[rows]
 
     def finish(self, times: np.ndarray | None, layered: bool) -> SampledNodes:
+        """Return the nodes, without columns.
+
+        Args:
+            times: Each disjoint subgraph's seed time, if there are any.
+            layered: As for `SubgraphBuilder.finish`. Otherwise every layer reads all nodes.
+        """
         lost = np.zeros(len(self), bool)
-        for numbers in self._lost:
+        for numbers in self.lost:
             lost[numbers] = True
-        within = self.ends[1:] if layered else [self.ends[1], *[len(self)] * (len(self.ends) - 2)]
-        times, counts = None if times is None else times[self._groups], tuple(np.diff(self.ends).tolist())
-        return SampledNodes(self._keys, self._owners, tuple(within), lost, {}, self.groups(slice(None)), times, counts)
+        within = self.ends[1:] if layered else [self.ends[1]] + [len(self)] * (len(self.ends) - 2)
+        times = None if times is None else times[self._groups]
+        counts = tuple(np.diff(self.ends).tolist())
+        return SampledNodes(self._keys, self._owners, tuple(within), lost, {}, self._groups, times, counts)
 
 
 class SubgraphBuilder:
-    """The frontier is the nodes that the last hop added, at first the seeds."""
+    """A batch while it grows hop by hop. Its frontier is the nodes that the last hop added, at first the seeds.
 
-    def __init__(self, structure: NeighborSource, seeds: Mapping[str, Seeds], disjoint: bool = False) -> None:
-        self.partition = partition = structure.partition
+    Args:
+        graph: Where neighbours come from.
+        seeds: The seed nodes by type. The first type becomes the batch's `seed_type`.
+        disjoint: Whether each seed, or group of seeds, gets a subgraph of its own.
+
+    Attributes:
+        nodes: The nodes so far, by type.
+    """
+
+    def __init__(self, graph: NeighborSource, seeds: Mapping[str, Seeds], disjoint: bool = False) -> None:
+        partition = graph.partition
         if not seeds or not seeds.keys() <= partition.nodes.keys():
             raise InputError(f"Give seeds of the graph's types of node: {', '.join(partition.nodes)}.")
-        self._structure, self._seed_type, self._short = structure, next(iter(seeds)), False
-        self._groups = groups = Groups.of(seeds) if disjoint else None
-        self.nodes = {node_type: Reached(disjoint) for node_type in partition.nodes}
+        self._graph = graph
+        self._short = False
+        self._groups = groups = DisjointGroups.of(seeds) if disjoint else None
+        self.nodes = {node_type: NodeSetBuilder(disjoint) for node_type in partition.nodes}
         self._places = {
-            name: self.nodes[name].add(given.keys, given.owners, groups.of_seeds[name] if groups else None)
-            for name, given in seeds.items()
+            name: self.nodes[name].add(of_type.keys, of_type.owners, groups.of_seeds[name] if groups else None)
+            for name, of_type in seeds.items()
         }
         self._hops: dict[EdgeType, list[tuple[Neighbors, np.ndarray]]] = {name: [] for name in partition.edges}
         self._end_hop()
@@ -137,30 +190,35 @@ class SubgraphBuilder:
             nodes.ends.append(len(nodes))
         self._frontier = {name: slice(*nodes.ends[-2:]) for name, nodes in self.nodes.items()}
 
-    def ask(self, draws: Mapping[EdgeType, DrawOptions], whole: bool = False) -> dict[EdgeType, Neighbors]:
-        """The neighbours of the frontier. With `whole`, those of all nodes, and only sources that are in the batch."""
+    def sample_neighbors(self, draws: Mapping[EdgeType, DrawOptions], whole: bool = False) -> dict[EdgeType, Neighbors]:
+        """Sample the frontier's incoming edges from their owners, without adding them to the batch.
+
+        Args:
+            draws: How to draw each edge type.
+            whole: Whether to sample for all nodes in place of the frontier, and only from sources in the batch.
+        """
         rows = dict.fromkeys(self.nodes, slice(0, None)) if whole else self._frontier
-        refs, context = {name: self.nodes[name].refs(at) for name, at in rows.items()}, PLAIN
-        if (groups := self._groups) is not None:
-            numbers = {name: self.nodes[name].groups(at) for name, at in rows.items()}
-            streams, times = (
-                None if of is None else {name: of[at] for name, at in numbers.items()} for of in groups[1:]
-            )
-            context = DrawContext(streams, times)
-        if whole:
-            context = context._replace(among={name: KeyTable(of.keys).keys for name, of in refs.items()})
-        found, lost = self._structure.neighbours(refs, draws, context)
+        targets = {name: self.nodes[name].refs(at) for name, at in rows.items()}
+        streams = times = None
+        if self._groups is not None:
+            groups = {name: self.nodes[name].groups(at) for name, at in rows.items()}
+            streams = {name: self._groups.streams[at] for name, at in groups.items()}
+            if self._groups.times is not None:
+                times = {name: self._groups.times[at] for name, at in groups.items()}
+        among = {name: KeyTable(refs.keys).keys for name, refs in targets.items()} if whole else None
+        found, lost = self._graph.neighbours(targets, draws, DrawContext(streams, times, among))
         for name, places in lost.items():
-            self.nodes[name].lose(rows[name].start + places)
+            self.nodes[name].lost.append(rows[name].start + places)
         self._short |= any(neighbours.short for neighbours in found.values())
         return found
 
     def _groups_of(self, edge_type: EdgeType, rows: slice, found: Neighbors) -> np.ndarray | None:
+        """Return the subgraph of each edge in `found`, whose targets are the nodes numbered `rows`."""
         groups = self.nodes[edge_type.target].groups(rows)
         return None if groups is None else np.repeat(groups, found.counts)
 
     def extend(self, found: Mapping[EdgeType, Neighbors]) -> None:
-        """Take a hop, with edges of every type into the frontier."""
+        """Take a hop: add `found`, which has edges of every type into the frontier, and their sources."""
         for edge_type, neighbours in found.items():
             groups = self._groups_of(edge_type, self._frontier[edge_type.target], neighbours)
             sources = self.nodes[edge_type.source].add(neighbours.keys, neighbours.owners, groups)
@@ -168,47 +226,49 @@ class SubgraphBuilder:
         self._end_hop()
 
     def include(self, nodes: Mapping[str, NodeRefs]) -> None:
-        """Take a hop that adds these nodes and no edges."""
+        """Take a hop that adds `nodes`, given by type, and no edges."""
         for name, refs in nodes.items():
             self.nodes[name].add(*refs, None)
         self._end_hop()
 
     def induce(self, draws: Mapping[EdgeType, DrawOptions]) -> None:
-        """Put all edges among the nodes in place of those that the hops took."""
-        for edge_type, neighbours in self.ask(draws, whole=True).items():
+        """Replace the edges that the hops took by all edges among the nodes. `draws` come from `all_edges`."""
+        for edge_type, neighbours in self.sample_neighbors(draws, whole=True).items():
             groups = self._groups_of(edge_type, slice(None), neighbours)
             sources = self.nodes[edge_type.source].find(neighbours.keys, groups)
             self._hops[edge_type] = [(neighbours.keeping(sources >= 0), sources[sources >= 0])]
 
     def finish(self, fanout: tuple[int, ...], layered: bool = True) -> MiniBatch:
-        """`layered` says that edges lead only from a hop's nodes to the hop before, or to later ones."""
+        """Return the batch, without node columns.
+
+        Args:
+            fanout: The batch's `fanout`.
+            layered: Whether edges lead only from a hop's nodes to the hop before, or to later ones.
+        """
         times = self._groups.times if self._groups else None
-        nodes = {name: reached.finish(times, layered) for name, reached in self.nodes.items()}
-        edges = {name: _edges(hops, layered) for name, hops in self._hops.items()}
-        first = nodes[self._seed_type]
-        seeds = self.partition.nodes[self._seed_type].book.find(first.keys[: first.within[0]])
-        return MiniBatch(self._seed_type, seeds, fanout, nodes, edges, self._places, self._short)
+        nodes = {name: builder.finish(times, layered) for name, builder in self.nodes.items()}
+        edges = {name: _concat_hops(hops, layered) for name, hops in self._hops.items()}
+        seed_type = next(iter(self._places))
+        seeds = self._graph.partition.nodes[seed_type].book.find(nodes[seed_type].keys[: nodes[seed_type].within[0]])
+        return MiniBatch(seed_type, seeds, fanout, nodes, edges, self._places, self._short)
 
 
-def _edges(hops: list[tuple[Neighbors, np.ndarray]], layered: bool) -> SampledEdges:
-    found = [neighbours for neighbours, _ in hops]
-    if not found:
+def _concat_hops(hops: list[tuple[Neighbors, np.ndarray]], layered: bool) -> SampledEdges:
+    """Join one type's edges. Each hop has the sampled edges, and the numbers of their sources in the batch."""
+    if not hops:
         return SampledEdges(np.zeros(1, np.int64), np.empty(0, np.int64))
-    ids, degrees = (
-        None if getattr(found[0], field) is None else _joined([getattr(of, field) for of in found])
-        for field in ("ids", "degrees")
-    )
+    found, sources = zip(*hops, strict=True)
     return SampledEdges(
-        offsets(_joined([of.counts for of in found])),
-        _joined([sources for _, sources in hops]),
-        {name: _joined([of.columns[name] for of in found]) for name in found[0].columns},
-        ids,
-        degrees,
-        counts=tuple(len(of.keys) for of in found) if layered else (),
+        indptr=offsets(_concat([hop.counts for hop in found])),
+        sources=_concat(sources),
+        columns={name: _concat([hop.columns[name] for hop in found]) for name in found[0].columns},
+        ids=None if found[0].ids is None else _concat([hop.ids for hop in found]),
+        degrees=None if found[0].degrees is None else _concat([hop.degrees for hop in found]),
+        counts=tuple(len(hop.keys) for hop in found) if layered else (),
     )
 
 
-def mirrored(batch: MiniBatch) -> MiniBatch:
+def _to_bidirectional(batch: MiniBatch) -> MiniBatch:
     """Add the reverse of every edge whose ends are not yet joined that way. It has the edge's id and columns.
 
     Reverses go to the reverse type, or else to the edges' own.
@@ -216,50 +276,57 @@ def mirrored(batch: MiniBatch) -> MiniBatch:
     edges = {}
     for name, own in batch.edges.items():
         other = batch.edges.get(name.reverse(), own)
-        width, count = len(batch.nodes[name.source].keys), len(batch.nodes[name.target].keys)
-        own_targets, new_sources = segment_ids(own.indptr), segment_ids(other.indptr)
-        new = ~np.isin(other.sources * width + new_sources, own_targets * width + own.sources)
+        width = len(batch.nodes[name.source].keys)
+        own_targets, other_targets = segment_ids(own.indptr), segment_ids(other.indptr)
+        new = ~np.isin(other.sources * width + other_targets, own_targets * width + own.sources)
         targets = np.concatenate([own_targets, other.sources[new]])
-        order, counts = np.argsort(targets, kind="stable"), np.bincount(targets, minlength=count)
+        order = np.argsort(targets, kind="stable")
+        counts = np.bincount(targets, minlength=len(batch.nodes[name.target].keys))
         columns = {key: np.concatenate([column, other.columns[key][new]])[order] for key, column in own.columns.items()}
         ids = None if own.ids is None or other.ids is None else np.concatenate([own.ids, other.ids[new]])[order]
         degrees = counts.copy()
         if own.degrees is not None:
             degrees[: len(own.degrees)] = np.maximum(own.degrees, counts[: len(own.degrees)])
-        sources = np.concatenate([own.sources, new_sources[new]])[order]
+        sources = np.concatenate([own.sources, other_targets[new]])[order]
         edges[name] = SampledEdges(offsets(counts), sources, columns, ids, degrees)
     return replace(batch, edges=edges)
 
 
 def sample_from(
-    structure: NeighborSource, seeds: Mapping[str, Seeds], options: SamplerOptions, *, seed: int = 0, step: object = 0
+    graph: NeighborSource, seeds: Mapping[str, Seeds], options: SamplerOptions, *, seed: int = 0, step: object = 0
 ) -> MiniBatch:
-    """The structure around `seeds`. It does not depend on who owns which node.
+    """Sample the subgraph around `seeds`, without node columns. It does not depend on who owns which node.
 
-    Seeds with times get disjoint subgraphs, which hold no edge, and no other node, that is later than their seed.
+    Args:
+        graph: Where neighbours come from.
+        seeds: The seed nodes by type. Seeds with times get disjoint subgraphs, which hold no edge, and no other node,
+            that is later than their seed.
+        options: How to sample.
+        seed: The run's random seed.
+        step: What tells this batch's draws from those of others, such as `(epoch, step)`.
     """
-    schema = structure.partition.schema
-    timed = any(given.times is not None for given in seeds.values())
+    schema = graph.partition.schema
+    timed = any(of_type.times is not None for of_type in seeds.values())
     options.check(schema, timed)
-    fanouts, growing = options.fanouts(schema), SubgraphBuilder(structure, seeds, options.disjoint or timed)
-    induced = options.subgraph == "induced"
-    finding = replace(options, edge_columns=(), edge_ids=False) if induced else options
+    fanouts = options.fanouts(schema)
+    builder = SubgraphBuilder(graph, seeds, options.disjoint or timed)
+    # An induced subgraph discards the hops' edges, so their columns and ids are not fetched.
+    hop_options = replace(options, edge_columns=(), edge_ids=False) if options.subgraph == "induced" else options
     for hop in range(options.hops):
         draws = {
-            name: finding.draw(schema, name, fanout[hop], stream("sample", seed, step, hop, name, 0))
+            name: hop_options.draw(schema, name, fanout[hop], stream("sample", seed, step, hop, name, 0))
             for name, fanout in fanouts.items()
         }
-        growing.extend(growing.ask(draws))
-    if induced:
-        whole = replace(options, strategy="uniform", weight=None)
-        growing.induce({name: whole.draw(schema, name, -1, np.uint64(0)) for name in fanouts})
-    most = tuple(-1 if -1 in counts else int(max(counts)) for counts in zip(*fanouts.values(), strict=True))
-    batch = growing.finish(most, layered=options.subgraph == "directional")
-    return mirrored(batch) if options.subgraph == "bidirectional" else batch
+        builder.extend(builder.sample_neighbors(draws))
+    if options.subgraph == "induced":
+        builder.induce(all_edges(schema, options.edge_columns, options.edge_ids))
+    largest = tuple(-1 if -1 in counts else int(max(counts)) for counts in zip(*fanouts.values(), strict=True))
+    batch = builder.finish(largest, layered=options.subgraph == "directional")
+    return _to_bidirectional(batch) if options.subgraph == "bidirectional" else batch
 
 
 def sample(
-    structure: NeighborSource,
+    graph: NeighborSource,
     seed_type: str,
     seeds: np.ndarray,
     fanout: Sequence[int] | Mapping[EdgeType | str, Sequence[int]],
@@ -268,39 +335,61 @@ def sample(
     seed: int = 0,
     step: object = 0,
 ) -> MiniBatch:
-    """The same for distinct local ids."""
-    book = structure.partition.nodes[seed_type].book
-    given = {seed_type: Seeds(book.keys[seeds], book.owners[seeds])}
-    return sample_from(structure, given, SamplerOptions(fanout, with_replacement), seed=seed, step=step)
+    """Sample a directional subgraph around nodes given by local id. This is a shorthand for `sample_from`.
+
+    Args:
+        graph: Where neighbours come from.
+        seed_type: The seeds' node type.
+        seeds: Distinct local ids.
+        fanout: As in `SamplerOptions`.
+        with_replacement: Whether to draw with replacement.
+        seed: The run's random seed.
+        step: What tells this batch's draws from those of others.
+    """
+    book = graph.partition.nodes[seed_type].book
+    by_type = {seed_type: Seeds(book.keys[seeds], book.owners[seeds])}
+    return sample_from(graph, by_type, SamplerOptions(fanout, with_replacement), seed=seed, step=step)
 
 
 def fetch_columns(dist_graph: DistGraph, batch: MiniBatch) -> MiniBatch:
-    """A node that is in several disjoint subgraphs is asked for once."""
-    wanted, copies = {}, {}
+    """Return the batch with its nodes' rows, and with the nodes of skipped owners marked as lost.
+
+    Args:
+        dist_graph: Reads the rows from the partition, the cache or their owners, and decides which columns.
+        batch: A sampled batch. A node that is in several of its disjoint subgraphs is fetched once.
+    """
+    wanted = {node_type: nodes.refs() for node_type, nodes in batch.nodes.items()}
+    copies = {}
     for node_type, nodes in batch.nodes.items():
-        wanted[node_type] = nodes.refs()
         if nodes.batch is not None:
             copies[node_type], firsts = KeyTable().add(nodes.keys)
             wanted[node_type] = nodes.refs(firsts)
-    rows, lost = dist_graph.rows(wanted)
+    rows, skipped = dist_graph.rows(wanted)
     filled = {}
     for node_type, nodes in batch.nodes.items():
-        columns, marks = rows[node_type], np.zeros(len(wanted[node_type].keys), bool)
-        marks[lost.get(node_type, [])] = True
-        if (at := copies.get(node_type)) is not None:
-            columns, marks = {name: take(column, at) for name, column in columns.items()}, marks[at]
-        filled[node_type] = replace(nodes, columns=columns, lost=nodes.lost | marks)
+        lost = np.zeros(len(wanted[node_type].keys), bool)
+        lost[skipped.get(node_type, [])] = True
+        columns = rows[node_type]
+        if node_type in copies:
+            columns = {name: take(column, copies[node_type]) for name, column in columns.items()}
+            lost = lost[copies[node_type]]
+        filled[node_type] = replace(nodes, columns=columns, lost=nodes.lost | lost)
     return replace(batch, nodes=filled)
 
 
 class Remembered:
-    """The structure of a batch, from which the batches of some of its seeds are cut without any call.
+    """A `NeighborSource` that reads a sampled batch, so that batches for some of its seeds need no RPC.
 
-    It gives every edge that the batch has, whatever the draw. The batch is directional and not disjoint.
+    It returns every edge that the batch has, whatever the draw.
+
+    Args:
+        partition: This client's partition.
+        batch: A directional batch that is not disjoint.
     """
 
     def __init__(self, partition: Partition, batch: MiniBatch) -> None:
-        self.partition, self._batch = partition, batch
+        self.partition = partition
+        self._batch = batch
         self._tables = {node_type: KeyTable(nodes.keys) for node_type, nodes in batch.nodes.items()}
 
     def neighbours(

@@ -33,6 +33,10 @@ from tests.graphs import (
 from tests.sampling.test_options import BOTH, GRAPHS, comparable, eligible, networks
 
 
+def lengths_of(walks):
+    return (walks.types >= 0).sum(-1)
+
+
 def seeds_at(graph, owners, name, at, times=None):
     return Seeds(graph.keys[name][at], owners[name][at], times)
 
@@ -57,7 +61,7 @@ def test_every_combination_of_walks(typed, node_times, edge_times):
                 for dist_graph, of in ((many.dist_graphs[1], owners), (one.dist_graphs[0], pooled))
             )
             np.testing.assert_equal(found._replace(owners=None), expected._replace(owners=None))
-            assert (found.keys[:, :, 0] == graph.keys[start][at, None]).all() and found.lengths.max() > 1
+            assert (found.keys[:, :, 0] == graph.keys[start][at, None]).all() and lengths_of(found).max() > 1
             for seed, trace, hop in np.argwhere(found.types[:, :, :-1] >= 0):
                 here, after = (seed, trace, hop), (seed, trace, hop + 1)
                 (node,) = positions_of(graph, name := names[found.types[here]], found.keys[here][None])
@@ -81,7 +85,7 @@ def test_a_step_is_uniform_over_all_types_and_restarts_end_walks_geometrically()
         dist_graph, seeds = many.dist_graphs[0], seeds_at(graph, owners, "user", [0])
         steps = walk(dist_graph, "user", seeds, WalkOptions(1, 4000, edge_ids=True))
         many.counters[0].take()
-        lengths = walk(dist_graph, "user", seeds, WalkOptions(3, 4000, 0.4, metapath=("rev_buys", "buys"))).lengths
+        lengths = lengths_of(walk(dist_graph, "user", seeds, WalkOptions(3, 4000, 0.4, metapath=("rev_buys", "buys"))))
         assert many.counters[0].take()["calls"] <= 3 * 2
         with pytest.raises(InputError, match="Step 2 of metapath"):
             walk(dist_graph, "user", seeds, WalkOptions(2, metapath=("rev_buys",)))
