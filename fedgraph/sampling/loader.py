@@ -12,10 +12,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from fedgraph.checked.base import MiniBatch, SampledEdges, SampledNodes, SamplerOptions, Seeds, edge_types_named
-from fedgraph.checked.links import Negatives, SeedEdges, around_pairs, own_pairs
-from fedgraph.checked.neighbor import fetch_columns, sample_from
-from fedgraph.checked.walks import WalkOptions, walk
 from fedgraph.errors import InputError
 from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.rpc.client import NodeRefs
@@ -26,6 +22,10 @@ from fedgraph.graph.schema import FEATURES, LABEL, SPLIT, SPLITS, TIME, WEIGHT, 
 from fedgraph.graph.views import WHOLE, EdgeSplit, View
 from fedgraph.kernels.hashing import KeyTable, combine, shuffled, stream
 from fedgraph.kernels.segments import segment_ids
+from fedgraph.sampling.base import MiniBatch, SampledEdges, SampledNodes, SamplerOptions, Seeds, edge_types_named
+from fedgraph.sampling.links import Negatives, SeedEdges, around_pairs, own_pairs
+from fedgraph.sampling.neighbor import fetch_columns, sample_from
+from fedgraph.sampling.walks import WalkOptions, walk
 from fedgraph.settings import parse
 
 if TYPE_CHECKING:
@@ -249,13 +249,13 @@ class Sampler:
             **options: Fields of `SamplerOptions`, except `edge_ids`.
         """
         name, given = self._seeds(seeds, node_type, times)
-        checked = self._options(fanout, options, given.times is not None)
-        if not checked.disjoint and given.times is None and len(KeyTable(given.keys)) < len(given.keys):
+        sampler_options = self._options(fanout, options, given.times is not None)
+        if not sampler_options.disjoint and given.times is None and len(KeyTable(given.keys)) < len(given.keys):
             raise InputError("A seed is repeated, and a batch holds each node once. Drop it, or give disjoint=True.")
 
         def collate(rows: np.ndarray, step: object) -> "Data | HeteroData":
             chosen = Seeds(given.keys[rows], given.owners[rows], None if given.times is None else given.times[rows])
-            batch = sample_from(self._dist_graph, {name: chosen}, checked, seed=self._seed, step=step)
+            batch = sample_from(self._dist_graph, {name: chosen}, sampler_options, seed=self._seed, step=step)
             return self._pyg(batch, {name: {"input_id": rows, "batch_size": len(rows), "seed_time": chosen.times}})
 
         return Loader(given.keys, batch_size, shuffle, self._seed, collate)
@@ -289,7 +289,7 @@ class Sampler:
             **options: As for `nodes`.
         """
         name = self._edge_type(edge_type)
-        wanted = Negatives(negatives, amount)
+        negative_options = Negatives(negatives, amount)
         pairs = self._pairs(seeds, name)
         if times is True:
             if pairs.times is None:
@@ -298,11 +298,13 @@ class Sampler:
         labels = _per_seed(pairs.labels if labels is True else labels, "labels", len(pairs.ids))
         times = _per_seed(pairs.times if times is True else times, "times", len(pairs.ids))
         pairs = pairs._replace(labels=labels, times=times)
-        checked = self._options(fanout, options, times is not None)
-        wanted.check(labels)
+        sampler_options = self._options(fanout, options, times is not None)
+        negative_options.check(labels)
 
         def collate(rows: np.ndarray, step: object) -> "Data | HeteroData":
-            return self._pyg(*around_pairs(self._dist_graph, name, pairs.at(rows), checked, wanted, self._seed, step))
+            chosen = pairs.at(rows)
+            sampled = around_pairs(self._dist_graph, name, chosen, sampler_options, negative_options, self._seed, step)
+            return self._pyg(*sampled)
 
         return Loader(combine(combine(*pairs.keys), pairs.ids), batch_size, shuffle, self._seed, collate)
 
@@ -353,9 +355,9 @@ class Sampler:
             raise InputError(f"A loader has no option {unknown[0]}. Those of sampling are {', '.join(_OPTIONS)}.")
         if not all(np.ndim(hops) == 1 for hops in (fanout.values() if isinstance(fanout, Mapping) else [fanout])):
             raise InputError(f"fanout={fanout} must be a list with a number for each hop, or one for each edge type.")
-        checked = SamplerOptions(fanout, **{"edge_columns": SERVED, **options}, edge_ids=True)
-        checked.check(self._whole.schema, timed)
-        return checked
+        sampler_options = SamplerOptions(fanout, **{"edge_columns": SERVED, **options}, edge_ids=True)
+        sampler_options.check(self._whole.schema, timed)
+        return sampler_options
 
     def _node_type(self, name: str | None) -> str:
         target = self._whole.schema.target

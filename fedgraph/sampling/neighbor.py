@@ -75,7 +75,8 @@ class DisjointGroups(NamedTuple):
         times = None
         if seed_times is not None:
             times = np.empty(len(streams))
-            times[numbers] = seed_times = seed_times.astype(np.float64) + 0.0  # -0.0 must hash as 0.0 does
+            seed_times = seed_times.astype(np.float64) + 0.0  # -0.0 must hash as 0.0 does
+            times[numbers] = seed_times
             if not np.array_equal(times[numbers], seed_times, equal_nan=True):
                 raise InputError("Seeds that share a subgraph must have one time.")
             streams = combine(streams, times.view(np.int64))

@@ -51,20 +51,20 @@ class WalkOptions:
             InputError: If `metapath` does not connect, or `weight` would have to choose between edge types.
         """
         steps = []
-        current = {node_type}
+        ends = {node_type}
         for hop in range(self.hops):
             name = self.metapath[hop % len(self.metapath)] if self.metapath else None
             named = edge_types_named(schema, name) if name else schema.edge_columns
-            types = [edge_type for edge_type in named if edge_type.target in current]
+            types = [edge_type for edge_type in named if edge_type.target in ends]
             if name and not types:
                 raise InputError(
-                    f"Step {hop + 1} of metapath starts at a {' or '.join(sorted(current))}, and no edge of {name} leads "
-                    "to edge_type. A walk follows edges from their target to their source."
+                    f"Step {hop + 1} of metapath starts at a {' or '.join(sorted(ends))}, and no edge of {name} leads "
+                    "to one. A walk follows edges from their target to their source."
                 )
             if self.weight is not None and len({edge_type.target for edge_type in types}) < len(types):
                 raise InputError("weight cannot choose between edges of several types. Give a metapath too.")
             steps.append(types)
-            current = {edge_type.source for edge_type in types}
+            ends = {edge_type.source for edge_type in types}
         return steps
 
 
@@ -112,7 +112,8 @@ def walk(
     one_step = SamplerOptions((1,), weight=options.weight, edge_ids=options.edge_ids)
     one_step.check(schema, seeds.times is not None)
     names = list(schema.nodes)
-    count, traces = len(seeds.keys), options.traces
+    count = len(seeds.keys)
+    traces = options.traces
     groups = DisjointGroups.of({node_type: seeds._replace(groups=None)})
     streams = combine(np.repeat(groups.streams, traces), np.tile(np.arange(traces), count))
     times = None if groups.times is None else dict.fromkeys(names, np.repeat(groups.times, traces))

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def cores() -> int:
+    """Return the number of CPU cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -27,6 +28,15 @@ def _warn_if_emulated(device: torch.device) -> None:
 
 
 class Hardware(Settings):
+    """The device, threads and memory that a client trains with.
+
+    Attributes:
+        device: `cpu`, `cuda`, `cuda:N`, or `auto` for a GPU if there is one.
+        threads: The number of torch and kernel threads. None divides the machine's cores among the clients.
+        cache_mb: The size of the cache for peers' feature rows.
+        precision: The precision of matrix products in training.
+    """
+
     device: str
     threads: Count | None
     cache_mb: NonNegative
@@ -38,6 +48,7 @@ class Hardware(Settings):
             _warn_if_emulated(device)
 
     def torch_device(self) -> torch.device:
+        """Return the device to compute on. Raise `InputError` if `device` is unknown or is not on this machine."""
         kind, _, index = self.device.partition(":")
         if self.device not in ("cpu", "cuda", "auto") and not (kind == "cuda" and index.isdecimal()):
             raise InputError(f"device={self.device} is unknown. Choose cpu, cuda, cuda:N or auto.")
@@ -48,10 +59,14 @@ class Hardware(Settings):
         return torch.device("cpu")
 
     def training_precision(self) -> AbstractContextManager[Any]:
-        """For a step's forward and backward pass. Evaluation is always in float32."""
+        """Return the context for a step's forward and backward pass. Evaluation is always in float32."""
         return Bfloat16Products() if self.precision == "bfloat16" else nullcontext()
 
     def use_threads(self, clients: int) -> None:
-        """By default the cores are shared out as if all clients ran here, as they do in a simulation."""
+        """Set torch's number of threads, and have the allocator keep freed memory.
+
+        Args:
+            clients: The number of clients. By default they share the cores as if all ran here, as in a simulation.
+        """
         torch.set_num_threads(self.threads or max(1, cores() // clients))
         keep_freed_memory()

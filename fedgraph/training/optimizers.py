@@ -15,17 +15,38 @@ Tensors = dict[str, Tensor]
 
 
 class Optimizer(Component):
+    """An option of the `optimizer` setting. It holds only settings, and the caller keeps its state.
+
+    Attributes:
+        lr: The learning rate.
+        weight_decay: The L2 penalty, or AdamW's decoupled weight decay.
+    """
+
     lr: Positive
     weight_decay: NonNegative
 
     def step(self, parameters: Tensors, state: Tensors, lr: float) -> None:
-        """Update, in place, the parameters that have a gradient, and `state`, which starts empty."""
+        """Take one step, in place.
+
+        Args:
+            parameters: The parameters by name. Those without a gradient are left alone.
+            state: The optimiser's state, which starts empty and is updated too.
+            lr: This step's learning rate.
+        """
         with torch.no_grad():
             used = {name: parameter for name, parameter in parameters.items() if parameter.grad is not None}
             if used:
                 self.update(used, [p.grad for p in used.values() if p.grad is not None], state, lr)
 
     def update(self, parameters: Tensors, gradients: list[Tensor], state: Tensors, lr: float) -> None:
+        """Apply the update rule, in place. Subclasses implement this, and `step` calls it.
+
+        Args:
+            parameters: The parameters that have a gradient.
+            gradients: Their gradients, in the same order.
+            state: The optimiser's state.
+            lr: This step's learning rate.
+        """
         raise NotImplementedError
 
 
@@ -33,6 +54,7 @@ optimizers: Registry[Optimizer] = Registry("optimizer")
 
 
 def _slots(state: Tensors, slot: str, parameters: Tensors, scalar: bool = False) -> list[Tensor]:
+    """Return each parameter's tensor `<slot>/<name>` of `state`, which is created as zeros on first use."""
     for name, parameter in parameters.items():
         if f"{slot}/{name}" not in state:
             state[f"{slot}/{name}"] = parameter.new_zeros(()) if scalar else torch.zeros_like(parameter)
@@ -41,6 +63,12 @@ def _slots(state: Tensors, slot: str, parameters: Tensors, scalar: bool = False)
 
 @optimizers.register("sgd")
 class Sgd(Optimizer):
+    """Stochastic gradient descent, as in `torch.optim.SGD`.
+
+    Attributes:
+        momentum: The momentum factor. With 0, there is no state.
+    """
+
     momentum: Rate
 
     def update(self, parameters: Tensors, gradients: list[Tensor], state: Tensors, lr: float) -> None:
@@ -59,6 +87,13 @@ class Sgd(Optimizer):
 
 @optimizers.register("adam", "adamw")
 class Adam(Optimizer):
+    """Adam or AdamW, as in `torch.optim`.
+
+    Attributes:
+        betas: The decay rates of the gradient's running mean and of its square's.
+        eps: The term that is added to the denominator.
+    """
+
     betas: tuple[Rate, Rate]
     eps: Positive
 

@@ -1,4 +1,4 @@
-"""A module's state as plain arrays, with its trained parameters apart from the rest."""
+"""`Weights`, a module's state as NumPy arrays, and helpers for dictionaries of arrays."""
 
 from collections.abc import Container
 from dataclasses import dataclass
@@ -12,30 +12,38 @@ Arrays = dict[str, np.ndarray]
 
 
 def to_arrays(tensors: dict[str, Tensor]) -> Arrays:
+    """Copy `tensors` to C-contiguous arrays."""
     return {name: np.array(tensor.detach().cpu().numpy(), order="C") for name, tensor in tensors.items()}
 
 
 def to_tensors(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
+    """Copy `arrays` to tensors on `device`."""
     return {name: torch.from_numpy(np.array(array)).to(device) for name, array in arrays.items()}
 
 
 def trained_parameters(module: nn.Module) -> dict[str, Tensor]:
-    """A parameter that two layers share is here once."""
+    """Return the parameters of `module` that require a gradient. One that two layers share appears once."""
     return {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
 
 
 def flatten(arrays: Arrays, dtype: type = np.float32) -> np.ndarray:
+    """Concatenate `arrays`, in their order, into one vector of `dtype`."""
     return np.concatenate([np.zeros(0, dtype), *(array.ravel() for array in arrays.values())], dtype=dtype)
 
 
 def unflatten(vector: np.ndarray, like: Arrays) -> Arrays:
-    """Views of `vector`, in its own dtype."""
+    """Undo `flatten`: return views of `vector`, in its own dtype, with the names and shapes of `like`."""
     parts = np.split(vector, np.cumsum([array.size for array in like.values()], dtype=int))
     return {name: part.reshape(array.shape) for (name, array), part in zip(like.items(), parts, strict=False)}
 
 
 def mean_of(arrays: list[np.ndarray], shares: list[float]) -> np.ndarray:
-    """In the arrays' own dtype. What nobody changed stays exactly as it was."""
+    """Return a weighted mean in the arrays' own dtype. If they are all equal, it is exactly that value.
+
+    Args:
+        arrays: Arrays of one shape and dtype.
+        shares: A weight for each. They need not add up to 1.
+    """
     if all(np.array_equal(array, arrays[0]) for array in arrays):
         return arrays[0]
     mean = sum(np.float64(share) * array for array, share in zip(arrays, shares, strict=True)) / sum(shares)
@@ -43,11 +51,12 @@ def mean_of(arrays: list[np.ndarray], shares: list[float]) -> np.ndarray:
 
 
 def cast_like(values: np.ndarray | float, like: np.ndarray) -> np.ndarray:
+    """Cast `values` to the dtype of `like`, rounding them if that is not a float type."""
     return np.asarray(values if like.dtype.kind == "f" else np.rint(values)).astype(like.dtype)
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """The parameters, then the buffers."""
+    """Return the trained parameters of `module`, and then its buffers."""
     return trained_parameters(module) | _buffers(module)
 
 
@@ -58,29 +67,38 @@ def _buffers(module: nn.Module) -> dict[str, Tensor]:
 
 @dataclass(frozen=True)
 class Weights:
-    """Strategies act on `parameters`. `buffers`, such as BatchNorm's statistics, are only ever averaged."""
+    """A model's state as arrays, under the names of its `state_dict`.
+
+    Attributes:
+        parameters: The trained parameters, which strategies act on.
+        buffers: The rest, such as BatchNorm's statistics. They are only ever averaged.
+    """
 
     parameters: Arrays
     buffers: Arrays
 
     @classmethod
     def of(cls, module: nn.Module) -> Self:
+        """Copy the state of `module`."""
         return cls(to_arrays(trained_parameters(module)), to_arrays(_buffers(module)))
 
     @property
     def arrays(self) -> Arrays:
+        """The parameters, and then the buffers."""
         return self.parameters | self.buffers
 
     def without(self, names: Container[str]) -> "Weights":
+        """Return the weights without the arrays called `names`."""
         parts = (self.parameters, self.buffers)
         return Weights(*({name: array for name, array in part.items() if name not in names} for part in parts))
 
     def updated(self, arrays: Arrays) -> "Weights":
-        """With those of `arrays` that it has a place for."""
+        """Return the weights with values from `arrays`. Names that they do not have are ignored."""
         parts = (self.parameters, self.buffers)
         return Weights(*({name: arrays.get(name, array) for name, array in part.items()} for part in parts))
 
     def load_into(self, module: nn.Module) -> None:
+        """Copy the weights into the tensors of `module`, in place."""
         arrays = self.arrays
         for name, tensor in named_tensors(module).items() if self.buffers else module.named_parameters():
             if tensor.is_cpu:
@@ -89,7 +107,7 @@ class Weights:
                 tensor.detach().copy_(torch.from_numpy(np.array(arrays[name])))
 
     def mismatch(self, other: "Weights") -> str | None:
-        """Why `other` cannot stand in for these weights."""
+        """Return how `other` differs in names, shapes or dtypes, or None if it can stand in for these weights."""
         for ours, theirs in ((self.parameters, other.parameters), (self.buffers, other.buffers)):
             if odd := sorted(ours.keys() ^ theirs.keys()):
                 return f"the tensor {odd[0]} is {'missing' if odd[0] in ours else 'unknown'}"
@@ -100,5 +118,6 @@ class Weights:
         return None
 
     def not_finite(self) -> str | None:
+        """Return a message that names the first array with NaN or infinity, or None if there is none."""
         arrays = self.arrays
         return next((f"{name} holds NaN or infinity" for name in arrays if not np.isfinite(arrays[name]).all()), None)

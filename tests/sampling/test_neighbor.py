@@ -106,7 +106,7 @@ def test_one_call_a_peer_and_hop_unless_the_answer_is_here(halo_hops, cache, cal
             assert network.counters[0].take().get("calls", 0) == expected
 
 
-def test_the_askers_count_is_what_left_the_gates():
+def test_the_bytes_that_a_client_counts_are_what_left_the_gates():
     graph = random_graph(np.random.default_rng(0), 40, 600)
     with Network(partitions_of(graph, np.arange(40) % 4)) as network:
         fetch_columns(network.dist_graphs[0], batch_at(network.dist_graphs[0], np.array([0, 4]), [3, 3]))

@@ -1,4 +1,8 @@
-"""Training, evaluation and prediction under `exchange=activations`: every client takes part in every pass."""
+"""`exchange=activations`: clients compute each layer together, and send hidden rows and gradients over cut edges.
+
+Every client takes part in every pass of training, evaluation and prediction. `ActivationExchange`, at the end, puts
+an encoder before the model and replaces the task's data by classes that run a `DistributedForward`.
+"""
 
 from collections.abc import Generator, Iterator
 from dataclasses import replace
@@ -42,75 +46,86 @@ from fedgraph.training.prediction import Predictions, owner_names
 from fedgraph.training.tasks.edge import EdgeData
 from fedgraph.training.tasks.node import NodeData
 from fedgraph.training.tasks.pairs import PairScores
-from fedgraph.training.tasks.sampled import SampledData
 
 
-class _WholeGraph:
-    def __init__(self, prepared: TrainBatch) -> None:
-        self._prepared = prepared
+class _FullBatchLoader:
+    """A `BatchLoader` whose every step is the same batch."""
+
+    def __init__(self, batch: TrainBatch) -> None:
+        self._batch = batch
 
     def __len__(self) -> int:
         return 1
 
     def batches(self, round_number: int, steps: int) -> Generator[TrainBatch, None, None]:
-        yield from [self._prepared] * steps
+        yield from [self._batch] * steps
 
 
-class _InStep(SampledData):
-    """A client's gradient is its nodes' part in the loss of all clients, so even one without labels has one.
+class _InStepData(TaskData):
+    """A mixin for `NodeData` or `EdgeData` that runs every pass on the whole graph, in step with the peers.
 
-    Each is scaled so that their plain mean is the gradient of the pooled mean loss.
+    A client's gradient is its nodes' part in the loss of all clients, so even a client without labels has one. Each
+    is scaled so that their plain mean is the gradient of the pooled mean loss.
     """
 
-    def join(self, network: Network) -> None:
-        run, visible = self.run, self.dist_graph.partition
+    encoder: Network
+    timing: str | None
+
+    def __init__(self, run: TrainConfig, context: ClientContext, network: Network) -> None:
         assert isinstance(run.exchange, ActivationExchange) and isinstance(run.model, LayeredModel)
+        self._inner: Any = _without_encoder(network)
+        super().__init__(run, context, self._inner)
+        if self.timing:
+            raise InputError(
+                "exchange=activations gives all examples one graph. Use task.window, not trainer.temporal."
+            )
         self.network = network
         network.module.to(self.device)
-        self.crossing = HaloExchange(self.context, visible, run.exchange.timeout)
+        visible = self.dist_graph.partition
         encoder = network.module if isinstance(network, EncodedNetwork) else None
-        self.stepping = DistributedForward(
-            visible, self.crossing, self.encoder, encoder, run.model.dropout, self.device
-        )
+        self._halo = HaloExchange(context, visible, run.exchange.timeout)
+        self._forward = DistributedForward(visible, self._halo, self.encoder, encoder, run.model.dropout, self.device)
         self._passes = 0
 
     def outputs(self, examples: np.ndarray, step_seed: int, embed: bool = False) -> tuple[Tensor, Tensor | None]:
-        """One pass, with a row for each example. The second tensor is what the last layer read, if asked for."""
+        """Run one forward pass. Return a row for each example and, with `embed`, what the last layer read."""
         raise NotImplementedError
 
-    def loader(self) -> "BatchLoader":
+    def loader(self) -> BatchLoader:
         examples = self.examples["train"]
-        return _WholeGraph(TrainBatch(None, examples, tensor(self.labels[examples], self.device)))
+        return _FullBatchLoader(TrainBatch(None, examples, tensor(self.labels[examples], self.device)))
 
     def weight(self, objective: Objective) -> float:
         return 1.0
 
-    def share(self, objective: Objective, prepared: TrainBatch) -> float:
-        rows, each = label_rows(self.target, self.context.label_sums), torch.arange(len(self.target.names))
+    def share(self, objective: Objective, batch: TrainBatch) -> float:
+        """Return the weight of all clients' training labels, divided by the number of clients."""
+        rows = label_rows(self.target, self.context.label_sums)
+        classes = torch.arange(len(self.target.names))
         total = rows[0].sum()
         if self.target.kind == "class":
-            total = rows[0] @ [objective.weight(one) for one in each.unsqueeze(1)]
+            total = rows[0] @ [objective.weight(label) for label in classes.unsqueeze(1)]
         elif self.target.kind == "multilabel":
-            positives = torch.where(each.unsqueeze(1) == each, 1.0, torch.nan).unsqueeze(1)
-            total = rows[0] @ [objective.weight(one) for one in positives] + (rows[1] - rows[0]).sum()
+            positives = torch.where(classes.unsqueeze(1) == classes, 1.0, torch.nan).unsqueeze(1)
+            total = rows[0] @ [objective.weight(label) for label in positives] + (rows[1] - rows[0]).sum()
         # Labels that their owner does not show count 1 each.
-        total += self.context.unshown * (1 if self.target.kind == "class" else len(self.target.names))
+        total += self.context.unshown * (1 if self.target.kind == "class" else len(classes))
         return float(total or 1) / len(self.partition.clients)
 
     def begin(self, round_number: int, best_round: int) -> None:
         self._passes = 0
-        self.crossing.begin(round_number)
+        self._halo.begin(round_number)
 
-    def backward(self, prepared: TrainBatch, loss: Loss, step_seed: int) -> Tensor:
+    def backward(self, batch: TrainBatch, loss: Loss, step_seed: int) -> Tensor:
         self._passes += not is_counting()
-        self.crossing.start(f"train-{self._passes}")
-        outputs, _ = self.outputs(prepared.inputs, step_seed)
-        value = loss(outputs, prepared.labels) if len(outputs) else outputs.sum()
-        self.crossing.backward(value)
+        self._halo.start(f"train-{self._passes}")
+        outputs, _ = self.outputs(batch.inputs, step_seed)
+        value = loss(outputs, batch.labels) if len(outputs) else outputs.sum()
+        self._halo.backward(value)
         return value.detach()
 
     def evaluate(self) -> dict[str, EvalOutput]:
-        self.crossing.start("evaluate")
+        self._halo.start("evaluate")
         parts = [self.examples[split] for split in HELD_OUT]
         outputs = self.outputs(np.concatenate(parts), 0)[0].float().cpu().split([len(rows) for rows in parts])
         return {
@@ -120,14 +135,16 @@ class _InStep(SampledData):
         }
 
     def scored(self, examples: np.ndarray, embed: bool) -> PairScores:
-        self.crossing.start("predict")
+        """Run the pass of a prediction, and return the outputs for `examples` on the CPU."""
+        self._halo.start("predict")
         outputs, hidden = self.outputs(examples, 0, embed)
         return PairScores(outputs.float().cpu(), None if hidden is None else hidden.float().cpu().numpy(), None)
 
 
-class _Nodes(_InStep, NodeData):
+class _InStepNodeData(_InStepData, NodeData):
     def outputs(self, examples: np.ndarray, step_seed: int, embed: bool = False) -> tuple[Tensor, Tensor | None]:
-        computed, places = self.stepping.run(step_seed), tensor(examples, self.device)
+        computed = self._forward.run(step_seed)
+        places = tensor(examples, self.device)
         hidden = computed.hidden[self.node_type][places] if embed else None
         return computed.outputs[self.node_type].index_select(0, places), hidden
 
@@ -136,29 +153,25 @@ class _Nodes(_InStep, NodeData):
         own = np.arange(nodes.own)
         outputs, hidden, _ = self.scored(own, embed)
         owners = owner_names(self.partition, self.node_type, own)
-        return Predictions(
-            take(nodes.book.ids, own), owners, nodes.rows, objective.predictions(outputs, val), hidden, None
-        )
+        columns = objective.predictions(outputs, val)
+        return Predictions(take(nodes.book.ids, own), owners, nodes.rows, columns, hidden, None)
 
 
-class _Edges(_InStep, EdgeData):
-    """The last rows cross all cut edges of the relation, with a label or without."""
-
-    def join(self, network: Network) -> None:
-        self._pairs = self.network
-        super().join(network)
+class _InStepEdgeData(_InStepData, EdgeData):
+    """Edge examples. The last layer's rows cross all cut edges of the relation, with a label or without."""
 
     def outputs(self, examples: np.ndarray, step_seed: int, embed: bool = False) -> tuple[Tensor, Tensor | None]:
-        own, ends = self.stepping.run(step_seed).outputs, (self.relation.source, self.relation.target)
-        into = {end: tuple(name for name in self.stored.types if name.source == end) for end in ends}
-        crossed = self.crossing.halo({types: own[end] for end, types in into.items() if types})
-        parts = [crossed[types] if types else own[end] for end, types in into.items()]
-        rows, start = torch.cat(parts), sum(map(len, parts[:-1]))
-        sources, targets = (
-            tensor(at, self.device).long() for at in (self.sources[examples], self.targets[examples] + start)
-        )
-        scorer, outputs = self._pairs.scorer(rows), []
+        own = self._forward.run(step_seed).outputs
+        ends = (self.relation.source, self.relation.target)
+        edge_types = {end: tuple(name for name in self.stored.types if name.source == end) for end in ends}
+        with_halo = self._halo.halo({types: own[end] for end, types in edge_types.items() if types})
+        parts = [with_halo[types] if types else own[end] for end, types in edge_types.items()]
+        rows = torch.cat(parts)
+        sources = tensor(self.sources[examples], self.device).long()
+        targets = tensor(self.targets[examples] + sum(map(len, parts[:-1])), self.device).long()
+        scorer = self._inner.scorer(rows)
         size = max(1, int(self.run.eval.chunk_mb * 2**20) // (32 * rows.shape[1]))
+        outputs = []
         for first in range(0, max(len(examples), 1), size):
             at = slice(first, first + size)
             features = None if self.features is None else tensor(dense(take(self.features, examples[at])), self.device)
@@ -170,35 +183,44 @@ class _Edges(_InStep, EdgeData):
         return self.described(chosen, self.scored(chosen, embed), objective, val)
 
 
+def _without_encoder(network: Network) -> Network:
+    return network.inner if isinstance(network, EncodedNetwork) else network
+
+
 def _encoded_schema(run: TrainConfig, schema: Schema) -> Schema:
-    """The graph as the network behind the encoder sees it."""
+    """Return the schema as the network behind the encoder sees it, with features of the hidden width."""
     assert isinstance(run.model, LayeredModel)
     rows = {FEATURES: ColumnSpec(layout="dense", dtype="float32", shape=(run.model.hidden,))}
     return replace(schema, nodes={name: of | rows if FEATURES in of else of for name, of in schema.nodes.items()})
 
 
 def _behind_encoder(run: TrainConfig, schema: Schema, inner: Network, model: nn.Module) -> EncodedModule:
+    """Put an encoder before `model` for each node type whose features the network `inner` reads."""
     assert isinstance(run.exchange, ActivationExchange) and isinstance(run.model, LayeredModel)
     types = read_types(inner.encoder if isinstance(inner, PairNetwork) else inner, schema)
     inputs = {name: schema.nodes[name][FEATURES].shape[0] for name in types}
+    nonlinear = run.exchange.encoder == "nonlinear"
     with seeded(torch.device("cpu"), "encoder", run.seed):
-        return EncodedModule(
-            model, inputs, run.model.hidden, run.exchange.encoder == "nonlinear", run.model.dropout
-        ).float()
+        return EncodedModule(model, inputs, run.model.hidden, nonlinear, run.model.dropout).float()
 
 
 def _encodes(run: TrainConfig) -> bool:
+    """Return whether the run has an encoder. Raise `InputError` if its model cannot be run layer by layer."""
     if not isinstance(run.model, LayeredModel):
         raise InputError(f"exchange=activations cannot take apart the model={run.model.name} that is registered here.")
     return isinstance(run.exchange, ActivationExchange) and run.exchange.encoder != "none"
 
 
-MODELS = ("sage", "gcn", "gat")
+_MODELS = ("sage", "gcn", "gat")
 
 
 @register_exchange("activations")
 class ActivationExchange(CallingExchange):
-    """`encoder` is what each owner applies to its features before the first layer."""
+    """The exchange in which hidden rows and their gradients cross cut edges, and feature rows stay with their owners.
+
+    Attributes:
+        encoder: What each owner applies to its features before the first layer.
+    """
 
     services: ClassVar[tuple[str, ...]] = (MEET, CUT, ACTIVATIONS, GRADIENTS, RESEND)
     serves_by_run: ClassVar[bool] = True
@@ -208,29 +230,22 @@ class ActivationExchange(CallingExchange):
     encoder: Literal["nonlinear", "linear", "none"]
 
     def check_with(self, run: Any) -> None:
+        def refuse(setting: str, why: str) -> None:
+            raise InputError(f"{setting} does not combine with exchange=activations, which {why}.")
+
+        if not (run.task.traits.on_nodes or run.task.traits.needs_edge_labels):
+            refuse(f"task={run.task.name}", "serves task=node and task=edge")
+        if run.trainer.name != "full_batch":
+            refuse(f"trainer={run.trainer.name}", "computes each layer for all nodes at once. Set trainer=full_batch")
         strategy = getattr(run, "strategy", None)
-        for refused, setting, why in (
-            (
-                not (run.task.traits.on_nodes or run.task.traits.needs_edge_labels),
-                f"task={run.task.name}",
-                "serves task=node and task=edge",
-            ),
-            (
-                run.trainer.name != "full_batch",
-                f"trainer={run.trainer.name}",
-                "computes each layer for all nodes at once. Set trainer=full_batch",
-            ),
-            (
-                strategy is not None and strategy.name != "fedsgd",
-                f"strategy={strategy and strategy.name}",
-                "needs all clients to hold the same weights. Set strategy=fedsgd",
-            ),
-            (run.model.name not in MODELS, f"model={run.model.name}", f"can take apart only {', '.join(MODELS)}"),
-            (run.eval.estimate, "eval.fanout", "evaluates with all neighbours. Set eval.fanout=-1"),
-            (self.skips, "exchange.on_failure=skip", "needs every peer for every layer. Leave that out"),
-        ):
-            if refused:
-                raise InputError(f"{setting} does not combine with exchange=activations, which {why}.")
+        if strategy is not None and strategy.name != "fedsgd":
+            refuse(f"strategy={strategy.name}", "needs all clients to hold the same weights. Set strategy=fedsgd")
+        if run.model.name not in _MODELS:
+            refuse(f"model={run.model.name}", f"can take apart only {', '.join(_MODELS)}")
+        if run.eval.estimate:
+            refuse("eval.fanout", "evaluates with all neighbours. Set eval.fanout=-1")
+        if self.skips:
+            refuse("exchange.on_failure=skip", "needs every peer for every layer. Leave that out")
 
     def objections(self, policy: Policy) -> Iterator[str]:
         if "encoder" in policy.demands and self.encoder != "nonlinear":
@@ -260,11 +275,5 @@ class ActivationExchange(CallingExchange):
         return _behind_encoder(run, schema, super().network(run, encoded), super().standalone(run, encoded))
 
     def task_data(self, run: TrainConfig, context: ClientContext, network: Network) -> TaskData:
-        inner = network.inner if isinstance(network, EncodedNetwork) else network
-        data = (_Edges if isinstance(inner, PairNetwork) else _Nodes)(run, context, inner)
-        if data.timing:
-            raise InputError(
-                "exchange=activations gives all examples one graph. Use task.window, not trainer.temporal."
-            )
-        data.join(network)
-        return data
+        on_pairs = isinstance(_without_encoder(network), PairNetwork)
+        return (_InStepEdgeData if on_pairs else _InStepNodeData)(run, context, network)

@@ -1,4 +1,7 @@
-"""Training on first-layer sums that were put together once. Deeper layers read only the client's own edges."""
+"""`exchange=aggregates`: peers send sums of feature rows once, and those are the first layer's input for the run.
+
+Deeper layers read only the edges among a client's own nodes. `exchange/services/aggregates.py` has the RPC.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -14,15 +17,8 @@ from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.privacy.gate import Policy
 from fedgraph.exchange.privacy.noise import gaussian_epsilon
 from fedgraph.exchange.privacy.preview import CutSurvey, Disclosure, Marks, count_marks, mark_ends, row_bytes
-from fedgraph.exchange.services.aggregates import (
-    SUMS,
-    PeerSums,
-    SumOptions,
-    adjacency,
-    ask_sums,
-    normalises,
-    own_features,
-)
+from fedgraph.exchange.services import aggregates
+from fedgraph.exchange.services.aggregates import SUMS, PeerSums, SumOptions
 from fedgraph.exchange.services.join import MEET
 from fedgraph.graph.columns import SPARSE_BELOW, Column, SparseRows, spec_of
 from fedgraph.graph.partition import Partition
@@ -35,8 +31,13 @@ from fedgraph.training.interfaces import CallingExchange, ClientContext, TaskDat
 from fedgraph.training.tasks.node import NodeData
 
 
-class _Summed(nn.Module):
-    """A first layer's parameters, under their own names, applied to rows that are aggregated already."""
+class _PreaggregatedConv(nn.Module):
+    """A first layer whose input rows are aggregated already. It shares its parameters, and their names, with `conv`.
+
+    Args:
+        conv: The model's first layer.
+        normalised: Whether that is a GCN layer. Otherwise it is GraphSAGE's.
+    """
 
     def __init__(self, conv: Any, normalised: bool) -> None:
         super().__init__()
@@ -45,41 +46,47 @@ class _Summed(nn.Module):
             setattr(self, name, part)
 
     def forward(self: Any, x: Input, block: Block, dropout: Dropout) -> Tensor:
+        """Project the aggregated rows `x` of the block's targets. The block's edges are not read."""
         if self._normalised:
             return project(head(x, block.targets), self.lin.weight) + self.bias
         return project(head(x, block.targets), torch.cat([self.lin_l.weight, self.lin_r.weight], 1)) + self.lin_l.bias
 
 
-def first_layer_inputs(partition: Partition, received: Iterable[PeerSums], terms: SumOptions) -> Column:
-    """GCN's normalised sum, or GraphSAGE's mean beside the node's own row.
+def _first_layer_inputs(partition: Partition, received: Iterable[PeerSums], normalised: bool) -> Column:
+    """Aggregate for each own node: GCN's sum if `normalised`, or else GraphSAGE's mean beside the node's own row.
 
-    The neighbours that were heard stand in for those whose sums were withheld.
+    The neighbours that were summed stand in for those whose sums were withheld.
     """
     from scipy import sparse  # every client loads this module, and few need SciPy
 
-    x, (degrees,) = own_features(partition), partition.degrees.values()
-    count, roots = len(degrees), (degrees + 1.0) ** -0.5
-    local = adjacency(partition)[:, :count]
-    if terms.normalised:
+    x = aggregates.own_features(partition)
+    (degrees,) = partition.degrees.values()
+    count = len(degrees)
+    roots = (degrees + 1.0) ** -0.5
+    local = aggregates.adjacency(partition)[:, :count]
+    if normalised:
         local = local - sparse.diags_array(local.diagonal())
-    heard, total = local.sum(axis=1), (local * roots if terms.normalised else local).tocsr() @ x
+    summed = local.sum(axis=1)
+    total = (local * roots if normalised else local).tocsr() @ x
     for _, rows, sums, edges in received:
-        heard[rows] += edges
+        summed[rows] += edges
         total = total + sparse.csr_array((np.ones(len(rows)), (rows, np.arange(len(rows)))), (count, len(rows))) @ sums
-    if terms.normalised:
-        inputs = sparse.diags_array(roots * degrees / np.maximum(heard, 1)) @ total + sparse.diags_array(roots**2) @ x
+    if normalised:
+        inputs = sparse.diags_array(roots * degrees / np.maximum(summed, 1)) @ total + sparse.diags_array(roots**2) @ x
     else:
-        inputs = sparse.hstack(
-            [sparse.csr_array(one) for one in (sparse.diags_array(1 / np.maximum(heard, 1)) @ total, x)]
-        )
+        means = sparse.csr_array(sparse.diags_array(1 / np.maximum(summed, 1)) @ total)
+        inputs = sparse.hstack([means, sparse.csr_array(x)])
     matrix = sparse.csr_array(inputs, dtype=np.float32)
     if matrix.nnz >= SPARSE_BELOW * count * matrix.shape[1]:
         return matrix.toarray()
     return SparseRows(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), matrix.data, matrix.shape[1])
 
 
-class _SummedData(NodeData):
-    """The sums are asked for once, so a peer that is skipped then is missing from every round, and counted in each."""
+class _PreaggregatedData(NodeData):
+    """Node examples whose features are replaced by the first layer's aggregates before the first round.
+
+    The sums are fetched once, so a peer that is skipped then is missing from every round, and counted in each.
+    """
 
     _skipped: list[PeerSums] | None = None
 
@@ -87,41 +94,50 @@ class _SummedData(NodeData):
         super().begin(round_number, best_round)
         assert self.context.peers is not None
         if self._skipped is None:
-            self._skipped = self._take_sums()
+            self._skipped = self._fetch_sums()
         for part in self._skipped:
             self.context.peers.skipped(part.peer, len(part.rows))
 
-    def _take_sums(self) -> list[PeerSums]:
+    def _fetch_sums(self) -> list[PeerSums]:
         """Put the first layer's inputs in place of the features, and return what was skipped."""
-        exchange, peers, local = self.run.exchange, self.context.peers, self.dist_graph.partition
-        assert isinstance(exchange, AggregateExchange) and peers is not None
-        terms, nodes, skipped = exchange.terms(self.run.model.name), local.nodes[self.node_type], []
+        config = self.run.exchange
+        assert isinstance(config, AggregateExchange) and self.context.peers is not None
+        normalised = aggregates.normalises(self.run.model.name)
+        options = SumOptions(min_group=config.min_group, clip=config.clip, noise=config.noise, normalised=normalised)
+        skipped = []
 
-        def heard() -> Iterator[PeerSums]:
-            for part in ask_sums(self.partition, peers, terms):
+        def received(parts: Iterable[PeerSums]) -> Iterator[PeerSums]:
+            for part in parts:
                 if part.sums is None:
                     skipped.append(part)
                 else:
                     yield part
 
-        columns = {FEATURES: first_layer_inputs(self.partition, heard(), terms)}
+        replies = aggregates.ask_sums(self.partition, self.context.peers, options)
+        columns = {FEATURES: _first_layer_inputs(self.partition, received(replies), normalised)}
+        local = self.dist_graph.partition
+        nodes = local.nodes[self.node_type]
         if skipped:  # predictions that read these nodes are flagged
             marks = np.array(nodes.columns.get(UNRESOLVED, np.zeros(nodes.own, bool)))
             marks[np.concatenate([part.rows for part in skipped])] = True
             columns[UNRESOLVED] = marks
         specs = local.schema.nodes[self.node_type] | {name: spec_of(column) for name, column in columns.items()}
-        local = replace(
-            local,
-            nodes={self.node_type: replace(nodes, columns=nodes.columns | columns)},
-            schema=replace(local.schema, nodes={self.node_type: specs}),
-        )
+        schema = replace(local.schema, nodes={self.node_type: specs})
+        local = replace(local, nodes={self.node_type: replace(nodes, columns=nodes.columns | columns)}, schema=schema)
         self.dist_graph = DistGraph(local, None, self.network.columns, 0)
         return skipped
 
 
 @register_exchange("aggregates")
 class AggregateExchange(CallingExchange):
-    """`clip` bounds the norm of all that one node adds to the sums. Each gets noise of `noise` times that."""
+    """The exchange in which each peer sends, once, a sum of its feature rows for each node that they point to.
+
+    Attributes:
+        min_group: The fewest distinct nodes in a sum. Smaller groups are withheld.
+        clip: A bound on the norm of all that one node adds to the sums.
+        noise: The standard deviation of the Gaussian noise on each sum, as a multiple of `clip`.
+        delta: The delta at which the differential privacy guarantee is reported.
+    """
 
     min_group: Count
     clip: Positive | None
@@ -151,15 +167,12 @@ class AggregateExchange(CallingExchange):
         if run.task.window is not None:
             raise InputError("exchange=aggregates takes no task.window: two windows' sums could be subtracted.")
 
-    def terms(self, model: str) -> SumOptions:
-        return SumOptions(min_group=self.min_group, clip=self.clip, noise=self.noise, normalised=normalises(model))
-
-    def guarantee(self) -> dict[str, float] | None:
-        """For replacing one node's features by any others, over all sums of a run."""
-        return {"epsilon": gaussian_epsilon(self.noise / 2, self.delta), "delta": self.delta} if self.noise else None
-
     def protection(self, withheld_edges: int) -> dict[str, Any]:
-        return {"aggregates": {"withheld_edges": withheld_edges, **(self.guarantee() or {})}}
+        """Report the guarantee too. It covers replacing one node's features by any others, over all sums of a run."""
+        section: dict[str, float] = {"withheld_edges": withheld_edges}
+        if self.noise:
+            section |= {"epsilon": gaussian_epsilon(self.noise / 2, self.delta), "delta": self.delta}
+        return {"aggregates": section}
 
     def objections(self, policy: Policy) -> Iterator[str]:
         if why := policy.objection_to_sums(self.min_group, self.clip, self.noise):
@@ -197,9 +210,9 @@ class AggregateExchange(CallingExchange):
                 "sampling by time. Choose exchange=activations or features."
             )
         convs: Any = whole.module.convs
-        first, model = _Summed(convs[0], run.model.name == "gcn"), run.model
-        assert isinstance(model, LayeredModel)
-        return LayeredNetwork([first, *convs[1:]], model.dropout, whole.columns, whole.hidden)
+        first = _PreaggregatedConv(convs[0], aggregates.normalises(run.model.name))
+        assert isinstance(run.model, LayeredModel)
+        return LayeredNetwork([first, *convs[1:]], run.model.dropout, whole.columns, whole.hidden)
 
     def task_data(self, run: TrainConfig, context: ClientContext, network: Network) -> TaskData:
-        return _SummedData(run, context, network)
+        return _PreaggregatedData(run, context, network)

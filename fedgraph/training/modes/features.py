@@ -26,7 +26,7 @@ from fedgraph.training.interfaces import CallingExchange, TrainConfig, register_
 
 @register_exchange("features")
 class FeatureExchange(CallingExchange):
-    """Peers serve the neighbourhoods of a client's examples, so its batches are those of the pooled graph."""
+    """The exchange in which peers serve neighbour lists and feature rows, so that batches are the pooled graph's."""
 
     services: ClassVar[tuple[str, ...]] = (MEET, SAMPLE, PULL, DIRECTORY, HORIZON, PUSH, LOCATE, LIST, BARRIER)
     samples_batches: ClassVar[bool] = True

@@ -8,7 +8,7 @@ from fedgraph.training.interfaces import ExchangeMode, register_exchange
 
 @register_exchange("none")
 class NoExchange(ExchangeMode):
-    """Each client trains on the edges among its own nodes."""
+    """The exchange in which nothing crosses: each client trains on the edges among its own nodes."""
 
     samples_batches: ClassVar[bool] = True
 

@@ -1,19 +1,6 @@
-"""Losses, metrics and predictions for each kind of label (docs/metrics.md)."""
+"""Losses, metrics and predictions for each kind of label (docs/metrics.md).
 
-from fedgraph.training.objectives.base import Columns, Objective, Scores, Sums, add_sums, flaw, is_better
-from fedgraph.training.objectives.classification import Classification
-from fedgraph.training.objectives.multilabel import Multilabel
-from fedgraph.training.objectives.regression import Regression
-
-__all__ = [
-    "Classification",
-    "Columns",
-    "Multilabel",
-    "Objective",
-    "Regression",
-    "Scores",
-    "Sums",
-    "add_sums",
-    "flaw",
-    "is_better",
-]
+Start with `Objective` in `base.py`. `classification.py`, `multilabel.py`, `regression.py` and `links.py` implement it.
+Clients report only sums and score histograms (`histograms.py`), from which the server computes the pooled ranking
+metrics (`ranking.py`). `label_sums.py` reads the pooled statistics of the training labels.
+"""

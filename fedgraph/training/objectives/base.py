@@ -1,4 +1,7 @@
-"""What a client reports of its held-out examples: totals that add up, and histograms that join."""
+"""`Objective`, the loss and metrics of one kind of label, and the sums from which metrics are pooled.
+
+A client never reports its examples' outputs. It reports `Sums`: totals that add up, and histograms that concatenate.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -15,6 +18,7 @@ _LARGEST_REAL = 1e200
 
 
 def add_sums(parts: list[Sums]) -> Sums:
+    """Pool the sums `parts`: add their totals, and concatenate their histograms."""
     return {
         name: np.concatenate([part[name] for part in parts])
         if name in histograms.KEYS
@@ -24,7 +28,12 @@ def add_sums(parts: list[Sums]) -> Sums:
 
 
 def flaw(sums: Sums, empty: Sums) -> str | None:
-    """Why one client's sums cannot be pooled with `empty`, if they cannot. Any others give finite scores."""
+    """Return why a client's sums cannot be pooled, or None if they can. Sums that pass give finite scores.
+
+    Args:
+        sums: What the client reported.
+        empty: The objective's `empty_sums`, which has the expected names, types and shapes.
+    """
     if sums.keys() != empty.keys():
         return "have the wrong shape"
     for name, array in sums.items():
@@ -45,17 +54,24 @@ Columns = dict[str, np.ndarray | list[str]]
 
 
 def is_better(metric: str, score: float, best: float) -> bool:
+    """Return whether `score` is strictly better than `best`. `metric` decides whether lower or higher is."""
     return score < best if metric in ("loss", "rmse", "mae") else score > best
 
 
 def probability_columns(names: Sequence[str], probabilities: np.ndarray) -> Columns:
+    """Return a `probability_<name>` column for each of `names`, from [examples, names] `probabilities`."""
     return {f"probability_{name}": column for name, column in zip(names, probabilities.T, strict=True)}
 
 
 class Objective:
-    """`metrics` are those that can pick the best round, the default first.
+    """The loss, metrics and predictions for one kind of label.
 
-    `positive` names the class that the ranking metrics and the threshold are about, if there is just one.
+    In every method, `outputs` are the network's and `labels` the true ones, with a row for each example.
+
+    Attributes:
+        metrics: The metrics that can pick the best round, the default first.
+        positive: The class that the ranking metrics and the threshold are about, if there is just one.
+        alert_budget: How many top-scoring examples the metrics at a budget look at. Under 1, it is a share.
     """
 
     metrics: tuple[str, ...]
@@ -63,29 +79,39 @@ class Objective:
     alert_budget: float | None = None
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """The sum over the examples."""
+        """Return the training loss, summed over the examples."""
         raise NotImplementedError
 
     def weight(self, labels: Tensor) -> float:
-        """What `loss` is divided by to give a mean: the number of known labels, or their class weights' sum."""
+        """Return what `loss` is divided by for a mean: the number of known labels, or their class weights' sum."""
         raise NotImplementedError
 
     def sums(self, outputs: Tensor, labels: Tensor) -> Sums:
-        """What a client reports of one split. No entry but a histogram's scores is negative."""
+        """Return what a client reports of one split. No entry but a histogram's scores is negative."""
         raise NotImplementedError
 
     def empty_sums(self) -> Sums:
-        """The sums of no example. Those that a client reports must have these names and types."""
+        """Return the sums of no example. Those that a client reports must have these names and types."""
         raise NotImplementedError
 
     def scores(self, sums: Sums, val_scores: Mapping[str, Any] | None = None) -> Scores:
-        """Empty if the sums cover no example. A threshold comes from `val_scores`, or else from these sums."""
+        """Return the metrics by name, or nothing if the sums cover no example.
+
+        Args:
+            sums: The sums of one split.
+            val_scores: The validation scores, whose decision threshold is applied. Without them, `sums` choose one.
+        """
         raise NotImplementedError
 
     def predictions(self, outputs: Tensor, val_scores: Mapping[str, Any]) -> Columns:
-        """The columns of a table of predictions, in order. `val_scores` are those of the model's round."""
+        """Return the columns of a table of predictions, in order.
+
+        Args:
+            outputs: The network's outputs.
+            val_scores: The validation scores of the model's round, which hold the decision threshold.
+        """
         raise NotImplementedError
 
     def pool(self, parts: Iterable[Sums], val_scores: Mapping[str, Any] | None = None) -> Scores:
-        """The scores of all the parts' examples together."""
+        """Return the `scores` of all the clients' `parts` together. `val_scores` is passed on to it."""
         return self.scores(add_sums([self.empty_sums(), *parts]), val_scores)

@@ -1,4 +1,4 @@
-"""One class an example."""
+"""The objective for examples that each have one class."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,7 +14,10 @@ _DEFAULT_BUDGET = 0.01
 
 
 def has_rare_class(counts: np.ndarray) -> bool:
-    """The smaller of two classes has under 10% of the labels, or one of more has under 5% of an even share."""
+    """Return whether the class `counts` are so uneven that accuracy would mislead.
+
+    That is so if the smaller of two classes has under 10% of the labels, or one of more has under 5% of an even share.
+    """
     if len(counts) == 2:
         return bool(counts.min() < 0.1 * counts.sum())
     present = counts[counts > 0]
@@ -22,8 +25,9 @@ def has_rare_class(counts: np.ndarray) -> bool:
 
 
 def _log_odds(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each class against the rest, exact where probabilities round to 0 or 1, and the log-probabilities."""
-    rows, top = np.arange(len(logits)), logits.argmax(axis=1)
+    """Return each class's log-odds, exact even where probabilities round to 0 or 1, and the log-probabilities."""
+    rows = np.arange(len(logits))
+    top = logits.argmax(axis=1)
     shifted = logits - logits[rows, top, None]
     shares = np.exp(shifted)
     total = shares.sum(axis=1, keepdims=True)
@@ -39,9 +43,18 @@ def _log_odds(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Classification(Objective):
-    """With two classes, `positive` is the one that is ranked. With more, each is ranked against the rest.
+    """Cross-entropy over classes. Of two classes one is ranked, and of more, each is ranked against the rest.
 
-    In training, labels may also be float [examples, classes]: how many times each example counts for each class.
+    Labels are class indices. In training they may also be float [examples, classes]: how many times each example
+    counts for each class.
+
+    Args:
+        classes: The classes' names, or their number.
+        class_weights: Each class's weight in the training loss, or None for equal ones.
+        rare: Whether a class is rare. Average precision is then the default metric, and a prediction between two
+            classes uses the validation threshold.
+        positive: With two classes, the index of the one that is ranked.
+        alert_budget: As in `Objective`. With two classes it defaults to 1%.
     """
 
     def __init__(
@@ -55,16 +68,15 @@ class Classification(Objective):
     ) -> None:
         self._names = [str(name) for name in (range(classes) if isinstance(classes, int) else classes)]
         self._weights = None if class_weights is None else torch.tensor(class_weights, dtype=torch.float32)
-        self._binary, self._rare = len(self._names) == 2, rare
+        self._binary = len(self._names) == 2
+        self._rare = rare
         self._ranked = np.array([positive]) if self._binary else np.arange(len(self._names))
         self.alert_budget = alert_budget or (_DEFAULT_BUDGET if self._binary else None)
         self.positive = self._names[positive] if self._binary else None
-        self.metrics = (
-            *(("ap", "accuracy") if rare else ("accuracy", "ap")),
-            *("auc", "macro_f1", "loss"),
-            *(ranking.AT_THRESHOLD if self._binary else ()),
-            *(ranking.AT_BUDGET if self.alert_budget else ()),
-        )
+        self.metrics = ("ap", "accuracy") if rare else ("accuracy", "ap")
+        self.metrics += ("auc", "macro_f1", "loss")
+        self.metrics += ranking.AT_THRESHOLD if self._binary else ()
+        self.metrics += ranking.AT_BUDGET if self.alert_budget else ()
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         weights = None if self._weights is None else self._weights.to(outputs.device)
@@ -76,9 +88,12 @@ class Classification(Objective):
         return len(labels) if self._weights is None else float(self._weights[labels.cpu()].sum())
 
     def sums(self, outputs: Tensor, labels: Tensor) -> Sums:
-        logits, actual, classes = outputs.numpy().astype(np.float64), labels.numpy(), len(self._names)
+        logits = outputs.numpy().astype(np.float64)
+        actual = labels.numpy()
+        classes = len(self._names)
         predicted = logits.argmax(axis=1)
         wrong = actual != predicted
+        # Indices into [3, classes]: hits, misses and false alerts.
         outcomes = np.concatenate([actual + classes * wrong, predicted[wrong] + 2 * classes])
         positive = actual[:, None] == self._ranked
         with np.errstate(invalid="ignore", over="ignore"):  # the server names a client whose outputs diverged

@@ -18,9 +18,16 @@ MOST_EXAMPLES = 2**40
 
 
 class Ranking(NamedTuple):
-    """The distinct scores of each column that has any, falling, from `firsts[i]` to `lasts[i]`.
+    """The pooled scores of each column that has any, as distinct scores in descending order, column after column.
 
-    `hits` positives among `alerts` examples have at least that score, and `new_hits` among `new_alerts` just that.
+    Attributes:
+        scores: The distinct scores.
+        hits: For each score, the number of its column's positives that have at least that score.
+        alerts: The number of its column's examples that have at least that score.
+        new_hits: The number of positives that have exactly that score.
+        new_alerts: The number of examples that have exactly that score.
+        firsts: For each column, the index of its highest score.
+        lasts: For each column, the index of its lowest score.
     """
 
     scores: np.ndarray
@@ -33,13 +40,15 @@ class Ranking(NamedTuple):
 
 
 def resolution(columns: int) -> int:
-    """Many columns get coarser bins. Their metrics are averaged, and so are their errors."""
+    """Return the resolution for this number of `columns`. Many get coarser bins, since their errors average out."""
     return min(256, max(16, 2048 // columns))
 
 
 @cache
 def _starts(columns: int) -> np.ndarray:
-    starts, fineness = [0], resolution(columns)
+    """Return the first rank of every bin."""
+    starts = [0]
+    fineness = resolution(columns)
     while starts[-1] <= MOST_EXAMPLES:
         starts.append(starts[-1] + max(1, starts[-1] // fineness))
     return np.array(starts)
@@ -47,16 +56,22 @@ def _starts(columns: int) -> np.ndarray:
 
 def _bins(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each bin: its histogram, as an index into the flattened `sizes`, its first rank and its count."""
-    starts, flat = _starts(sizes.shape[1]), sizes.ravel()
-    lengths = starts.searchsorted(flat)
-    histogram = np.arange(len(flat)).repeat(lengths)
+    starts = _starts(sizes.shape[1])
+    lengths = starts.searchsorted(sizes.ravel())
+    histogram = np.arange(sizes.size).repeat(lengths)
     place = np.arange(len(histogram)) - (lengths.cumsum() - lengths)[histogram]
     first = starts[place]
-    return histogram, first, np.minimum(starts[place + 1], flat[histogram]) - first
+    return histogram, first, np.minimum(starts[place + 1], sizes.ravel()[histogram]) - first
 
 
 def build(scores: np.ndarray, positive: np.ndarray, negative: np.ndarray) -> dict[str, np.ndarray]:
-    """All three are [examples, columns]. An entry that is neither positive nor negative is left out."""
+    """Return one client's histograms, as the entries `SIZES` and `SCORES` of its sums.
+
+    Args:
+        scores: [examples, columns] scores.
+        positive: [examples, columns] a mask of the positive entries.
+        negative: [examples, columns] a mask of the negative entries. An entry in neither mask is left out.
+    """
     member = np.stack([positive.T, negative.T], axis=1)
     sizes = member.sum(axis=2, dtype=np.int64)[None]
     ranked = np.where(member, -scores.T[:, None].astype(np.float32), np.float32(np.inf))
@@ -66,30 +81,39 @@ def build(scores: np.ndarray, positive: np.ndarray, negative: np.ndarray) -> dic
 
 
 def is_whole(sums: Mapping[str, np.ndarray]) -> bool:
+    """Return whether `sums` holds as many bins as its sizes call for."""
     sizes = sums[SIZES]
     return sums[SCORES].shape == (_starts(sizes.shape[1]).searchsorted(sizes).sum(),)
 
 
 def rank(sums: Mapping[str, np.ndarray], *, as_one: bool = False) -> Ranking:
-    """Merge the clients' histograms. `as_one` makes one column of all the columns' entries."""
+    """Merge the clients' histograms into one ranking.
+
+    Args:
+        sums: The pooled sums.
+        as_one: Whether to rank all columns' entries together, as one column.
+    """
     columns = 1 if as_one else sums[SIZES].shape[1]
     histogram, _, counts = _bins(sums[SIZES])
     # A stable sort of short integers takes linear time.
     column = ((histogram >> 1) % columns).astype(np.min_scalar_type(columns))
     order = sums[SCORES].argsort()[::-1]
     order = order[column[order].argsort(kind="stable")]
-    scores, opens = sums[SCORES][order], _changes(column[order])
+    scores = sums[SCORES][order]
+    opens = _changes(column[order])
     distinct = np.flatnonzero(opens | _changes(scores))
     firsts = np.flatnonzero(opens[distinct])
     ends = np.append(firsts, len(distinct))[1:]
     news = np.add.reduceat(np.stack([counts * (histogram & 1 == 0), counts]).take(order, axis=1), distinct, axis=1)
     totals = news.cumsum(axis=1)
     totals -= (totals[:, firsts] - news[:, firsts]).repeat(ends - firsts, axis=1)
-    (hits, alerts), (new_hits, new_alerts) = totals.astype(float), news.astype(float)
+    hits, alerts = totals.astype(float)
+    new_hits, new_alerts = news.astype(float)
     return Ranking(scores[distinct], hits, alerts, new_hits, new_alerts, firsts, ends - 1)
 
 
 def _changes(values: np.ndarray) -> np.ndarray:
+    """Mark the first value, and each that differs from the one before."""
     changes = np.ones(len(values), bool)
     changes[1:] = values[1:] != values[:-1]
     return changes

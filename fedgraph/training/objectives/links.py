@@ -1,4 +1,4 @@
-"""Whether an edge exists. An example's outputs are its own score, then those of its negatives."""
+"""The objective of link prediction: whether an edge exists."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,10 +13,18 @@ from fedgraph.training.objectives.base import Columns, Objective, Scores, Sums
 
 
 class LinkExistence(Objective):
-    """AUC and AP set each edge against one negative. MRR and Hits@k rank it among all, with ties broken at random."""
+    """Scores true edges against negatives. Outputs are [edges, 1 + negatives], with the edge's own score first.
+
+    AUC and AP set each edge against one negative. MRR and Hits@k rank it among all, with ties broken at random.
+
+    Args:
+        triplet: Whether the loss compares an edge's score with each negative's, in place of binary cross-entropy.
+        hits: The values of k for Hits@k.
+    """
 
     def __init__(self, triplet: bool, hits: tuple[int, ...]) -> None:
-        self._triplet, self._hits = triplet, hits
+        self._triplet = triplet
+        self._hits = hits
         self.metrics = ("auc", "ap", "mrr", *(f"hits_at_{k}" for k in hits), "loss")
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -52,6 +60,6 @@ class LinkExistence(Objective):
         return {**ranking.ranking_scores(histograms.rank(sums), None), **means, "examples": examples}
 
     def predictions(self, outputs: Tensor, val_scores: Mapping[str, Any]) -> Columns:
-        """A triplet loss fixes only the order of scores, so it gives no probability."""
+        """Return scores and probabilities. A triplet loss fixes only the scores' order, so it gives no probability."""
         scores = outputs[:, 0].double().numpy()
         return {"score": scores} | ({} if self._triplet else {"probability": np.exp(-np.logaddexp(0, -scores))})

@@ -1,4 +1,4 @@
-"""Several yes-or-no labels an example. NaN marks an entry that is not known."""
+"""The objective for examples that each have several yes-or-no labels."""
 
 from collections.abc import Mapping, Sequence
 from itertools import compress
@@ -14,11 +14,24 @@ from fedgraph.training.objectives.base import Columns, Objective, Scores, Sums, 
 
 
 def has_rare_label(positives: np.ndarray, known: np.ndarray) -> bool:
+    """Return whether some label is positive in more than none but under 10% of its known entries.
+
+    Args:
+        positives: Each label's number of positive entries.
+        known: Each label's number of known entries.
+    """
     return bool(((positives > 0) & (positives < 0.1 * known)).any())
 
 
 class Multilabel(Objective):
-    """`positive_weights` weigh each label's positive entries against its negative ones, which weigh 1."""
+    """Binary cross-entropy for each label. Labels are float [examples, names]: 1, 0, or NaN where not known.
+
+    Args:
+        names: The labels' names.
+        positive_weights: The weight of each label's positive entries, or None for 1. Negative entries weigh 1.
+        rare: Whether a label is rare, which makes average precision the default metric.
+        alert_budget: As in `Objective`.
+    """
 
     def __init__(
         self,
@@ -28,35 +41,35 @@ class Multilabel(Objective):
         rare: bool = False,
         alert_budget: float | None = None,
     ) -> None:
-        self._names, self.alert_budget = names, alert_budget
+        self._names = names
+        self.alert_budget = alert_budget
         self._weights = torch.tensor(np.ones(len(names)) if positive_weights is None else positive_weights).float()
-        self.metrics = (
-            *(("ap", "auc") if rare else ("auc", "ap")),
-            *("accuracy", "macro_f1", "loss", *ranking.AT_THRESHOLD),
-            *(ranking.AT_BUDGET if alert_budget else ()),
-        )
+        self.metrics = ("ap", "auc") if rare else ("auc", "ap")
+        self.metrics += ("accuracy", "macro_f1", "loss", *ranking.AT_THRESHOLD)
+        self.metrics += ranking.AT_BUDGET if alert_budget else ()
 
     def _entry_weights(self, labels: Tensor) -> Tensor:
         return (labels == 1) * self._weights.to(labels.device) + (labels == 0)
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        targets, weights = labels.nan_to_num().to(outputs.dtype), self._entry_weights(labels).to(outputs.dtype)
+        targets = labels.nan_to_num().to(outputs.dtype)
+        weights = self._entry_weights(labels).to(outputs.dtype)
         return binary_cross_entropy_with_logits(outputs, targets, weights, reduction="sum")
 
     def weight(self, labels: Tensor) -> float:
         return float(self._entry_weights(labels).sum(dtype=torch.float64))
 
     def sums(self, outputs: Tensor, labels: Tensor) -> Sums:
-        logits, actual = outputs.numpy(), labels.numpy()
-        positive, negative, predicted = actual == 1, actual == 0, logits > 0
+        logits = outputs.numpy()
+        positive, negative = labels.numpy() == 1, labels.numpy() == 0
+        predicted = logits > 0
+        outcomes = [positive & predicted, positive & ~predicted, negative & predicted, negative & ~predicted]
         with np.errstate(invalid="ignore"):  # the server names a client whose outputs diverged
             losses = np.logaddexp(0, np.where(positive, -logits, logits), dtype=np.float64)
         return {
             "loss": np.array(losses[positive | negative].sum()),
-            "examples": np.array(len(actual), np.int64),
-            "outcomes": np.stack(
-                [positive & predicted, positive & ~predicted, negative & predicted, negative & ~predicted]
-            ).sum(axis=1, dtype=np.int64),
+            "examples": np.array(len(labels), np.int64),
+            "outcomes": np.stack(outcomes).sum(axis=1, dtype=np.int64),
             **histograms.build(logits, positive, negative),
         }
 

@@ -1,4 +1,7 @@
-"""Metrics of rankings. Ties count as they do in scikit-learn."""
+"""Metrics of a pooled `Ranking`: AUC, average precision, and those at a budget or a threshold.
+
+Ties count as they do in scikit-learn.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,14 +18,19 @@ AT_THRESHOLD = ("f1",)
 
 
 def ranking_scores(ranking: Ranking, budget: float | None) -> Scores:
-    """Means over the columns that have both positives and negatives. None if there is no such column."""
+    """Return AUC and average precision, as means over the columns that have both positives and negatives.
+
+    Each metric is None if there is no such column.
+
+    Args:
+        ranking: The pooled scores.
+        budget: If given, precision and recall among this many top examples are added. Under 1, it is a share.
+    """
     _, hits, alerts, new_hits, new_alerts, firsts, lasts = ranking
     positives, examples = hits[lasts], alerts[lasts]
+    ordered_pairs = np.add.reduceat((new_alerts - new_hits) * (hits - new_hits / 2), firsts)
     fractions = {
-        "auc": (
-            np.add.reduceat((new_alerts - new_hits) * (hits - new_hits / 2), firsts),
-            positives * (examples - positives),
-        ),
+        "auc": (ordered_pairs, positives * (examples - positives)),
         "ap": (np.add.reduceat(new_hits * hits / alerts, firsts), positives),
     }
     if budget:
@@ -53,17 +61,23 @@ def _best_threshold(ranking: Ranking) -> float | None:
 
 
 def threshold_of(val_scores: Mapping[str, Any]) -> np.float64:
-    """In log-odds. Where validation data chose none, it is a probability of one half."""
+    """Return the decision threshold in `val_scores`, in log-odds. If they chose none, it is a probability of 0.5."""
     return np.float64(val_scores.get(LOG_ODDS) or 0)
 
 
 def threshold_scores(ranking: Ranking, val_scores: Mapping[str, Any] | None) -> Scores:
-    """Of a ranking with one column."""
+    """Return precision, recall and F1 at a decision threshold, and that threshold.
+
+    Args:
+        ranking: The pooled scores of one column.
+        val_scores: The validation scores that hold the threshold, or None to choose the one with the best F1.
+    """
     if not len(ranking.scores):
         return {}
     threshold = threshold_of({LOG_ODDS: _best_threshold(ranking)} if val_scores is None else val_scores)
     above = np.count_nonzero(ranking.scores > threshold)
-    hits, alerts = (float(ranking.hits[above - 1]), float(ranking.alerts[above - 1])) if above else (0.0, 0.0)
+    hits = float(ranking.hits[above - 1]) if above else 0.0
+    alerts = float(ranking.alerts[above - 1]) if above else 0.0
     positives = float(ranking.hits[-1])
     return {
         "precision": hits / alerts if alerts else None,
@@ -75,6 +89,10 @@ def threshold_scores(ranking: Ranking, val_scores: Mapping[str, Any] | None) -> 
 
 
 def macro_f1(outcomes: np.ndarray) -> float | None:
-    """`outcomes` is [3, classes]: hits, misses and false alerts. A class with none of them is left out."""
+    """Return the mean F1 over the classes, leaving out those that are neither present nor predicted.
+
+    Args:
+        outcomes: [3, classes] counts of hits, misses and false alerts.
+    """
     mentions = outcomes[0] + outcomes.sum(axis=0)
     return float(np.mean(2 * outcomes[0, mentions > 0] / mentions[mentions > 0])) if mentions.any() else None

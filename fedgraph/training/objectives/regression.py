@@ -1,4 +1,4 @@
-"""One or more numbers an example. NaN marks an entry that is not known."""
+"""The objective for examples that each have one or more numbers as labels."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,13 +11,20 @@ from fedgraph.training.objectives.base import Columns, Objective, Scores, Sums
 
 
 def moments(labels: np.ndarray) -> np.ndarray:
-    """[3, columns]: how many entries are known, their sum, and the sum of their squares."""
+    """Return [3, columns]: how many entries of `labels` are not NaN, their sum, and the sum of their squares."""
     values = labels.astype(np.float64)
     return np.nansum([~np.isnan(values), values, values**2], axis=1)
 
 
 class Regression(Objective):
-    """The model's outputs are in standard deviations from the mean, both taken from the pooled `moments`."""
+    """Squared error. Labels are float [examples, names], with NaN where not known.
+
+    The network's outputs are in standard deviations from the mean. Predictions, RMSE and MAE are in the labels' units.
+
+    Args:
+        names: The labels' names.
+        pooled: The `moments` of all clients' training labels, which give the mean and the standard deviation.
+    """
 
     metrics = ("rmse", "mae", "loss")
 

@@ -130,14 +130,14 @@ def test_what_cannot_keep_step_is_refused(command, setting):
 
 def test_least_squares_finds_the_features_behind_a_linear_encoder_only(tmp_path, monkeypatch):
     """Each node of client-0 hears one of client-1. It solves a few rounds' first messages for that node's row."""
-    data, call, letters, models = random_data(count=40, width=10), LocalChannel.call, {}, {}
+    data, call, messages, models = random_data(count=40, width=10), LocalChannel.call, {}, {}
     data.edge_index, data.site = torch.stack([torch.arange(40), torch.arange(40).roll(20)]), torch.arange(40) // 20
 
     def tapped(channel, to, payload):
-        if (channel.sender, to) == ("1", "0") and (letter := decode(payload)).fields.get("tag", "---")[
+        if (channel.sender, to) == ("1", "0") and (message := decode(payload)).fields.get("tag", "---")[
             2
         ] == "evaluate/1":
-            letters[letter.fields["tag"][1]] = letter.arrays["0"]
+            messages[message.fields["tag"][1]] = message.arrays["0"]
         return call(channel, to, payload)
 
     @fedgraph.register_hook("watch")
@@ -151,12 +151,12 @@ def test_least_squares_finds_the_features_behind_a_linear_encoder_only(tmp_path,
         settings = ("exchange=activations", f"exchange.encoder={encoder}", "model.hidden=4", "optimizer.lr=0.1")
         split = ("partition=column", "partition.column=site", "hooks=[watch]")
         fedgraph.simulate(data, *settings, *split, rounds=12, out=tmp_path / encoder, quiet=True)
-        rounds = sorted(letters.keys() & models.keys())
+        rounds = sorted(messages.keys() & models.keys())
         design = [
             one["model.convs.0.lin_l.weight"] @ np.column_stack([one["encoders.0.weight"], one["encoders.0.bias"]])
             for one in map(models.get, rounds)
         ]
-        guesses = np.linalg.lstsq(np.vstack(design), np.vstack([letters[r].T for r in rounds]), rcond=None)[0][:-1].T
+        guesses = np.linalg.lstsq(np.vstack(design), np.vstack([messages[r].T for r in rounds]), rcond=None)[0][:-1].T
         truth = data.x[20:].numpy()
         return np.median(np.linalg.norm(guesses[:, None] - truth, axis=2).min(0) / np.linalg.norm(truth, axis=1))
 
