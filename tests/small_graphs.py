@@ -1,4 +1,4 @@
-"""Generated small graphs, and a client's workbench for them."""
+"""Generated small graphs, and a client's `TaskData` for them."""
 
 import copy
 import threading
@@ -61,10 +61,10 @@ def plan_of(*overrides):
     return pick(ClientRunConfig, config_of("model.hidden=8", *overrides))
 
 
-def bench_of(graphs, plan, shares=(1, 0, 0)):
+def bench_of(graphs, run, shares=(1, 0, 0)):
     partition = alone(from_list(graphs, shares, 0), "lab")
     hardware = pick(Hardware, config_of())
-    site = ClientContext(
+    context = ClientContext(
         partition,
         RpcServer(partition, Gate(partition, [])),
         None,
@@ -74,9 +74,9 @@ def bench_of(graphs, plan, shares=(1, 0, 0)):
         False,
         threading.Event(),
     )
-    return plan.task_data(site)
+    return run.task_data(context)
 
 
 def positions(data, members):
-    """Where the bench's graphs are in the list that it was made from."""
-    return data.heads.rows[members]
+    """Where the graphs `members` of `data` are in the list that it was made from."""
+    return data.graph_nodes.rows[members]

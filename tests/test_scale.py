@@ -54,7 +54,7 @@ def test_layers_that_go_to_disk_give_the_same_scores(tmp_path, monkeypatch):
         opened.append(tempfile.TemporaryFile(**how))  # noqa: SIM115
         return opened[-1]
 
-    monkeypatch.setattr("fedgraph.training.inference.tempfile", SimpleNamespace(TemporaryFile=spy))
+    monkeypatch.setattr("fedgraph.training.chunks.tempfile", SimpleNamespace(TemporaryFile=spy))
     graph = ("data.nodes=200", "data.edges=1000", "data.features=4", "data.classes=3", "data.split=[0.2,0.1,0.1]")
     run = (*graph, "partition=random", "clients=2", "rounds=1", "model.layers=3", "eval.fanout=[4,3,2]")
     whole = fedgraph.simulate("generated", *run, out=tmp_path / "whole", quiet=True)

@@ -1,7 +1,7 @@
 """Learnable rows for nodes that have no features. They stay with their owners, and never enter the model."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -21,39 +21,52 @@ log = logging.getLogger(__name__)
 Exported = dict[str, tuple[np.ndarray, np.ndarray]]  # node type -> keys, rows
 
 
-class _Used:
-    """The rows of one type that a round has read so far, and the sums of their gradients."""
+class _RoundRows:
+    """The rows of one type that a round has read so far, and the sums of their gradients. `table` numbers them."""
 
     def __init__(self, width: int) -> None:
         self.table = KeyTable()
-        self.owners, self.trained = np.zeros(0, np.int32), np.zeros(0, bool)
+        self.owners = np.zeros(0, np.int32)
+        self.trained = np.zeros(0, bool)
         self.rows, self.gradients = np.zeros((2, 0, width), np.float32)
 
     def extend(self, owners: np.ndarray, rows: np.ndarray) -> None:
-        """For the keys that were last added to `table`."""
+        """Store the `owners` and `rows` of the keys that were last added to `table`."""
         end = len(self.table)
         if end > len(self.owners):
             for name in ("owners", "trained", "rows", "gradients"):
                 old = getattr(self, name)
                 setattr(self, name, new := np.zeros((2 * end, *old.shape[1:]), old.dtype))
                 new[: len(old)] = old
-        self.owners[end - len(rows) : end], self.rows[end - len(rows) : end] = owners, rows
+        self.owners[end - len(rows) : end] = owners
+        self.rows[end - len(rows) : end] = rows
 
-    def gather(self, numbers: np.ndarray, gradient: Tensor) -> None:
+    def add_gradient(self, numbers: np.ndarray, gradient: Tensor) -> None:
+        """Add each row of `gradient` to the sum that `numbers` names."""
         torch.from_numpy(self.gradients).index_add_(0, torch.from_numpy(numbers), gradient.detach().float().cpu())
         self.trained[numbers] = True
 
 
 class Embeddings:
-    """Making one opens this client's tables to its peers. For one thread at a time.
+    """One client's access to the learnable rows of all owners, like DGL's `DistEmbedding`.
 
-    Rows stay the same throughout a round, so each is pulled once a round.
+    Making one opens this client's tables to its peers. Rows stay the same throughout a round, so each is pulled once a
+    round, and its summed gradient is pushed at the end. It is for one thread at a time.
+
+    Args:
+        context: The client.
+        run_seed: Seeds the first rows.
+        node_types: The types that have rows.
+        width: The numbers in a row.
+        lr: The learning rate with which owners apply the gradients.
     """
 
     def __init__(self, context: ClientContext, run_seed: int, node_types: Sequence[str], width: int, lr: float) -> None:
-        self._context, self._partition, self._device = context, context.partition, context.hardware.torch_device()
-        self._peers = context.peers
-        self._pusher, self._run = Pusher(self._partition, self._peers), context.folder.name
+        self._context = context
+        self._partition = context.partition
+        self._device = context.hardware.torch_device()
+        self._pusher = Pusher(context.partition, context.peers)
+        self._run = context.folder.name
         tables = EmbeddingTables.attach(context.owner.run, context.folder.parent, context.fsync, context.counters)
         self._tables: dict[str, EmbeddingTable] = {}
         for name in node_types:
@@ -64,47 +77,53 @@ class Embeddings:
 
     def begin(self, round_number: int, best_round: int) -> None:
         """From now on, rows are those after `round_number - 1`. Owners keep those of `best_round`."""
-        self._round, self._best = round_number, best_round
-        self._used = {name: _Used(table.config.width) for name, table in self._tables.items()}
+        self._round = round_number
+        self._best = best_round
+        self._used = {name: _RoundRows(table.config.width) for name, table in self._tables.items()}
 
     def rows(self, node_type: str, refs: NodeRefs) -> Tensor:
-        """[keys, width]. Keys may repeat. While grad is enabled, the tensor's gradient is gathered."""
-        used, table = self._used[node_type], self._tables[node_type]
+        """The [keys, width] rows of `refs`, nodes of `node_type` that may repeat. Their gradient is gathered."""
+        used = self._used[node_type]
         numbers, firsts = used.table.add(refs.keys)
         if len(firsts):
             new = NodeRefs(refs.keys[firsts], refs.owners[firsts])
             stamp = {"run": self._run, "after": self._round - 1, "best": self._best}
             read_own = partial(self._own, node_type)
-            used.extend(new.owners, pull_tensor(self._partition, self._peers, table.spec, new, read_own, **stamp))
+            spec = self._tables[node_type].spec
+            used.extend(new.owners, pull_tensor(self._partition, self._context.peers, spec, new, read_own, **stamp))
         rows = torch.from_numpy(used.rows.take(numbers, axis=0)).to(self._device)
         if torch.is_grad_enabled():
             rows.requires_grad_()
             if not is_counting():
-                rows.register_hook(partial(used.gather, numbers))
+                rows.register_hook(partial(used.add_gradient, numbers))
         return rows
 
     def end_training(self, scale: float) -> None:
         """Push the round's summed gradients, times `scale`, to their owners."""
+        client = self._partition.name
         for name, used in self._used.items():
-            table, numbers = self._tables[name], np.flatnonzero(used.trained)
+            numbers = np.flatnonzero(used.trained)
             gradients = used.gradients[numbers] * np.float32(scale)
-            used.gradients[numbers], used.trained[numbers] = 0, False
+            used.gradients[numbers] = 0
+            used.trained[numbers] = False
             if not np.isfinite(gradients).all():
-                log.warning("Round %d: %s drops gradients of embeddings that overflowed.", self._round, self._name)
+                log.warning("Round %d: %s drops gradients of embeddings that overflowed.", self._round, client)
                 self._context.counters.add("dropped_pushes")
                 continue
+            table = self._tables[name]
             most = rows_per_call(table.spec)
             for part, start in enumerate(range(0, len(numbers), most)):
                 at, values = numbers[start : start + most], gradients[start : start + most]
-                refs, stamp = NodeRefs(used.table.keys[at], used.owners[at]), {"round": self._round, "part": part}
+                refs = NodeRefs(used.table.keys[at], used.owners[at])
+                stamp = {"round": self._round, "part": part}
                 places = self._places(name, refs.keys)
                 if (own := (refs.owners == self._partition.index) & (places >= 0)).any():
-                    table.write(self._name, places[own], values[own], stamp)
+                    table.write(client, places[own], values[own], stamp)
                 self._pusher.push(table.spec, refs, values, run=self._run, **stamp)
 
     @staticmethod
     def export(folders: Iterable[Path], round_number: int) -> Exported:
-        """The rows after the best or the last round, from the clients' folders of one run. Nothing is written."""
+        """Read the rows after `round_number`, the best or the last, from one run's `folders`. Nothing is written."""
         found: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
         for folder in folders:
             for path in sorted(folder.glob("embeddings/*/table.safetensors")):
@@ -115,8 +134,8 @@ class Embeddings:
             for name, parts in found.items()
         }
 
-    def load(self, rows: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> int:
-        """Start from exported rows. Returns how many own nodes are not among them, and keep their first rows."""
+    def load(self, rows: Exported) -> int:
+        """Start from exported `rows`. Returns how many own nodes are not among them, and keep their first rows."""
         missing = 0
         for name, table in self._tables.items():
             start = table.config.first_rows(table.keys)
@@ -128,18 +147,16 @@ class Embeddings:
         self.begin(self._round, self._best)
         return missing
 
-    @property
-    def _name(self) -> str:
-        return self._partition.name
-
     def _places(self, node_type: str, keys: np.ndarray) -> np.ndarray:
+        """The local id of each key, or -1 if it is not an own node's."""
         nodes = self._partition.nodes[node_type]
         places = nodes.book.find(keys)
         return np.where(places < nodes.own, places, -1)
 
     def _own(self, node_type: str, keys: np.ndarray) -> np.ndarray:
-        """A peer could name as ours a node that is not. Its row is zero."""
-        table, places = self._tables[node_type], self._places(node_type, keys)
+        """The rows of own nodes. A peer could name as ours a node that is not, and its row is zero."""
+        table = self._tables[node_type]
+        places = self._places(node_type, keys)
         rows = np.zeros((len(keys), table.config.width), np.float32)
         rows[places >= 0] = table.after(self._round - 1, self._best)[places[places >= 0]]
         return rows

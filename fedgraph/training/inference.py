@@ -1,18 +1,14 @@
-"""Which predictions lack a part of their neighbourhood, because its owner was away.
+"""Runs a network for many nodes within a memory budget, for evaluation and prediction.
 
-One layer's outputs for a whole neighbourhood, which may be far larger than the client's own partition.
-
-A model's outputs for own nodes, from their L-hop neighbourhood, in chunks of bounded memory.
-
-The encoder's rows for any owners' nodes, a bounded chunk of seeds at a time.
+`LayerwiseInference` serves node labels on a plain graph, and computes each node of the neighbourhood once a layer.
+`BatchInference` serves types, times and the ends of edges, and runs all layers on one batch of seeds after another.
+Both have their chunks cut by a `ChunkPlanner`, and give `NodeOutputs`.
 """
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,26 +16,47 @@ from torch import Tensor
 
 from fedgraph.errors import InputError
 from fedgraph.exchange.dist_graph import DistGraph
-from fedgraph.exchange.services.nodes import horizon
-from fedgraph.files import make_folder, writing
-from fedgraph.graph.columns import Piece, merge, size_of, spec_of
+from fedgraph.graph.columns import size_of, spec_of
 from fedgraph.graph.schema import DEGREE, FEATURES, UNRESOLVED
 from fedgraph.kernels.hashing import KeyTable, combine
 from fedgraph.kernels.runtime import release_spare_memory
-from fedgraph.kernels.segments import copy_segments, filter_offsets
-from fedgraph.models.base import Model
+from fedgraph.kernels.segments import filter_offsets
+from fedgraph.models.base import Model, Network
 from fedgraph.models.conv.hetero import RelationalNetwork
 from fedgraph.models.conv.stack import Block, LayeredModel, LayeredNetwork
 from fedgraph.models.ops.linear import as_input
-from fedgraph.sampling.base import MiniBatch, SampledEdges, Seeds, per_hop
+from fedgraph.sampling.base import MiniBatch, SamplerOptions, Seeds, per_hop
 from fedgraph.sampling.neighbor import Remembered, fetch_columns, sample, sample_from
-from fedgraph.training.interfaces import EvalConfig
+from fedgraph.training.chunks import ChunkPlanner, LayerRows
+from fedgraph.training.interfaces import TaskData
 
-if TYPE_CHECKING:
-    from fedgraph.training.interfaces import TaskData
+_EDGE_BYTES = 128  # indices, weights and attention scores
+_EDGE_BYTES_WITH_FEATURES = 512
+_MANY_SEEDS = 10_000
+_FIRST_SUBGRAPHS = 64
 
 
-def incomplete(data: "TaskData", dist_graph: DistGraph, batch: MiniBatch) -> dict[str, np.ndarray]:
+class NodeOutputs(NamedTuple):
+    """The result of inference: a row for each seed, on the CPU.
+
+    Attributes:
+        outputs: The network's outputs.
+        hidden: What its last linear map read, if that was asked for.
+        incomplete: Marks for the seeds whose neighbourhood lacks a peer's part, if they were asked for.
+    """
+
+    outputs: Tensor
+    hidden: Tensor | None
+    incomplete: np.ndarray | None
+
+
+def check_embeddings(model: Model) -> None:
+    """Raise `InputError` unless `model` has hidden rows to give as embeddings."""
+    if not isinstance(model, LayeredModel) or model.layers < 2:
+        raise InputError("embeddings=true needs a built-in model with at least two layers.")
+
+
+def _incomplete(data: TaskData, dist_graph: DistGraph, batch: MiniBatch) -> dict[str, np.ndarray]:
     """Marks for the seeds that read a lost node, or a node whose edges to an absent owner were never resolved."""
     short = {name: np.zeros(len(nodes.keys), bool) for name, nodes in batch.nodes.items()}
     for name, nodes in batch.nodes.items():
@@ -50,305 +67,229 @@ def incomplete(data: "TaskData", dist_graph: DistGraph, batch: MiniBatch) -> dic
     # A missing edge changes a node's first layer, and also its input if the model reads degrees.
     marked = {name: nodes.lost | short[name] & (DEGREE in data.network.columns) for name, nodes in batch.nodes.items()}
     for _ in range(data.hops):
-        earlier, marked = marked, {name: marks | short[name] for name, marks in marked.items()}
+        earlier = marked
+        marked = {name: marks | short[name] for name, marks in earlier.items()}
         for edge_type, edges in batch.edges.items():
             reads_marked = np.diff(filter_offsets(edges.indptr, earlier[edge_type.source][edges.sources])) > 0
             marked[edge_type.target][: len(reads_marked)] |= reads_marked
     return {name: marks[: batch.nodes[name].within[0]] for name, marks in marked.items()}
 
 
-_WINDOWS_IN_BUDGET = 4
+class LayerwiseInference:
+    """Computes the outputs of own nodes from their L-hop neighbourhood, on a graph of one type.
 
+    The neighbourhood's structure is fetched once. If all fits in one chunk, its features are kept too. If not, a
+    built-in model runs layer by layer, and any other runs whole, on as many seeds at a time as fit.
 
-class LayerRows:
-    """`count` rows that arrive in order. If they exceed `budget` bytes, they go to a nameless file in `folder`."""
+    Args:
+        data: The network, the graph and the `eval` config.
+        seeds: The local ids of own nodes of the target's type.
+    """
 
-    def __init__(self, count: int, budget: float, folder: Path) -> None:
-        self._count, self._budget, self._folder = count, budget, folder
-        self._rows, self._filled = np.empty((0, 0), np.float32), 0
-        self._file: IO[bytes] | None = None
-
-    def append(self, rows: Tensor) -> None:
-        given = rows.cpu().contiguous().numpy()
-        if not self._filled:
-            spills = self._count * given[0].nbytes > self._budget
-            self._rows = np.empty((0 if spills else self._count, given.shape[1]), given.dtype)
-            if spills:
-                make_folder(self._folder)
-                with writing(self._folder):
-                    self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
-        if self._file is None:
-            self._rows[self._filled : self._filled + len(given)] = given
-        else:
-            with writing(self._folder):
-                self._file.write(given.data)
-                self._file.flush()
-        self._filled += len(given)
-
-    def take(self, rows: np.ndarray) -> Tensor:
-        """The file is mapped a window at a time, so that only so much of it is ever resident."""
-        if self._file is None:
-            return torch.from_numpy(merge(len(rows), [Piece(self._rows, rows, np.arange(len(rows)))]))
-        out = np.empty((len(rows), self._rows.shape[1]), self._rows.dtype)
-        row_bytes = out.shape[1] * out.itemsize
-        size = max(1, int(self._budget / _WINDOWS_IN_BUDGET / row_bytes))
-        order = np.argsort(rows)
-        windows, firsts = np.unique(rows[order] // size, return_index=True)
-        for start, places in zip((windows * size).tolist(), np.split(order, firsts[1:]), strict=False):
-            shape = (min(size, self._count - start), out.shape[1])
-            window = np.memmap(self._file, out.dtype, "r", start * row_bytes, shape)
-            copy_segments(window, rows[places] - start, np.ones_like(places), out, places)
-        return torch.from_numpy(out)
-
-    def close(self) -> None:
-        self._rows = self._rows[:0].copy()
-        if self._file is not None:
-            self._file.close()
-
-
-if TYPE_CHECKING:
-    from fedgraph.training.tasks.node import NodeData
-
-_BYTES_AN_EDGE = 128  # indices, weights and attention scores
-_MANY_SEEDS = 10_000
-
-
-def check_embeddings(model: Model) -> None:
-    if not isinstance(model, LayeredModel) or model.layers < 2:
-        raise InputError("embeddings=true needs a built-in model with at least two layers.")
-
-
-class Inferred(NamedTuple):
-    """[seeds, width] tensors on the CPU. `lost` marks the nodes of `structure` whose owner was skipped."""
-
-    outputs: Tensor
-    embeddings: Tensor | None
-    structure: MiniBatch
-    lost: np.ndarray
-
-
-class Inference:
-    """The neighbourhood's structure is fetched once. Its features are kept too if they fit in one chunk."""
-
-    def __init__(self, data: "NodeData", seeds: np.ndarray, settings: EvalConfig) -> None:
-        self._data, self._seeds = data, seeds
-        self._fanout = per_hop(settings.fanout, data.hops, "eval.fanout")
-        self._budget = settings.chunk_mb * 2**20
+    def __init__(self, data: TaskData, seeds: np.ndarray) -> None:
+        self._data = data
+        self._seeds = seeds
+        self._type = data.target.node_type
+        self._fanout = per_hop(data.run.eval.fanout, data.hops, "eval.fanout")
         self._structure: MiniBatch | None = None
         self._inputs: Any = None
-        features = data.dist_graph.partition.nodes[data.node_type].columns[FEATURES]
+        features = data.dist_graph.partition.nodes[self._type].columns[FEATURES]
         if isinstance(data.network, LayeredNetwork):
-            self._row_bytes = size_of(features) / max(len(features), 1) + 8 * data.network.hidden
-            self._edge_bytes = _BYTES_AN_EDGE
+            row_bytes = size_of(features) / max(len(features), 1) + 8 * data.network.hidden
+            edge_bytes = _EDGE_BYTES
         else:
             # Nothing is known of the module, so assume dense rows and a message as wide for every edge.
-            self._row_bytes = 4 * spec_of(features).shape[0]
-            self._edge_bytes = _BYTES_AN_EDGE + int(self._row_bytes)
+            row_bytes = 4 * spec_of(features).shape[0]
+            edge_bytes = _EDGE_BYTES + int(row_bytes)
+        by_type = dict.fromkeys(data.partition.nodes, row_bytes)
+        self._planner = ChunkPlanner(data.run.eval.chunk_mb * 2**20, by_type, edge_bytes)
 
-    @torch.no_grad()
-    def run(self, embed: bool = False) -> Inferred:
-        data, network = self._data, self._data.network
-        network.module.eval()
+    def run(self, embed: bool = False, mark_incomplete: bool = False) -> NodeOutputs:
+        """Run the network as it is now. `embed` asks for `hidden`, and `mark_incomplete` for `incomplete`."""
+        data = self._data
         if self._structure is None or not self._structure.complete:
             if len(self._seeds) >= _MANY_SEEDS:
                 release_spare_memory()
             self._structure = sample(
-                data.dist_graph, data.node_type, self._seeds, self._fanout, seed=data.seed, step="eval"
+                data.dist_graph, self._type, self._seeds, self._fanout, seed=data.seed, step="eval"
             )
         structure = self._structure
-        lost = structure.nodes[structure.seed_type].lost
-        if self._fits(structure) and not embed:
-            inputs = self._inputs
-            if inputs is None:
-                batch = fetch_columns(data.dist_graph, structure)
-                inputs, lost = network.inputs(batch, data.device), batch.nodes[batch.seed_type].lost
-                self._inputs = inputs if batch.complete else None
-            return Inferred(network.forward(inputs, 0).cpu(), None, structure, lost)
-        if isinstance(network, LayeredNetwork):
-            return self._by_layers(network, structure, embed)
-        return self._by_seeds(structure)
+        lost = structure.nodes[self._type].lost.copy()  # each method below adds the nodes whose owner it skipped
+        hidden = marks = None
+        if self._planner.cost(structure) <= self._planner.budget and not embed:
+            outputs = self._at_once(structure, lost)
+        elif isinstance(data.network, LayeredNetwork):
+            outputs, hidden = self._by_layers(data.network, structure, lost, embed)
+        else:
+            outputs = self._by_seeds(structure, lost)
+        if mark_incomplete:
+            nodes = {self._type: replace(structure.nodes[self._type], lost=lost)}
+            marks = _incomplete(data, data.dist_graph, replace(structure, nodes=nodes))[self._type]
+        return NodeOutputs(outputs, hidden, marks)
 
-    def _fits(self, batch: MiniBatch) -> bool:
-        nodes = sum(len(of_type.keys) for of_type in batch.nodes.values())
-        edges = sum(len(of_type.sources) for of_type in batch.edges.values())
-        return nodes * self._row_bytes + edges * self._edge_bytes <= self._budget
+    def _at_once(self, structure: MiniBatch, lost: np.ndarray) -> Tensor:
+        inputs = self._inputs
+        if inputs is None:
+            batch = fetch_columns(self._data.dist_graph, structure)
+            lost[:] = batch.nodes[self._type].lost
+            inputs = self._data.network.inputs(batch, self._data.device)
+            self._inputs = inputs if batch.complete else None
+        return self._data.network.forward(inputs, 0).cpu()
 
-    def _by_seeds(self, structure: MiniBatch) -> Inferred:
-        """A module that cannot be taken apart is run whole, on as many seeds at a time as fit."""
-        data, nodes = self._data, structure.nodes[structure.seed_type]
-        known, outputs, lost = Remembered(data.dist_graph.partition, structure), [], nodes.lost.copy()
-        start, size = 0, len(self._seeds)
-        while start < len(self._seeds):
-            batch = sample(known, data.node_type, self._seeds[start : start + size], self._fanout)
-            if size > 1 and not self._fits(batch):
-                size = -(-size // 2)
-                continue
+    def _by_seeds(self, structure: MiniBatch, lost: np.ndarray) -> Tensor:
+        data = self._data
+        known = Remembered(data.dist_graph.partition, structure)
+
+        def around(rows: slice) -> MiniBatch:
+            return sample(known, self._type, self._seeds[rows], self._fanout)
+
+        outputs = []
+        for _, batch in self._planner.seed_chunks(around, slice(0, len(self._seeds)), len(self._seeds), adaptive=False):
             batch = fetch_columns(data.dist_graph, batch)
             if not batch.complete:
-                part = batch.nodes[batch.seed_type]
-                lost |= np.isin(nodes.keys, part.keys[part.lost])
+                nodes = batch.nodes[self._type]
+                lost |= np.isin(structure.nodes[self._type].keys, nodes.keys[nodes.lost])
             outputs.append(data.network.forward(data.network.inputs(batch, data.device), 0).cpu())
-            start += size
-        return Inferred(torch.cat(outputs), None, structure, lost)
+        return torch.cat(outputs)
 
-    def _by_layers(self, network: LayeredNetwork, structure: MiniBatch, embed: bool) -> Inferred:
+    def _by_layers(
+        self, network: LayeredNetwork, structure: MiniBatch, lost: np.ndarray, embed: bool
+    ) -> tuple[Tensor, Tensor | None]:
         data = self._data
-        nodes, (edges,) = structure.nodes[structure.seed_type], structure.edges.values()
-        lost = nodes.lost.copy()
+        nodes = structure.nodes[self._type]
+        (edges,) = structure.edges.values()
         degrees = np.zeros(len(lost), np.int64) if DEGREE in network.columns else None
-        seeds, embeddings, layers = np.arange(nodes.within[0]), None, []
+        seeds = np.arange(nodes.within[0])
+        hidden = None
+        layers = []
         with ExitStack() as stack:
             for layer, hop in enumerate(reversed(range(data.hops))):
-                rows_of_layer = LayerRows(nodes.within[hop], self._budget if hop else np.inf, data.context.folder)
-                layers.append(stack.enter_context(closing(rows_of_layer)))
-                for rows, chunk in self._chunks(edges, nodes.within[hop], nodes.within[hop + 1]):
+                targets, sources = nodes.within[hop : hop + 2]
+                budget = self._planner.budget if hop else np.inf
+                layers.append(stack.enter_context(closing(LayerRows(targets, budget, data.context.folder))))
+                for rows, chunk in self._planner.layer_chunks(self._type, edges, targets, sources):
                     if layer == 0:
-                        fetched, missing = data.dist_graph.rows({structure.seed_type: nodes.refs(rows)})
-                        lost[rows[missing.get(structure.seed_type, [])]] = True
-                        x = as_input(fetched[structure.seed_type][FEATURES], data.device)
+                        fetched, missing = data.dist_graph.rows({self._type: nodes.refs(rows)})
+                        lost[rows[missing.get(self._type, [])]] = True
+                        x = as_input(fetched[self._type][FEATURES], data.device)
                         if degrees is not None:
-                            degrees[rows] = np.asarray(fetched[structure.seed_type][DEGREE])
+                            degrees[rows] = np.asarray(fetched[self._type][DEGREE])
                     else:
                         x = layers[-2].take(rows).to(data.device)
                     chunk = chunk.without(lost[rows]) if lost[rows].any() else chunk
                     block = Block(chunk, nodes.keys[rows], None if degrees is None else degrees[rows], data.device)
                     layers[-1].append(network.layer(layer, x, block))
                 if layer:
-                    embeddings = layers[-2].take(seeds) if embed and not hop else None
+                    hidden = layers[-2].take(seeds) if embed and not hop else None
                     layers[-2].close()
-            return Inferred(layers[-1].take(seeds), embeddings, structure, lost)
-
-    def _chunks(self, edges: SampledEdges, targets: int, sources: int) -> Iterator[tuple[np.ndarray, SampledEdges]]:
-        """Runs of targets, each with the rows that it reads (targets first) and its edges among those."""
-        indptr = edges.indptr[: targets + 1]
-        if sources * self._row_bytes <= self._budget / 2:
-            costs = indptr * (2.0 * self._edge_bytes)
-        else:  # every edge may bring a row of its own
-            costs = (indptr + np.arange(targets + 1)) * (self._edge_bytes + self._row_bytes)
-        start = 0
-        while start < targets:
-            end = max(start + 1, int(np.searchsorted(costs, costs[start] + self._budget, side="right")) - 1)
-            table = KeyTable(np.arange(start, end))
-            relabelled, _ = table.add(edges.sources[indptr[start] : indptr[end]])
-            yield table.keys, replace(edges.into(start, end), sources=relabelled)
-            start = end
-
-
-if TYPE_CHECKING:
-    from fedgraph.exchange.dist_graph import DistGraph
-    from fedgraph.training.tasks.sampled import SampledData
-
-_BYTES_AN_EDGE_WITH_FEATURES = 512
-_FIRST_SUBGRAPHS = 64
-
-
-class NodeOutputs(NamedTuple):
-    """A row for each seed, on the CPU. `hidden` is what the last linear map read."""
-
-    rows: Tensor
-    hidden: Tensor | None
-    incomplete: np.ndarray | None
+            return layers[-1].take(seeds), hidden
 
 
 class _Chunk(NamedTuple):
+    """The inputs for the seeds before `end`, and their `places` among the outputs. `cost` is in bytes."""
+
     end: int
     inputs: Any
     places: np.ndarray
+    cost: float
 
 
-class Encoding:
-    """Seeds of infinite time get that of the last event. With `capped` so do all later ones, and share a subgraph.
+class BatchInference:
+    """Computes an encoder's outputs for any owners' nodes, one batch of seeds at a time.
 
-    The chunks that fit into `eval.chunk_mb` together are kept for the next run.
+    Equal seeds are computed once, and seeds of one time share a subgraph. The first chunks, as far as they fit into
+    `eval.chunk_mb` together, are kept for the next run. Its length is the number of distinct seeds.
+
+    Args:
+        data: The device, the run's seed and the `eval` config.
+        encoder: The part of the network that reads the graph.
+        dist_graph: The graph to sample from.
+        options: How to sample.
+        node_type: The seeds' type.
+        seeds: The nodes, with finite times if they have any. Their `groups` are not read.
+
+    Attributes:
+        places: For each of `seeds`, its row in the result of `run_distinct`.
     """
 
     def __init__(
         self,
-        data: "SampledData",
+        data: TaskData,
+        encoder: Network,
+        dist_graph: DistGraph,
+        options: SamplerOptions,
         node_type: str,
         seeds: Seeds,
-        dist_graph: "DistGraph | None" = None,
-        capped: bool = False,
     ) -> None:
-        self._data, self._type, self._dist_graph = data, node_type, dist_graph or data.dist_graph
-        self._budget = data.run.eval.chunk_mb * 2**20
+        self._data = data
+        self._encoder = encoder
+        self._dist_graph = dist_graph
+        self._options = options
+        self._type = node_type
         self._kept: list[_Chunk] = []
-        self._kept_bytes = 0.0
+
         times = seeds.times
-        if times is not None and (late := ~np.isfinite(times) | capped).any():
-            times = np.where(late, np.fmin(times, horizon(self._dist_graph.partition, self._dist_graph.peers)), times)
         numbers, firsts = KeyTable().add(seeds.keys if times is None else combine(seeds.keys, times.view(np.int64)))
         order = np.arange(len(firsts)) if times is None else np.argsort(times[firsts], kind="stable")
-        self.places, rows = np.argsort(order)[numbers], firsts[order]
-        self._keys, self._owners = seeds.keys[rows], seeds.owners[rows]
-        self._times = None if times is None else times[rows]
-        settings, fanout = data.run.eval, data.run.eval.fanout
-        if data.timing == "last" and not settings.estimate:
-            fanout = data.run.trainer.fanout  # type: ignore[attr-defined]  # the latest few are all that it reads
-        self._options = data.sampling(per_hop(fanout, data.hops, "eval.fanout"))
+        self.places = np.argsort(order)[numbers]
+        rows = firsts[order]
+        self._seeds = Seeds(seeds.keys[rows], seeds.owners[rows], None if times is None else times[rows])
+
+        row_bytes = {}
+        for name, nodes in data.partition.nodes.items():
+            stored = size_of(nodes.columns[FEATURES]) / max(nodes.own, 1) if FEATURES in nodes.columns else 0
+            row_bytes[name] = stored + 8 * getattr(encoder, "hidden", 256)
+        edge_bytes = _EDGE_BYTES_WITH_FEATURES if encoder.edge_columns else _EDGE_BYTES
+        self._planner = ChunkPlanner(data.run.eval.chunk_mb * 2**20, row_bytes, edge_bytes)
 
     def __len__(self) -> int:
-        return len(self._keys)
+        return len(self._seeds.keys)
 
-    def run(self, hidden: bool = False, mark_incomplete: bool = False) -> NodeOutputs:
-        parts: Any = (None if part is None else part[self.places] for part in self.distinct(hidden, mark_incomplete))
-        return NodeOutputs(*parts)
+    def run(self, embed: bool = False, mark_incomplete: bool = False) -> NodeOutputs:
+        """Run the encoder as it is now. `embed` asks for `hidden`, and `mark_incomplete` for `incomplete`."""
+        parts = self.run_distinct(embed, mark_incomplete)
+        return NodeOutputs._make(None if part is None else part[self.places] for part in parts)
 
-    def distinct(self, hidden: bool = False, mark_incomplete: bool = False) -> NodeOutputs:
-        """The rows that `places` index."""
-        encoder, rows, inner, marks = self._data.encoder, [], [], []
-        kept, start, size = iter([] if mark_incomplete else list(self._kept)), 0, self._first_size()
-        while start < len(self._keys):
-            if (chunk := next(kept, None)) is None:
-                batch, end, size = self._sample(start, size)
-                chunk = self._prepare(batch, start, end)
-                marks += (
-                    [incomplete(self._data, self._dist_graph, batch)[self._type][chunk.places]]
-                    if mark_incomplete
-                    else []
-                )
-            if isinstance(encoder, RelationalNetwork):
-                last: Any = encoder.hidden_rows(chunk.inputs, 0)
-                out = encoder.module.outputs(last)[self._type]
-                inner += [last[self._type].cpu()[chunk.places]] if hidden else []
+    def run_distinct(self, embed: bool = False, mark_incomplete: bool = False) -> NodeOutputs:
+        """Like `run`, but with one row for each distinct seed. `places` index these."""
+        outputs, hidden, marks = [], [], []
+        for chunk, incomplete in self._chunks(mark_incomplete):
+            if isinstance(self._encoder, RelationalNetwork):
+                last: Any = self._encoder.hidden_rows(chunk.inputs, 0)
+                rows = self._encoder.module.outputs(last)[self._type]
+                if embed:
+                    hidden.append(last[self._type].cpu()[chunk.places])
             else:
-                out = encoder.forward(chunk.inputs, 0)
-            rows.append(out.cpu()[chunk.places])
-            start = chunk.end
+                rows = self._encoder.forward(chunk.inputs, 0)
+            outputs.append(rows.cpu()[chunk.places])
+            if incomplete is not None:
+                marks.append(incomplete[self._type][chunk.places])
         return NodeOutputs(
-            torch.cat(rows), torch.cat(inner) if inner else None, np.concatenate(marks) if mark_incomplete else None
+            torch.cat(outputs), torch.cat(hidden) if hidden else None, np.concatenate(marks) if marks else None
         )
 
+    def _chunks(self, mark_incomplete: bool) -> Iterator[tuple[_Chunk, dict[str, np.ndarray] | None]]:
+        """The kept chunks, then new ones. Marks need a chunk's structure, so with them all chunks are new."""
+        kept = [] if mark_incomplete else self._kept
+        yield from ((chunk, None) for chunk in kept)
+        rest = slice(kept[-1].end if kept else 0, len(self))
+        for rows, batch in self._planner.seed_chunks(self._sample, rest, self._first_size(), adaptive=True):
+            batch = fetch_columns(self._dist_graph, batch)
+            inputs = self._encoder.inputs(batch, self._data.device)
+            chunk = _Chunk(rows.stop, inputs, batch.places[self._type], self._planner.cost(batch))
+            is_next = rows.start == (self._kept[-1].end if self._kept else 0)
+            if batch.complete and is_next and sum(part.cost for part in [*self._kept, chunk]) <= self._planner.budget:
+                self._kept.append(chunk)
+            yield chunk, _incomplete(self._data, self._dist_graph, batch) if mark_incomplete else None
+
     def _first_size(self) -> int:
-        if self._times is None:
-            return len(self._keys)
-        return int(np.searchsorted(self._times, np.unique(self._times)[:_FIRST_SUBGRAPHS][-1], side="right"))
+        """How many seeds to try first: all, or with times those of the first few subgraphs."""
+        if (times := self._seeds.times) is None:
+            return len(self)
+        return int(np.searchsorted(times, np.unique(times)[:_FIRST_SUBGRAPHS][-1], side="right"))
 
-    def _sample(self, start: int, size: int) -> tuple[MiniBatch, int, int]:
-        """The batch, its end, and the size to try next."""
-        while True:
-            rows = slice(start, min(start + size, len(self._keys)))
-            times = None if self._times is None else self._times[rows]
-            groups = None if times is None else np.unique(times, return_inverse=True)[1]
-            seeds = {self._type: Seeds(self._keys[rows], self._owners[rows], times, groups)}
-            batch = sample_from(self._dist_graph, seeds, self._options, seed=self._data.seed, step="eval")
-            share, size = self._bytes(batch) / self._budget, rows.stop - start
-            if share <= 1 or size == 1:
-                return fetch_columns(self._dist_graph, batch), rows.stop, max(1, int(size * min(4, 0.7 / (share or 1))))
-            size = max(1, int(size / max(2, share)))
-
-    def _prepare(self, batch: MiniBatch, start: int, end: int) -> _Chunk:
-        inputs = self._data.encoder.inputs(batch, self._data.device)
-        chunk, total = _Chunk(end, inputs, batch.places[self._type]), self._kept_bytes + self._bytes(batch)
-        if batch.complete and total <= self._budget and start == (self._kept[-1].end if self._kept else 0):
-            self._kept, self._kept_bytes = [*self._kept, chunk], total
-        return chunk
-
-    def _bytes(self, batch: MiniBatch) -> float:
-        encoder, total = self._data.encoder, 0.0
-        for name, nodes in batch.nodes.items():
-            own = self._data.partition.nodes[name]
-            stored = size_of(own.columns[FEATURES]) / max(own.own, 1) if FEATURES in own.columns else 0
-            total += len(nodes.keys) * (stored + 8 * getattr(encoder, "hidden", 256))
-        an_edge = _BYTES_AN_EDGE_WITH_FEATURES if encoder.edge_columns else _BYTES_AN_EDGE
-        return total + an_edge * sum(len(edges.sources) for edges in batch.edges.values())
+    def _sample(self, rows: slice) -> MiniBatch:
+        times = None if self._seeds.times is None else self._seeds.times[rows]
+        groups = None if times is None else np.unique(times, return_inverse=True)[1]
+        seeds = {self._type: Seeds(self._seeds.keys[rows], self._seeds.owners[rows], times, groups)}
+        return sample_from(self._dist_graph, seeds, self._options, seed=self._data.seed, step="eval")

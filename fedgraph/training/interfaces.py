@@ -1,12 +1,8 @@
-"""A task's examples at one client, and the ways to run the network on them.
+"""The interfaces that the training loop is written against, and the config that selects their implementations.
 
-A task says which examples a client has, and what is to be learned from them.
-
-A trainer decides which batches a client trains on in a round.
-
-How an exchange changes training. A module here that is named after one defines `MODE`.
-
-The settings that decide what a client computes.
+A `Task` says what is learned, and makes each client's `TaskData`: its examples, and the ways to run the network on
+them. A `Trainer` decides which batches a round trains on. An `ExchangeMode` says what crosses cut edges. `TrainConfig`
+holds one of each, and `ClientContext` is what the client lends them.
 """
 
 import threading
@@ -20,26 +16,23 @@ import torch
 from pydantic import PlainValidator
 from torch import Tensor, nn
 
-from fedgraph.errors import InputError
+from fedgraph.data.splits import labelled
 from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.privacy.gate import CONSENT, Policy
 from fedgraph.exchange.privacy.preview import CutSurvey, Disclosure, Marks, count_marks, mark_ends
 from fedgraph.exchange.rpc.client import Counters, RpcClient
 from fedgraph.exchange.rpc.server import RpcServer
 from fedgraph.graph.partition import Partition
-from fedgraph.graph.schema import SPLITS, Schema, Target
+from fedgraph.graph.schema import LABEL, SPLIT, SPLITS, Schema, Target
 from fedgraph.graph.views import WHOLE, View
 from fedgraph.models.base import Model, Network, models
 from fedgraph.registry import Component, Registry
 from fedgraph.sampling.base import Fanout, MiniBatch, per_hop
-from fedgraph.settings import Count, Natural, Positive, Seconds, Settings, suggest
+from fedgraph.settings import Count, Natural, Positive, Seconds, Settings
 from fedgraph.task_traits import TaskTraits, traits_of
 from fedgraph.training.hardware import Hardware
 from fedgraph.training.objectives.base import Objective
-from fedgraph.training.objectives.classification import Classification, has_rare_class
-from fedgraph.training.objectives.label_sums import label_rows
-from fedgraph.training.objectives.multilabel import Multilabel, has_rare_label
-from fedgraph.training.objectives.regression import Regression, moments
+from fedgraph.training.objectives.label_sums import ObjectiveConfig, sum_labels
 from fedgraph.training.optimizers import Optimizer, optimizers
 from fedgraph.training.prediction import LinkQuery, Predictions
 
@@ -49,7 +42,12 @@ Loss = Callable[[Tensor, Tensor], Tensor]  # (outputs, labels) -> the number to 
 
 
 class ModelOrigin(NamedTuple):
-    """Where clients kept their state in the run that a starting model comes from, and that model's round."""
+    """The earlier run that a starting model comes from.
+
+    Attributes:
+        folders: Where clients kept their state in that run.
+        round: The model's round.
+    """
 
     folders: tuple[Path, ...]
     round: int
@@ -57,9 +55,22 @@ class ModelOrigin(NamedTuple):
 
 @dataclass(frozen=True)
 class ClientContext:
-    """What a client offers a run. `folder` is for the run's state, which is synced to disk if `fsync`.
+    """The data, connections and resources that a client lends to one run.
 
-    `unshown` counts the training examples that `label_sums` leave out, by their owners' policy.
+    Attributes:
+        partition: The client's whole partition.
+        owner: Answers the peers' RPCs.
+        peers: Calls the peers. None if the exchange makes no calls.
+        counters: The statistics that the client reports with each round.
+        hardware: The device, the cache's size and the precision.
+        folder: Where the run's state is kept. Its name is the run's id.
+        fsync: Whether that state is synced to disk.
+        stopping: Set when the client is shutting down.
+        label_sums: Those of all clients together.
+        query: Which links to predict.
+        origin: Where the starting model comes from, if it was trained before.
+        unshown: The number of training examples that `label_sums` leave out, by their owners' policy.
+        verbose: Whether the client logs each round.
     """
 
     partition: Partition
@@ -78,7 +89,14 @@ class ClientContext:
 
 
 class TrainBatch(NamedTuple):
-    """One step's data. `scales` has a factor for each example's gradient."""
+    """The data of one training step, on the device.
+
+    Attributes:
+        batch: The sampled subgraph, if there is one.
+        inputs: What the network reads.
+        labels: A row for each example.
+        scales: A factor for each example's gradient.
+    """
 
     batch: MiniBatch | None
     inputs: Any
@@ -87,18 +105,40 @@ class TrainBatch(NamedTuple):
 
 
 class EvalOutput(NamedTuple):
-    """A row for each example, on the CPU."""
+    """The result of evaluating one split, on the CPU.
+
+    Attributes:
+        outputs: The network's row for each example.
+        labels: The labels, in the same order.
+    """
 
     outputs: Tensor
     labels: Tensor
 
 
 class TaskData:
-    """`partition` is the whole of the client's. The asker's is the part that carries messages."""
+    """A task's examples at one client, and the ways to run the network on them.
+
+    Args:
+        run: The run's config.
+        context: The client.
+        network: The network to run. It is moved to the client's device.
+
+    Attributes:
+        partition: The client's whole partition.
+        dist_graph: What is sampled from. Its partition is only the part that carries messages.
+        labels: See `Task.labels`.
+        examples: `Task.examples` for each split.
+    """
 
     def __init__(self, run: "TrainConfig", context: ClientContext, network: Network) -> None:
-        self.run, self.context, self.network, self.partition = run, context, network, context.partition
-        self.seed, self.hops, self.device = run.seed, run.model.layers, context.hardware.torch_device()
+        self.run = run
+        self.context = context
+        self.network = network
+        self.partition = context.partition
+        self.seed = run.seed
+        self.hops = run.model.layers
+        self.device = context.hardware.torch_device()
         self.target = run.task.target(context.partition.schema)
         self.labels = run.task.labels(run, context.partition)
         self.examples = {split: run.task.examples(run, context.partition, split) for split in SPLITS}
@@ -107,56 +147,62 @@ class TaskData:
         network.module.to(self.device)
 
     def loader(self) -> "BatchLoader":
+        """The loader of the training examples."""
         return self.run.trainer.loader(self, self.examples["train"])
 
     def weight(self, objective: Objective) -> float:
-        """The client's share in an average."""
+        """The client's weight in an average of models: that of its training labels under `objective`."""
         return objective.weight(torch.from_numpy(self.labels[self.examples["train"]]))
 
-    def share(self, objective: Objective, prepared: TrainBatch) -> float:
-        """What one step's summed loss is divided by."""
-        return objective.weight(prepared.labels)
+    def share(self, objective: Objective, batch: TrainBatch) -> float:
+        """What the summed loss of `objective` on `batch` is divided by."""
+        return objective.weight(batch.labels)
 
     def begin(self, round_number: int, best_round: int) -> None:
-        """Called first for each message of the server, which carries the model of `round_number - 1`."""
+        """Called first for each message of the server.
 
-    def backward(self, prepared: TrainBatch, loss: Loss, step_seed: int) -> Tensor:
-        """Add the gradient of one step's loss to the parameters', and return that loss."""
-        outputs = self.network.forward(prepared.inputs, step_seed)
-        if prepared.scales is not None:
-            outputs = outputs.detach() + prepared.scales.unsqueeze(1) * (outputs - outputs.detach())
-        value = loss(outputs, prepared.labels)
+        Args:
+            round_number: The message carries the model of the round before this one.
+            best_round: The round with the best validation score so far, whose state must be kept.
+        """
+
+    def backward(self, batch: TrainBatch, loss: Loss, step_seed: int) -> Tensor:
+        """Add the gradient of `loss` on `batch` to the parameters', and return the loss. `step_seed` seeds dropout."""
+        outputs = self.network.forward(batch.inputs, step_seed)
+        if batch.scales is not None:
+            outputs = outputs.detach() + batch.scales.unsqueeze(1) * (outputs - outputs.detach())
+        value = loss(outputs, batch.labels)
         value.backward()
         return value.detach()
+
+    def end_fit(self, steps: int) -> None:
+        """Called after each `TrainLoop.fit`, with the number of `steps` that it took. A round may have several."""
 
     def end_training(self) -> None:
         """Called after a round's last step."""
 
     def evaluate(self) -> dict[str, EvalOutput]:
-        """For those of `HELD_OUT` in which the client has examples."""
+        """Run the network on those splits of `HELD_OUT` in which the client has examples."""
         raise NotImplementedError
 
     def predict(self, objective: Objective, val: dict[str, Any], embed: bool, mark_incomplete: bool) -> Predictions:
-        """`val` holds the model's validation scores. `mark_incomplete` asks which rows lack a peer's part."""
+        """Predict for all of the client's examples, with labels or without.
+
+        Args:
+            objective: Turns outputs into columns.
+            val: The model's validation scores.
+            embed: Whether to give embeddings too.
+            mark_incomplete: Whether to mark the rows whose neighbourhood lacks a peer's part.
+        """
         raise NotImplementedError
 
 
-tasks: Registry["Task"] = Registry("task", "fedgraph.training.tasks")
+class Task(ObjectiveConfig):
+    """One option of the `task` group: what a client's examples are, and what is learned from them.
 
-
-class Task(Component):
-    """Examples are numbered from 0 at each client, in whatever way the task chooses."""
-
-    class_weight: Literal["balanced"] | tuple[Positive, ...] | None
-    metric: str | None
-    positive: str | None = None
-    alert_budget: Positive | None = None
-
-    def __post_init__(self) -> None:
-        if self.alert_budget and self.alert_budget > 1 and self.alert_budget % 1:
-            raise InputError(
-                f"task.alert_budget={self.alert_budget} is neither a share under 1 nor a whole number of alerts."
-            )
+    Examples are numbered from 0 at each client, by default as the local ids of the target's nodes. In the methods,
+    `run` is the run's config, `schema` the graph's, `partition` the client's whole one, and `context` the client.
+    """
 
     @property
     def traits(self) -> TaskTraits:
@@ -168,21 +214,24 @@ class Task(Component):
         raise NotImplementedError
 
     def view(self, run: "TrainConfig", schema: Schema) -> View:
+        """Which edges carry messages."""
         return WHOLE
 
     def labels(self, run: "TrainConfig", partition: Partition) -> np.ndarray:
-        """A row for each number that an example may have."""
-        raise NotImplementedError
+        """The labels, with a row for each number that an example may have."""
+        return np.asarray(partition.nodes[self.target(partition.schema).node_type].columns[LABEL])
 
     def examples(self, run: "TrainConfig", partition: Partition, split: str) -> np.ndarray:
         """The numbers of this client's examples in `split`, rising."""
-        raise NotImplementedError
+        flags = np.asarray(partition.nodes[self.target(partition.schema).node_type].columns[SPLIT])
+        return np.flatnonzero((flags & SPLITS[split] > 0) & labelled(self.labels(run, partition)))
 
     def needs(self, run: "TrainConfig", partition: Partition) -> dict[str, int]:
         """The settings that are too low for this client's examples, each with the least value that would do."""
         return {}
 
     def network(self, run: "TrainConfig", schema: Schema) -> Network:
+        """The network to train, with the run's first weights."""
         raise NotImplementedError
 
     def standalone(self, run: "TrainConfig", schema: Schema) -> nn.Module:
@@ -190,101 +239,60 @@ class Task(Component):
         raise NotImplementedError
 
     def open(self, run: "TrainConfig", context: ClientContext) -> None:
-        """Before the first round: make ready whatever peers will ask this client for."""
+        """Before the first round, make ready whatever peers will ask this client for."""
 
     def task_data(self, run: "TrainConfig", context: ClientContext, network: Network) -> TaskData:
+        """The client's examples, ready to be run through `network`."""
         raise NotImplementedError
 
     def label_sums(self, run: "TrainConfig", partition: Partition) -> list[float]:
-        """What `objective` needs to know of the training labels, once summed over all clients. See `label_rows`."""
-        target = self.target(partition.schema)
+        """What `objective` needs to know of this client's training labels. See `objectives.label_sums`."""
         labels = self.labels(run, partition)[self.examples(run, partition, "train")]
-        if target.kind == "class":
-            return np.bincount(labels, minlength=len(target.names)).tolist()
-        rows = moments(labels)
-        return (rows if target.kind == "regression" else rows[[1, 0]]).ravel().tolist()
+        return sum_labels(self.target(partition.schema), labels)
 
     def objective(self, schema: Schema, label_sums: tuple[float, ...]) -> Objective:
-        target = self.target(schema)
-        rows = label_rows(target, label_sums)
-        if self.positive is not None and (target.kind, len(target.names)) != ("class", 2):
-            raise InputError("task.positive applies only where a node has one of two classes. Leave it out.")
-        if target.kind == "regression":
-            for setting in ("class_weight", "alert_budget"):
-                if getattr(self, setting) is not None:
-                    raise InputError(f"task.{setting} needs classes, and these labels are numbers. Leave it out.")
-            return Regression(target.names, rows)
-        if target.kind == "multilabel":
-            positives, known = rows
-            weights = self._weights(np.maximum(known - positives, 1) / np.maximum(positives, 1))
-            rare = has_rare_label(positives, known)
-            return Multilabel(target.names, weights, rare=rare, alert_budget=self.alert_budget)
-        (counts,) = rows
-        return Classification(
-            target.names,
-            self._weights((counts.sum() or 1) / (np.count_nonzero(counts) or 1) / np.maximum(counts, 1)),
-            rare=has_rare_class(counts),
-            positive=self._positive(target.names, counts),
-            alert_budget=self.alert_budget,
-        )
+        """The loss and the metrics, given the `label_sums` of all clients together."""
+        return self.build_objective(self.target(schema), label_sums)
 
-    def deciding_metric(self, objective: Objective) -> str:
-        if self.metric is not None and self.metric not in objective.metrics:
-            raise InputError(
-                f"task.metric={self.metric} is not reported here. Choose from {', '.join(objective.metrics)}."
-            )
-        return self.metric or objective.metrics[0]
 
-    def _weights(self, balanced: np.ndarray) -> np.ndarray | None:
-        if not isinstance(self.class_weight, tuple):
-            return balanced if self.class_weight else None
-        if len(self.class_weight) != len(balanced):
-            raise InputError(
-                f"task.class_weight has {len(self.class_weight)} entries, but there are {len(balanced)} classes."
-            )
-        return np.array(self.class_weight)
-
-    def _positive(self, names: tuple[str, ...], counts: np.ndarray) -> int:
-        """Of two classes the second, unless the first is less than half as frequent."""
-        if self.positive is None:
-            return 0 if 2 * counts[0] < counts[-1] else 1
-        if self.positive not in names:
-            hint = suggest(self.positive, list(names))
-            raise InputError(f"task.positive={self.positive} is not a class.{hint} Choose {' or '.join(names)}.")
-        return names.index(self.positive)
+tasks: Registry[Task] = Registry("task", "fedgraph.training.tasks")
 
 
 class BatchLoader(Protocol):
+    """The source of one client's training batches. It lasts for the whole run."""
+
     def __len__(self) -> int:
-        """Batches in an epoch."""
+        """The number of batches in an epoch."""
 
     def batches(self, round_number: int, steps: int) -> Generator[TrainBatch, None, None]:
-        """`steps` batches, running on into further epochs. The same round gives the same batches."""
+        """Yield `steps` batches, running on into further epochs. The same `round_number` gives the same batches."""
 
 
 class Trainer(Component):
-    """A round is `steps` batches if that is set, and otherwise `epochs` passes over the examples."""
+    """One option of the `trainer` group: which batches a client trains on in a round.
+
+    Attributes:
+        epochs: The passes over the examples in a round.
+        steps: The batches in a round. If it is set, it replaces `epochs`.
+        allows_batch_norm: Whether the model may have batch normalisation.
+        reaches_any_node: Whether a batch may hold nodes beyond `model.layers` hops.
+    """
 
     epochs: Count
     steps: Count | None
 
     allows_batch_norm: ClassVar[bool] = True
-    reaches_any_node: ClassVar[bool] = False  # whether a batch may hold nodes beyond `model.layers` hops
+    reaches_any_node: ClassVar[bool] = False
 
     def check_labels(self, target: Target) -> None:
-        """Raise `InputError` if the settings do not fit these labels."""
+        """Raise `InputError` if the settings do not fit the labels of `target`."""
 
-    def loader(self, data: Any, examples: np.ndarray) -> BatchLoader:
-        """`data` is the task's `TaskData`. `check_with` refuses the tasks that this trainer does not serve."""
+    def loader(self, data: TaskData, examples: np.ndarray) -> BatchLoader:
+        """A loader of these `examples` of `data`. `check_with` has refused the tasks that it cannot serve."""
         raise NotImplementedError
 
 
 trainers: Registry[Trainer] = Registry("trainer", "fedgraph.training.trainers")
-
-
-def require_one_graph(trainer: Trainer, run: Any) -> None:
-    if run.task.traits.on_small_graphs:
-        raise InputError(f"trainer={trainer.name} samples from one large graph. task=graph needs trainer=packed.")
 
 
 class ExchangeMode(Component):
@@ -386,16 +394,39 @@ def register_exchange(name: str) -> Callable[[E], E]:
 
 
 class EvalConfig(Settings):
+    """The `eval` group.
+
+    Attributes:
+        every: The rounds between evaluations.
+        fanout: The neighbours per hop, as one number or one for each layer. -1 takes all.
+        chunk_mb: The working memory for one chunk of an evaluation.
+    """
+
     every: Count
     fanout: Fanout
     chunk_mb: Positive
 
     @property
     def estimate(self) -> bool:
+        """Whether neighbours are sampled, which makes the scores estimates."""
         return self.fanout != -1 if isinstance(self.fanout, int) else set(self.fanout) != {-1}
 
 
 class TrainConfig(Settings):
+    """The settings that decide what a client computes. Making one checks that its components combine.
+
+    Attributes:
+        seed: Seeds the first weights, the sampling and dropout.
+        split_seed: Seeds what is held out. None takes `seed`.
+        task: What is learned.
+        model: The architecture.
+        trainer: Which batches a round trains on.
+        optimizer: The client's optimiser.
+        exchange: What crosses cut edges.
+        eval: When and how to evaluate.
+        hooks: The names of the registered hooks to run.
+    """
+
     seed: Natural
     split_seed: Natural | None = None
     task: Annotated[Task, PlainValidator(tasks.parse)]
@@ -414,15 +445,17 @@ class TrainConfig(Settings):
 
     @property
     def held_out_seed(self) -> int:
-        """For the split of edges, and the negatives that they are scored against."""
+        """The seed for the split of edges, and for the negatives that they are scored against."""
         return self.seed if self.split_seed is None else self.split_seed
 
     def network(self, schema: Schema) -> Network:
-        """With the run's first weights."""
+        """The network for graphs of this `schema`, with the run's first weights."""
         return self.exchange.network(self, schema)
 
     def standalone(self, schema: Schema) -> nn.Module:
+        """A module with the `state_dict` of `network(schema)`, for a user to call on PyG's tensors."""
         return self.exchange.standalone(self, schema)
 
     def task_data(self, context: ClientContext) -> TaskData:
+        """The examples of the client `context`, with a new network."""
         return self.exchange.task_data(self, context, self.network(context.partition.schema))

@@ -1,12 +1,10 @@
-"""Code that runs around a client's rounds, epochs and batches.
-
-One client's work in a run: evaluate the model that it is sent, and train from it.
-"""
+"""The training loop of one client, and the hooks that run around its rounds, epochs and batches."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +22,18 @@ from fedgraph.training.weights import Weights, trained_parameters
 
 @dataclass
 class TrainingState:
-    """What a hook sees. `epoch` and `step` count from 0 in each round. A hook may change `lr`."""
+    """What a hook sees of the training loop.
+
+    Attributes:
+        client: The client's name.
+        round: The round's number.
+        model: The module that is being trained.
+        lr: The learning rate. A hook may change it for the rest of the round.
+        epoch: Counts from 0 in each round.
+        step: Counts from 0 in each round, on through its epochs.
+        batch: The step's sampled subgraph, if it has one.
+        loss: The step's loss. None until its backward pass is over.
+    """
 
     client: str
     round: int
@@ -37,22 +46,31 @@ class TrainingState:
 
 
 class Hook:
-    """Override any of these. Each client makes its own instance for a run, with no arguments."""
+    """Callbacks in the training loop. Override any of them. Each is given the loop's `state`.
 
-    def on_round_start(self, state: TrainingState) -> None: ...
+    Each client makes its own instance for a run, with no arguments.
+    """
 
-    def on_epoch_start(self, state: TrainingState) -> None: ...
+    def on_round_start(self, state: TrainingState) -> None:
+        """Called before the first epoch, when the model has the round's first weights."""
 
-    def on_batch_start(self, state: TrainingState) -> None: ...
+    def on_epoch_start(self, state: TrainingState) -> None:
+        """Called before an epoch's first step."""
+
+    def on_batch_start(self, state: TrainingState) -> None:
+        """Called before a step's forward pass."""
 
     def on_gradients(self, state: TrainingState) -> None:
-        """After the backward pass, and before the gradients are used."""
+        """Called after the backward pass, and before the gradients are used."""
 
-    def on_batch_end(self, state: TrainingState) -> None: ...
+    def on_batch_end(self, state: TrainingState) -> None:
+        """Called after the gradients are used."""
 
-    def on_epoch_end(self, state: TrainingState) -> None: ...
+    def on_epoch_end(self, state: TrainingState) -> None:
+        """Called after an epoch's last step, also if the round cuts the epoch short."""
 
-    def on_round_end(self, state: TrainingState) -> None: ...
+    def on_round_end(self, state: TrainingState) -> None:
+        """Called after the last epoch."""
 
 
 H = TypeVar("H", bound=type[Hook])
@@ -71,6 +89,7 @@ def register_hook(name: str) -> Callable[[H], H]:
 
 
 def make_hook(name: str) -> Hook:
+    """A new instance of the hook that is registered as `name`. Raises `InputError` if none can be made."""
     if name not in _registered:
         raise InputError(f"The hook {name} is not registered on this machine. Load its file with plugins=[FILE].")
     try:
@@ -79,11 +98,15 @@ def make_hook(name: str) -> Hook:
         raise InputError(f"The hook {name} cannot be made without arguments: {error}") from None
 
 
+@dataclass
 class Proximal(Hook):
-    """FedProx: the gradient of mu / 2 times the squared distance from the round's first weights."""
+    """FedProx's hook. It adds the gradient of mu / 2 times the squared distance from the round's first weights.
 
-    def __init__(self, mu: float) -> None:
-        self._mu = mu
+    Attributes:
+        mu: The weight of that term.
+    """
+
+    mu: float
 
     def on_round_start(self, state: TrainingState) -> None:
         self._anchors = [parameter.detach().clone() for parameter in state.model.parameters()]
@@ -91,12 +114,22 @@ class Proximal(Hook):
     def on_gradients(self, state: TrainingState) -> None:
         for parameter, anchor in zip(state.model.parameters(), self._anchors, strict=True):
             if parameter.grad is not None:
-                parameter.grad.add_(parameter.detach() - anchor, alpha=self._mu)
+                parameter.grad.add_(parameter.detach() - anchor, alpha=self.mu)
 
 
 @dataclass(frozen=True)
 class FitOptions:
-    """How one spell of training differs from the run's settings. `ClientRound.fit` describes the fields."""
+    """Overrides for one call of `TrainLoop.fit`.
+
+    Attributes:
+        loss: Maps (task loss, outputs, labels) to the value to minimise.
+        hooks: Hooks that run before the run's own.
+        epochs: The number of epochs, in place of `trainer.epochs` and `trainer.steps`.
+        steps: The number of steps, in place of all of those.
+        lr: The learning rate, in place of `optimizer.lr`.
+        extra: Further tensors to train, in place.
+        substitute: Gives tensors that stand in for the parameters of their names. It is called in each step.
+    """
 
     loss: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
     hooks: Sequence[Hook] = ()
@@ -107,13 +140,138 @@ class FitOptions:
     substitute: Callable[[], Mapping[str, Tensor]] | None = None
 
 
-@dataclass(frozen=True)
-class FitResult:
-    """`gradient` is the mean over the steps, if the optimiser was left out."""
+class FitResult(NamedTuple):
+    """The outcome of one call of `TrainLoop.fit`.
+
+    Attributes:
+        loss: The mean training loss.
+        steps: The number of steps.
+        gradient: The mean gradient over the steps if the optimiser was left out, and otherwise empty.
+    """
 
     loss: float
     steps: int
     gradient: Tensors
+
+
+class TrainLoop:
+    """Trains, evaluates and predicts at one client, with whatever weights the network holds at the time.
+
+    Args:
+        data: The client's examples and its network.
+        objective: The loss and the metrics.
+
+    Attributes:
+        weight: The client's weight in an average of models.
+        flops: The floating-point operations of the first step. None until there has been one.
+    """
+
+    def __init__(self, data: TaskData, objective: Objective) -> None:
+        self._data = data
+        self._objective = objective
+        self._module = data.network.module
+        self.weight = data.weight(objective)
+        self._loader = data.loader()
+        self._hooks = [make_hook(name) for name in data.run.hooks]
+        self.flops: int | None = None
+
+    def fit(self, round_number: int, slots: Tensors | None, options: FitOptions) -> FitResult:
+        """Train the network in place.
+
+        Args:
+            round_number: Seeds the batches and dropout.
+            slots: The optimiser's state, which is updated. With None the weights stay, and gradients are averaged.
+            options: What differs from the run's config.
+
+        Raises:
+            RunError: If the client is shutting down.
+        """
+        data = self._data
+        per_epoch = len(self._loader)
+        steps = data.run.trainer.steps or data.run.trainer.epochs * per_epoch
+        if options.steps is not None or options.epochs is not None:
+            steps = options.steps or (options.epochs or 0) * per_epoch
+        lr = data.run.optimizer.lr if options.lr is None else options.lr
+        state = TrainingState(data.partition.name, round_number, self._module, lr)
+        call_hooks = partial(_call_hooks, [*options.hooks, *self._hooks], state)
+        precision = data.context.hardware.training_precision()
+
+        self._module.train()
+        parameters = trained_parameters(self._module) | {f"extra:{name}": x for name, x in options.extra.items()}
+        gradients: Tensors = {}
+        total_loss = total_share = 0.0
+        call_hooks("on_round_start")
+        with closing(self._loader.batches(round_number, steps)) as batches:
+            for step, batch in enumerate(batches):
+                if data.context.stopping.is_set():
+                    raise RunError(f"{data.partition.name} is shutting down.")
+                state.step = step
+                state.epoch = step // per_epoch
+                state.batch = batch.batch
+                state.loss = None
+                if step % per_epoch == 0:
+                    call_hooks("on_epoch_start")
+                call_hooks("on_batch_start")
+
+                share = data.share(self._objective, batch)
+                step_seed = int(stream("noise", data.seed, round_number, step))
+                backward = partial(self._backward, batch, parameters, options, share, step_seed)
+                if self.flops is None:
+                    self.flops = self._count_flops(backward)
+                with precision:
+                    state.loss = float(backward())
+                call_hooks("on_gradients")
+
+                if slots is None:
+                    _accumulate(gradients, parameters, share)
+                else:
+                    data.run.optimizer.step(parameters, slots, state.lr)
+                total_loss += state.loss * share
+                total_share += share
+                call_hooks("on_batch_end")
+                if (step + 1) % per_epoch == 0 or step + 1 == steps:
+                    call_hooks("on_epoch_end")
+        call_hooks("on_round_end")
+        data.end_fit(steps)
+        total_share = total_share or 1
+        return FitResult(total_loss / total_share, steps, {name: x / total_share for name, x in gradients.items()})
+
+    @torch.no_grad()
+    def evaluate(self) -> dict[str, Sums]:
+        """The objective's sums for each split of `HELD_OUT`. They are empty where the client has no examples."""
+        self._module.eval()
+        sums = {split: self._objective.sums(*output) for split, output in self._data.evaluate().items()}
+        return {split: sums.get(split) or self._objective.empty_sums() for split in HELD_OUT}
+
+    @torch.no_grad()
+    def predict(self, val: dict[str, Any], embed: bool, mark_incomplete: bool) -> Predictions:
+        """Predict for all of the client's examples. `TaskData.predict` describes the arguments."""
+        self._module.eval()
+        return self._data.predict(self._objective, val, embed, mark_incomplete)
+
+    def _backward(
+        self, batch: TrainBatch, parameters: Tensors, options: FitOptions, share: float, step_seed: int
+    ) -> Tensor:
+        """One forward and backward pass, whose gradients replace the earlier ones. Returns the loss."""
+
+        def loss(outputs: Tensor, labels: Tensor) -> Tensor:
+            mean = self._objective.loss(outputs, labels) / (share or 1)
+            return mean if options.loss is None else options.loss(mean, outputs, labels)
+
+        for parameter in parameters.values():
+            parameter.grad = None
+        backward = partial(self._data.backward, batch, loss, step_seed)
+        if options.substitute is None:
+            return backward()
+        swapped = {f"module.{name}": tensor for name, tensor in options.substitute().items()}
+        return torch.func.functional_call(_Holder(self._module), swapped, backward)
+
+    def _count_flops(self, backward: Callable[[], Tensor]) -> int:
+        """Count in a pass of its own, then undo it: the round must come out the same in a restarted process."""
+        before = Weights.of(self._module)
+        flops = count_flops(backward)
+        before.load_into(self._module)
+        return flops
 
 
 class _Holder(nn.Module):
@@ -123,104 +281,17 @@ class _Holder(nn.Module):
         super().__init__()
         self.module = module
 
-    def forward(self, work: Callable[[], Tensor]) -> Tensor:
-        return work()
+    def forward(self, function: Callable[[], Tensor]) -> Tensor:
+        return function()
 
 
-class TrainLoop:
-    """Works on the weights that the bench's module holds. `weight` is the client's share in an average."""
-
-    def __init__(self, data: TaskData, objective: Objective) -> None:
-        self._data, self._objective, self._settings, self._stopping = data, objective, data.run, data.context.stopping
-        self._name, self._module = data.partition.name, data.network.module
-        self.weight, self._loader = data.weight(objective), data.loader()
-        self._hooks = [make_hook(name) for name in data.run.hooks]
-        self.flops: int | None = None
-
-    def evaluate(self) -> dict[str, Sums]:
-        self._module.eval()
-        with torch.no_grad():
-            found, objective = self._data.evaluate(), self._objective
-        return {
-            split: objective.sums(*found[split]) if split in found else objective.empty_sums() for split in HELD_OUT
-        }
-
-    def predict(self, val: dict[str, Any], embed: bool, mark_incomplete: bool) -> Predictions:
-        self._module.eval()
-        with torch.no_grad():
-            return self._data.predict(self._objective, val, embed, mark_incomplete)
-
-    def fit(self, round_number: int, slots: Tensors | None, options: FitOptions) -> FitResult:
-        """`slots` is the optimiser's state, which is updated. Without it no step is taken."""
-        trainer, per_epoch = self._settings.trainer, len(self._loader)
-        steps = trainer.steps or trainer.epochs * per_epoch
-        if options.steps is not None or options.epochs is not None:
-            steps = options.steps or (options.epochs or 0) * per_epoch
-        hooks = [*options.hooks, *self._hooks]
-        self._module.train()
-        parameters = trained_parameters(self._module) | {f"extra:{name}": one for name, one in options.extra.items()}
-        gradients: Tensors = {}
-        lr = self._settings.optimizer.lr if options.lr is None else options.lr
-        state = TrainingState(self._name, round_number, self._module, lr)
-        loss = seen = 0.0
-
-        def announce(event: str) -> None:
-            for hook in hooks:
-                getattr(hook, event)(state)
-
-        announce("on_round_start")
-        with closing(self._loader.batches(round_number, steps)) as batches:
-            for step, prepared in enumerate(batches):
-                if self._stopping.is_set():
-                    raise RunError(f"{self._name} is shutting down.")
-                state.step, state.epoch, state.batch, state.loss = step, step // per_epoch, prepared.batch, None
-                if step % per_epoch == 0:
-                    announce("on_epoch_start")
-                announce("on_batch_start")
-                share = self._data.share(self._objective, prepared)
-                step_seed = int(stream("noise", self._data.seed, round_number, step))
-                state.loss = self._backward(prepared, parameters, options, share, step_seed)
-                announce("on_gradients")
-                if slots is None:
-                    _accumulate(gradients, parameters, share)
-                else:
-                    self._settings.optimizer.step(parameters, slots, state.lr)
-                loss, seen = loss + state.loss * share, seen + share
-                announce("on_batch_end")
-                if (step + 1) % per_epoch == 0 or step + 1 == steps:
-                    announce("on_epoch_end")
-        announce("on_round_end")
-        seen = seen or 1
-        return FitResult(loss / seen, steps, {name: total / seen for name, total in gradients.items()})
-
-    def _backward(
-        self, prepared: TrainBatch, parameters: Tensors, options: FitOptions, share: float, step_seed: int
-    ) -> float:
-        def loss(outputs: Tensor, labels: Tensor) -> Tensor:
-            mean = self._objective.loss(outputs, labels) / (share or 1)
-            return mean if options.loss is None else options.loss(mean, outputs, labels)
-
-        def backward() -> Tensor:
-            return self._data.backward(prepared, loss, step_seed)
-
-        def step() -> Tensor:
-            for parameter in parameters.values():
-                parameter.grad = None
-            if options.substitute is None:
-                return backward()
-            swapped = {f"module.{name}": tensor for name, tensor in options.substitute().items()}
-            return torch.func.functional_call(_Holder(self._module), swapped, backward)
-
-        if self.flops is None:
-            # A pass of its own, then undone: the round must come out the same in a restarted process.
-            before = Weights.of(self._module)
-            self.flops = count_flops(step)
-            before.load_into(self._module)
-        with self._data.context.hardware.training_precision():
-            return float(step())
+def _call_hooks(hooks: Sequence[Hook], state: TrainingState, event: str) -> None:
+    for hook in hooks:
+        getattr(hook, event)(state)
 
 
 def _accumulate(totals: Tensors, parameters: Tensors, share: float) -> None:
+    """Add `share` times each parameter's gradient to its total."""
     for name, parameter in parameters.items():
         total = totals.setdefault(name, torch.zeros_like(parameter))
         if parameter.grad is not None:

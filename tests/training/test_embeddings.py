@@ -29,7 +29,7 @@ class Clients:
     def __init__(self, folder, owners):
         self.folder, self.owners, self.dispatchers = folder, np.asarray(owners), {}
         self.partitions = partitions_of(GRAPH, self.owners)
-        self.sites = [self.start(partition) for partition in self.partitions]
+        self.contexts = [self.start(partition) for partition in self.partitions]
 
     def start(self, partition):
         """A new process: it has its state folder, and has not heard of a run."""
@@ -45,7 +45,7 @@ class Clients:
         return ClientContext(partition, owner, peers, counters, hardware, self.folder / name / "run-a", False, stopping)
 
     def open(self):
-        return [Embeddings(site, 7, [NODE], WIDTH, LR) for site in self.sites]
+        return [Embeddings(context, 7, [NODE], WIDTH, LR) for context in self.contexts]
 
     def refs(self, ids=slice(None)):
         return NodeRefs(GRAPH.keys[NODE][ids], self.owners[ids])
@@ -87,7 +87,7 @@ def test_rows_follow_sparse_adam_whoever_owns_them_and_the_best_round_is_kept(tm
         optimizer.step()
         history[number] = pooled.weight.detach().clone()
 
-    folders = [site.folder for site in clients.sites]
+    folders = [context.folder for context in clients.contexts]
     for number in (6, 2):
         exported = Embeddings.export(folders, number)
         torch.testing.assert_close(clients.table(opened[2], number), history[number])
@@ -112,7 +112,7 @@ def test_arrival_order_restarts_and_repeated_rounds_change_no_bit(tmp_path):
 
 def test_a_late_push_is_counted_and_a_peer_opens_no_table(tmp_path):
     clients = Clients(tmp_path, np.arange(COUNT) % 2)
-    first = Embeddings(clients.sites[0], 7, [NODE], WIDTH, LR)
+    first = Embeddings(clients.contexts[0], 7, [NODE], WIDTH, LR)
     with pytest.raises(RunError, match="has not opened embeddings for this run"):
         clients.table(first, 0)
     assert not (tmp_path / "client-1").exists()
@@ -121,7 +121,7 @@ def test_a_late_push_is_counted_and_a_peer_opens_no_table(tmp_path):
     train(clients, first, 1, 0)
     before = clients.table(first, 1)
     train(clients, second, 1, 1)
-    assert torch.equal(clients.table(first, 1), before) and clients.sites[0].counters.take()["late_pushes"] == 1
+    assert torch.equal(clients.table(first, 1), before) and clients.contexts[0].counters.take()["late_pushes"] == 1
 
 
 def test_stored_rows_and_waiting_pushes_still_open(tmp_path):
@@ -130,5 +130,5 @@ def test_stored_rows_and_waiting_pushes_still_open(tmp_path):
     for number, client in ((1, 0), (1, 1), (2, 0), (2, 1)):
         train(clients, opened[client], number, client)
     found = Embeddings.export([Path(__file__).parent.parent / "samples/embeddings-1"], 2)[NODE]
-    keys, rows = Embeddings.export([clients.sites[0].folder], 2)[NODE]
+    keys, rows = Embeddings.export([clients.contexts[0].folder], 2)[NODE]
     assert np.array_equal(found[0], keys) and np.allclose(found[1], rows, atol=1e-6)

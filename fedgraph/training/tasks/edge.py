@@ -1,11 +1,9 @@
-"""Labels of edges that exist, such as transfers."""
+"""`task=edge`: learning the labels of edges that exist, such as transfers."""
 
 import logging
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from fedgraph.data.relations import unordered_keys
 from fedgraph.data.splits import labelled
@@ -21,12 +19,13 @@ from fedgraph.models.heads import LabelHead
 from fedgraph.training.interfaces import ClientContext, TaskData, TrainConfig, tasks
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.prediction import Predictions, owner_names
-from fedgraph.training.tasks.pairs import Candidates, PairData, PairScorer, PairScores, PairTask, StoredEdges
+from fedgraph.training.tasks.pairs import Candidates, PairData, PairScores, PairTask, StoredEdges
 
 log = logging.getLogger(__name__)
 
 
 def edge_labels(stored: StoredEdges) -> np.ndarray:
+    """The label of each of the `stored` edges, which must have labels."""
     labels = stored.column(LABEL)
     assert labels is not None
     return dense(labels)
@@ -34,7 +33,10 @@ def edge_labels(stored: StoredEdges) -> np.ndarray:
 
 @tasks.register("edge")
 class EdgeTask(PairTask):
-    """A client's examples are the copies that carry its labels. Every edge carries messages, held out or not."""
+    """Edge classification or regression. Every edge carries messages, held out or not.
+
+    A client's examples are those of its `StoredEdges` that carry its labels.
+    """
 
     def target(self, schema: Schema) -> Target:
         if schema.target is None or schema.target.level != "edge":
@@ -57,7 +59,8 @@ class EdgeTask(PairTask):
         return edge_labels(StoredEdges(partition, self.relation(partition.schema)))
 
     def examples(self, run: TrainConfig, partition: Partition, split: str) -> np.ndarray:
-        stored, view = StoredEdges(partition, self.relation(partition.schema)), self.view(run, partition.schema)
+        stored = StoredEdges(partition, self.relation(partition.schema))
+        view = self.view(run, partition.schema)
         chosen = np.asarray(stored.column(SPLIT)) & SPLITS[split] > 0
         inside = stored.joined(lambda name: view.in_window(partition, name))
         return np.flatnonzero(chosen & inside & labelled(edge_labels(stored)))
@@ -67,17 +70,24 @@ class EdgeTask(PairTask):
 
 
 class EdgeData(PairData):
+    """A client's labelled edges. It takes the arguments of `TaskData`.
+
+    Attributes:
+        features: The features of each stored edge, if edges have any.
+    """
+
     def __init__(self, run: TrainConfig, context: ClientContext, network: Network) -> None:
         super().__init__(run, context, network)
         self.features = self.stored.column(FEATURES)
 
     def candidates(self, examples: np.ndarray, step: object) -> Candidates:
         features = None if self.features is None else dense(take(self.features, examples)).astype(np.float32)
-        return replace(super().candidates(examples, step), features=features)
+        return self.stored_pairs(examples)._replace(features=features)
 
     def predicted(self) -> np.ndarray:
-        """One copy of each edge in the window that has an own end."""
-        stored, view = self.stored, self.run.task.view(self.run, self.partition.schema)
+        """The edges to predict: one copy of each edge in the window that has an own end."""
+        stored = self.stored
+        view = self.run.task.view(self.run, self.partition.schema)
         inside = stored.joined(lambda name: view.in_window(self.partition, name))
         if outside := np.count_nonzero(~inside & stored.is_primary()):
             log.warning(
@@ -87,33 +97,28 @@ class EdgeData(PairData):
         return np.flatnonzero(inside & (stored.is_primary() | stored.is_cut()))
 
     def predict(self, objective: Objective, val: dict[str, Any], embed: bool, mark_incomplete: bool) -> Predictions:
-        chosen = self.predicted()
-        if not len(chosen):
-            return self.described(
-                chosen, PairScores(torch.empty(0, len(self.target.names)), None, None), objective, val
-            )
-        return self.described(
-            chosen, PairScorer(self, self.candidates(chosen, None)).run(embed, mark_incomplete), objective, val
-        )
+        edges = self.predicted()
+        scores = self.score_pairs(self.candidates(edges, None), self.dist_graph, embed, mark_incomplete)
+        return self.described(edges, scores, objective, val)
 
     def described(
-        self, chosen: np.ndarray, scored: PairScores, objective: Objective, val: dict[str, Any]
+        self, edges: np.ndarray, scores: PairScores, objective: Objective, val: dict[str, Any]
     ) -> Predictions:
-        partition, stored = self.partition, self.stored
-        rows = stored.joined(lambda name: partition.edges[name].rows[: partition.own_edges(name)])[chosen]
-        ids = take(given, chosen) if isinstance(given := stored.column(EDGE_ID), Text) else rows
-        sources, targets = self.sources[chosen], self.targets[chosen]
-        near, far = (partition.nodes[name].book for name in (self.relation.source, self.relation.target))
-        ends = {"source": take(near.ids, sources), "target": take(far.ids, targets)}
-        spare = ~stored.is_primary()[chosen]
-        owners = np.array(owner_names(partition, self.relation.source, sources), object)
+        """The table of predictions for the stored `edges` with these `scores`. See `predict` for the rest."""
+        partition = self.partition
+        rows = self.stored.joined(lambda name: partition.edges[name].rows[: partition.own_edges(name)])[edges]
+        given = self.stored.column(EDGE_ID)
+        ids = take(given, edges) if isinstance(given, Text) else rows
+        pairs = self.stored_pairs(edges)
+        spare = ~self.stored.is_primary()[edges]
+        owners = np.array(owner_names(partition, self.relation.source, self.sources[edges]), object)
         return Predictions(
             ids,
             np.where(spare, partition.name, owners).tolist(),
             rows,
-            {**objective.predictions(scored.outputs, val), **ends},
-            scored.embeddings,
-            scored.incomplete,
-            combine(unordered_keys(near.keys[sources], far.keys[targets]), node_keys("", ids)),
+            objective.predictions(scores.outputs, val) | self.end_ids(edges),
+            scores.embeddings,
+            scores.incomplete,
+            combine(unordered_keys(pairs.sources.keys[:, 0], pairs.targets.keys[:, 0]), node_keys("", ids)),
             spare,
         )

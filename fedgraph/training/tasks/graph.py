@@ -1,5 +1,6 @@
-"""Labels of whole small graphs."""
+"""`task=graph`: learning the labels of whole small graphs, such as molecules."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -7,11 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedgraph.data.splits import labelled
 from fedgraph.errors import InputError
-from fedgraph.graph.columns import Text, take
+from fedgraph.graph.columns import Text
 from fedgraph.graph.partition import Partition
-from fedgraph.graph.schema import LABEL, SPLIT, SPLITS, Schema, Target
+from fedgraph.graph.schema import Schema, Target
 from fedgraph.graph.small import GRAPH, SMILES, Forms, holds_small_graphs, small_graphs
 from fedgraph.kernels.hashing import shuffled, stream
 from fedgraph.models.base import Network
@@ -19,7 +19,8 @@ from fedgraph.models.graph_level.base import GraphModel
 from fedgraph.models.graph_level.inputs import Collator, PackedInputs
 from fedgraph.models.graph_level.module import GraphNetwork
 from fedgraph.models.ops.spmm import tensor
-from fedgraph.sampling.packing import Budget, Packing, Packs
+from fedgraph.sampling.packing import Budget, Packing, Packs, Strategy
+from fedgraph.settings import Count
 from fedgraph.training.interfaces import (
     HELD_OUT,
     ClientContext,
@@ -29,19 +30,70 @@ from fedgraph.training.interfaces import (
     TaskData,
     TrainBatch,
     TrainConfig,
+    Trainer,
     tasks,
 )
 from fedgraph.training.objectives.base import Objective
-from fedgraph.training.prediction import Predictions, owner_names
-from fedgraph.training.trainers.packed import Packed
+from fedgraph.training.prediction import Predictions, node_predictions
+
+_LEAST_NODES = 64  # of a pack for several graphs, unless trainer.nodes is set
+_UNLIMITED = 2**62
+
+
+class PackingTrainer(Trainer):
+    """The kind of trainer that this task needs: one that says how graphs are packed, for evaluation too.
+
+    A pack has a fixed number of slots for nodes, edges and graphs, its budget, and a batch a fixed number of packs.
+    A budget that is not set is fitted to each client's graphs. In the methods, `sizes` is [graphs, 2]: each graph's
+    nodes and edges.
+
+    Attributes:
+        strategy: How graphs are assigned to packs.
+        nodes: The node slots of a pack. None fits the largest graph, and is at least 64 unless `pad_to_max`.
+        edges: The slots for directed edges. None fits the fullest pack.
+        graphs: The graph slots. None fits the fullest pack.
+        batch_size: The graphs in a batch, on average.
+        packs: The packs in a batch. If it is set, it replaces `batch_size`.
+    """
+
+    strategy: Strategy
+    nodes: Count | None
+    edges: Count | None
+    graphs: Count | None
+    batch_size: Count
+    packs: Count | None
+
+    def __post_init__(self) -> None:
+        if self.strategy == "pad_to_max" and self.graphs not in (None, 1):
+            raise InputError("trainer.strategy=pad_to_max puts one graph in a pack, so leave out trainer.graphs.")
+
+    def needs(self, sizes: np.ndarray) -> dict[str, int]:
+        """The budgets that some graph exceeds, with the least that holds each of them."""
+        largest = zip(("nodes", "edges"), (self.nodes, self.edges), sizes.max(axis=0, initial=0).tolist(), strict=True)
+        return {f"trainer.{name}": size for name, budget, size in largest if budget is not None and size > budget}
+
+    def pack(self, sizes: np.ndarray, parts: list[np.ndarray]) -> tuple[Budget, list[Packing]]:
+        """Pack the graphs of each of `parts` apart, under one budget. It grows for a graph that would not fit."""
+        nodes, edges = sizes[np.concatenate(parts)].max(axis=0, initial=1).tolist()
+        least_nodes = self.nodes or (1 if self.strategy == "pad_to_max" else _LEAST_NODES)
+        limit = Budget(max(nodes, least_nodes), max(edges, self.edges or _UNLIMITED), self.graphs or _UNLIMITED)
+        packings = [Packing.of(sizes, part, limit, self.strategy) for part in parts]
+        _, edges, graphs = np.concatenate([part.loads(sizes) for part in packings]).max(axis=0, initial=1).tolist()
+        return Budget(limit.nodes, limit.edges if self.edges else edges, self.graphs or graphs), packings
+
+    def packs_a_batch(self, packing: Packing) -> int:
+        """The packs in a batch of `packing`: `packs`, or the fewest that need no more batches than `batch_size`."""
+        count = len(packing)
+        nearest = max(1, round(self.batch_size * count / max(len(packing.members), 1)))
+        return self.packs or max(1, math.ceil(count / max(1, math.ceil(count / nearest))))
 
 
 @tasks.register("graph")
 class GraphTask(Task):
-    """An example's number is the local id of the node that stands for its graph."""
+    """Graph classification or regression. An example's number is the local id of the node that stands for its graph."""
 
-    def check_with(self, run: Any) -> None:
-        if not isinstance(run.trainer, Packed):
+    def check_with(self, run: TrainConfig) -> None:
+        if not isinstance(run.trainer, PackingTrainer):
             raise InputError(f"task=graph trains on whole graphs, not with trainer={run.trainer.name}. Use packed.")
         if run.exchange.services:
             raise InputError(
@@ -59,22 +111,15 @@ class GraphTask(Task):
             )
         return schema.target
 
-    def labels(self, run: TrainConfig, partition: Partition) -> np.ndarray:
-        return np.asarray(partition.nodes[self.target(partition.schema).node_type].columns[LABEL])
-
-    def examples(self, run: TrainConfig, partition: Partition, split: str) -> np.ndarray:
-        known = labelled(self.labels(run, partition))
-        return np.flatnonzero((np.asarray(partition.nodes[GRAPH].columns[SPLIT]) & SPLITS[split] > 0) & known)
-
     def needs(self, run: TrainConfig, partition: Partition) -> dict[str, int]:
-        assert isinstance(run.trainer, Packed)
+        assert isinstance(run.trainer, PackingTrainer)
         if run.trainer.nodes is None and run.trainer.edges is None:
             return {}
         used = np.concatenate([self.examples(run, partition, split) for split in ("train", *HELD_OUT)])
         return run.trainer.needs(small_graphs(partition).sizes[used])
 
     def network(self, run: TrainConfig, schema: Schema) -> Network:
-        outputs = len(self.target(schema).names)
+        outputs = len(self.target(schema).names)  # first, since it checks that the data has small graphs
         return GraphNetwork(run.model, Forms.of(schema), outputs, run.seed)
 
     def standalone(self, run: TrainConfig, schema: Schema) -> nn.Module:
@@ -85,46 +130,59 @@ class GraphTask(Task):
 
 
 class GraphData(TaskData):
-    """Each split is packed once. Every batch has `packs` packs of one `budget`."""
+    """A client's small graphs, with each split packed once. It takes the arguments of `TaskData`.
+
+    Attributes:
+        graph_nodes: The nodes that stand for the graphs, and hold their labels.
+        stock: Collates packs into the network's inputs.
+        sizes: [graphs, 2], each graph's nodes and edges.
+        budget: The slots of every pack.
+        packings: The packs of each split.
+        packs: The packs in every batch.
+    """
 
     network: GraphNetwork
 
     def __init__(self, run: TrainConfig, context: ClientContext, network: Network) -> None:
         super().__init__(run, context, network)
-        assert isinstance(run.trainer, Packed)
-        self.trainer, self.heads = run.trainer, context.partition.nodes[GRAPH]
-        self.stock = Collator(small_graphs(context.partition), self.heads.book.keys, run.model)
+        assert isinstance(run.trainer, PackingTrainer)
+        self.trainer = run.trainer
+        self.graph_nodes = context.partition.nodes[GRAPH]
+        self.stock = Collator(small_graphs(context.partition), self.graph_nodes.book.keys, run.model)
         self.sizes = self.stock.graphs.sizes
         parts = [rows[shuffled(self.stock.keys[rows], stream("packing", run.seed))] for rows in self.examples.values()]
         self.budget, packings = self.trainer.pack(self.sizes, parts)
         self.packings = dict(zip(self.examples, packings, strict=True))
         self.packs = self.trainer.packs_a_batch(self.packings["train"] or max(packings, key=len))
         self._kept: dict[str, list[PackedInputs]] = {split: [] for split in HELD_OUT}
-        self._share, self._room = 0.0, run.eval.chunk_mb * 2**20
+        self._share = 0.0
+        self._room = run.eval.chunk_mb * 2**20
 
     def _inputs(self, batch: Packing, budget: Budget, packs: int) -> PackedInputs:
         return self.stock.inputs(Packs.of(self.stock.graphs, batch, budget, packs), self.device)
 
     def prepare(self, batches: list[Packing]) -> TrainBatch:
+        """Collate the `batches` of one step, and copy them to the device."""
         labels = self.labels[np.concatenate([batch.members for batch in batches])]
         inputs = [self._inputs(batch, self.budget, self.packs) for batch in batches]
         return TrainBatch(None, inputs, tensor(labels, self.device))
 
-    def share(self, objective: Objective, prepared: TrainBatch) -> float:
+    def share(self, objective: Objective, batch: TrainBatch) -> float:
         """That of a mean step, or a large graph would count for more, since its batch holds fewer others."""
         self._share = self._share or self.weight(objective) / len(self.loader())
         return self._share
 
-    def backward(self, prepared: TrainBatch, loss: Loss, step_seed: int) -> Tensor:
-        """One batch at a time, so that only one's activations are held. Auxiliary losses are means over the step."""
-        batches, model = prepared.inputs, self.run.model
-        counts, total = [len(inputs.packs.members) for inputs in batches], torch.zeros((), device=self.device)
-        for inputs, labels in zip(batches, prepared.labels.split(counts), strict=True):
+    def backward(self, batch: TrainBatch, loss: Loss, step_seed: int) -> Tensor:
+        """One of the step's batches at a time, to hold fewer activations. Auxiliary losses are means over the step."""
+        model = self.run.model
+        counts = [len(inputs.packs.members) for inputs in batch.inputs]
+        total = torch.zeros((), device=self.device)
+        for inputs, labels in zip(batch.inputs, batch.labels.split(counts), strict=True):
             result = self.network.module.step(inputs, step_seed)
             value = loss(result.outputs[: len(labels)], labels)
             for group, summed in result.reconstruction.items():
                 assert isinstance(model, GraphModel)
-                masks = [one.packs.node_mask if group == "atoms" else one.packs.edge_mask for one in batches]
+                masks = [part.packs.node_mask if group == "atoms" else part.packs.edge_mask for part in batch.inputs]
                 value = value + summed * (model.noise_weight / max(1, int(np.count_nonzero(masks))))
             value.backward()
             total = total + value.detach()
@@ -152,33 +210,28 @@ class GraphData(TaskData):
         return rows[order], torch.cat(outputs).float().cpu()[order], torch.cat(pooled).float().cpu()[order]
 
     def evaluate(self) -> dict[str, EvalOutput]:
-        found = {split: self._run(self._held_out(split)) for split in HELD_OUT if len(self.examples[split])}
-        return {split: EvalOutput(one[1], torch.from_numpy(self.labels[one[0]])) for split, one in found.items()}
+        results = {split: self._run(self._held_out(split)) for split in HELD_OUT if len(self.examples[split])}
+        return {split: EvalOutput(x, torch.from_numpy(self.labels[rows])) for split, (rows, x, _) in results.items()}
 
     def predict(self, objective: Objective, val: dict[str, Any], embed: bool, mark_incomplete: bool) -> Predictions:
         """An input that could not be read keeps its row, with empty cells."""
         import polars as pl
 
-        heads, whole = self.heads, self.sizes[:, 0] > 0
-        outputs, pooled = torch.zeros(heads.own, len(self.target.names)), None
-        budget, (packing,) = self.trainer.pack(self.sizes, [np.flatnonzero(whole)])
+        nodes = self.graph_nodes
+        readable = self.sizes[:, 0] > 0
+        outputs = torch.zeros(nodes.own, len(self.target.names))
+        pooled = None
+        budget, (packing,) = self.trainer.pack(self.sizes, [np.flatnonzero(readable)])
         if len(packing):
             packs = self.trainer.packs_a_batch(packing)
-            rows, scored, found = self._run(self._inputs(one, budget, packs) for one in packing.batches(packs))
-            pooled = np.full((heads.own, found.shape[1]), np.nan, np.float32)
-            outputs[torch.from_numpy(rows)], pooled[rows] = scored, found.numpy()
+            rows, scores, hidden = self._run(self._inputs(batch, budget, packs) for batch in packing.batches(packs))
+            outputs[torch.from_numpy(rows)] = scores
+            pooled = np.full((nodes.own, hidden.shape[1]), np.nan, np.float32)
+            pooled[rows] = hidden.numpy()
         columns: dict[str, Any] = {
-            name: pl.Series(values).scatter(np.flatnonzero(~whole), None)
+            name: pl.Series(values).scatter(np.flatnonzero(~readable), None)
             for name, values in objective.predictions(outputs, val).items()
         }
-        if isinstance(smiles := heads.columns.get(SMILES), Text):
+        if isinstance(smiles := nodes.columns.get(SMILES), Text):
             columns[SMILES] = smiles.tolist()
-        own = np.arange(heads.own)
-        return Predictions(
-            take(heads.book.ids, own),
-            owner_names(self.partition, GRAPH, own),
-            heads.rows,
-            columns,
-            pooled if embed else None,
-            None,
-        )
+        return node_predictions(self.partition, GRAPH, columns, pooled if embed else None, None)

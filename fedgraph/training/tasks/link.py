@@ -1,4 +1,4 @@
-"""Links that the graph does not show: whether they exist, or what label they would have."""
+"""`task=link`: learning whether links that the graph does not show exist, or what label they would have."""
 
 from dataclasses import replace
 from typing import Any, Literal
@@ -14,24 +14,37 @@ from fedgraph.graph.views import EdgeSplit, View
 from fedgraph.kernels.hashing import KeyTable, combine
 from fedgraph.models.base import Network
 from fedgraph.models.heads import LabelHead, LinkHead
-from fedgraph.sampling.links import negatives
+from fedgraph.sampling.links import NegativeSampler
 from fedgraph.settings import Count, suggest
 from fedgraph.training.interfaces import ClientContext, TaskData, TrainConfig, tasks
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.objectives.links import LinkExistence
 from fedgraph.training.prediction import Predictions
 from fedgraph.training.tasks.edge import edge_labels
-from fedgraph.training.tasks.link_prediction import predict_links
+from fedgraph.training.tasks.link_prediction import LinkPredictor
 from fedgraph.training.tasks.pairs import Candidates, PairData, PairTask, StoredEdges
 
 _SHARES = (0.85, 0.05, 0.10)
-_RANKED, _HITS = 20, (1, 3, 10)
-_REDRAWS = 2
+_RANKED = 20
+_HITS = (1, 3, 10)
 
 
 @tasks.register("link")
 class LinkTask(PairTask):
-    """Without labels, an example lies with its source's owner if it can, and a negative replaces the far end."""
+    """Link prediction. The links are split, and the held-out ones carry no messages.
+
+    Without labels, an example lies with its source's owner if it can, and a negative replaces the far end.
+
+    Attributes:
+        edge_type: The relation to predict, or source/relation/target. None takes the only or the labelled one.
+        negatives: The loss against negatives, or `none` to learn the links' labels. `auto` is `none` if the links have
+            labels, and otherwise `binary`.
+        amount: The negatives per link in training. None is 1.
+        ranked: The negatives per link in evaluation. None is 20.
+        hits: Each k of `hits_at_<k>`. None is 1, 3 and 10, as far as `ranked` allows.
+        split: The shares of train, val and test, unless the data has a split. None is `data_split`, or 85/5/10.
+        data_split: A copy of `data.split`.
+    """
 
     edge_type: str | tuple[str, str, str] | None
     negatives: Literal["auto", "binary", "triplet", "none"]
@@ -41,7 +54,7 @@ class LinkTask(PairTask):
     split: Shares | None
     data_split: Shares | str | None = None
 
-    def check_with(self, run: Any) -> None:
+    def check_with(self, run: TrainConfig) -> None:
         if not run.exchange.samples_batches:
             raise InputError(
                 f"task=link needs exchange=features or none, not {run.exchange.name}: "
@@ -60,7 +73,8 @@ class LinkTask(PairTask):
         options = ", ".join(map("/".join, types)) or "none: the graph has no edges"
         if self.edge_type is not None:
             given = self.edge_type if isinstance(self.edge_type, str) else "/".join(self.edge_type)
-            if not (types := [name for name in types if given in (name.relation, "/".join(name), "__".join(name))]):
+            types = [name for name in types if given in (name.relation, "/".join(name), "__".join(name))]
+            if not types:
                 hint = suggest(given, [name.relation for name in schema.edge_columns if not name.is_reverse])
                 raise InputError(f"task.edge_type={given} is unknown.{hint} The types are {options}.")
         elif schema.target is not None and schema.target.edge_type is not None:
@@ -89,6 +103,7 @@ class LinkTask(PairTask):
         return LinkHead(width, relation.reverse() in schema.edge_columns or relation.source != relation.target)
 
     def edge_split(self, run: TrainConfig, schema: Schema) -> EdgeSplit:
+        """Which links are for training, validation and test. Both owners of a cut edge find the same."""
         if self.split and not self.data_split and SPLIT in schema.edge_columns[self.relation(schema)]:
             raise InputError(
                 "task.split is for links that the data does not split, and these have times, labels or a split of "
@@ -107,12 +122,9 @@ class LinkTask(PairTask):
         return np.where(stored.is_primary(), 0, -1)
 
     def examples(self, run: TrainConfig, partition: Partition, split: str) -> np.ndarray:
-        schema = partition.schema
-        stored, view, parts = (
-            StoredEdges(partition, self.relation(schema)),
-            self.view(run, schema),
-            self.edge_split(run, schema),
-        )
+        stored = StoredEdges(partition, self.relation(partition.schema))
+        view = self.view(run, partition.schema)
+        parts = self.edge_split(run, partition.schema)
         chosen = stored.joined(
             lambda name: (parts.flags(partition, name) & SPLITS[split] > 0) & view.in_window(partition, name)
         )
@@ -133,64 +145,49 @@ class LinkTask(PairTask):
             if getattr(self, setting) is not None:
                 raise InputError(f"task.{setting} needs labels, and these links have none. Leave it out.")
         usual = tuple(k for k in _HITS if k <= (self.ranked or _RANKED))
-        return LinkExistence(
-            self.negatives == "triplet", usual if self.hits is None else tuple(dict.fromkeys(self.hits))
-        )
+        hits = usual if self.hits is None else tuple(dict.fromkeys(self.hits))
+        return LinkExistence(self.negatives == "triplet", hits)
 
     def task_data(self, run: TrainConfig, context: ClientContext, network: Network) -> TaskData:
         return LinkData(run, context, network)
 
 
 class LinkData(PairData):
-    hides = True
+    """A client's links, with negatives unless their labels are learned. It takes the arguments of `TaskData`."""
+
+    hides_held_out = True
 
     def __init__(self, run: TrainConfig, context: ClientContext, network: Network) -> None:
         super().__init__(run, context, network)
         assert isinstance(run.task, LinkTask)
-        self._task, self.repeatable = run.task, run.task.is_labelled(context.partition.schema)
-        self._far = "targets" if self.stored.mirrored else "sources"
+        self.repeatable = run.task.is_labelled(context.partition.schema)
         if self.times is not None:
             self.times = np.nextafter(self.times, -np.inf)  # so a link never sees itself
-        everything = np.arange(len(self.sources))
-        self._all_links, self._training_links = (
-            KeyTable(self._links(rows)) for rows in (everything, self.examples["train"])
-        )
+        self._training = self._sampler(self.examples["train"], run.task.amount or 1, run.seed)
+        self._evaluation = self._sampler(np.arange(len(self.sources)), run.task.ranked or _RANKED, run.held_out_seed)
 
-    def _links(self, examples: np.ndarray) -> np.ndarray:
-        pairs = super().candidates(examples, None)
-        return combine(pairs.sources.keys[:, 0], pairs.targets.keys[:, 0])
+    def _sampler(self, known: np.ndarray, amount: int, seed: int) -> NegativeSampler:
+        """A sampler that replaces the far end, and avoids the links `known`."""
+        pairs = self.stored_pairs(known)
+        links = KeyTable(combine(pairs.sources.keys[:, 0], pairs.targets.keys[:, 0]))
+        return NegativeSampler(self.dist_graph, self.relation, self.stored.mirrored, amount, links, seed)
 
     def candidates(self, examples: np.ndarray, step: object) -> Candidates:
-        """A far end that is out of reach gets negatives that are too, or that alone would tell it from them."""
-        pairs = super().candidates(examples, step)
+        """Each link with its negatives, which replace the far end. Training knows only the training links.
+
+        A far end that is out of reach gets negatives that are too, or that alone would tell it from them.
+        """
+        pairs = self.stored_pairs(examples)
         if self.repeatable:
             return pairs
-        amount = (self._task.ranked or _RANKED) if step is None else (self._task.amount or 1)
-        far = NodeRefs(*(np.repeat(part, 1 + amount, axis=1) for part in getattr(pairs, self._far)))
+        sampler = self._evaluation if step is None else self._training
+        true_ends = pairs.targets if sampler.replaces_targets else pairs.sources
+        far = NodeRefs(*(np.repeat(part, 1 + sampler.amount, axis=1) for part in true_ends))
         if (reached := self.reaches(far.owners[:, 0])).any():
-            far.keys[reached, 1:], far.owners[reached, 1:] = self._negatives(examples[reached], amount, step)
-        return replace(pairs, **{self._far: far})  # type: ignore[arg-type]
-
-    def _negatives(self, examples: np.ndarray, amount: int, step: object) -> NodeRefs:
-        """A draw that is the near end itself is replaced. Without times, so is one that is linked to it.
-
-        Training knows only the training links, and with times an earlier partner is a fair negative.
-        """
-        pairs, keys, forward = super().candidates(examples, step), self.keys(examples), self._far == "targets"
-        node_type = self.relation.target if forward else self.relation.source
-        spare = 1 + (_REDRAWS if step is not None else 0)
-        seed = self.run.held_out_seed if step is None else self.seed
-        drawn = negatives(
-            self.dist_graph, node_type, keys, amount * spare + _REDRAWS, pairs.times, seed=seed, step=step
-        )
-        far, owners = (part.reshape(len(keys), -1) for part in drawn)
-        near = np.broadcast_to((pairs.sources if forward else pairs.targets).keys, far.shape)
-        wrong = (far == near) | (far == getattr(pairs, self._far).keys)
-        if pairs.times is None:
-            links = combine(near.ravel(), far.ravel()) if forward else combine(far.ravel(), near.ravel())
-            wrong |= (self._all_links if step is None else self._training_links).find(links).reshape(far.shape) >= 0
-        first = np.argsort(wrong, axis=1, kind="stable")[:, :amount]
-        return NodeRefs(np.take_along_axis(far, first, 1), np.take_along_axis(owners, first, 1))
+            links = self.stored_pairs(examples[reached])
+            drawn = sampler.draw(links.sources, links.targets, self.keys(examples[reached]), links.times, step)
+            far.keys[reached, 1:], far.owners[reached, 1:] = drawn
+        return pairs._replace(targets=far) if sampler.replaces_targets else pairs._replace(sources=far)
 
     def predict(self, objective: Objective, val: dict[str, Any], embed: bool, mark_incomplete: bool) -> Predictions:
-        return predict_links(self, objective, val, embed, mark_incomplete)
+        return LinkPredictor(self, objective, val, embed, mark_incomplete).predict()

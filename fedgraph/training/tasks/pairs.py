@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.rpc.client import NodeRefs
-from fedgraph.graph.columns import Column, concatenate
+from fedgraph.graph.columns import Column, concatenate, take
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import REVERSED, TIME, EdgeType, Schema
 from fedgraph.kernels.hashing import combine
@@ -23,9 +22,9 @@ from fedgraph.models.ops.spmm import tensor
 from fedgraph.models.ops.torch_modes import seeded
 from fedgraph.models.spec import ModelSpec
 from fedgraph.sampling.base import MiniBatch, SamplerOptions, Seeds
+from fedgraph.sampling.links import join_seeds
 from fedgraph.sampling.neighbor import fetch_columns, sample_from
-from fedgraph.training.inference import Encoding
-from fedgraph.training.interfaces import HELD_OUT, ClientContext, EvalOutput, TrainBatch, TrainConfig
+from fedgraph.training.interfaces import ClientContext, TrainBatch, TrainConfig
 from fedgraph.training.tasks.sampled import SampledData, SampledTask
 
 log = logging.getLogger(__name__)
@@ -34,11 +33,14 @@ _SCORED_AT_ONCE = 1 << 15
 _MANY_SUBGRAPHS = 2000
 
 
-@dataclass(frozen=True)
-class StoredEdges:
+class StoredEdges(NamedTuple):
     """A client's copies of one relation's edges: those into its nodes, then those of the reverse type, if any.
 
-    An example's number is its place among them.
+    An example's number is its place among them. Each method's result has an entry for each copy.
+
+    Attributes:
+        partition: The client's whole partition.
+        edge_type: The relation.
     """
 
     partition: Partition
@@ -46,14 +48,17 @@ class StoredEdges:
 
     @property
     def types(self) -> list[EdgeType]:
+        """The relation and its reverse, as far as the partition has them."""
         return [name for name in (self.edge_type, self.edge_type.reverse()) if name in self.partition.edges]
 
     def joined(self, values: Callable[[EdgeType], np.ndarray]) -> np.ndarray:
+        """The `values` of each of `types`, end to end."""
         return np.concatenate([values(name) for name in self.types])
 
     def column(self, name: str) -> Column | None:
-        found = [self.partition.edges[one].columns.get(name) for one in self.types]
-        return None if any(one is None for one in found) else concatenate(found)  # type: ignore[arg-type]
+        """The edge column `name`, or None unless all of `types` have it."""
+        parts: list[Any] = [self.partition.edges[edge_type].columns.get(name) for edge_type in self.types]
+        return None if any(part is None for part in parts) else concatenate(parts)
 
     @property
     def mirrored(self) -> bool:
@@ -61,58 +66,84 @@ class StoredEdges:
         return len(self.types) == 2 or REVERSED in self.partition.edges[self.edge_type].columns
 
     def is_reverse(self) -> np.ndarray:
+        """Marks the copies that run against the relation."""
         if len(self.types) == 1 and self.mirrored:
             return np.asarray(self.column(REVERSED))
         return self.joined(lambda name: np.full(self.partition.own_edges(name), name != self.edge_type))
 
     def is_primary(self) -> np.ndarray:
-        """One copy of each edge among all clients, or both if the relation has no direction."""
+        """Marks one copy of each edge among all clients, or both if the relation has no direction."""
         return self.is_reverse() == self.mirrored
 
     def is_cut(self) -> np.ndarray:
+        """Marks the copies whose other end belongs to a peer."""
         return self.joined(lambda name: self._far(name) >= self.partition.nodes[name.source].own)
 
     def ends(self) -> tuple[np.ndarray, np.ndarray]:
         """Local ids of the sources and the targets, as the relation itself runs."""
-        far, near, reverse = self.joined(self._far), self.joined(self._near), self.is_reverse()
+        partition = self.partition
+        far = self.joined(self._far)
+        near = self.joined(lambda name: segment_ids(partition.edges[name].indptr)[: partition.own_edges(name)])
+        reverse = self.is_reverse()
         return np.where(reverse, near, far), np.where(reverse, far, near)
 
     def _far(self, name: EdgeType) -> np.ndarray:
         return self.partition.edges[name].sources[: self.partition.own_edges(name)]
 
-    def _near(self, name: EdgeType) -> np.ndarray:
-        return segment_ids(self.partition.edges[name].indptr)[: self.partition.own_edges(name)]
 
+class Candidates(NamedTuple):
+    """Pairs of nodes to score.
 
-@dataclass(frozen=True)
-class Candidates:
-    """Pairs to score. The keys and owners of each end are [pairs, 1], or have a column for each negative too."""
+    Attributes:
+        sources: Their keys and owners are [pairs, 1], or have a column for each negative too.
+        targets: Likewise.
+        times: The time as of which each pair is scored, if the run uses times.
+        features: Each pair's edge features, if the head reads any.
+    """
 
     sources: NodeRefs
     targets: NodeRefs
     times: np.ndarray | None
-    features: np.ndarray | None
-
-    def __len__(self) -> int:
-        return len(self.sources.keys)
+    features: np.ndarray | None = None
 
 
 class SampledPairs(NamedTuple):
+    """The structure of a training batch of pairs, before its features are fetched.
+
+    Attributes:
+        batch: The subgraph around all ends.
+        pairs: The ends' places among the encoder's outputs.
+        examples: The examples' numbers.
+    """
+
     batch: MiniBatch
     pairs: Pairs
     examples: np.ndarray
 
 
-def _joined(parts: list[Seeds]) -> Seeds:
-    columns: Any = (None if column[0] is None else np.concatenate(column) for column in zip(*parts, strict=True))
-    return Seeds(*columns)
+class PairScores(NamedTuple):
+    """The result of scoring pairs, with a row for each, on the CPU.
+
+    Attributes:
+        outputs: The head's outputs.
+        embeddings: The source's row and the target's, side by side, if they were asked for.
+        incomplete: Marks for the pairs whose neighbourhood lacks a peer's part, if they were asked for.
+    """
+
+    outputs: Tensor
+    embeddings: np.ndarray | None
+    incomplete: np.ndarray | None
 
 
 class PairTask(SampledTask):
+    """A task whose network is an encoder of nodes, and a head that scores a pair from the rows of its ends."""
+
     def relation(self, schema: Schema) -> EdgeType:
+        """The edge type of the examples."""
         raise NotImplementedError
 
     def head(self, schema: Schema, width: int) -> LinkHead | LabelHead:
+        """A new head for rows of `width` numbers."""
         raise NotImplementedError
 
     def has_times(self, schema: Schema) -> bool:
@@ -121,11 +152,9 @@ class PairTask(SampledTask):
     def open(self, run: TrainConfig, context: ClientContext) -> None:
         super().open(run, context)
         deep = self.timing(run, context.partition.schema) and run.model.layers > 1 and run.trainer.steps is None
-        if (
-            deep
-            and not context.query.together
-            and (count := len(self.examples(run, context.partition, "train"))) > _MANY_SUBGRAPHS
-        ):
+        if not deep or context.query.together:
+            return
+        if (count := len(self.examples(run, context.partition, "train"))) > _MANY_SUBGRAPHS:
             log.warning(
                 "%s samples %d timed subgraphs of %d hops a round, which is slow. For a quick run, set "
                 "model.layers=1 trainer.temporal=last trainer.fanout=20 trainer.steps=2.",
@@ -133,29 +162,36 @@ class PairTask(SampledTask):
             )
 
     def _parts(self, run: TrainConfig, schema: Schema) -> tuple[ModelSpec, LinkHead | LabelHead, tuple[str, str]]:
-        relation, width = self.relation(schema), getattr(run.model, "hidden", 64)
-        ends = (relation.source, relation.target)
+        """The encoder's spec, the head with its first weights, and the types of the two ends."""
+        source, _, target = self.relation(schema)
+        width = getattr(run.model, "hidden", 64)
         with seeded(torch.device("cpu"), "head", run.seed):
             head = self.head(schema, width).float()
-        return self.reading(run, schema, tuple(dict.fromkeys(ends)), width), head, ends
+        return self.model_spec(run, schema, tuple(dict.fromkeys((source, target))), width), head, (source, target)
 
     def network(self, run: TrainConfig, schema: Schema) -> Network:
-        reading, head, ends = self._parts(run, schema)
-        return PairNetwork(reading.network(run.model, schema, run.seed), head, ends)
+        spec, head, ends = self._parts(run, schema)
+        return PairNetwork(spec.network(run.model, schema, run.seed), head, ends)
 
     def standalone(self, run: TrainConfig, schema: Schema) -> nn.Module:
-        reading, head, ends = self._parts(run, schema)
-        return PairModule(reading.standalone(run.model, schema), head, ends)
+        spec, head, ends = self._parts(run, schema)
+        return PairModule(spec.standalone(run.model, schema), head, ends)
 
 
 class PairData(SampledData):
-    """`sources` and `targets` hold each stored edge's ends as local ids.
+    """A client's examples that are edges. It takes the arguments of `TaskData`.
 
-    `hides` says that held-out examples carry no message, so that they are scored as of the last edge that does.
+    Attributes:
+        hides_held_out: Whether held-out examples carry no message, and so are scored as of the last edge that does.
+        relation: The examples' edge type.
+        stored: The client's copies of its edges.
+        sources: The local id of each copy's source.
+        targets: The local id of each copy's target.
+        times: The time of each copy, if the run uses times.
     """
 
     network: PairNetwork
-    hides = False
+    hides_held_out = False
 
     def __init__(self, run: TrainConfig, context: ClientContext, network: Network) -> None:
         assert isinstance(network, PairNetwork) and isinstance(run.task, PairTask)
@@ -164,34 +200,49 @@ class PairData(SampledData):
         self.stored = StoredEdges(context.partition, self.relation)
         self.sources, self.targets = self.stored.ends()
         self.times = dense(times) if self.timing and (times := self.stored.column(TIME)) is not None else None
-        self._evaluated = np.union1d(*(self.examples[split] for split in HELD_OUT))
-        self._scoring: PairScorer | None = None
 
-    def refs(self, node_type: str, rows: np.ndarray) -> NodeRefs:
+    def reaches(self, owners: np.ndarray) -> np.ndarray:
+        """Marks those of `owners` whose nodes this client can sample around."""
+        return (owners == self.partition.index) | (self.context.peers is not None)
+
+    def stored_pairs(self, examples: np.ndarray) -> Candidates:
+        """The ends and the times of `examples`, without negatives or features."""
+        return Candidates(
+            self._refs(self.relation.source, self.sources[examples]),
+            self._refs(self.relation.target, self.targets[examples]),
+            None if self.times is None else self.times[examples],
+        )
+
+    def _refs(self, node_type: str, rows: np.ndarray) -> NodeRefs:
         book = self.partition.nodes[node_type].book
         return NodeRefs(book.keys[rows][:, None], book.owners[rows][:, None])
 
-    def reaches(self, owners: np.ndarray) -> np.ndarray:
-        return (owners == self.partition.index) | (self.context.peers is not None)
+    def end_ids(self, examples: np.ndarray) -> dict[str, Any]:
+        """The columns `source` and `target` of a table of predictions for `examples`."""
+        return {
+            "source": take(self.partition.nodes[self.relation.source].book.ids, self.sources[examples]),
+            "target": take(self.partition.nodes[self.relation.target].book.ids, self.targets[examples]),
+        }
 
     def candidates(self, examples: np.ndarray, step: object) -> Candidates:
-        """`step` is None in an evaluation."""
-        return Candidates(
-            self.refs(self.relation.source, self.sources[examples]),
-            self.refs(self.relation.target, self.targets[examples]),
-            None if self.times is None else self.times[examples],
-            None,
-        )
+        """The pairs that the head scores for `examples`. `step` seeds any negatives, and is None in an evaluation."""
+        raise NotImplementedError
 
     def keys(self, examples: np.ndarray) -> np.ndarray:
-        ends = PairData.candidates(self, examples, None)
-        keys = combine(ends.sources.keys[:, 0], ends.targets.keys[:, 0])
-        return keys if ends.times is None else combine(keys, ends.times.view(np.int64))
+        pairs = self.stored_pairs(examples)
+        keys = combine(pairs.sources.keys[:, 0], pairs.targets.keys[:, 0])
+        return keys if pairs.times is None else combine(keys, pairs.times.view(np.int64))
 
     def seeds(self, pairs: Candidates) -> tuple[dict[str, Seeds], list[np.ndarray]]:
-        """The seeds of each type, and each end's places among all of them in turn. A pair shares a subgraph."""
+        """The ends of `pairs` as seeds. A pair shares a subgraph.
+
+        Returns:
+            The seeds of each type, and the places of the sources and of the targets among all seeds in turn. An end
+            that is out of reach has the place -1.
+        """
         parts: dict[str, list[Seeds]] = {}
-        places, count = [], 0
+        places = []
+        count = 0
         for node_type, refs in ((self.relation.source, pairs.sources), (self.relation.target, pairs.targets)):
             known = self.reaches(refs.owners)
             rows = np.nonzero(known)[0]
@@ -199,13 +250,13 @@ class PairData(SampledData):
             parts.setdefault(node_type, []).append(Seeds(refs.keys[known], refs.owners[known], times, rows))
             places.append(np.where(known, count + known.cumsum().reshape(known.shape) - 1, -1))
             count += len(rows)
-        return {node_type: _joined(seeds) for node_type, seeds in parts.items()}, places
+        return {node_type: join_seeds(seeds) for node_type, seeds in parts.items()}, places
 
     def draw(self, examples: np.ndarray, options: SamplerOptions, step: object) -> SampledPairs:
         pairs = self.candidates(examples, step)
         seeds, places = self.seeds(pairs)
         if pairs.times is None and not options.disjoint:
-            seeds = {node_type: one._replace(groups=None) for node_type, one in seeds.items()}
+            seeds = {node_type: part._replace(groups=None) for node_type, part in seeds.items()}
         batch = sample_from(self.dist_graph, seeds, options, seed=self.seed, step=step)
         starts = np.cumsum([0, *(batch.nodes[node_type].within[0] for node_type in seeds)])
         rows = np.concatenate([*(start + batch.places[name] for start, name in zip(starts, seeds, strict=False)), [-1]])
@@ -218,44 +269,43 @@ class PairData(SampledData):
         inputs = PairInputs(self.encoder.inputs(batch, self.device), drawn.pairs)
         return TrainBatch(batch, inputs, tensor(self.labels[drawn.examples], self.device))
 
-    def evaluate(self) -> dict[str, EvalOutput]:
-        if not len(self._evaluated):
-            return {}
-        self._scoring = self._scoring or PairScorer(self, self.candidates(self._evaluated, None), capped=self.hides)
-        outputs = self._scoring.run().outputs
-        return {
-            split: EvalOutput(outputs[np.searchsorted(self._evaluated, rows)], torch.from_numpy(self.labels[rows]))
-            for split in HELD_OUT
-            if len(rows := self.examples[split])
-        }
+    def evaluator(self, examples: np.ndarray) -> Callable[[], PairScores]:
+        return PairInference(self, self.candidates(examples, None), self.dist_graph, self.hides_held_out).run
+
+    def score_pairs(self, pairs: Candidates, dist_graph: DistGraph, embed: bool, mark_incomplete: bool) -> PairScores:
+        """Run a `PairInference` with these arguments once. There may be no `pairs` at all."""
+        if not len(pairs.sources.keys):
+            return PairScores(torch.empty(0, len(self.target.names)), None, None)
+        return PairInference(self, pairs, dist_graph).run(embed, mark_incomplete)
 
 
-class PairScores(NamedTuple):
-    """`embeddings` are the source's row and the target's, side by side."""
+class PairInference:
+    """Computes the network's outputs for fixed pairs, from the whole neighbourhood of their ends.
 
-    outputs: Tensor
-    embeddings: np.ndarray | None
-    incomplete: np.ndarray | None
+    Args:
+        data: The network and its client.
+        pairs: The pairs. There is at least one.
+        dist_graph: The graph to sample from.
+        capped: See `SampledData.batch_inference`.
+    """
 
-
-class PairScorer:
-    """The network's outputs for fixed pairs, from the whole neighbourhood of their ends."""
-
-    def __init__(
-        self, data: PairData, pairs: Candidates, dist_graph: DistGraph | None = None, capped: bool = False
-    ) -> None:
-        self._data, self._features = data, pairs.features
+    def __init__(self, data: PairData, pairs: Candidates, dist_graph: DistGraph, capped: bool = False) -> None:
+        self._data = data
+        self._features = pairs.features
         seeds, places = data.seeds(pairs)
-        self._encodings = [
-            Encoding(data, name, one, dist_graph, capped) for name, one in seeds.items() if len(one.keys)
+        self._by_type = [
+            data.batch_inference(name, part, dist_graph, capped) for name, part in seeds.items() if len(part.keys)
         ]
-        starts = np.cumsum([0, *map(len, self._encodings)])
-        rows = np.concatenate([*(at + one.places for at, one in zip(starts, self._encodings, strict=False)), [-1]])
+        starts = np.cumsum([0, *map(len, self._by_type)])
+        rows = np.concatenate([*(at + part.places for at, part in zip(starts, self._by_type, strict=False)), [-1]])
         self._sources, self._targets = (rows[at] for at in places)
 
     def run(self, embed: bool = False, mark_incomplete: bool = False) -> PairScores:
-        data, found = self._data, [one.distinct(mark_incomplete=mark_incomplete) for one in self._encodings]
-        rows, outputs = torch.cat([one.rows for one in found]).to(data.device), []
+        """Run the network as it is now. `embed` asks for `embeddings`, and `mark_incomplete` for `incomplete`."""
+        data = self._data
+        encoded = [inference.run_distinct(mark_incomplete=mark_incomplete) for inference in self._by_type]
+        rows = torch.cat([part.outputs for part in encoded]).to(data.device)
+        outputs = []
         size = max(1, _SCORED_AT_ONCE // max(self._sources.shape[1], self._targets.shape[1]))
         scorer = data.network.scorer(rows)
         for start in range(0, len(self._sources), size):
@@ -268,6 +318,6 @@ class PairScorer:
             padded = np.concatenate([rows.cpu().numpy(), np.zeros((1, rows.shape[1]), np.float32)])
             embeddings = np.concatenate([padded[at] for at in ends], axis=1)
         if mark_incomplete:
-            flags = np.concatenate([*(np.asarray(one.incomplete) for one in found), [True]])
+            flags = np.concatenate([*(np.asarray(part.incomplete) for part in encoded), [True]])
             marks = flags[ends[0]] | flags[ends[1]]
         return PairScores(torch.cat(outputs), embeddings, marks)

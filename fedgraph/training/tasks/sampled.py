@@ -1,25 +1,27 @@
 """What the tasks on one large graph share: its time window, its seeds' times and its learnable embeddings."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
 import numpy as np
+import torch
 from pydantic import BeforeValidator
-from torch import Tensor
 
 from fedgraph.errors import InputError
+from fedgraph.exchange.dist_graph import DistGraph
+from fedgraph.exchange.services.nodes import horizon
 from fedgraph.graph.schema import FEATURES, TIME, Schema
 from fedgraph.graph.views import View
 from fedgraph.models.base import Network
 from fedgraph.models.conv.hetero import RelationalNetwork
-from fedgraph.models.ops.spmm import is_counting
 from fedgraph.models.spec import ModelSpec
-from fedgraph.sampling.base import SamplerOptions
+from fedgraph.sampling.base import SamplerOptions, Seeds, per_hop
 from fedgraph.settings import Natural, Positive, Settings, suggest
 from fedgraph.training.embeddings import Embeddings
-from fedgraph.training.interfaces import ClientContext, Loss, Task, TaskData, TrainBatch, TrainConfig
+from fedgraph.training.inference import BatchInference
+from fedgraph.training.interfaces import HELD_OUT, ClientContext, EvalOutput, Task, TaskData, TrainBatch, TrainConfig
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +29,7 @@ _WIDTH = 32
 
 
 def _seconds(value: Any) -> Any:
+    """A date in ISO format as seconds since 1970, in UTC unless it has a zone. Other values pass through."""
     if not isinstance(value, str):
         return value
     moment = datetime.fromisoformat(value)
@@ -37,7 +40,13 @@ Moment = Annotated[float | None, BeforeValidator(_seconds)]
 
 
 class EmbeddingConfig(Settings):
-    """Rows of `width` numbers for the nodes of `types`, or by default for those without features."""
+    """The `task.embedding` group: learnable rows for nodes, which stay with their owners.
+
+    Attributes:
+        width: The numbers in a row. 0 turns embeddings off, and None is 32 if any nodes qualify.
+        types: The node types that get rows. None takes those without features.
+        lr: The rows' learning rate.
+    """
 
     width: Natural | None = 0
     types: tuple[str, ...] | None = None
@@ -45,14 +54,22 @@ class EmbeddingConfig(Settings):
 
     @property
     def size(self) -> int:
+        """`width`, with its default filled in."""
         return _WIDTH if self.width is None else self.width
 
 
 class SampledTask(Task):
+    """A task on one large graph, whose batches are sampled around the examples.
+
+    Attributes:
+        window: The first and the last time of the edges to use. Either may be None.
+        embedding: The learnable embeddings.
+    """
+
     window: tuple[Moment, Moment] | None = None
     embedding: EmbeddingConfig = EmbeddingConfig()
 
-    def check_with(self, run: Any) -> None:
+    def check_with(self, run: TrainConfig) -> None:
         if self.window and None not in self.window and self.window[0] > self.window[1]:  # type: ignore[operator]
             raise InputError("task.window ends before it begins. Give [first,last].")
         if self.embedding.types and not self.embedding.size:
@@ -70,10 +87,11 @@ class SampledTask(Task):
         raise NotImplementedError
 
     def usual_timing(self, schema: Schema) -> str | None:
+        """What `timing` is under `trainer.temporal=auto`."""
         return "uniform" if self.has_times(schema) else None
 
     def timing(self, run: TrainConfig, schema: Schema) -> str | None:
-        """How a seed's earlier edges are chosen. None if seeds have no times, and see all edges."""
+        """How a seed's earlier edges are chosen: `uniform` or `last`. None if seeds have no times, and see all."""
         asked = getattr(run.trainer, "temporal", "none")
         if asked == "auto":
             return self.usual_timing(schema) if run.exchange.samples_batches else None
@@ -85,13 +103,15 @@ class SampledTask(Task):
             )
         return None if asked == "none" else asked
 
-    def reading(self, run: TrainConfig, schema: Schema, types: tuple[str, ...], outputs: int) -> ModelSpec:
+    def model_spec(self, run: TrainConfig, schema: Schema, types: tuple[str, ...], outputs: int) -> ModelSpec:
+        """What the model reads, if it is to give `outputs` numbers for each node of `types`."""
         timed = self.timing(run, schema) is not None
         view = self.view(run, schema)
         sees_all = not timed and view.hidden is None and self.window is None
         return ModelSpec(types, outputs, timed, dict.fromkeys(self._embedded(schema), self.embedding.size), sees_all)
 
     def _embedded(self, schema: Schema) -> list[str]:
+        """The node types that have learnable embeddings."""
         featureless = [name for name, of in schema.nodes.items() if FEATURES not in of or name in schema.structural]
         for name in self.embedding.types or ():
             if name not in schema.nodes:
@@ -105,12 +125,13 @@ class SampledTask(Task):
         return list(self.embedding.types or featureless) if self.embedding.size else []
 
     def embeddings(self, run: TrainConfig, context: ClientContext) -> Embeddings | None:
+        """Open the client's learnable embeddings, if the run has any."""
         if not (types := self._embedded(context.partition.schema)):
             return None
         return Embeddings(context, run.seed, types, self.embedding.size, self.embedding.lr)
 
     def open(self, run: TrainConfig, context: ClientContext) -> None:
-        """A run that starts from an earlier model takes that model's embeddings too."""
+        """Open the embeddings. A run that starts from an earlier model takes that model's embeddings too."""
         if (embeddings := self.embeddings(run, context)) is None or context.origin is None:
             return
         if not (rows := Embeddings.export(*context.origin)):
@@ -119,18 +140,23 @@ class SampledTask(Task):
                 "none. Give the run's whole folder, or start each client with the out= that it trained with."
             )
         if missing := embeddings.load(rows):
-            log.warning(
-                "%s has %d nodes that are new to the model: their embeddings are untrained.",
-                context.partition.name,
-                missing,
-            )
+            name = context.partition.name
+            log.warning("%s has %d nodes that are new to the model: their embeddings are untrained.", name, missing)
 
 
 class SampledData(TaskData):
-    """A trainer has it `draw` the structure around some examples, and then `prepare` that.
+    """A client's examples on one large graph. A trainer has it `draw` the structure around some, then `prepare` that.
 
-    `encoder` is the part of the network that reads the graph. `repeatable` says that the same examples, with all
-    their neighbours, always give the same batch.
+    Args:
+        run: The run's config.
+        context: The client.
+        network: The whole network.
+        encoder: The part of the network that reads the graph.
+
+    Attributes:
+        repeatable: Whether the same examples, with all their neighbours, always give the same batch.
+        timing: See `SampledTask.timing`.
+        embeddings: The learnable embeddings, if the run has any.
     """
 
     repeatable = True
@@ -138,39 +164,77 @@ class SampledData(TaskData):
     def __init__(self, run: TrainConfig, context: ClientContext, network: Network, encoder: Network) -> None:
         super().__init__(run, context, network)
         assert isinstance(run.task, SampledTask)
-        self.encoder, self.timing = encoder, run.task.timing(run, context.partition.schema)
-        self.embeddings, self._steps = run.task.embeddings(run, context), 0
+        self.encoder = encoder
+        self.timing = run.task.timing(run, context.partition.schema)
+        self.embeddings = run.task.embeddings(run, context)
+        self._steps = 0
+        self._held_out = np.union1d(*(self.examples[split] for split in HELD_OUT))
+        self._evaluator: Callable[[], Any] | None = None
         if self.embeddings is not None:
             assert isinstance(encoder, RelationalNetwork)
             encoder.embeddings = self.embeddings.rows
 
     def keys(self, examples: np.ndarray) -> np.ndarray:
+        """A key for each of `examples` that does not depend on the partitioning. Shuffles follow it."""
         raise NotImplementedError
 
     def draw(self, examples: np.ndarray, options: SamplerOptions, step: object) -> Any:
-        """Many threads may draw at once."""
+        """Sample the structure around `examples` with `options`. `step` seeds it. Many threads may draw at once."""
         raise NotImplementedError
 
     def prepare(self, drawn: Any) -> TrainBatch:
+        """Fetch the features for what `draw` has `drawn`, and copy the batch to the device."""
+        raise NotImplementedError
+
+    def evaluator(self, examples: np.ndarray) -> Callable[[], Any]:
+        """A function that runs the network on `examples` whenever it is called. Its result has their `outputs`."""
         raise NotImplementedError
 
     def sampling(self, fanout: tuple[int, ...] | Mapping[Any, tuple[int, ...]], **options: Any) -> SamplerOptions:
-        return SamplerOptions(
-            fanout,
-            strategy="last" if self.timing == "last" else "uniform",
-            edge_columns=self.network.edge_columns,
-            **options,
-        )
+        """The sampler's options: `fanout` and further `options`, with the timing and the columns that the run needs."""
+        strategy: Any = "last" if self.timing == "last" else "uniform"
+        return SamplerOptions(fanout, strategy=strategy, edge_columns=self.network.edge_columns, **options)
+
+    def batch_inference(
+        self, node_type: str, seeds: Seeds, dist_graph: DistGraph, capped: bool = False
+    ) -> BatchInference:
+        """Set up the encoder's inference for some nodes.
+
+        Args:
+            node_type: The nodes' type.
+            seeds: The nodes. Those of infinite time get the time of the last event.
+            dist_graph: The graph to sample from.
+            capped: Whether all later seeds get that time too, so that they share a subgraph.
+        """
+        if seeds.times is not None and (late := ~np.isfinite(seeds.times) | capped).any():
+            last = horizon(dist_graph.partition, dist_graph.peers)
+            seeds = seeds._replace(times=np.where(late, np.fmin(seeds.times, last), seeds.times))
+        fanout = self.run.eval.fanout
+        if self.timing == "last" and not self.run.eval.estimate:
+            fanout = self.run.trainer.fanout  # type: ignore[attr-defined]  # the latest few are all that it reads
+        options = self.sampling(per_hop(fanout, self.hops, "eval.fanout"))
+        return BatchInference(self, self.encoder, dist_graph, options, node_type, seeds)
 
     def begin(self, round_number: int, best_round: int) -> None:
         self._steps = 0
         if self.embeddings is not None:
             self.embeddings.begin(round_number, best_round)
 
-    def backward(self, prepared: TrainBatch, loss: Loss, step_seed: int) -> Tensor:
-        self._steps += not is_counting()
-        return super().backward(prepared, loss, step_seed)
+    def end_fit(self, steps: int) -> None:
+        self._steps += steps
 
     def end_training(self) -> None:
+        """Push the embeddings' gradients: the mean over the steps, weighted by the client's number of examples."""
         if self.embeddings is not None:
             self.embeddings.end_training(len(self.examples["train"]) / max(self._steps, 1))
+
+    def evaluate(self) -> dict[str, EvalOutput]:
+        if not len(self._held_out):
+            return {}
+        self._evaluator = self._evaluator or self.evaluator(self._held_out)
+        outputs = self._evaluator().outputs
+        return {
+            split: EvalOutput(outputs[np.searchsorted(self._held_out, rows)], torch.from_numpy(self.labels[rows]))
+            for split in HELD_OUT
+            if len(rows := self.examples[split])
+        }

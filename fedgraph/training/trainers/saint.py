@@ -1,6 +1,7 @@
+"""`trainer=saint`: GraphSAINT (Zeng et al., 2020), which trains on the subgraphs that random walks visit."""
+
 from collections.abc import Generator
-from itertools import islice
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -9,17 +10,23 @@ from fedgraph.sampling.base import MiniBatch, SamplerOptions
 from fedgraph.sampling.saint import Frequencies, walked_subgraph
 from fedgraph.sampling.walks import WalkOptions
 from fedgraph.settings import Count, Rate
-from fedgraph.training.interfaces import BatchLoader, TrainBatch, trainers
+from fedgraph.training.interfaces import BatchLoader, TaskData, TrainBatch, TrainConfig, trainers
 from fedgraph.training.tasks.node import NodeData
-from fedgraph.training.trainers.scaled import ScaledTrainer
+from fedgraph.training.trainers.base import ScaledTrainer, SeedLoader
 from fedgraph.workers import prefetched
 
 
 @trainers.register("saint")
 class Saint(ScaledTrainer):
-    """GraphSAINT. Walks start from a batch of the client's examples, and every example that they visit is trained on.
+    """Starts walks from a batch of the client's examples, and trains on every example that they visit.
 
-    Each client estimates the chances of nodes and edges from `coverage` epochs of its own subgraphs.
+    Attributes:
+        walk_length: The steps of a walk.
+        traces: The walks from each example.
+        restart: The probability that a walk ends before each step.
+        weight: An edge column to sample in proportion to.
+        metapath: The relations that the steps follow in turn. Empty allows any.
+        coverage: Each client estimates the chances of nodes and edges from so many epochs of its own subgraphs.
     """
 
     walk_length: Count
@@ -31,57 +38,58 @@ class Saint(ScaledTrainer):
 
     reaches_any_node: ClassVar[bool] = True
 
-    def check_with(self, run: Any) -> None:
+    def check_with(self, run: TrainConfig) -> None:
         super().check_with(run)
         SamplerOptions((1,), weight=self.weight)
 
-    def loader(self, data: NodeData, examples: np.ndarray) -> BatchLoader:
-        return _Subgraphs(self, data, examples)
+    def loader(self, data: TaskData, examples: np.ndarray) -> BatchLoader:
+        assert isinstance(data, NodeData)
+        return _SaintLoader(self, data, examples)
 
 
-class _Subgraphs:
-    def __init__(self, settings: Saint, data: NodeData, examples: np.ndarray) -> None:
-        self._settings, self._data, self._examples = settings, data, examples
-        self._walking = WalkOptions(
-            settings.walk_length, settings.traces, settings.restart, settings.weight, settings.metapath
+class _SaintLoader(SeedLoader[Saint, NodeData]):
+    def __init__(self, trainer: Saint, data: NodeData, examples: np.ndarray) -> None:
+        super().__init__(trainer, data, examples, trainer.batch_size)
+        self._walks = WalkOptions(
+            trainer.walk_length, trainer.traces, trainer.restart, trainer.weight, trainer.metapath
         )
         self._frequencies: Frequencies | None = None
 
-    def __len__(self) -> int:
-        return self._settings.per_epoch(self._examples)
-
     def batches(self, round_number: int, steps: int) -> Generator[TrainBatch, None, None]:
-        data, frequencies = self._data, self._frequencies or self._presample()
-        roots = list(islice(self._settings.seeds(data, self._examples, round_number), steps))
+        data = self.data
+        frequencies = self._frequencies or self._presample()
+        roots = self.seeds(round_number, steps)
 
-        def structure(step: int) -> MiniBatch:
+        def sample(step: int) -> MiniBatch:
             return frequencies.scaled(self._subgraph(roots[step], (round_number, step), data.network.edge_columns))
 
         def prepare(batch: MiniBatch) -> TrainBatch:
-            # The learner takes the mean over the batch, which these make an estimate of the mean over all examples.
+            # The loop takes the mean over the batch, which these make an estimate of the mean over all examples.
             chances = frequencies.chances(data.node_type, data.keys(batch.seeds))
-            scales = len(batch.seeds) / len(self._examples) / chances
+            scales = len(batch.seeds) / len(self.examples) / chances
             return data.prepare(batch)._replace(scales=tensor(scales.astype(np.float32), data.device))
 
-        yield from prefetched(range(steps), structure, prepare, self._settings.prefetch)
+        yield from prefetched(range(steps), sample, prepare, self.trainer.prefetch)
 
     def _subgraph(self, roots: np.ndarray, step: object, columns: tuple[str, ...] = ()) -> MiniBatch:
-        data = self._data
-        where = data.dist_graph, data.node_type, roots, self._examples
-        return walked_subgraph(*where, self._walking, data.hops, columns, seed=data.seed, step=step)
+        data = self.data
+        where = data.dist_graph, data.node_type, roots, self.examples
+        return walked_subgraph(*where, self._walks, data.hops, columns, seed=data.seed, step=step)
 
     def _presample(self) -> Frequencies:
-        """The same in any round, so a restarted client goes on as it would have. Kept unless a peer was skipped."""
-        settings, partition, complete = self._settings, self._data.dist_graph.partition, True
+        """Count how often subgraphs hold each node and edge. The counts are kept unless a peer was skipped.
+
+        They are the same in any round, so a restarted client goes on as it would have.
+        """
+        partition = self.data.dist_graph.partition
         frequencies = Frequencies(list(partition.nodes), list(partition.edges))
-        roots = list(islice(settings.seeds(self._data, self._examples, -1), settings.coverage * len(self)))
-        drawn = prefetched(
-            range(len(roots)),
-            lambda step: self._subgraph(roots[step], (-1, step)),
-            lambda batch: batch,
-            settings.prefetch,
-        )
-        for batch in drawn:
+        roots = self.seeds(-1, self.trainer.coverage * len(self))
+
+        def sample(step: int) -> MiniBatch:
+            return self._subgraph(roots[step], (-1, step))
+
+        complete = True
+        for batch in prefetched(range(len(roots)), sample, lambda batch: batch, self.trainer.prefetch):
             frequencies.add(batch)
             complete &= batch.complete
         self._frequencies = frequencies if complete else None
