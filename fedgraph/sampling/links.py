@@ -223,9 +223,8 @@ def own_pairs(partition: Partition, edge_type: EdgeType, held: EdgeSplit | None,
         books = [(partition.nodes[end].book, rows) for end, rows in (ends if name == edge_type else ends[::-1])]
         keys, owners = np.stack([b.keys[rows] for b, rows in books]), np.stack([b.owners[rows] for b, rows in books])
         times = dense(edges.columns[TIME]) if TIME in edges.columns else None
-        parts.append(
-            SeedEdges(keys, owners, edges.rows[:count].astype(np.int64), labels, times).at(np.flatnonzero(keep))
-        )
+        ids = edges.rows[:count].astype(np.int64)
+        parts.append(SeedEdges(keys, owners, ids, labels, times).at(np.flatnonzero(keep)))
     columns: list[Any] = list(zip(*parts, strict=True))
     rest: list[Any] = [None if of[0] is None else np.concatenate(of) for of in columns[2:5]]
     return SeedEdges(np.concatenate(columns[0], 1), np.concatenate(columns[1], 1), *rest)
@@ -286,9 +285,8 @@ def around_pairs(
         each = np.repeat(np.arange(count), wanted.amount)
         anchors = combine(combine(*pairs.keys)[each], np.tile(np.arange(wanted.amount), count))
         fixed = NodeRefs(*(array[each] for array in ends[0])) if wanted.mode == "triplet" else None
-        drawn = negative_pairs(
-            dist_graph, edge_type, anchors, fixed, None if times is None else times[each], seed, step
-        )
+        anchor_times = None if times is None else times[each]
+        drawn = negative_pairs(dist_graph, edge_type, anchors, fixed, anchor_times, seed, step)
         for end in (1,) if fixed else (0, 1):
             ends[end] = NodeRefs(*map(np.concatenate, zip(ends[end], drawn[end], strict=True)))
             groups[end] = np.concatenate([groups[end], each if fixed else count + np.arange(len(each))])

@@ -264,9 +264,8 @@ class BatchInference:
             outputs.append(rows.cpu()[chunk.places])
             if incomplete is not None:
                 marks.append(incomplete[self._type][chunk.places])
-        return NodeOutputs(
-            torch.cat(outputs), torch.cat(hidden) if hidden else None, np.concatenate(marks) if marks else None
-        )
+        all_marks = np.concatenate(marks) if marks else None
+        return NodeOutputs(torch.cat(outputs), torch.cat(hidden) if hidden else None, all_marks)
 
     def _chunks(self, mark_incomplete: bool) -> Iterator[tuple[_Chunk, dict[str, np.ndarray] | None]]:
         """The kept chunks, then new ones. Marks need a chunk's structure, so with them all chunks are new."""

@@ -193,8 +193,11 @@ class TrainLoop:
             steps = options.steps or (options.epochs or 0) * per_epoch
         lr = data.run.optimizer.lr if options.lr is None else options.lr
         state = TrainingState(data.partition.name, round_number, self._module, lr)
-        call_hooks = partial(_call_hooks, [*options.hooks, *self._hooks], state)
         precision = data.context.hardware.training_precision()
+
+        def call_hooks(event: str) -> None:
+            for hook in (*options.hooks, *self._hooks):
+                getattr(hook, event)(state)
 
         self._module.train()
         parameters = trained_parameters(self._module) | {f"extra:{name}": x for name, x in options.extra.items()}
@@ -217,7 +220,10 @@ class TrainLoop:
                 step_seed = int(stream("noise", data.seed, round_number, step))
                 backward = partial(self._backward, batch, parameters, options, share, step_seed)
                 if self.flops is None:
-                    self.flops = self._count_flops(backward)
+                    # A pass of its own, then undone: the round must come out the same in a restarted process.
+                    before = Weights.of(self._module)
+                    self.flops = count_flops(backward)
+                    before.load_into(self._module)
                 with precision:
                     state.loss = float(backward())
                 call_hooks("on_gradients")
@@ -266,13 +272,6 @@ class TrainLoop:
         swapped = {f"module.{name}": tensor for name, tensor in options.substitute().items()}
         return torch.func.functional_call(_Holder(self._module), swapped, backward)
 
-    def _count_flops(self, backward: Callable[[], Tensor]) -> int:
-        """Count in a pass of its own, then undo it: the round must come out the same in a restarted process."""
-        before = Weights.of(self._module)
-        flops = count_flops(backward)
-        before.load_into(self._module)
-        return flops
-
 
 class _Holder(nn.Module):
     """Lets `functional_call` swap a module's parameters while any function runs."""
@@ -283,11 +282,6 @@ class _Holder(nn.Module):
 
     def forward(self, function: Callable[[], Tensor]) -> Tensor:
         return function()
-
-
-def _call_hooks(hooks: Sequence[Hook], state: TrainingState, event: str) -> None:
-    for hook in hooks:
-        getattr(hook, event)(state)
 
 
 def _accumulate(totals: Tensors, parameters: Tensors, share: float) -> None:

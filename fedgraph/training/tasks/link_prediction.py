@@ -17,7 +17,6 @@ from fedgraph.graph.partition import PartitionBook
 from fedgraph.kernels.hashing import KeyTable
 from fedgraph.models.heads import LinkHead
 from fedgraph.sampling.base import Seeds
-from fedgraph.sampling.links import all_nodes
 from fedgraph.training.inference import NodeOutputs
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.prediction import Predictions, owner_names
@@ -210,7 +209,7 @@ class LinkPredictor:
     def _all_nodes(self, node_type: str) -> NodeRefs:
         """Every owner's nodes, or none if an owner refuses to list its own."""
         try:
-            return all_nodes(self._dist_graph, node_type)
+            return self._dist_graph.directory.all_nodes(node_type)
         except InputError as refusal:
             log.warning("%s finds only its own nodes and their neighbours: %s", self.data.partition.name, refusal)
             return NodeRefs(np.empty(0, np.int64), np.empty(0, np.int32))
