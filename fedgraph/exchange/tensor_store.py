@@ -1,8 +1,7 @@
-"""From positions in the input to the rows of a tensor: their owners, and the keys by which a call names them.
+"""`TensorStore`: named tensors with a row for each node or edge, which stays with that row's owner (docs/store.md).
 
-An edge's key in a call is its position itself.
-
-Named tensors with a row for each node or edge, which stays with that row's owner (docs/store.md).
+A user names rows by their positions in the input. The functions before the class turn those into owners and keys. An
+edge's key in a request is its position itself.
 """
 
 import os
@@ -10,6 +9,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -37,19 +37,25 @@ from fedgraph.transport.channel import CallError, Fault
 from fedgraph.transport.wire import Packet, WireError, narrow
 
 LOCATE = "locate"
+LIST = "list"
+BARRIER = "barrier"
+
+service(BARRIER)(receive_message)
 
 _tables: WeakKeyDictionary[EdgePart, KeyTable] = WeakKeyDictionary()
 
 
-def own_ids(partition: Partition, of: Type) -> tuple[np.ndarray, np.ndarray]:
+def _own_ids(partition: Partition, of: Type) -> tuple[np.ndarray, np.ndarray]:
     """The positions of a client's rows, and the local id of each one's node or target."""
     if isinstance(of, EdgeType):
-        edges, count = partition.edges[of], partition.own_edges(of)
+        edges = partition.edges[of]
+        count = partition.own_edges(of)
         return np.array(edges.rows[:count], np.int64), segment_ids(edges.indptr)[:count]
     return np.array(partition.nodes[of].rows, np.int64), np.arange(partition.nodes[of].own)
 
 
 def _edge_places(partition: Partition, edge_type: EdgeType, ids: np.ndarray) -> np.ndarray:
+    """Where the edges at these positions are stored here, or -1."""
     edges = partition.edges[edge_type]
     if edges not in _tables:
         _tables[edges] = KeyTable(edges.rows[: partition.own_edges(edge_type)])
@@ -57,15 +63,16 @@ def _edge_places(partition: Partition, edge_type: EdgeType, ids: np.ndarray) -> 
 
 
 @service(LOCATE)
-def _serve_locate(visit: RequestContext, request: Packet) -> Packet:
-    """Which of the edges are stored here."""
-    partition, found = visit.partition, {}
+def _serve_locate(context: RequestContext, request: Packet) -> Packet:
+    """Tell the peer which of the edges that it names are stored here."""
+    partition = context.partition
+    found = {}
     for of, label in labels(partition.schema).items():
         if isinstance(of, EdgeType) and label in request.arrays:
-            if not visit.gate.policy.confirm_ids:
+            if not context.gate.policy.confirm_ids:
                 raise CallError(Fault.WITHHELD, f"{partition.name} confirms no ids (policy.confirm_ids)")
             places = _edge_places(partition, of, request.integers(label))
-            visit.disclose(of.target, np.searchsorted(partition.edges[of].indptr, places[places >= 0], "right") - 1)
+            context.disclose(of.target, np.searchsorted(partition.edges[of].indptr, places[places >= 0], "right") - 1)
             found[label] = narrow(np.flatnonzero(places >= 0))
     return Packet({}, found)
 
@@ -81,27 +88,27 @@ def _edges_at(partition: Partition, peers: RpcClient, edge_type: EdgeType, ids: 
     return NodeRefs(ids, owners)
 
 
-def locate(partition: Partition, peers: RpcClient, of: Type, ids: Any) -> NodeRefs:
-    """All peers are asked about ids that are not own. A pair of keys and owners, from a batch, saves that."""
+def _locate(partition: Partition, peers: RpcClient, of: Type, ids: Any) -> NodeRefs:
+    """The keys and owners of a user's ids. All peers are asked about those that are not own, unless a pair is given."""
     if isinstance(ids, tuple) and len(ids) == 2 and np.ndim(ids[0]):
-        (keys, owners), clients = map(id_vector, ids), len(partition.clients)
+        keys, owners = map(id_vector, ids)
+        clients = len(partition.clients)
         if len(keys) != len(owners) or not ((owners >= 0) & (owners < clients)).all():
             raise InputError(f"Each key needs an owner, as a number from 0 to {clients - 1}.")
         return NodeRefs(keys, owners.astype(np.int32))
     table = KeyTable()
     numbers, _ = table.add(id_vector(ids))
-    found = (
-        _edges_at(partition, peers, of, table.keys)
-        if isinstance(of, EdgeType)
-        else NodeDirectory(partition, peers).at(of, table.keys)
-    )
+    if isinstance(of, EdgeType):
+        found = _edges_at(partition, peers, of, table.keys)
+    else:
+        found = NodeDirectory(partition, peers).at(of, table.keys)
     if (found.owners < 0).any():
         kind = "an edge" if isinstance(of, EdgeType) else "a node"
         raise InputError(f"No client has {kind} of that type at position {table.keys[found.owners < 0][0]}.")
     return NodeRefs(found.keys[numbers], found.owners[numbers])
 
 
-def own_places(partition: Partition, of: Type, refs: NodeRefs) -> np.ndarray:
+def _own_places(partition: Partition, of: Type, refs: NodeRefs) -> np.ndarray:
     """Where those of `refs` that are this client's stand in its shards."""
     keys = refs.keys[refs.owners == partition.index]
     if isinstance(of, EdgeType):
@@ -114,12 +121,8 @@ def own_places(partition: Partition, of: Type, refs: NodeRefs) -> np.ndarray:
     return places
 
 
-LIST, BARRIER = "list", "barrier"
-
-service(BARRIER)(receive_message)
-
-
 def _columns(partition: Partition) -> list[TensorSpec]:
+    """The partition's served columns, as tensors."""
     return [
         parse(TensorSpec, {"name": name, "of": node_type, "dtype": spec.dtype, "shape": spec.shape})
         for node_type in partition.nodes
@@ -128,8 +131,8 @@ def _columns(partition: Partition) -> list[TensorSpec]:
 
 
 @service(LIST)
-def _serve(visit: RequestContext, request: Packet) -> Packet:
-    specs = [*_columns(visit.partition), *visit.run.get(TensorRegistry).shown()]
+def _serve_list(context: RequestContext, request: Packet) -> Packet:
+    specs = [*_columns(context.partition), *context.run.get(TensorRegistry).shown()]
     return Packet({"tensors": [spec.plain() for spec in specs]})
 
 
@@ -141,25 +144,30 @@ def _listed(reply: Packet) -> list[TensorSpec]:
 
 
 class TensorStore:
-    """One client's handle. It creates, opens and deletes its own shards only, and reaches all clients' rows.
+    """One client's handle on the federation's tensors, like DGL's KVStore.
 
-    `of` is a node type or an edge type, and may be left out where only one fits. `ids` are positions in the input.
+    It creates, opens and deletes its own shards only, and reaches all clients' rows. In every method, `name` is the
+    tensor's, and `of` is its node type or edge type, which may be left out where only one fits. `ids` are positions in
+    the input, or a batch's pair of keys and owners.
+
+    Args:
+        owner: This client's RPC server, through which peers reach its shards.
+        peers: The way to the peers' shards.
     """
 
     def __init__(self, owner: RpcServer, peers: RpcClient) -> None:
         self._partition = owner.viewed(WHOLE)
-        self._peers, self._shelf = peers, owner.run.get(TensorRegistry)
-        self._pusher, self._collectives, self._barriers = (
-            Pusher(self._partition, self._peers),
-            Collectives(peers, owner.run, keep=False),
-            0,
-        )
+        self._peers = peers
+        self._registry = owner.run.get(TensorRegistry)
+        self._pusher = Pusher(self._partition, peers)
+        self._collectives = Collectives(peers, owner.run, keep=False)
+        self._barriers = 0
         self._folder = Path(tempfile.mkdtemp(prefix="fedgraph-store-"))
-        self._remove = weakref.finalize(self._shelf, _remove, self._folder, os.getpid())
+        self._remove = weakref.finalize(self._registry, _remove, self._folder, os.getpid())
 
     def close(self) -> None:
         """Delete this client's shards now, and not when the process ends."""
-        self._shelf.entries.clear()
+        self._registry.entries.clear()
         self._remove()
 
     def create(
@@ -173,55 +181,71 @@ class TensorStore:
         seed: int = 0,
         private: bool = False,
     ) -> Shard:
-        """`init` is a number, "uniform", "normal" or a function of the own ids. `shape` is that of one row."""
-        of, entries = self._type(of), self._shelf.entries
-        if name in (*SERVED, EMBEDDING) or (name, of) in entries:
+        """Make this client's shard of a tensor, and return it. Each owner creates its own.
+
+        Args:
+            name: The tensor's name.
+            shape: The shape of one row.
+            dtype: A dtype of NumPy or torch, or its name.
+            init: A number, "uniform", "normal", or a function from the own ids to their rows.
+            of: The type that has a row each.
+            seed: The seed of a random `init`.
+            private: Whether peers may neither see nor pull it.
+        """
+        of = self._type(of)
+        if name in (*SERVED, EMBEDDING) or (name, of) in self._registry.entries:
             raise InputError(f"The name {name} is taken. Choose another, or delete that tensor first.")
         sizes = [shape] if isinstance(shape, int) else list(shape)
         spec = parse(TensorSpec, {"name": name, "of": of, "dtype": dtype_name(dtype), "shape": sizes})
-        ids, nodes = own_ids(self._partition, of)
-        values = spec.random(init, ids, seed) if isinstance(init, str) else init(ids) if callable(init) else init
+        ids, nodes = _own_ids(self._partition, of)
+        if isinstance(init, str):
+            init = partial(spec.random, init, seed=seed)
         if not callable(init) and np.ndim(init):
             raise InputError("init is a number, a law's name or a function of the ids, such as lambda ids: rows[ids].")
-        rows = spec.fit(values, len(ids))
+        rows = spec.fit(init(ids) if callable(init) else init, len(ids))
         if not self._remove.alive:
             raise InputError("The store is closed.")
         shard = Shard.create(Path(tempfile.mkdtemp(dir=self._folder)), spec, ids, rows)
-        entries[name, of] = RegisteredTensor(shard, nodes, private)
+        self._registry.entries[name, of] = RegisteredTensor(shard, nodes, private)
         return shard
 
     def shard(self, name: str, of: Any = None) -> Shard:
+        """Return this client's shard of a tensor."""
         return self._entry(name, of).shard
 
     def register(self, name: str, how: str, handler: Handler, of: Any = None) -> None:
-        """Pushes of the kind `how` call `handler(rows, places, values)` here, which changes `rows` in place."""
+        """Have pushes of the kind `how` call `handler(rows, places, values)` here, which changes `rows` in place."""
         if how in BUILT_IN or not callable(handler):
             raise InputError(f"A handler is a function, under another name than {' or '.join(BUILT_IN)}.")
         self._entry(name, of).handlers[how] = handler
 
     def open(self, name: str, how: str | Iterable[str], peers: Iterable[str] | None = None, of: Any = None) -> None:
-        """Let `peers`, or all of them, make these kinds of push. `peers=[]` closes them again."""
-        entry, kinds = self._entry(name, of), [how] if isinstance(how, str) else list(how)
-        names = self._partition.clients if peers is None else [peers] if isinstance(peers, str) else list(peers)
+        """Let `peers`, or all of them, make the kinds of push in `how`. `peers=[]` closes them again."""
+        entry = self._entry(name, of)
+        kinds = _as_list(how)
+        names = self._partition.clients if peers is None else _as_list(peers)
         if entry.private:
             raise InputError(f"{name} is private, so no peer reaches it. Create it with private=False.")
         for kind in kinds:
             self._handler(entry, kind)
-        entry.opened |= dict.fromkeys(kinds, frozenset(self._partition.clients[self._number(one)] for one in names))
+        entry.opened |= dict.fromkeys(kinds, frozenset(self._partition.clients[self._number(peer)] for peer in names))
 
     def delete(self, name: str, of: Any = None) -> None:
+        """Delete this client's shard of a tensor."""
         entry = self._entry(name, of)
-        del self._shelf.entries[name, entry.spec.of]
+        del self._registry.entries[name, entry.spec.of]
         shutil.rmtree(entry.shard.folder, ignore_errors=True)
 
     def tensors(self, owner: str | None = None) -> list[TensorSpec]:
-        """What this client holds, or what `owner` shows. The columns that a partition serves are among them."""
+        """Return what this client holds, or what the client `owner` shows. A partition's served columns are among them."""
         if owner is None or self._number(owner) == self._partition.index:
-            return [*_columns(self._partition), *(entry.spec for entry in list(self._shelf.entries.values()))]
+            return [*_columns(self._partition), *(entry.spec for entry in list(self._registry.entries.values()))]
         return self._peers.finish(self._peers.start(owner, Packet({"kind": LIST})), _listed) or []
 
     def describe(self, name: str, of: Any = None, owner: str | None = None) -> TensorSpec:
-        specs, wanted = self.tensors(owner), None if of is None else self._type(of)
+        """Return the spec of a tensor here, or at the client `owner`. Raises `InputError` unless exactly one fits."""
+        specs = self.tensors(owner)
+        wanted = None if of is None else self._type(of)
         found = [spec for spec in specs if spec.name == name and wanted in (None, spec.of)]
         if not found:
             hint = suggest(name, [spec.name for spec in specs if spec.name != name])
@@ -231,37 +255,40 @@ class TensorStore:
         return found[0]
 
     def pull(self, name: str, ids: Any, of: Any = None) -> np.ndarray:
-        """[ids, *shape]. A row that is named twice travels once."""
+        """Return the [ids, *shape] rows of a tensor. A row that is named twice travels once."""
+        partition = self._partition
         spec = self._spec(name, of)
-        refs = locate(self._partition, self._peers, spec.of, ids)
+        refs = _locate(partition, self._peers, spec.of, ids)
         numbers, firsts = KeyTable().add(combine(refs.keys, refs.owners))
         distinct = NodeRefs(refs.keys[firsts], refs.owners[firsts])
-        places = own_places(self._partition, spec.of, distinct)
+        places = _own_places(self._partition, spec.of, distinct)
         if name not in SERVED:
-            return pull_tensor(
-                self._partition, self._peers, spec, distinct, lambda _: self.shard(name, spec.of).read(places)
-            )[numbers]
-        column = RowFetcher(self._partition, self._peers, [name], 0).rows({str(spec.of): distinct})[0][str(spec.of)][
-            name
-        ]
+            rows = pull_tensor(partition, self._peers, spec, distinct, lambda _: self.shard(name, spec.of).read(places))
+            return rows[numbers]
+        found, _ = RowFetcher(partition, self._peers, [name], 0).rows({str(spec.of): distinct})
+        column = found[str(spec.of)][name]
         return (column.dense() if isinstance(column, SparseRows) else np.asarray(column))[numbers]
 
     def push(self, name: str, ids: Any, values: Any, how: str = "assign", of: Any = None) -> None:
-        """Returns once every owner has applied its rows, in their order."""
+        """Write `values` to rows of a tensor with a push of the kind `how`.
+
+        It returns once every owner has applied its rows, in their order.
+        """
         if name in SERVED:
             raise InputError(f"{name} is a column of the partitions, which are read-only.")
         spec = self._spec(name, of)
-        refs = locate(self._partition, self._peers, spec.of, ids)
+        refs = _locate(self._partition, self._peers, spec.of, ids)
         values = spec.fit(values, len(refs.keys))
-        if len(places := own_places(self._partition, spec.of, refs)):
+        if len(places := _own_places(self._partition, spec.of, refs)):
             entry = self._entry(name, spec.of)
             entry.shard.write(places, values[refs.owners == self._partition.index], self._handler(entry, how))
         self._pusher.push(spec, refs, values, how=how)
 
     def barrier(self, timeout: float = 60) -> None:
-        """Wait until every client has called this as often."""
+        """Wait up to `timeout` seconds until every client has called this as often."""
         others = [name for name in self._partition.clients if name != self._partition.name]
-        tag, timeout = Tag("", self._barriers, BARRIER), parse(Seconds, timeout, "timeout")
+        timeout = parse(Seconds, timeout, "timeout")
+        tag = Tag("", self._barriers, BARRIER)
         self._collectives.mailbox.tidy(tag.run, tag.number)
         try:
             self._collectives.all_to_all(BARRIER, tag, {name: {} for name in others}, others, timeout)
@@ -287,14 +314,13 @@ class TensorStore:
     def _spec(self, name: str, of: Any) -> TensorSpec:
         """A client that has no shard of the tensor asks the first peer that has."""
         owners = (self._partition.name, *self._partition.clients)
-        return self.describe(
-            name, of, next((one for one in owners if name in (s.name for s in self.tensors(one))), None)
-        )
+        holders = (owner for owner in owners if any(spec.name == name for spec in self.tensors(owner)))
+        return self.describe(name, of, next(holders, None))
 
     def _entry(self, name: str, of: Any) -> RegisteredTensor:
         if name in SERVED:
             raise InputError(f"{name} is a column of the partition, which is read-only.")
-        return self._shelf.entries[name, self.describe(name, of).of]
+        return self._registry.entries[name, self.describe(name, of).of]
 
     @staticmethod
     def _handler(entry: RegisteredTensor, how: str) -> Handler:
@@ -306,6 +332,10 @@ class TensorStore:
 def _remove(folder: Path, process: int) -> None:
     if os.getpid() == process:  # and not a child that was forked from it
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _as_list(names: str | Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
 
 
 def _shown(of: Type) -> str:

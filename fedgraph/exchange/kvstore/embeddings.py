@@ -1,12 +1,13 @@
-"""An owner's learnable rows for one type of node: their versions, the pushes that wait, and sparse Adam.
+"""An owner's learnable node embeddings: their versions by round, the pushed gradients that wait, and sparse Adam.
 
-All of it is on disk before a call is answered, so a restarted owner serves its peers before it hears of the run.
+All of it is on disk before a request is answered, so a restarted owner serves its peers before it hears of the run.
 """
 
 import logging
 import math
 import re
 import threading
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,12 +30,21 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 EMBEDDING = "embedding"
 
-_BETAS, _EPS = (0.9, 0.999), 1e-8
+_BETAS = (0.9, 0.999)
+_EPS = 1e-8
 _FIRST_DEVIATION = 0.1
 
 
 class EmbeddingSpec(Settings):
-    """`clients` is in name order."""
+    """What decides an embedding table's values, apart from the gradients.
+
+    Attributes:
+        node_type: The type of the nodes that have a row each.
+        width: The length of a row.
+        seed: The seed of the first rows.
+        lr: Adam's learning rate.
+        clients: The run's clients, in name order.
+    """
 
     node_type: str
     width: Count
@@ -43,7 +53,7 @@ class EmbeddingSpec(Settings):
     clients: tuple[str, ...]
 
     def first_rows(self, keys: np.ndarray) -> np.ndarray:
-        """Uniform around zero. They follow key and seed, not the owner."""
+        """Return [keys, width] initial rows, uniform around zero. They follow `keys` and the seed, not the owner."""
         rows = np.empty((len(keys), self.width), np.float32)
         for column in range(self.width):
             rows[:, column] = combine(keys, stream(EMBEDDING, self.seed, column)) / 2.0**63
@@ -51,13 +61,30 @@ class EmbeddingSpec(Settings):
 
 
 class EmbeddingTable:
-    """A version is named after the round whose pushes made it. The last two are kept, and the best round's."""
+    """One owner's embeddings of one node type, as a `ServedTensor`. Safe for many threads.
+
+    A version is named after the round whose pushes made it. The last two are kept, and the best round's.
+
+    Args:
+        folder: The table's folder, which `open` has made.
+        fsync: Whether each file is synced to disk.
+        counters: Where pushes that come too late are counted.
+
+    Attributes:
+        config: What the table was made with.
+        keys: The keys of the own nodes, one for each row.
+        spec: The table as a tensor.
+    """
 
     def __init__(self, folder: Path, fsync: bool, counters: Counters) -> None:
         header, arrays = load_arrays(folder / "table.safetensors", FORMAT)
-        self.config, self.keys = parse(EmbeddingSpec, header), arrays["keys"]
+        self.config = parse(EmbeddingSpec, header)
+        self.keys = arrays["keys"]
         self.spec = TensorSpec(name=EMBEDDING, of=self.config.node_type, dtype="float32", shape=(self.config.width,))
-        self._folder, self._fsync, self._counters, self._lock = folder, fsync, counters, threading.Lock()
+        self._folder = folder
+        self._fsync = fsync
+        self._counters = counters
+        self._lock = threading.Lock()
         self._versions = [0, *sorted(number for (number,) in self._numbered("rows"))]
         self._waiting = {push for push in self._numbered("push") if push[0] > self._versions[-1]}
         self._loaded: tuple[int, Arrays] | None = None
@@ -65,6 +92,11 @@ class EmbeddingTable:
 
     @classmethod
     def open(cls, folder: Path, config: EmbeddingSpec, keys: np.ndarray, fsync: bool, counters: Counters) -> Self:
+        """Open the table in `folder`, or make it there for `config` and `keys`. The other arguments are the class's.
+
+        Raises:
+            InputError: The folder holds another table.
+        """
         if not (folder / "table.safetensors").exists():
             make_folder(folder)
             save_arrays(folder / "table.safetensors", FORMAT, config.plain(), {"keys": keys}, fsync)
@@ -74,12 +106,16 @@ class EmbeddingTable:
         return table
 
     def replace_first(self, rows: np.ndarray) -> None:
+        """Start from these [keys, width] `rows` in place of the random ones."""
         with self._lock:
             self._save("rows", (0,), {"rows": rows})
             self._loaded = None
 
     def after(self, round_number: int, best_round: int) -> np.ndarray:
-        """The rows once that round's pushes are applied. Asking for them ends the round here."""
+        """Return the rows once the pushes of `round_number` are applied, which ends that round here.
+
+        The version of `best_round` is kept from now on.
+        """
         with self._lock:
             self._best = max(self._best, best_round)
             for number in sorted({push[0] for push in self._waiting if push[0] <= round_number}):
@@ -87,7 +123,7 @@ class EmbeddingTable:
             return self._version(self._at(round_number))["rows"]
 
     def peek(self, round_number: int) -> np.ndarray:
-        """The same rows, with nothing written."""
+        """Return what `after(round_number)` would, with nothing written."""
         with self._lock:
             state = self._version(self._at(round_number))
             for number in sorted({push[0] for push in self._waiting if push[0] <= round_number}):
@@ -95,10 +131,14 @@ class EmbeddingTable:
             return state["rows"]
 
     def read(self, places: np.ndarray, fields: dict[str, Any]) -> np.ndarray:
+        """Return the rows at `places`, after the round that the request's `fields` name."""
         return self.after(_number(fields, "after"), _number(fields, "best")).take(places, axis=0)
 
     def write(self, sender: str, places: np.ndarray, values: np.ndarray, fields: dict[str, Any]) -> None:
-        """A round that is repeated sends the same parts again, and they replace the earlier ones."""
+        """Store the gradients `values` of `sender` for `places`, until the round that `fields` name ends.
+
+        A round that is repeated sends the same parts again, and they replace the earlier ones.
+        """
         if sender not in self.config.clients or not np.isfinite(values).all():
             raise WireError("the gradients are not finite, or not from a client of this run")
         push = (_number(fields, "round"), self.config.clients.index(sender), _number(fields, "part"))
@@ -111,6 +151,7 @@ class EmbeddingTable:
             self._waiting.add(push)
 
     def _at(self, round_number: int) -> int:
+        """The latest version that is not after this round."""
         return max(number for number in self._versions if number <= round_number)
 
     def _version(self, number: int) -> Arrays:
@@ -123,13 +164,15 @@ class EmbeddingTable:
 
     def _stepped(self, state: Arrays, number: int) -> Arrays:
         """The step of `torch.optim.SparseAdam` on the sum of the pushes, which is taken in name order."""
-        total, touched = np.zeros_like(state["rows"]), np.zeros(len(self.keys), bool)
+        total = np.zeros_like(state["rows"])
+        touched = np.zeros(len(self.keys), bool)
         for push in sorted(push for push in self._waiting if push[0] == number):
             _, arrays = load_arrays(self._path("push", push), FORMAT)
             total[arrays["places"]] += arrays["gradients"]
             touched[arrays["places"]] = True
         new = {name: np.array(state.get(name, np.zeros_like(total))) for name in ("rows", "mean", "square")}
-        gradients, (first, second) = total[touched], _BETAS
+        gradients = total[touched]
+        first, second = _BETAS
         new["mean"][touched] = mean = first * new["mean"][touched] + (1 - first) * gradients
         new["square"][touched] = square = second * new["square"][touched] + (1 - second) * gradients**2
         size = self.config.lr * math.sqrt(1 - second**number) / (1 - first**number)
@@ -137,6 +180,7 @@ class EmbeddingTable:
         return new
 
     def _commit(self, number: int, state: Arrays) -> None:
+        """Store a version, and delete the pushes that made it and the versions that are no longer kept."""
         self._save("rows", (number,), state)
         self._versions.append(number)
         self._loaded = number, state
@@ -155,6 +199,7 @@ class EmbeddingTable:
         save_arrays(self._path(kind, numbers), FORMAT, {}, arrays, self._fsync)
 
     def _numbered(self, kind: str) -> list[tuple[int, ...]]:
+        """The numbers in the names of the files of this kind."""
         names = (re.fullmatch(rf"{kind}((?:-\d+)+)\.safetensors", path.name) for path in self._folder.iterdir())
         return [tuple(map(int, name[1].split("-")[1:])) for name in names if name]
 
@@ -165,44 +210,61 @@ def _number(fields: dict[str, Any], name: str) -> int:
     return value
 
 
-def table_folder(run_folder: Path, node_type: str) -> Path:
+def _table_folder(run_folder: Path, node_type: str) -> Path:
     return run_folder / "embeddings" / folder_name(node_type)
 
 
+@dataclass(eq=False)
 class EmbeddingTables:
-    """The tables of the latest run in a client's state folder. Peers reach only those that the owner opened."""
+    """A client's embedding tables in one run. Peers reach only those that the owner has opened, now or before a
+    restart.
 
-    def __init__(self, folder: Path, fsync: bool, counters: Counters) -> None:
-        self._folder, self._fsync, self._counters, self._lock = folder, fsync, counters, threading.Lock()
-        self._run, self._tables = "", dict[Type, EmbeddingTable]()
+    Attributes:
+        folder: The client's state folder.
+        fsync: Whether each file is synced to disk.
+        counters: Where pushes that come too late are counted.
+    """
+
+    folder: Path
+    fsync: bool
+    counters: Counters
+    _run: str = ""
+    _tables: dict[Type, EmbeddingTable] = field(default_factory=dict)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
 
     @classmethod
     def attach(cls, run: RunContext, folder: Path, fsync: bool, counters: Counters) -> "EmbeddingTables":
-        """The tables of `run`, which peers reach from now on. `folder` is the client's state folder."""
+        """Return the tables of `run`, which peers reach from now on. The other arguments are the class's."""
         if cls not in run.state:
             run.state[cls] = tables = cls(folder, fsync, counters)
             run.get(TensorRegistry).finders[EMBEDDING] = tables.find
         return run.state[cls]
 
     def open(self, run: str, config: EmbeddingSpec, keys: np.ndarray) -> EmbeddingTable:
-        """`run` is the name of the run's folder."""
+        """Open or make the table of `config` for the own nodes `keys`. `run` is the name of the run's folder."""
         with self._lock:
             if run != self._run:
-                self._run, self._tables = run, {}
+                self._run = run
+                self._tables = {}
             if config.node_type not in self._tables:
-                folder = table_folder(self._folder / run, config.node_type)
-                self._tables[config.node_type] = EmbeddingTable.open(folder, config, keys, self._fsync, self._counters)
+                folder = _table_folder(self.folder / run, config.node_type)
+                self._tables[config.node_type] = EmbeddingTable.open(folder, config, keys, self.fsync, self.counters)
             return self._tables[config.node_type]
 
     def find(self, node_type: Type, fields: dict[str, Any]) -> EmbeddingTable:
+        """Return the table of `node_type` in the run that a request's `fields` name.
+
+        Raises:
+            CallError: There is none yet, so the peer should try again.
+        """
         if not isinstance(run := fields.get("run"), str) or not re.fullmatch(r"\w[\w%.~-]{0,200}", run):
             raise WireError("the call names no run")
         with self._lock:
-            if not self._run and (self._folder / run / "embeddings").is_dir():
+            if not self._run and (self.folder / run / "embeddings").is_dir():
                 self._run = run
-            folder = table_folder(self._folder / run, str(node_type))
+            folder = _table_folder(self.folder / run, str(node_type))
             if run != self._run or not (node_type in self._tables or (folder / "table.safetensors").exists()):
                 raise CallError(Fault.BUSY, "it has not opened embeddings for this run")
             if node_type not in self._tables:
-                self._tables[node_type] = EmbeddingTable(folder, self._fsync, self._counters)
+                self._tables[node_type] = EmbeddingTable(folder, self.fsync, self.counters)
             return self._tables[node_type]

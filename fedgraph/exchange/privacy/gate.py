@@ -1,10 +1,8 @@
-"""What an owner demands beyond `allow` (docs/privacy.md).
-
-The one place where anything leaves a client.
-"""
+"""The gate, the one place where anything leaves a client, and the policy that it enforces (docs/privacy.md)."""
 
 import hmac
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import InitVar, dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -20,8 +18,28 @@ Demand = Literal["secure_aggregation", "dp", "encoder"]
 
 SMALLEST_GROUP = 2  # a sum of one row is that row
 
+ROUND = "round"  # the kind of a reply to the server. Joining a run is the consent to answer it.
+
+# For each kind of RPC, the exchanges of which a client must allow one, whether it asks or answers.
+CONSENT: dict[str, list[str]] = {}
+
 
 class Policy(Settings):
+    """What an owner demands beyond `allow`. For the three lists of names, None means all.
+
+    Attributes:
+        peers: The peers that it answers and calls.
+        columns: The feature columns that take part. The others are blanked.
+        node_types: The node types that peers may hear about.
+        max_rows: The most nodes that it ever tells peers about, over all runs. None is no limit.
+        confirm_ids: Whether a peer may learn that an id exists, beyond the ends of their common cut edges.
+        show_labels: Whether the server gets its label counts.
+        show_metrics: Whether the server gets its loss and scores. None follows `show_labels`.
+        min_group: The fewest rows in a sum that it sends. None is `SMALLEST_GROUP`.
+        min_noise: The least `exchange.noise` on such a sum.
+        require: The protections without which it refuses a run.
+    """
+
     peers: str | tuple[str, ...] | None
     columns: str | tuple[str, ...] | None
     node_types: str | tuple[str, ...] | None
@@ -41,22 +59,26 @@ class Policy(Settings):
             )
 
     def listed(self, setting: str) -> tuple[str, ...] | None:
+        """Return the names in the field `setting` as a tuple, even if the user gave only one."""
         value = getattr(self, setting)
         return (value,) if isinstance(value, str) else value
 
     def admits(self, setting: str, name: str) -> bool:
+        """Whether the list in the field `setting` lets `name` through."""
         return (names := self.listed(setting)) is None or name in names
 
     @property
     def demands(self) -> tuple[str, ...]:
+        """`require`, as a tuple."""
         return self.listed("require") or ()
 
     @property
     def shows_metrics(self) -> bool:
+        """`show_metrics`, with its default filled in."""
         return self.show_labels if self.show_metrics is None else self.show_metrics
 
     def objection_to_sums(self, min_group: int, clip: float | None, noise: float) -> str | None:
-        """Why sums on these terms may not leave, if they may not."""
+        """Return why the policy refuses sums with this `min_group`, `clip` and `noise`, or None if it does not."""
         if min_group < (least := self.min_group or SMALLEST_GROUP):
             return (
                 f"it sends no sum of fewer than {least} rows, and exchange.min_group is {min_group}. "
@@ -82,41 +104,42 @@ OPEN = Policy(
 )
 
 
-ROUND = "round"  # the kind of a reply to the server. Joining a run is the consent to answer it.
-
-# For each kind of RPC, the exchanges of which a client must allow one, whether it asks or answers.
-CONSENT: dict[str, list[str]] = {}
-
-
+@dataclass(eq=False)
 class Gate:
-    """Checks the owner's consent and policy, and keeps the ledger.
+    """Checks each outgoing payload against the owner's consent and policy, and records it in the ledger.
 
-    `run` is the current run. `members` are the federation's clients, if the partition names them.
+    Its checks raise `CallError`, whose fault says whether the refusal may pass.
+
+    Attributes:
+        partition: The owner's partition. Own nodes have the same local ids in every view of it.
+        allowed: The exchanges that the owner consents to.
+        policy: The owner's further demands.
+        ledger: The ledger to record in. By default there is one in memory.
+        members: The parties that the owner may deal with, each at rank 0. None is any client, for a partition that does
+            not name them.
+        withheld_columns: The columns that no payload may draw on.
+        run: The current run.
     """
 
-    def __init__(
-        self,
-        partition: Partition,
-        allow: Iterable[str],
-        policy: Policy = OPEN,
-        ledger: Ledger | None = None,
-        members: Collection[Party] | None = None,
-        withheld_columns: Iterable[str] = (),
-    ) -> None:
-        self.name = partition.name
-        self.allowed = set(allow)
-        self.policy = policy
-        self.run = RunContext()
-        self._ledger = ledger or Ledger(partition)
-        self._members = members
-        self._withheld_columns = set(withheld_columns)
+    partition: Partition
+    allowed: Collection[str]
+    policy: Policy = OPEN
+    ledger: InitVar[Ledger | None] = None
+    members: Collection[Party] | None = None
+    withheld_columns: Collection[str] = ()
+    run: RunContext = field(default_factory=RunContext)
+
+    def __post_init__(self, ledger: Ledger | None) -> None:
+        self.name = self.partition.name
+        self._ledger = ledger or Ledger(self.partition)
 
     def enter(self, run: RunContext) -> None:
         """From now on, hold payloads to `run`. Calls that are being answered finish in the earlier one."""
         self.run = run
 
     def require(self, consent: str, *alternatives: str) -> None:
-        if self.allowed.isdisjoint([consent, *alternatives]):
+        """Check that the owner allows the exchange `consent`, or one of the `alternatives`."""
+        if {consent, *alternatives}.isdisjoint(self.allowed):
             raise CallError(
                 Fault.FORBIDDEN,
                 f"{self.name} does not allow exchange={consent}. "
@@ -124,7 +147,7 @@ class Gate:
             )
 
     def admit(self, kind: str, peer: Party) -> None:
-        """Whether a payload of this kind may go to this peer at all."""
+        """Check that a payload of the kind `kind` may go to `peer` at all, in the current run."""
         self.require(*CONSENT[kind])
         run = self.run
         if run.refusal is not None:
@@ -133,25 +156,33 @@ class Gate:
             # Worth trying again: the caller may have heard of a new run first.
             why = f"{self.name} is in a run with exchange={run.exchange.name}, which has no calls of the kind {kind}"
             raise CallError(Fault.BUSY, why)
-        known = peer.role == "client" if self._members is None else Party(peer.name, peer.role) in self._members
+        known = peer.role == "client" if self.members is None else Party(peer.name, peer.role) in self.members
         if not known:
             raise CallError(Fault.FORBIDDEN, f"{peer} is not among the clients that {self.name}'s partition names.")
         if not self.policy.admits("peers", peer.name):
             raise self._withheld(f"does not deal with {peer} (policy.peers)")
 
     def secret(self, purpose: str) -> bytes:
-        """32 bytes that no other party knows, the same for this purpose throughout the run, restarts included."""
+        """Return 32 bytes that no other party knows, the same for this `purpose` throughout the run, restarts included."""
         return hmac.digest(self.run.secret(), purpose.encode(), "sha256")
 
     def permit(self, node_type: str | None, columns: Sequence[str] = ()) -> None:
-        """For a payload that draws on a type of own nodes, or on columns, without telling about single nodes."""
+        """Check a payload that draws on own nodes of `node_type` and on `columns`, but tells about no single node."""
         if node_type is not None and not self.policy.admits("node_types", node_type):
             raise self._withheld(f"tells nothing about its nodes of the type {node_type} (policy.node_types)")
-        if withheld := self._withheld_columns.intersection(columns):
+        if withheld := [name for name in columns if name in self.withheld_columns]:
             raise self._withheld(f"does not serve its column {min(withheld)} (policy.columns)")
 
     def disclose_rows(self, kind: str, peer: Party, node_type: str, rows: np.ndarray, columns: Sequence[str]) -> None:
-        """Called before something about these own nodes leaves for `peer` in a payload of the kind `kind`."""
+        """Check and record that a payload will tell about some own nodes. Call it before the payload leaves.
+
+        Args:
+            kind: The kind of RPC.
+            peer: The recipient. The ledger counts all of a client's workers under its name.
+            node_type: The type of the nodes.
+            rows: Their local ids.
+            columns: The columns that the payload draws on.
+        """
         if not len(rows):
             return
         self.admit(kind, peer)
@@ -160,7 +191,14 @@ class Gate:
             raise self._withheld(f"tells its peers about at most {self.policy.max_rows} nodes (policy.max_rows)")
 
     def release(self, kind: str, recipient: Party, payload: bytes, round_number: int | None = None) -> bytes:
-        """`round_number` is the asker's, for a reply: the owner may not have had that round's message yet."""
+        """Check and count a payload that is about to leave, and return it.
+
+        Args:
+            kind: The kind of RPC, or `ROUND` for a reply to the server.
+            recipient: Who gets it.
+            payload: The encoded request or reply.
+            round_number: For a reply, the caller's round, since the owner may not have had that round's message yet.
+        """
         if kind != ROUND:
             self.admit(kind, recipient)
         self._ledger.count(
@@ -169,7 +207,7 @@ class Gate:
         return payload
 
     def sent(self) -> dict[tuple[str, str], int]:
-        """Bytes so far in this run, by recipient and kind."""
+        """Return the bytes sent so far in this run, by recipient and kind."""
         return {(recipient, kind): count for (kind, recipient), count in self._ledger.sent().items()}
 
     def _withheld(self, what: str) -> CallError:

@@ -1,10 +1,12 @@
-"""What has left a client, and for whom. It takes a bit a node for each recipient and kind."""
+"""The ledger: the record of what has left a client, and for whom. It takes one bit a node for each recipient and kind."""
 
 import os
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,19 +17,20 @@ from fedgraph.exchange.privacy.ledger_file import Address, LedgerEntry, RunLedge
 from fedgraph.files import make_folder, write_file, writing
 from fedgraph.graph.partition import Partition
 
-_RECORDS = 200_000  # appended before the file is written anew, in short
+_RECORDS = 200_000  # appended before the file is written anew, with one for each address
 _SAVE_SECONDS = 10
 
 
-class _Marks:
-    """A set of a partition's own nodes. `gone` holds keys that earlier data had, and this partition has not."""
+class _NodeSet:
+    """A set of a partition's own nodes, as a bit for each. It also keeps keys that only earlier data had."""
 
     def __init__(self, partition: Partition) -> None:
         self._nodes = partition.nodes
         self._bits: dict[str, np.ndarray] = {}
-        self.gone: dict[str, np.ndarray] = {}
+        self._gone: dict[str, np.ndarray] = {}
 
     def lacking(self, node_type: str, rows: np.ndarray) -> np.ndarray:
+        """Those of the local ids `rows` that are not in the set."""
         if (bits := self._bits.get(node_type)) is None:
             return rows
         return rows[bits[rows >> 3] >> (rows & 7).astype(np.uint8) & 1 == 0]
@@ -41,150 +44,168 @@ class _Marks:
         for node_type, keys in nodes.items():
             if (part := self._nodes.get(node_type)) is not None:
                 rows = part.book.find(keys)
-                self.add(node_type, rows[own := (rows >= 0) & (rows < part.own)])
+                own = (rows >= 0) & (rows < part.own)
+                self.add(node_type, rows[own])
                 keys = keys[~own]
             if len(keys):
-                self.gone = ledger_file.distinct([self.gone, {node_type: keys}])
+                self._gone = ledger_file.distinct([self._gone, {node_type: keys}])
 
     def keys(self) -> dict[str, np.ndarray]:
         here = {
             name: self._nodes[name].book.keys[np.flatnonzero(np.unpackbits(bits, bitorder="little"))]
             for name, bits in self._bits.items()
         }
-        return ledger_file.distinct([here, self.gone]) if self.gone else here
+        return ledger_file.distinct([here, self._gone]) if self._gone else here
 
     def __len__(self) -> int:
-        return sum(int(np.bitwise_count(bits).sum()) for bits in self._bits.values()) + sum(
-            map(len, self.gone.values())
-        )
+        here = sum(int(np.bitwise_count(bits).sum()) for bits in self._bits.values())
+        return here + sum(map(len, self._gone.values()))
 
 
+@dataclass(eq=False)
 class Ledger:
-    """A `write_ahead` ledger writes each record before its payload leaves. Another is written by `save`.
+    """Counts the bytes, and marks the nodes, that a client sends to each recipient in a run. Safe for many threads.
 
-    With a `cap`, no more than that many nodes are ever told about, over all the runs written ahead in `folder`.
+    Attributes:
+        partition: The client's partition.
+        folder: Where each run's file goes. With None, nothing is written.
+        write_ahead: Whether each record is written before its payload leaves. Otherwise `flush` and `save` write.
+        cap: The most nodes that are ever told about. With `write_ahead`, that counts all the runs in `folder`.
     """
 
-    def __init__(
-        self, partition: Partition, folder: Path | None = None, write_ahead: bool = False, cap: int | None = None
-    ) -> None:
-        self._partition, self._folder, self._write_ahead, self._cap = partition, folder, write_ahead, cap
+    partition: Partition
+    folder: Path | None = None
+    write_ahead: bool = False
+    cap: int | None = None
+
+    def __post_init__(self) -> None:
         self._lock = threading.Lock()
         self._file: int | None = None
-        self._appended, self._saved = 0, time.monotonic()
-        self._told, self._count = _Marks(partition), 0
-        if cap is not None and write_ahead and folder is not None:
-            for account in ledger_file.load_all(folder):
-                for entry in account.entries.values():
-                    self._told.add_keys(entry.nodes)
-        self._entries: dict[Address, LedgerEntry] = {}
-        self._marks: dict[Address, _Marks] = {}
-        self._run, self._started = "", time.time()
-        self._take_up()
+        self._appended = 0  # records since the file was last written whole
+        self._saved = time.monotonic()
+        self._ever_told = _NodeSet(self.partition)
+        if self.cap is not None and self.write_ahead and self.folder is not None:
+            for stored in ledger_file.load_all(self.folder):
+                for entry in stored.entries.values():
+                    self._ever_told.add_keys(entry.nodes)
+        self._entries: dict[Address, LedgerEntry] = defaultdict(LedgerEntry)
+        self._nodes: dict[Address, _NodeSet] = defaultdict(partial(_NodeSet, self.partition))
+        self._open("")
 
     def begin(self, run: str) -> None:
-        """What left before any run was named goes on the account of the first."""
+        """Record under the id `run` from now on. What left while no run was named is counted with the next."""
         with self._lock:
             if run == self._run:
                 return
             if earlier := self._run:
                 self._write()
-                self._entries, self._marks = {}, {}
+                self._entries.clear()
+                self._nodes.clear()
             self._close()
-            self._run, self._started = run, time.time()
-            self._take_up()
-            if self._write_ahead and self._folder is not None and not earlier:
+            self._open(run)
+            if self.write_ahead and self.folder is not None and not earlier:
                 self._write()
-                with writing(self._folder):
-                    ledger_file.path_of(self._folder, "").unlink(missing_ok=True)
+                with writing(self.folder):
+                    ledger_file.path_of(self.folder, "").unlink(missing_ok=True)
 
     def tell(self, address: Address, node_type: str, rows: np.ndarray, columns: Sequence[str]) -> bool:
-        """Note the own nodes that a payload will tell about. False, and no note, if they would pass the cap."""
+        """Record the own nodes that a payload will tell about.
+
+        Args:
+            address: The payload's kind and recipient.
+            node_type: The type of the nodes.
+            rows: Their local ids.
+            columns: The columns that the payload draws on.
+
+        Returns:
+            False, with nothing recorded, if they would pass the cap.
+        """
         with self._lock:
-            entry, marks = self._entry(address)
-            new = marks.lacking(node_type, rows)
+            entry = self._entries[address]
+            new = self._nodes[address].lacking(node_type, rows)
             if not len(new) and entry.columns.issuperset(columns):
                 return True
-            first = 0
-            if self._cap is not None and (first := len(unseen := np.unique(self._told.lacking(node_type, new)))):
-                if self._count + first > self._cap:
+            unseen = new[:0] if self.cap is None else np.unique(self._ever_told.lacking(node_type, new))
+            if self.cap is not None and len(unseen):
+                if self._count + len(unseen) > self.cap:
                     return False
-                self._told.add(node_type, unseen)
-                self._count += first
-            if self._write_ahead:
-                keys = self._partition.nodes[node_type].book.keys[new]
-                self._append(address, LedgerEntry(columns=set(columns), nodes={node_type: keys}), sync=first > 0)
-            marks.add(node_type, new)
+                self._ever_told.add(node_type, unseen)
+                self._count += len(unseen)
+            if self.write_ahead:
+                keys = self.partition.nodes[node_type].book.keys[new]
+                self._append(address, LedgerEntry(columns=set(columns), nodes={node_type: keys}), sync=len(unseen) > 0)
+            self._nodes[address].add(node_type, new)
             entry.columns.update(columns)
             return True
 
     def count(self, address: Address, size: int, round_number: int) -> None:
+        """Record a payload of `size` bytes, of the kind and to the recipient in `address`, in round `round_number`."""
         with self._lock:
-            if self._write_ahead:
-                self._append(address, LedgerEntry(size, 1, {round_number}))
-            entry, _ = self._entry(address)
-            entry.bytes, entry.payloads = entry.bytes + size, entry.payloads + 1
-            entry.rounds.add(round_number)
+            counts = LedgerEntry(size, 1, {round_number})
+            if self.write_ahead:
+                self._append(address, counts)
+            self._entries[address].add_counts(counts)
 
     def sent(self) -> dict[Address, int]:
+        """Return the bytes of this run so far, by kind and recipient."""
         with self._lock:
             return {address: entry.bytes for address, entry in self._entries.items() if entry.payloads}
 
     def account(self) -> RunLedger:
+        """Return all that this run has recorded so far."""
         with self._lock:
             return self._account()
 
     def flush(self) -> None:
-        """Called after each message of the server."""
+        """Sync the appended records, or write the file anew if that is due. Called after each message of the server."""
         with self._lock:
-            if self._appended > _RECORDS or (not self._write_ahead and time.monotonic() > self._saved + _SAVE_SECONDS):
+            if self._appended > _RECORDS or (not self.write_ahead and time.monotonic() > self._saved + _SAVE_SECONDS):
                 self._write()
-            elif self._file is not None and self._folder is not None:
-                with writing(self._folder):
+            elif self._file is not None and self.folder is not None:
+                with writing(self.folder):
                     os.fsync(self._file)
 
     def save(self) -> None:
+        """Write this run's file anew."""
         with self._lock:
             self._write()
 
-    def _entry(self, address: Address) -> tuple[LedgerEntry, _Marks]:
-        if address not in self._entries:
-            self._entries[address], self._marks[address] = LedgerEntry(), _Marks(self._partition)
-        return self._entries[address], self._marks[address]
-
-    def _take_up(self) -> None:
-        """Add what an earlier process wrote of this run."""
-        if self._folder is not None and (path := ledger_file.path_of(self._folder, self._run)).exists():
-            account = ledger_file.load(path)
-            self._started = account.started
-            for address, stored in account.entries.items():
-                entry, marks = self._entry(address)
-                entry.add_counts(stored)
-                marks.add_keys(stored.nodes)
-                self._told.add_keys(stored.nodes)
-        self._count = len(self._told)
+    def _open(self, run: str) -> None:
+        """Record under `run` from now on, and add what an earlier process wrote of it."""
+        self._run = run
+        self._started = time.time()
+        if self.folder is not None and (path := ledger_file.path_of(self.folder, run)).exists():
+            stored = ledger_file.load(path)
+            self._started = stored.started
+            for address, entry in stored.entries.items():
+                self._entries[address].add_counts(entry)
+                self._nodes[address].add_keys(entry.nodes)
+                self._ever_told.add_keys(entry.nodes)
+        self._count = len(self._ever_told)
 
     def _account(self) -> RunLedger:
         entries = {
-            address: replace(entry, nodes=self._marks[address].keys())
+            address: replace(entry, nodes=self._nodes[address].keys())
             for address, entry in self._entries.items()
-            if entry.payloads or len(self._marks[address])
+            if entry.payloads or len(self._nodes[address])
         }
-        own = sum(nodes.own for nodes in self._partition.nodes.values())
-        return RunLedger(self._partition.name, self._run, own, self._started, entries)
+        own = sum(nodes.own for nodes in self.partition.nodes.values())
+        return RunLedger(self.partition.name, self._run, own, self._started, entries)
 
     def _write(self, even_empty: bool = False) -> None:
         self._close()
-        if self._folder is not None and (self._entries or even_empty):
-            make_folder(self._folder)
-            path = ledger_file.path_of(self._folder, self._run)
-            write_file(path, ledger_file.dump(self._account()), sync=self._write_ahead)
-        self._appended, self._saved = 0, time.monotonic()
+        if self.folder is not None and (self._entries or even_empty):
+            make_folder(self.folder)
+            path = ledger_file.path_of(self.folder, self._run)
+            write_file(path, ledger_file.dump(self._account()), sync=self.write_ahead)
+        self._appended = 0
+        self._saved = time.monotonic()
 
     def _append(self, address: Address, entry: LedgerEntry, sync: bool = False) -> None:
-        if self._folder is None:
+        if self.folder is None:
             return
-        path, content = ledger_file.path_of(self._folder, self._run), ledger_file.record(address, entry)
+        path = ledger_file.path_of(self.folder, self._run)
+        content = ledger_file.record(address, entry)
         try:
             with writing(path):
                 if self._file is None:

@@ -1,8 +1,9 @@
-"""A ledger on disk: a file for each run, of records that add up (docs/formats.md)."""
+"""A ledger on disk: one file for each run, of checksummed records that add up (docs/formats.md)."""
 
 import logging
 import struct
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +17,8 @@ from fedgraph.transport.wire import Packet, WireError, decode, encode
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-FOLDER, SUFFIX = "ledger", ".ledger"
+FOLDER = "ledger"
+SUFFIX = ".ledger"
 
 _MAGIC = b"fedgraph ledger\n"
 _PREFIX = struct.Struct("<III")  # the record's size, the CRC-32 of that size, and the record's CRC-32
@@ -26,7 +28,15 @@ Address = tuple[str, str]  # the kind of payload, and its recipient
 
 @dataclass
 class LedgerEntry:
-    """What went to one recipient in payloads of one kind. `nodes` holds keys of the sender's nodes, by type."""
+    """What went to one recipient in payloads of one kind.
+
+    Attributes:
+        bytes: The payloads' total size.
+        payloads: Their number.
+        rounds: The rounds in which they left.
+        columns: The columns that they drew on.
+        nodes: The keys of the sender's nodes that they told about, by node type.
+    """
 
     bytes: int = 0
     payloads: int = 0
@@ -35,6 +45,7 @@ class LedgerEntry:
     nodes: dict[str, np.ndarray] = field(default_factory=dict)
 
     def add_counts(self, other: "LedgerEntry") -> None:
+        """Add everything in `other` but its nodes."""
         self.bytes += other.bytes
         self.payloads += other.payloads
         self.rounds |= other.rounds
@@ -43,7 +54,15 @@ class LedgerEntry:
 
 @dataclass(frozen=True)
 class RunLedger:
-    """One client's ledger of one run. `run` is empty for what left before the server named one."""
+    """One client's ledger of one run.
+
+    Attributes:
+        client: The client's name.
+        run: The run's id. It is empty for what left before the server named one.
+        own: The number of nodes that the client owns.
+        started: When the record began, in seconds since the epoch.
+        entries: What left, by kind and recipient.
+    """
 
     client: str
     run: str
@@ -53,10 +72,12 @@ class RunLedger:
 
 
 def path_of(folder: Path, run: str) -> Path:
+    """Return the file in `folder` for the run with the id `run`."""
     return folder / folder_name(f"run-{run:.64}{SUFFIX}")
 
 
 def distinct(nodes: Iterable[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """Return the union of several sets of `nodes`, as sorted keys by node type."""
     parts: dict[str, list[np.ndarray]] = {}
     for by_type in nodes:
         for node_type, keys in by_type.items():
@@ -70,20 +91,24 @@ def _framed(packet: Packet) -> bytes:
 
 
 def record(address: Address, entry: LedgerEntry) -> bytes:
+    """Encode `entry` under `address`, as bytes to append to a ledger's file."""
     fields = {"kind": address[0], "to": address[1], "bytes": entry.bytes, "payloads": entry.payloads}
     fields |= {"columns": sorted(entry.columns), "types": list(entry.nodes)}
     arrays = {str(i): keys for i, keys in enumerate(entry.nodes.values())}
     return _framed(Packet(fields, arrays | {"rounds": np.array(sorted(entry.rounds), np.uint32)}))
 
 
-def dump(account: RunLedger) -> bytes:
-    header = {"format": FORMAT, "client": account.client, "run": account.run}
-    header |= {"own": account.own, "started": account.started}
-    return b"".join([_MAGIC, _framed(Packet(header)), *(record(*item) for item in account.entries.items())])
+def dump(ledger: RunLedger) -> bytes:
+    """Encode the whole file of `ledger`."""
+    header = {"format": FORMAT, "client": ledger.client, "run": ledger.run}
+    header |= {"own": ledger.own, "started": ledger.started}
+    return b"".join([_MAGIC, _framed(Packet(header)), *(record(*item) for item in ledger.entries.items())])
 
 
 def _packets(content: bytes, path: Path) -> Iterator[Packet]:
-    """A last record that is cut short was being written as its process died, so its payload never left."""
+    """The file's records. A last one that is cut short was being written as its process died, so its payload never
+    left.
+    """
     if not content.startswith(_MAGIC):
         raise WireError("it does not begin as one")
     at = len(_MAGIC)
@@ -102,24 +127,24 @@ def _packets(content: bytes, path: Path) -> Iterator[Packet]:
 
 
 def load(path: Path) -> RunLedger:
-    entries: dict[Address, LedgerEntry] = {}
-    nodes: dict[Address, list[dict[str, np.ndarray]]] = {}
+    """Read the file at `path` and add up its records. Raises `InputError` if it is damaged."""
+    entries: dict[Address, LedgerEntry] = defaultdict(LedgerEntry)
+    nodes: dict[Address, list[dict[str, np.ndarray]]] = defaultdict(list)
     try:
         packets = _packets(path.read_bytes(), path)
         header = next(packets).fields
         check_format(header["format"], FORMAT, path)
         for packet in packets:
-            said, rounds = packet.fields, set(packet.integers("rounds").tolist())
-            address = (str(said["kind"]), str(said["to"]))
-            counts = LedgerEntry(int(said["bytes"]), int(said["payloads"]), rounds, set(map(str, said["columns"])))
-            entries.setdefault(address, LedgerEntry()).add_counts(counts)
-            nodes.setdefault(address, []).append(
-                {name: packet.integers(str(i)) for i, name in enumerate(said["types"])}
-            )
+            fields = packet.fields
+            rounds = set(packet.integers("rounds").tolist())
+            address = (str(fields["kind"]), str(fields["to"]))
+            columns = set(map(str, fields["columns"]))
+            entries[address].add_counts(LedgerEntry(int(fields["bytes"]), int(fields["payloads"]), rounds, columns))
+            nodes[address].append({name: packet.integers(str(i)) for i, name in enumerate(fields["types"])})
         for address, entry in entries.items():
             entry.nodes = distinct(nodes[address])
         return RunLedger(
-            str(header["client"]), str(header["run"]), int(header["own"]), float(header["started"]), entries
+            str(header["client"]), str(header["run"]), int(header["own"]), float(header["started"]), dict(entries)
         )
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
@@ -131,5 +156,5 @@ def load(path: Path) -> RunLedger:
 
 
 def load_all(folder: Path) -> list[RunLedger]:
-    """The oldest run first."""
-    return sorted(map(load, folder.glob(f"*{SUFFIX}")), key=lambda account: account.started)
+    """Read every ledger in `folder`, the oldest run first."""
+    return sorted(map(load, folder.glob(f"*{SUFFIX}")), key=lambda ledger: ledger.started)

@@ -7,9 +7,9 @@ import numpy as np
 
 from fedgraph.data.tables.join.pending import Pending
 from fedgraph.data.tables.join.protocol import listed_with
-from fedgraph.graph import schema as names
 from fedgraph.graph.columns import SparseRows
 from fedgraph.graph.partition import Partition, in_name_order
+from fedgraph.graph.schema import FEATURES
 from fedgraph.graph.small import holds_small_graphs
 from fedgraph.kernels.segments import segment_ids
 
@@ -17,7 +17,13 @@ Marks = dict[str, np.ndarray]  # node type -> a mark for each own node
 
 
 class CutEnds(NamedTuple):
-    """Cut edges with one peer: the local ids of the own ends, and numbers for the far ends."""
+    """Some of a partition's cut edges with one peer.
+
+    Attributes:
+        node_type: The type of the own ends.
+        near: [edges] the local id of each own end.
+        far: [edges] a number for each far end, the same for the same node.
+    """
 
     node_type: str
     near: np.ndarray
@@ -26,7 +32,15 @@ class CutEnds(NamedTuple):
 
 @dataclass(frozen=True)
 class Disclosure:
-    """`nodes` and `bytes` are upper bounds, where they are known. `bytes` counts values, without keys and headers."""
+    """One line of the preview: something that a run would send.
+
+    Attributes:
+        to: The recipient.
+        what: What it gets, in words.
+        when: How often, in words.
+        nodes: An upper bound on the own nodes concerned, if one is known.
+        bytes: An upper bound on the size of the values, without keys and headers, if one is known.
+    """
 
     to: str
     what: str
@@ -36,6 +50,7 @@ class Disclosure:
 
 
 def _cuts(partition: Partition) -> dict[str, list[CutEnds]]:
+    """The cut edges with each peer, in name order."""
     cuts: dict[str, list[CutEnds]] = {}
     if holds_small_graphs(partition.schema):
         return cuts
@@ -43,11 +58,12 @@ def _cuts(partition: Partition) -> dict[str, list[CutEnds]]:
         pending = Pending.of(partition)
         for peer in pending.peers.tolist():
             listed = listed_with(partition, peer, pending)
-            cuts[peer] = [CutEnds(one.way.near_type, one.near, one.far) for one in listed if len(one.near)]
+            cuts[peer] = [CutEnds(part.way.near_type, part.near, part.far) for part in listed if len(part.near)]
     for edge_type, edges in partition.edges.items():
         sources = edges.sources[: partition.own_edges(edge_type)]
         places = np.flatnonzero(sources >= partition.nodes[edge_type.source].own)
-        near, far = np.searchsorted(edges.indptr, places, side="right") - 1, sources[places]
+        near = np.searchsorted(edges.indptr, places, side="right") - 1
+        far = sources[places]
         owners = partition.nodes[edge_type.source].book.owners[far]
         for owner in np.unique(owners):
             theirs = owners == owner
@@ -61,21 +77,21 @@ def _two_way(partition: Partition) -> bool:
     for edge_type, edges in partition.edges.items():
         if edge_type.reverse() in partition.edges:
             continue
-        count, own = partition.own_edges(edge_type), partition.nodes[edge_type.target].own
         if edge_type.source != edge_type.target:
-            if not any(
-                (other.source, other.target) == (edge_type.target, edge_type.source) for other in partition.edges
-            ):
+            if (edge_type.target, edge_type.source) not in {(other.source, other.target) for other in partition.edges}:
                 return False
             continue
-        sources, targets = edges.sources[:count].astype(np.int64), segment_ids(edges.indptr)[:count].astype(np.int64)
-        sources, targets = sources[sources < own], targets[sources < own]
+        own = partition.nodes[edge_type.target].own
+        inner = np.flatnonzero(edges.sources[: partition.own_edges(edge_type)] < own)
+        sources = edges.sources[inner].astype(np.int64)
+        targets = segment_ids(edges.indptr)[inner].astype(np.int64)
         if not np.array_equal(np.unique(sources * own + targets), np.unique(targets * own + sources)):
             return False
     return True
 
 
 def mark_ends(partition: Partition, cuts: list[CutEnds], everything: bool = False) -> Marks:
+    """Mark the own ends of `cuts` among the nodes of `partition`, or all own nodes if `everything`."""
     marks = {name: np.full(nodes.own, everything) for name, nodes in partition.nodes.items()}
     for cut in cuts:
         marks[cut.node_type][cut.near] = True
@@ -83,7 +99,14 @@ def mark_ends(partition: Partition, cuts: list[CutEnds], everything: bool = Fals
 
 
 def mark_reach(partition: Partition, first: Marks, others: Marks, hops: int) -> Marks:
-    """Own nodes within `hops` of a peer's. From the second hop on, it may come in by way of a third client."""
+    """Mark the own nodes within `hops` of a peer's nodes.
+
+    Args:
+        partition: The owner's partition.
+        first: The own ends of the cut edges with that peer.
+        others: Those with the other clients, by way of which the peer may come in from the second hop on.
+        hops: The number of hops.
+    """
     marks = first
     for _ in range(hops - 1):
         wider = {name: marked | others[name] for name, marked in marks.items()}
@@ -96,11 +119,13 @@ def mark_reach(partition: Partition, first: Marks, others: Marks, hops: int) -> 
 
 
 def count_marks(marks: Marks) -> int:
+    """Return the number of marked nodes."""
     return sum(int(marked.sum()) for marked in marks.values())
 
 
 def row_bytes(partition: Partition, node_type: str, rows: np.ndarray) -> int:
-    column = partition.nodes[node_type].columns.get(names.FEATURES)
+    """Return the size of the features of the own nodes of `node_type` with the local ids `rows`."""
+    column = partition.nodes[node_type].columns.get(FEATURES)
     if isinstance(column, SparseRows):
         return int(np.diff(column.indptr)[rows].sum()) * (4 + np.min_scalar_type(column.width).itemsize)
     return 0 if column is None else len(rows) * np.asarray(column)[:1].nbytes

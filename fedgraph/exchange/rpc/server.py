@@ -1,6 +1,7 @@
-"""The kinds of peer call that an owner answers. A module of this package adds one with `@service`.
+"""The owner's end of RPCs between clients: it checks consent, and hands each request to the service of its kind.
 
-The owner's end. It needs to know no run, so it answers between rounds, and straight after a restart.
+It needs to know no run, so it answers between rounds and straight after a restart. A module of
+`fedgraph.exchange.services` adds a kind of RPC with `@service`.
 """
 
 import threading
@@ -24,7 +25,16 @@ from fedgraph.transport.wire import Packet, WireError, decode, encode
 
 @dataclass(frozen=True)
 class RequestContext:
-    """One call at its owner. `partition` is in the view that the call names, and `stored` is as it was opened."""
+    """What a service may use to answer one request.
+
+    Attributes:
+        sender: Who sent the request.
+        kind: The kind of RPC.
+        partition: The owner's partition, in the view that the request names.
+        stored: The partition as it was opened: in no view, and before any cut edges were resolved.
+        gate: The owner's gate.
+        run: The owner's current run, in which a service keeps its state.
+    """
 
     sender: Party
     kind: str
@@ -39,15 +49,19 @@ class RequestContext:
         return self.sender.name
 
     def own_rows(self, request: Packet) -> dict[str, np.ndarray]:
-        """Local ids for the keys that `calls.request_for` packed."""
-        named = {name: str(i) for i, name in enumerate(self.partition.schema.nodes) if str(i) in request.arrays}
-        keys = {name: request.integers(place) for name, place in named.items()}
-        if (count := sum(map(len, keys.values()))) > limits.IDS_A_REQUEST:
-            raise WireError(f"the request names {count} ids, and the limit is {limits.IDS_A_REQUEST}")
+        """Return, by node type, the local ids of the nodes in a request that `request_for` made."""
+        types = enumerate(self.partition.schema.nodes)
+        keys = {name: request.integers(str(i)) for i, name in types if str(i) in request.arrays}
+        check_count(sum(map(len, keys.values())))
         return {name: self.find(name, of_type) for name, of_type in keys.items()}
 
     def find(self, node_type: str, keys: np.ndarray) -> np.ndarray:
-        """Local ids for keys that the peer names. Every service looks them up here."""
+        """Return the local ids of the own nodes of `node_type` with these `keys`. Every service looks keys up here.
+
+        Raises:
+            CallError: The policy confirms no ids, and a key is not an end of a cut edge with this peer.
+            WireError: A key is not an own node's.
+        """
         nodes = self.partition.nodes[node_type]
         found = nodes.book.find(keys)
         if not self.gate.policy.confirm_ids and not _bordering(self.partition, self.peer, node_type)[found].all():
@@ -59,7 +73,13 @@ class RequestContext:
         return found
 
     def disclose(self, node_type: str, rows: np.ndarray, columns: Sequence[str] = ()) -> None:
-        """A service calls this for the own nodes that its reply tells about, with the columns that it draws on."""
+        """Pass the gate with what the reply will tell. A service calls this before it answers about single nodes.
+
+        Args:
+            node_type: The type of the nodes.
+            rows: The local ids of the own nodes that the reply tells about.
+            columns: The columns that it draws on.
+        """
         self.gate.disclose_rows(self.kind, self.sender, node_type, rows, columns)
 
 
@@ -67,7 +87,7 @@ _BORDERS: WeakKeyDictionary[Partition, dict[tuple[str, str], np.ndarray]] = Weak
 
 
 def _bordering(partition: Partition, peer: str, node_type: str) -> np.ndarray:
-    """Marks, by local id, the own nodes with an edge from one of `peer`'s. One more at the end is for -1."""
+    """A mask, by local id, of the own nodes with an edge from one of `peer`'s. One more entry at the end is for -1."""
     known = _BORDERS.setdefault(partition, {})
     if (peer, node_type) not in known:
         marks = np.zeros(len(partition.nodes[node_type].book) + 1, bool)
@@ -78,6 +98,26 @@ def _bordering(partition: Partition, peer: str, node_type: str) -> np.ndarray:
                 marks[np.searchsorted(edges.indptr, cut, side="right") - 1] = True
         known[peer, node_type] = marks
     return known[peer, node_type]
+
+
+def check_count(count: int) -> None:
+    """Refuse a request that names `count` ids, if that is too many."""
+    if count > limits.IDS_A_REQUEST:
+        raise WireError(f"the request names {count} ids, and the limit is {limits.IDS_A_REQUEST}")
+
+
+def array_in(packet: Packet, name: str, dtype: str, *shape: int) -> np.ndarray:
+    """Return the array `name` of a received `packet`. Raises `WireError` unless it has this `dtype` and `shape`."""
+    array = packet.arrays.get(name)
+    if array is None or array.shape != shape or array.dtype != dtype:
+        raise WireError(f"{name} is missing, or is not {dtype} of the shape {shape}")
+    return array
+
+
+def check_size(size: int) -> None:
+    """Refuse a request before its reply is built, if that reply's `size` in bytes is over the limit."""
+    if size > limits.MESSAGE_BYTES:
+        raise oversized(size, "the reply")
 
 
 Answer = Callable[[RequestContext, Packet], Packet]
@@ -99,7 +139,10 @@ SERVICES: dict[str, Service] = {}
 
 
 def service(kind: str, needs_cut_edges: bool = True) -> Callable[[Answer], Answer]:
-    """Answer calls of this kind, for a client that allows an exchange whose `services` list it."""
+    """Return a decorator that registers a function as the `Service` for requests of the kind `kind`.
+
+    A client answers them if it allows an exchange whose `services` list that kind. See `Service` for `needs_cut_edges`.
+    """
 
     def add(answer: Answer) -> Answer:
         SERVICES[kind] = Service(answer, needs_cut_edges)
@@ -108,16 +151,18 @@ def service(kind: str, needs_cut_edges: bool = True) -> Callable[[Answer], Answe
     return add
 
 
-def check_size(size: int) -> None:
-    """Refuse a reply before it is built."""
-    if size > limits.MESSAGE_BYTES:
-        raise oversized(size, "the reply")
-
-
 class RpcServer:
+    """Answers the requests of a client's peers from its partition. Safe for many threads.
+
+    Args:
+        partition: The client's partition, as it was opened.
+        gate: The client's gate, which each request and reply passes.
+    """
+
     def __init__(self, partition: Partition, gate: Gate) -> None:
         self.gate = gate
-        self._stored, self._viewing = partition, threading.Lock()
+        self._stored = partition
+        self._lock = threading.Lock()
         self.serve(partition)
 
     @property
@@ -126,18 +171,25 @@ class RpcServer:
         return self.gate.run
 
     def serve(self, partition: Partition) -> None:
-        """An imported partition is replaced by the joined one once its cut edges are resolved."""
-        with self._viewing:
-            self._partition, self._viewed = partition, (WHOLE, partition)
+        """Answer from `partition` from now on. An imported one is replaced by the joined one in this way."""
+        with self._lock:
+            self._partition = partition
+            self._viewed = (WHOLE, partition)
 
     def viewed(self, view: View) -> Partition:
-        """The latest view is kept."""
-        with self._viewing:
+        """Return the served partition in `view`. The latest view is cached."""
+        with self._lock:
             if view != WHOLE and self._viewed[0] != view:
                 self._viewed = (view, view.of(self._partition))
             return self._partition if view == WHOLE else self._viewed[1]
 
     def answer(self, sender: str, payload: bytes) -> bytes:
+        """Return the encoded reply to the request `payload` of the party at the address `sender`.
+
+        Raises:
+            CallError: The gate or the service refuses, for now or for good.
+            WireError: The request is malformed.
+        """
         peer = Party.at(sender)
         request = decode(payload)
         kind = request.fields.get("kind")
@@ -151,8 +203,8 @@ class RpcServer:
             view = parse(View, request.fields["view"]) if "view" in request.fields else WHOLE
         except InputError:
             raise WireError("the view is malformed") from None
-        visit = RequestContext(peer, kind, self.viewed(view), self._stored, self.gate, self.run)
-        return self.gate.release(kind, peer, encode(SERVICES[kind].answer(visit, request)), _round_of(request))
+        context = RequestContext(peer, kind, self.viewed(view), self._stored, self.gate, self.run)
+        return self.gate.release(kind, peer, encode(SERVICES[kind].answer(context, request)), _round_of(request))
 
 
 def _round_of(request: Packet) -> int | None:

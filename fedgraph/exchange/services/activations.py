@@ -1,7 +1,12 @@
-"""`exchange=activations`: owners compute each layer together, and only hidden messages cross cut edges."""
+"""The RPCs of `exchange=activations`, in which owners compute each layer together and only hidden messages cross.
+
+Activations and their gradients travel through the mailbox. Before the first pass, `CutBlocks.ask` learns from each peer
+which sums it needs.
+"""
 
 from collections.abc import Mapping
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +21,9 @@ from fedgraph.transport.channel import Party
 from fedgraph.transport.wire import Packet, WireError, narrow
 
 ACTIVATIONS = "activations"
-CUT, GRADIENTS, RESEND = "cut", "gradients", "resend"
+GRADIENTS = "gradients"
+CUT = "cut"
+RESEND = "resend"
 
 service(ACTIVATIONS)(receive_message)
 service(GRADIENTS)(receive_message)
@@ -26,8 +33,11 @@ service(RESEND)(resend_message)
 class CutBlock(NamedTuple):
     """The edges of one type from one owner's nodes to another's, as CSC over the targets that have any.
 
-    `sources` are this client's local ids, in key order, and `indices` point into them. Only their owner
-    knows the `targets`.
+    Attributes:
+        indptr: [targets + 1] where each target's edges start.
+        indices: [edges] each edge's source, as a position in `sources`.
+        sources: This client's local ids of the sources, in key order.
+        targets: The local ids of the targets. None at the sources' owner, which does not learn them.
     """
 
     indptr: np.ndarray
@@ -39,12 +49,14 @@ class CutBlock(NamedTuple):
         return len(self.indptr) - 1
 
 
-def cut_from(partition: Partition, edge_type: EdgeType, owner: int) -> CutBlock:
+def _cut_from(partition: Partition, edge_type: EdgeType, owner: int) -> CutBlock:
     """The edges from `owner`'s nodes to own ones."""
-    edges, book = partition.edges[edge_type], partition.nodes[edge_type.source].book
+    edges = partition.edges[edge_type]
+    book = partition.nodes[edge_type.source].book
     indptr = edges.indptr[: partition.nodes[edge_type.target].own + 1]
     theirs = (book.owners == owner)[edges.sources[: indptr[-1]]]
-    counts, ends = np.diff(filter_offsets(indptr, theirs)), edges.sources[: indptr[-1]][theirs]
+    counts = np.diff(filter_offsets(indptr, theirs))
+    ends = edges.sources[: indptr[-1]][theirs]
     sources = np.flatnonzero(np.bincount(ends, minlength=len(book)))
     sources = sources[np.argsort(book.keys[sources], kind="stable")]
     places = np.empty(len(book), np.int32)
@@ -53,57 +65,69 @@ def cut_from(partition: Partition, edge_type: EdgeType, owner: int) -> CutBlock:
 
 
 @service(CUT)
-def _serve(visit: RequestContext, request: Packet) -> Packet:
-    """Which of the peer's nodes share a target here. The targets are not named."""
-    partition, arrays = visit.partition, dict[str, np.ndarray]()
-    if visit.peer not in partition.clients or visit.peer == partition.name:
-        raise WireError(f"{visit.peer} is not among the peers")
+def _serve(context: RequestContext, request: Packet) -> Packet:
+    """Tell the peer which of its nodes share a target here. The targets are not named."""
+    partition = context.partition
+    if context.peer not in partition.clients or context.peer == partition.name:
+        raise WireError(f"{context.peer} is not among the peers")
+    arrays: dict[str, np.ndarray] = {}
     for i, edges in enumerate(partition.schema.edges):
-        cut = cut_from(partition, edges.type, partition.clients.index(visit.peer))
+        cut = _cut_from(partition, edges.type, partition.clients.index(context.peer))
         if cut.targets is not None and len(cut):
-            visit.disclose(edges.type.target, cut.targets)
+            context.disclose(edges.type.target, cut.targets)
             arrays[f"{i}.keys"] = partition.nodes[edges.type.source].book.keys[cut.sources]
-            arrays[f"{i}.counts"], arrays[f"{i}.indices"] = narrow(np.diff(cut.indptr)), narrow(cut.indices)
+            arrays[f"{i}.counts"] = narrow(np.diff(cut.indptr))
+            arrays[f"{i}.indices"] = narrow(cut.indices)
     check_size(sum(array.nbytes for array in arrays.values()))
     return Packet({}, arrays)
 
 
-def _unpack(visit: RequestContext, reply: Packet) -> dict[EdgeType, CutBlock]:
+def _unpack(context: RequestContext, reply: Packet) -> dict[EdgeType, CutBlock]:
     cuts = {}
-    for i, edges in enumerate(visit.partition.schema.edges):
+    for i, edges in enumerate(context.partition.schema.edges):
         if f"{i}.keys" in reply.arrays:
-            keys, counts = reply.integers(f"{i}.keys"), reply.integers(f"{i}.counts", below=2**31)
+            keys = reply.integers(f"{i}.keys")
+            counts = reply.integers(f"{i}.counts", below=2**31)
             if not len(counts) or not counts.all() or (keys[1:] <= keys[:-1]).any():
                 raise WireError("the cut edges are out of order, or a target has none")
             indices = reply.integers(f"{i}.indices", int(counts.sum()), below=len(keys)).astype(np.int32)
-            cuts[edges.type] = CutBlock(offsets(counts), indices, visit.find(edges.type.source, keys), None)
+            cuts[edges.type] = CutBlock(offsets(counts), indices, context.find(edges.type.source, keys), None)
     return cuts
 
 
 class CutBlocks(NamedTuple):
-    """A client's cut edges in both directions, by type and then by peer in name order."""
+    """A client's cut edges in both directions, by edge type and then by peer in name order.
+
+    Attributes:
+        incoming: The edges from each peer's nodes to own ones.
+        outgoing: The edges from own nodes to each peer's.
+    """
 
     incoming: Mapping[EdgeType, Mapping[str, CutBlock]]
     outgoing: Mapping[EdgeType, Mapping[str, CutBlock]]
 
     @classmethod
     def ask(cls, partition: Partition, owner: RpcServer, peers: RpcClient) -> "CutBlocks":
-        """An edge is stored with its target, so each peer is asked for those that leave own nodes."""
-        others = {name: number for number, name in enumerate(partition.clients) if name != partition.name}
-        calls = {name: peers.start(name, Packet({"kind": CUT})) for name in others}
-        incoming = {
-            edge_type: {
-                name: cut for name, number in others.items() if len(cut := cut_from(partition, edge_type, number))
-            }
-            for edge_type in partition.edges
-        }
+        """Collect the cut edges. An edge is stored with its target, so each peer is asked for the outgoing ones.
+
+        Args:
+            partition: This client's partition, in the run's view.
+            owner: This client's RPC server, whose policy applies to the own nodes that peers name.
+            peers: The way to the peers.
+        """
+        calls = {number: peers.start(peers.clients[number], Packet({"kind": CUT})) for number in peers.others}
+        incoming: dict[EdgeType, dict[str, CutBlock]] = {edge_type: {} for edge_type in partition.edges}
         outgoing: dict[EdgeType, dict[str, CutBlock]] = {edge_type: {} for edge_type in partition.edges}
-        for name, call in calls.items():
-            visit = RequestContext(Party(name), ACTIVATIONS, partition, partition, owner.gate, owner.run)
-            for edge_type, cut in (peers.finish(call, partial(_unpack, visit)) or {}).items():
-                outgoing[edge_type][name] = cut
+        for edge_type, (number, call) in product(partition.edges, calls.items()):
+            if len(cut := _cut_from(partition, edge_type, number)):
+                incoming[edge_type][call.peer] = cut
+        for call in calls.values():
+            context = RequestContext(Party(call.peer), ACTIVATIONS, partition, partition, owner.gate, owner.run)
+            for edge_type, cut in (peers.finish(call, partial(_unpack, context)) or {}).items():
+                outgoing[edge_type][call.peer] = cut
         return cls(incoming, outgoing)
 
     @property
     def peers(self) -> list[str]:
+        """The names of the peers with which there is any cut edge, sorted."""
         return sorted({name for side in self for cuts in side.values() for name in cuts})

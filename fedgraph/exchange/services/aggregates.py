@@ -1,4 +1,4 @@
-"""`exchange=aggregates`: an owner sends, once, the sum of its rows around each outside neighbour.
+"""The RPC of `exchange=aggregates`, in which an owner sends, once, the sum of its rows around each outside neighbour.
 
 Yao et al., FedGCN: Convergence-Communication Tradeoffs in Federated Training of Graph Convolutional Networks (2023).
 """
@@ -36,7 +36,14 @@ _VALUES_A_CALL = 1 << 24
 
 
 class SumOptions(Settings):
-    """With `normalised`, each row is first divided by the root of its degree plus one, as GCN does."""
+    """How an owner is asked to form its sums.
+
+    Attributes:
+        min_group: The fewest rows in a sum. A smaller group gets none.
+        clip: The bound on the norm of one row's part in all sums together, if any.
+        noise: The deviation of the Gaussian noise on each sum, as a multiple of `clip`.
+        normalised: Whether each row is first divided by the root of its degree plus one, as in GCN.
+    """
 
     min_group: Count
     clip: Positive | None
@@ -45,22 +52,25 @@ class SumOptions(Settings):
 
 
 def normalises(model: str) -> bool:
+    """Whether the model named `model` needs `SumOptions.normalised`."""
     return model == "gcn"
 
 
 def adjacency(partition: Partition) -> "csr_array":
-    """[own nodes, known nodes] counts of edges."""
+    """Return the [own nodes, own + halo nodes] matrix of edge counts of a `partition` with one type of each."""
     from scipy.sparse import csr_array
 
-    ((nodes,), (edges,)) = partition.nodes.values(), partition.edges.values()
+    (nodes,) = partition.nodes.values()
+    (edges,) = partition.edges.values()
     indptr = edges.indptr[: nodes.own + 1]
-    ones, sources = np.ones(indptr[-1], np.float32), edges.sources[: indptr[-1]]
-    matrix = csr_array((ones, sources.copy(), indptr.copy()), shape=(nodes.own, len(nodes.book)))
+    ones = np.ones(indptr[-1], np.float32)
+    matrix = csr_array((ones, edges.sources[: indptr[-1]].copy(), indptr.copy()), shape=(nodes.own, len(nodes.book)))
     matrix.sum_duplicates()
     return matrix
 
 
 def own_features(partition: Partition) -> Any:
+    """Return the [own nodes, width] features of a `partition` with one node type, as an array or a `csr_array`."""
     from scipy.sparse import csr_array
 
     (nodes,) = partition.nodes.values()
@@ -68,13 +78,14 @@ def own_features(partition: Partition) -> Any:
     return csr_array((x.values, x.indices, x.indptr), shape=(len(x), x.width)) if isinstance(x, SparseRows) else x
 
 
-def _factors(partition: Partition, terms: SumOptions, edges: "csr_array") -> np.ndarray:
+def _factors(partition: Partition, options: SumOptions, edges: "csr_array") -> np.ndarray:
     """What each own row is multiplied by."""
-    x, (degrees,) = own_features(partition), partition.degrees.values()
-    factors = (degrees + 1.0) ** -0.5 if terms.normalised else np.ones(len(degrees))
-    if terms.clip is not None:
+    x = own_features(partition)
+    (degrees,) = partition.degrees.values()
+    factors = (degrees + 1.0) ** -0.5 if options.normalised else np.ones(len(degrees))
+    if options.clip is not None:
         uses = np.maximum(edges[:, len(degrees) :].power(2).sum(axis=1), 1)
-        factors = np.minimum(factors, terms.clip / np.sqrt(np.maximum(uses * (x * x).sum(axis=1), 1e-30)))
+        factors = np.minimum(factors, options.clip / np.sqrt(np.maximum(uses * (x * x).sum(axis=1), 1e-30)))
     return factors
 
 
@@ -93,48 +104,50 @@ def _check_options(context: RequestContext, options: SumOptions) -> None:
 
 
 @service(SUMS)
-def _serve(visit: RequestContext, request: Packet) -> Packet:
-    """The asker lists each target's sources. Any protection holds only for the groups that the owner sees too."""
+def _serve(context: RequestContext, request: Packet) -> Packet:
+    """Sum the own rows that the peer lists for each target. Any protection holds only for groups that the owner sees
+    too.
+    """
     from scipy.sparse import csr_array, issparse
 
     try:
-        terms = parse(SumOptions, request.fields.get("terms"))
+        options = parse(SumOptions, request.fields.get("terms"))
     except InputError:
         raise WireError("the terms are malformed") from None
-    _check_options(visit, terms)
-    partition = visit.partition
-    if (
-        len(partition.nodes) != 1
-        or len(partition.edges) != 1
-        or (terms.noise and terms.clip is None)
-        or "view" in request.fields
-    ):
+    _check_options(context, options)
+    partition = context.partition
+    typed = len(partition.nodes) != 1 or len(partition.edges) != 1
+    if typed or (options.noise and options.clip is None) or "view" in request.fields:
         raise WireError("these sums are not defined")
-    ((node_type, nodes),), x, edges = partition.nodes.items(), own_features(partition), adjacency(partition)
+    ((node_type, nodes),) = partition.nodes.items()
+    x = own_features(partition)
+    edges = adjacency(partition)
     targets = request.integers("targets")
     check_size(4 * len(targets) * x.shape[1])
     indptr = offsets(request.integers("counts", len(targets), below=2**31))
-    members = visit.find(node_type, request.integers("sources", int(indptr[-1])))
+    members = context.find(node_type, request.integers("sources", int(indptr[-1])))
     groups = csr_array((np.ones(len(members)), (segment_ids(indptr), members)), shape=(len(targets), nodes.own))
-    kept, unconfirmed = np.diff(groups.indptr) >= terms.min_group, np.zeros(len(targets), bool)
-    if terms.min_group > 1 or terms.clip is not None:
+    kept = np.diff(groups.indptr) >= options.min_group
+    fields = {}
+    if options.min_group > 1 or options.clip is not None:
         halo = nodes.book.find(targets)
-        seen = (halo >= 0) & (nodes.book.owners[halo] == partition.clients.index(visit.peer))
+        seen = (halo >= 0) & (nodes.book.owners[halo] == partition.clients.index(context.peer))
         seen &= abs(groups - edges.T.tocsr()[halo.clip(0)]).sum(axis=1) == 0
-        kept, unconfirmed = kept & seen, kept & ~seen
+        if unconfirmed := int((kept & ~seen).sum()):
+            fields["unconfirmed"] = unconfirmed
+        kept &= seen
     # A row of zeros hides no other. With noise it counts, since the choice of groups must not depend on features.
-    if terms.min_group > 1 and not terms.noise:
-        kept &= groups.sign() @ ((x * x).sum(axis=1) > 0) >= terms.min_group
-    fields = {"unconfirmed": int(unconfirmed.sum())} if unconfirmed.any() else {}
+    if options.min_group > 1 and not options.noise:
+        kept &= groups.sign() @ ((x * x).sum(axis=1) > 0) >= options.min_group
     groups = groups[np.flatnonzero(kept)]
-    visit.disclose(node_type, np.unique(groups.indices), [FEATURES])
-    sums = (groups * _factors(partition, terms, edges)).tocsr().astype(np.float32) @ x
-    if terms.noise and terms.clip is not None:
-        secret = visit.gate.secret(json.dumps([SUMS, terms.plain()]))
+    context.disclose(node_type, np.unique(groups.indices), [FEATURES])
+    sums = (groups * _factors(partition, options, edges)).tocsr().astype(np.float32) @ x
+    if options.noise and options.clip is not None:
+        secret = context.gate.secret(json.dumps([SUMS, options.plain()]))
         sums = np.ascontiguousarray(sums.toarray() if issparse(sums) else sums)
         # The same noise on two different sums would cancel, so it follows the sum as well as its target.
         contents = hash_text(sums.reshape(-1).view(np.uint8), np.arange(len(sums) + 1) * sums[:1].nbytes, stream(SUMS))
-        sums = sums + terms.noise * terms.clip * keyed_normal(secret, combine(targets[kept], contents), x.shape[1])
+        sums = sums + options.noise * options.clip * keyed_normal(secret, combine(targets[kept], contents), x.shape[1])
     if not issparse(sums):
         return Packet(fields, {"kept": kept, "sums": np.asarray(sums, np.float32)})
     sums.sort_indices()  # the product lists the columns row by row, which would take the sum apart
@@ -146,16 +159,13 @@ def _unpack(count: int, width: int, reply: Packet) -> tuple[np.ndarray, Any, int
     """The targets that have a sum, those sums, and how many groups the owner could not confirm."""
     from scipy.sparse import csr_array
 
-    kept, sums, unconfirmed = reply.arrays.get("kept"), reply.arrays.get("sums"), reply.fields.get("unconfirmed", 0)
+    kept = reply.arrays.get("kept")
+    sums = reply.arrays.get("sums")
+    unconfirmed = reply.fields.get("unconfirmed", 0)
     if type(unconfirmed) is not int or not 0 <= unconfirmed <= count:
         raise WireError("the count of unconfirmed groups is malformed")
-    if (
-        kept is None
-        or sums is None
-        or kept.shape != (count,)
-        or sums.dtype != np.float32
-        or not np.isfinite(sums).all()
-    ):
+    finite = sums is not None and sums.dtype == np.float32 and np.isfinite(sums).all()
+    if kept is None or sums is None or kept.shape != (count,) or not finite:
         raise WireError("the sums are missing or not finite")
     rows = np.flatnonzero(kept)
     if "counts" not in reply.arrays and sums.shape == (len(rows), width):
@@ -168,7 +178,14 @@ def _unpack(count: int, width: int, reply: Packet) -> tuple[np.ndarray, Any, int
 
 
 class PeerSums(NamedTuple):
-    """The sums for some own nodes, and how many edges each stands for. `sums` is None if `peer` was skipped."""
+    """The sums that one peer sent for some own nodes.
+
+    Attributes:
+        peer: The peer's name.
+        rows: The local ids of those nodes.
+        sums: [rows, width], as an array or a `csr_array`. None if the peer was skipped.
+        edges: [rows] how many edges each sum stands for.
+    """
 
     peer: str
     rows: np.ndarray
@@ -176,33 +193,39 @@ class PeerSums(NamedTuple):
     edges: np.ndarray
 
 
-def ask_sums(partition: Partition, peers: RpcClient, terms: SumOptions) -> Iterator[PeerSums]:
-    """In the order of the owners' names."""
-    ((nodes,), (edges,)) = partition.nodes.values(), partition.edges.values()
-    width, indptr = own_features(partition).shape[1], edges.indptr[: nodes.own + 1]
-    sources, targets = edges.sources[: indptr[-1]], segment_ids(indptr)
+def ask_sums(partition: Partition, peers: RpcClient, options: SumOptions) -> Iterator[PeerSums]:
+    """Ask each peer for the sums of its rows around own nodes, and yield them in the order of the peers' names.
+
+    Args:
+        partition: This client's partition, with one type of node and of edge.
+        peers: The way to the peers.
+        options: How the sums are to be formed.
+    """
+    (nodes,) = partition.nodes.values()
+    (edges,) = partition.edges.values()
+    width = own_features(partition).shape[1]
+    targets = segment_ids(edges.indptr[: nodes.own + 1])
+    sources = edges.sources[: len(targets)]
     size = max(1, min(limits.IDS_A_REQUEST, _VALUES_A_CALL // width))
     unconfirmed = 0
-    for owner, name in enumerate(partition.clients):
-        if name == partition.name:
-            continue
+    for owner in peers.others:
+        name = peers.clients[owner]
         theirs = np.flatnonzero(nodes.book.owners[sources] == owner)
-        rows, counts = np.unique(targets[theirs], return_counts=True)
-        starts = offsets(counts)
-        for start in range(0, len(rows), size):
-            part, members = slice(start, start + size), theirs[starts[start] : starts[min(start + size, len(rows))]]
-            listed = {"targets": nodes.book.keys[rows[part]], "counts": narrow(counts[part])}
-            request = Packet(
-                {"kind": SUMS, "terms": terms.plain()}, listed | {"sources": nodes.book.keys[sources[members]]}
-            )
-            reply = peers.finish(peers.start(name, request), partial(_unpack, len(rows[part]), width))
-            if reply is None:
-                yield PeerSums(name, rows[part], None, counts[part])
-            else:
-                kept, sums, refused = reply
-                unconfirmed += refused
-                peers.counters.add("withheld_edges", len(members) - int(counts[part][kept].sum()))
-                yield PeerSums(name, rows[part][kept], sums, counts[part][kept])
+        all_rows, all_counts = np.unique(targets[theirs], return_counts=True)
+        starts = offsets(all_counts)
+        for start in range(0, len(all_rows), size):
+            rows = all_rows[start : start + size]
+            counts = all_counts[start : start + size]
+            members = sources[theirs[starts[start] : starts[start + len(rows)]]]
+            groups = {"targets": nodes.book.keys[rows], "counts": narrow(counts), "sources": nodes.book.keys[members]}
+            call = peers.start(name, Packet({"kind": SUMS, "terms": options.plain()}, groups))
+            if (reply := peers.finish(call, partial(_unpack, len(rows), width))) is None:
+                yield PeerSums(name, rows, None, counts)
+                continue
+            kept, sums, refused = reply
+            unconfirmed += refused
+            peers.counters.add("withheld_edges", len(members) - int(counts[kept].sum()))
+            yield PeerSums(name, rows[kept], sums, counts[kept])
     if unconfirmed:
         log.warning(
             "%s gets no sum for %d groups whose edges do not all run both ways, as their owners cannot check them. "

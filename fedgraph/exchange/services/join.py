@@ -1,7 +1,7 @@
-"""The peer call in which two owners who imported apart resolve their cut edges.
+"""The RPC in which two owners who imported their tables apart resolve their cut edges.
 
-The request is the asker's offer. The reply is the answer to it and the owner's own offer, so one call tells
-the asker all that it needs, and the owner keeps nothing.
+The request is the caller's offer: the cut edges that it lists with that owner. The reply holds the answer to it and the
+owner's own offer, so one RPC tells the caller all that it needs, and the owner keeps nothing.
 """
 
 from collections.abc import Iterable
@@ -36,33 +36,40 @@ _ANSWER = "unknown"
 
 
 def _offer(imported: Partition, peer: str, gate: Gate) -> Arrays:
+    """This client's offer to `peer`, once the gate has passed the own nodes in it."""
     edges = Pending.of(imported).schema.edges
     # The gate lets nothing go to a peer that the policy excludes.
     for way, _, near, _ in listed_with(imported, peer) if gate.policy.admits("peers", peer) else ():
         part = edges[way.edge_type]
         shown = {"id": True, TIME: part.columns.time, WEIGHT: part.columns.weight, EDGE_FEATURES: part.features}
-        columns = [name for name, there in shown.items() if there]
+        columns = [name for name, present in shown.items() if present]
         gate.disclose_rows(MEET, Party(peer), way.near_type, np.unique(near), columns)
     return make_offer(imported, peer)
 
 
 @service(MEET, needs_cut_edges=False)
-def _serve(visit: RequestContext, request: Packet) -> Packet:
-    imported, peer = visit.stored, visit.peer
+def _serve(context: RequestContext, request: Packet) -> Packet:
     try:
-        answer = answer_offer(imported, peer, request.arrays, visit.gate.policy.confirm_ids)
+        answer = answer_offer(context.stored, context.peer, request.arrays, context.gate.policy.confirm_ids)
     except FedgraphError as error:
         raise WireError(str(error)) from None
-    return Packet({}, answer | _offer(imported, peer, visit.gate))
+    return Packet({}, answer | _offer(context.stored, context.peer, context.gate))
 
 
 def offer_and_answer(reply: Arrays) -> tuple[Arrays, Arrays]:
+    """Split the arrays of a `reply` into the peer's offer and its answer to this client's."""
     offer = {name: array for name, array in reply.items() if name != _ANSWER}
     return offer, {name: array for name, array in reply.items() if name == _ANSWER}
 
 
 def meet(imported: Partition, others: Iterable[str], peers: RpcClient) -> dict[str, Arrays]:
-    """The reply of each peer that is not skipped."""
+    """Trade offers with some peers, and return the checked reply of each that is not skipped.
+
+    Args:
+        imported: This client's partition, as it was imported.
+        others: The peers' names.
+        peers: The way to them.
+    """
     try:
         offers = {peer: _offer(imported, peer, peers.gate) for peer in others}
     except CallError as error:

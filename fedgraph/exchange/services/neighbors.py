@@ -1,4 +1,7 @@
-"""The call for sampled neighbours, at both ends. All that is unpacked came from another party, and is checked."""
+"""The RPC that samples the neighbours of a peer's nodes. `ask_neighbours` is the calling end, and `_serve` the owner's.
+
+All that is unpacked came from another party, and is checked.
+"""
 
 import math
 from collections.abc import Mapping
@@ -8,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from fedgraph.errors import InputError
-from fedgraph.exchange.rpc.client import Keys, NodeRefs, Places, RpcClient, request_for
-from fedgraph.exchange.rpc.server import RequestContext, check_size, service
+from fedgraph.exchange.rpc.client import NodeRefs, Places, RpcClient, request_for
+from fedgraph.exchange.rpc.server import RequestContext, array_in, check_size, service
 from fedgraph.graph.neighbors import (
     PLAIN,
     SERVED,
@@ -26,8 +29,6 @@ from fedgraph.kernels.segments import copy_segments, offsets
 from fedgraph.transport import limits
 from fedgraph.transport.wire import Packet, WireError, narrow
 
-__all__ = ["DrawOptions", "Neighbors", "ask_neighbours", "in_order"]
-
 SAMPLE = "sample"
 
 _BYTES_A_NEIGHBOUR = 10
@@ -36,18 +37,11 @@ Draws = Mapping[EdgeType, DrawOptions]
 
 
 def _draw_of(edges: EdgeSchema, given: Any) -> DrawOptions:
+    """Check the draw that a request gives for one edge type."""
     if isinstance(given, list) and len(given) == 3:
         given = [*given, False, None, [], False]
     match given:
-        case [
-            int() as fanout,
-            bool() as replace,
-            int() as seed,
-            bool() as last,
-            weight,
-            list() as names,
-            bool() as ids,
-        ]:
+        case [int(fanout), bool(replace), int(seed), bool(last), weight, list(names), bool(ids)]:
             draw = DrawOptions(int(fanout), replace, seed, last, weight, tuple(names), ids)
         case _:
             raise WireError("a draw is malformed")
@@ -55,9 +49,8 @@ def _draw_of(edges: EdgeSchema, given: Any) -> DrawOptions:
         raise WireError("a draw is malformed")
     if not -1 <= fanout <= limits.FANOUT:
         raise WireError(f"the fan-out is {fanout}, and the limit is {limits.FANOUT}")
-    if len(names) > len(SERVED) or not all(
-        name in SERVED and name in edges.columns for name in names + ([] if weight is None else [weight])
-    ):
+    columns = names if weight is None else [*names, weight]
+    if len(names) > len(SERVED) or not all(name in SERVED and name in edges.columns for name in columns):
         raise WireError(f"only the edge columns {', '.join(SERVED)} are served, where the edges have them")
     if weight is not None and math.prod(edges.columns[weight].shape) != 1:
         raise WireError("a weight must be one number an edge")
@@ -72,7 +65,7 @@ def _draws_of(schema: Schema, request: Packet) -> dict[EdgeType, DrawOptions]:
     return {edges.type: _draw_of(edges, draw) for edges, draw in pairs if draw is not None}
 
 
-def _context_of(schema: Schema, request: Packet, rows: Keys) -> DrawContext:
+def _context_of(schema: Schema, request: Packet, rows: Mapping[str, np.ndarray]) -> DrawContext:
     def has(name: str) -> bool:
         return any(key.endswith(f".{name}") for key in request.arrays)
 
@@ -87,13 +80,6 @@ def _context_of(schema: Schema, request: Packet, rows: Keys) -> DrawContext:
     return DrawContext(streams, times, among)
 
 
-def array_in(packet: Packet, name: str, dtype: str, *shape: int) -> np.ndarray:
-    array = packet.arrays.get(name)
-    if array is None or array.shape != shape or array.dtype != dtype:
-        raise WireError(f"{name} is missing, or is not {dtype} of the shape {shape}")
-    return array
-
-
 def _pack(schema: Schema, found: Mapping[EdgeType, Neighbors]) -> Packet:
     arrays: dict[str, np.ndarray] = {}
     for i, edges in enumerate(schema.edges):
@@ -104,8 +90,8 @@ def _pack(schema: Schema, found: Mapping[EdgeType, Neighbors]) -> Packet:
     return Packet({}, arrays)
 
 
-def _unpack(partition: Partition, draws: Draws, reply: Packet, asked: Keys) -> dict[EdgeType, Neighbors]:
-    found, clients = {}, len(partition.clients)
+def _unpack(partition: Partition, draws: Draws, reply: Packet, asked: Places) -> dict[EdgeType, Neighbors]:
+    found = {}
     for i, edges in enumerate(partition.schema.edges):
         if edges.type.target in asked and (draw := draws.get(edges.type)):
             counts = reply.integers(f"{i}.counts", len(asked[edges.type.target]), below=2**31)
@@ -114,7 +100,7 @@ def _unpack(partition: Partition, draws: Draws, reply: Packet, asked: Keys) -> d
             found[edges.type] = Neighbors(
                 counts,
                 keys,
-                reply.integers(f"{i}.owners", len(keys), clients),
+                reply.integers(f"{i}.owners", len(keys), len(partition.clients)),
                 reply.integers(f"{i}.degrees", len(counts), below=2**62),
                 reply.integers(f"{i}.ids", len(keys), below=2**62) if draw.ids else None,
                 {name: array_in(reply, f"{i}.{name}", of.dtype, len(keys), *of.shape) for name, of in specs.items()},
@@ -123,30 +109,65 @@ def _unpack(partition: Partition, draws: Draws, reply: Packet, asked: Keys) -> d
 
 
 @service(SAMPLE)
-def _serve(visit: RequestContext, request: Packet) -> Packet:
-    partition, rows, found, size = visit.partition, visit.own_rows(request), {}, 0
-    draws, context = _draws_of(partition.schema, request), _context_of(partition.schema, request, rows)
+def _serve(context: RequestContext, request: Packet) -> Packet:
+    """Sample the incoming edges of the own nodes that a request names."""
+    partition = context.partition
+    rows = context.own_rows(request)
+    draws = _draws_of(partition.schema, request)
+    draw_context = _context_of(partition.schema, request, rows)
     for node_type, asked_rows in rows.items():
-        visit.disclose(node_type, asked_rows)
+        context.disclose(node_type, asked_rows)
+    found = {}
+    size = 0
     for edge_type, draw in draws.items():
         if (asked := rows.get(edge_type.target)) is None:
             continue
-        timed = [TIME] if by_time(partition, edge_type, draw, context) else []
+        timed = [TIME] if by_time(partition, edge_type, draw, draw_context) else []
         drawn_on = [*draw.columns, *filter(None, [draw.weight]), *timed]
         if drawn_on:
-            visit.disclose(edge_type.target, asked, [name if name != "x" else "edge x" for name in drawn_on])
+            context.disclose(edge_type.target, asked, [name if name != "x" else "edge x" for name in drawn_on])
         try:
-            order = stored_order(partition, edge_type, draw, context)
+            order = stored_order(partition, edge_type, draw, draw_context)
         except InputError:
             raise WireError("a weight of its edges is negative, infinite or missing") from None
-        choice = order.choice(asked, context.times[edge_type.target] if context.times else None, draw)
+        choice = order.choice(asked, draw_context.times[edge_type.target] if draw_context.times else None, draw)
         specs = partition.schema.edge_columns[edge_type]
         width = _BYTES_A_NEIGHBOUR + 8 * draw.ids + sum(8 * math.prod(specs[name].shape) for name in draw.columns)
-        check_size(size := size + width * int(choice.counts.sum()))
-        found[edge_type] = local_neighbours(partition, edge_type, asked, draw, context, order, choice)
-        if visit.gate.policy.node_types is not None and (found[edge_type].owners == partition.index).any():
-            visit.gate.permit(edge_type.source)
+        size += width * int(choice.counts.sum())
+        check_size(size)
+        found[edge_type] = local_neighbours(partition, edge_type, asked, draw, draw_context, order, choice)
+        if context.gate.policy.node_types is not None and (found[edge_type].owners == partition.index).any():
+            context.gate.permit(edge_type.source)
     return _pack(partition.schema, found)
+
+
+def _request(
+    schema: Schema, nodes: Mapping[str, NodeRefs], draws: Draws, context: DrawContext, places: Places
+) -> Packet:
+    # A plain draw goes as its first three fields.
+    listed = [draws.get(edges.type) for edges in schema.edges]
+    sent = [draw[:3] if draw and not any(draw[3:]) else draw for draw in listed]
+    packet = request_for(schema, nodes, places, kind=SAMPLE, draws=sent)
+    for field, arrays in context.at(places)._asdict().items():
+        packet.arrays |= {f"{i}.{field}": arrays[name] for i, name in enumerate(schema.nodes) if name in (arrays or ())}
+    return packet
+
+
+def _stored_rows(
+    partition: Partition, node_type: str, keys: np.ndarray, draws: Draws, context: DrawContext
+) -> np.ndarray:
+    """The local id of each node whose edges can be drawn here, and -1 for one whose owner must be asked."""
+    part = partition.nodes[node_type]
+    rows = part.book.find(keys)
+    if partition.halo_hops == 1 or any(
+        draw.columns or draw.weight or by_time(partition, edge_type, draw, context)
+        for edge_type, draw in draws.items()
+        if edge_type.target == node_type
+    ):
+        return np.where(rows < part.own, rows, -1)
+    stored = np.flatnonzero(rows >= 0)
+    rows[stored[part.hops[rows[stored]] >= partition.halo_hops]] = -1
+    return rows
 
 
 def ask_neighbours(
@@ -156,43 +177,39 @@ def ask_neighbours(
     draws: Draws,
     context: DrawContext = PLAIN,
 ) -> tuple[dict[EdgeType, Neighbors], Places]:
-    """Sample the incoming edges of `nodes`, in their order. Only the edges' own times count here.
+    """Sample the incoming edges of `nodes`, here where they are stored, and otherwise at their owners.
 
-    Stored halo structure saves the call, unless a draw needs a column, which only the owner has.
+    The halo's stored edges save the RPC, unless a draw needs a column, which only the owner has. Only the edges' own
+    times count here. `DistGraph.neighbours` adds those of their sources.
+
+    Args:
+        partition: This client's partition.
+        peers: The way to the owners. None if the partition has no cut edges.
+        nodes: The target nodes, by type.
+        draws: How to sample each edge type.
+        context: The nodes' streams and times, if any.
+
+    Returns:
+        The neighbours by edge type, in the order of `nodes`, and the places of the nodes whose owner was skipped.
     """
-    schema = partition.schema
-    local, rows, remote = {}, {}, {}
-    for node_type in dict.fromkeys(edge_type.target for edge_type in draws):
-        part = partition.nodes[node_type]
-        found_rows = part.book.find(nodes[node_type].keys)
-        stored = found_rows >= 0
-        if partition.halo_hops == 1 or any(
-            draw.columns or draw.weight or by_time(partition, edge_type, draw, context)
-            for edge_type, draw in draws.items()
-            if edge_type.target == node_type
-        ):
-            stored &= found_rows < part.own
-        else:
-            stored[stored] = part.hops[found_rows[stored]] < partition.halo_hops
-        local[node_type], remote[node_type] = np.flatnonzero(stored), np.flatnonzero(~stored)
-        rows[node_type] = found_rows[local[node_type]]
-
-    # A plain draw goes as its first three fields.
-    sent = [draw and (draw if any(draw[3:]) else draw[:3]) for draw in (draws.get(e.type) for e in schema.edges)]
-
-    def request(keys: Keys, beside: Mapping[str, Keys] | None = None) -> Packet:
-        packet = request_for(schema, keys, kind=SAMPLE, draws=sent)
-        for name, arrays in {**(beside or {}), "among": context.among or {}}.items():
-            packet.arrays |= {f"{i}.{name}": arrays[kind] for i, kind in enumerate(schema.nodes) if kind in arrays}
-        return packet
-
-    beside = {name: arrays for name, arrays in (("streams", context.streams), ("times", context.times)) if arrays}
-    lost: Places = {}
+    rows = {
+        node_type: _stored_rows(partition, node_type, nodes[node_type].keys, draws, context)
+        for node_type in dict.fromkeys(edge_type.target for edge_type in draws)
+    }
+    local = {node_type: np.flatnonzero(of_type >= 0) for node_type, of_type in rows.items()}
+    remote = {node_type: np.flatnonzero(of_type < 0) for node_type, of_type in rows.items()}
+    owners = {node_type: refs.owners for node_type, refs in nodes.items()}
+    request = partial(_request, partition.schema, nodes, draws, context)
     unpack = partial(_unpack, partition, draws)
-    replies = peers.ask(nodes, remote, limits.IDS_A_REQUEST, request, unpack, lost, beside) if peers else ()
+    lost: Places = {}
+    replies = peers.ask(owners, remote, limits.IDS_A_REQUEST, request, unpack, lost) if peers else ()
 
+    # The owners draw their part meanwhile.
     here = context.at(local)
-    found = {name: local_neighbours(partition, name, rows[name.target], draw, here) for name, draw in draws.items()}
+    found = {
+        name: local_neighbours(partition, name, rows[name.target][local[name.target]], draw, here)
+        for name, draw in draws.items()
+    }
     answered = list(replies)
     for edge_type, own in found.items():
         pieces = [(asked[edge_type.target], reply[edge_type]) for asked, reply in answered if edge_type in reply]
@@ -201,13 +218,19 @@ def ask_neighbours(
 
 
 def in_order(count: int, pieces: list[tuple[np.ndarray, Neighbors]]) -> Neighbors:
-    """Merge the neighbours of rising places among `count` nodes. A node that no piece names has none."""
+    """Merge the neighbours that several owners drew into those of `count` target nodes.
+
+    Args:
+        count: The number of target nodes. One that no piece names has no neighbours.
+        pieces: Rising places among those nodes, each with their neighbours.
+    """
     first = pieces[0][1]
     if len(pieces[0][0]) == count:
         return first
     counts, degrees = np.zeros((2, count), np.int64)
     for places, part in pieces:
-        counts[places], degrees[places] = part.counts, np.asarray(part.degrees)
+        counts[places] = part.counts
+        degrees[places] = np.asarray(part.degrees)
     indptr = offsets(counts)
     moves = [(offsets(part.counts)[:-1], part.counts, indptr[places]) for places, part in pieces]
 

@@ -1,10 +1,8 @@
-"""Drawing and looking up nodes among all owners, without a table of them. Both ends of the calls.
+"""The RPCs that draw and look up nodes among all owners without a table of them, and that find the latest time.
 
-Keys are hashes, so their first bits put the nodes of a type into small buckets. From the buckets' sizes an asker
-finds the bucket that holds the node of any rank in key order, and asks for that bucket alone. Who owns which node
-changes nothing. Nodes that must exist by a time are ranked owner by owner instead, each owner's in order of time.
-
-The time of the latest event that carries messages, over all owners.
+Keys are hashes, so their first bits put the nodes of a type into small buckets. From the buckets' sizes a client finds
+the bucket that holds the node of any rank in key order, and asks for that bucket alone. Who owns which node changes
+nothing. Nodes that must exist by a time are ranked owner by owner instead, each owner's in order of time.
 """
 
 import threading
@@ -16,8 +14,7 @@ import numpy as np
 
 from fedgraph.errors import InputError, RunError
 from fedgraph.exchange.rpc.client import NodeRefs, RpcClient
-from fedgraph.exchange.rpc.server import RequestContext, check_size, service
-from fedgraph.exchange.services.neighbors import array_in
+from fedgraph.exchange.rpc.server import RequestContext, array_in, check_size, service
 from fedgraph.graph.neighbors import dense
 from fedgraph.graph.partition import NodePart, Partition
 from fedgraph.graph.schema import TIME
@@ -27,18 +24,19 @@ from fedgraph.transport.channel import CallError, Fault
 from fedgraph.transport.wire import Packet, WireError, narrow
 
 DIRECTORY = "census"
+HORIZON = "horizon"
 
 _MOST_BITS = 22  # bounds what one call makes an owner compute; past 32 million nodes the buckets grow
 _BUCKET_BITS = 3  # a bucket has 4 to 8 nodes on average
 
 _timelines: WeakKeyDictionary[NodePart, tuple[np.ndarray, np.ndarray]] = WeakKeyDictionary()
 _by_position: WeakKeyDictionary[NodePart, KeyTable] = WeakKeyDictionary()
-_sorting = threading.Lock()
+_cache_lock = threading.Lock()
 
 
 def _timeline(nodes: NodePart) -> tuple[np.ndarray, np.ndarray]:
     """The rows of the own nodes that have a time, in its order, and their times."""
-    with _sorting:
+    with _cache_lock:
         if nodes not in _timelines:
             times = dense(nodes.columns[TIME])
             rows = np.argsort(times, kind="stable")[: np.count_nonzero(~np.isnan(times))]
@@ -46,9 +44,9 @@ def _timeline(nodes: NodePart) -> tuple[np.ndarray, np.ndarray]:
         return _timelines[nodes]
 
 
-def rows_at(nodes: NodePart, positions: np.ndarray) -> np.ndarray:
+def _rows_at(nodes: NodePart, positions: np.ndarray) -> np.ndarray:
     """Local ids for positions in the input; -1 for nodes that are not own."""
-    with _sorting:
+    with _cache_lock:
         if nodes not in _by_position:
             _by_position[nodes] = KeyTable(nodes.rows)
     return _by_position[nodes].find(positions)
@@ -61,8 +59,10 @@ def _first_rows(nodes: NodePart, buckets: np.ndarray, bits: int) -> np.ndarray:
 
 
 def _answer(nodes: NodePart, request: Packet, disclose: Callable[[np.ndarray], None]) -> np.ndarray:
-    """Counts or keys, as the request's question has it."""
-    question, bits, given = request.fields.get("question"), request.fields.get("bits"), request.arrays.get("given")
+    """The counts or keys that a request's `question` asks for. `disclose` is given the local ids that they reveal."""
+    question = request.fields.get("question")
+    bits = request.fields.get("bits")
+    given = request.arrays.get("given")
     if type(bits) is not int or not 0 <= bits <= _MOST_BITS or given is None or given.ndim != 1:
         raise WireError("the request is malformed")
     if question == "sizes":
@@ -74,7 +74,7 @@ def _answer(nodes: NodePart, request: Packet, disclose: Callable[[np.ndarray], N
         disclose(rows)
         return narrow(nodes.rows[rows])
     if question == "keys":
-        rows = rows_at(nodes, request.integers("given"))
+        rows = _rows_at(nodes, request.integers("given"))
         disclose(rows[rows >= 0])
         return np.concatenate([np.flatnonzero(rows >= 0), nodes.book.keys[rows[rows >= 0]]])
     if question == "buckets":
@@ -96,60 +96,71 @@ def _answer(nodes: NodePart, request: Packet, disclose: Callable[[np.ndarray], N
 
 
 @service(DIRECTORY)
-def _serve_directory(visit: RequestContext, request: Packet) -> Packet:
+def _serve_directory(context: RequestContext, request: Packet) -> Packet:
     name = request.fields.get("type")
-    if not isinstance(name, str) or name not in visit.partition.nodes:
+    if not isinstance(name, str) or name not in context.partition.nodes:
         raise WireError("there is no such type of node")
-    if not visit.gate.policy.confirm_ids:
-        raise CallError(Fault.WITHHELD, f"{visit.gate.name} neither counts nor lists its nodes (policy.confirm_ids)")
+    if not context.gate.policy.confirm_ids:
+        raise CallError(Fault.WITHHELD, f"{context.gate.name} neither counts nor lists its nodes (policy.confirm_ids)")
     columns = [TIME] if request.fields.get("question") in ("until", "ranks") else []
-    if visit.partition.nodes[name].own:
-        visit.gate.permit(name, columns)
-    found = _answer(visit.partition.nodes[name], request, lambda rows: visit.disclose(name, rows, columns))
+    if context.partition.nodes[name].own:
+        context.gate.permit(name, columns)
+    found = _answer(context.partition.nodes[name], request, lambda rows: context.disclose(name, rows, columns))
     return Packet({}, {"found": found})
 
 
 class NodeDirectory:
-    """An owner that is skipped has no nodes for the draw. Safe for many threads."""
+    """Finds and draws nodes among those of all owners. Safe for many threads.
+
+    An owner that is skipped has no nodes for a draw. A node's position is its row in the input, as in PyG's `n_id`.
+
+    Args:
+        partition: This client's partition.
+        peers: The way to the other owners. With None, there are only the own nodes.
+    """
 
     def __init__(self, partition: Partition, peers: RpcClient | None) -> None:
-        self._peers, self._partition = peers, partition
-        self._others = peers.others if peers else []
-        self._everyone = sorted([self._partition.index, *self._others])
+        self._partition = partition
+        self._peers = peers
+        self._everyone = sorted([partition.index, *(peers.others if peers else ())])
         self._sizes: dict[str, tuple[int, dict[int, np.ndarray]]] = {}
         self._lock = threading.Lock()
 
     def all_nodes(self, node_type: str) -> NodeRefs:
-        """In key order."""
+        """Return every node of `node_type`, in key order."""
         given = dict.fromkeys(self._everyone, np.zeros(1, np.uint8))
-        return _in_key_order(self._ask(node_type, "buckets", given, lambda owner: None))
+        return _in_key_order(self._ask(node_type, "buckets", given))
 
     def positions(self, node_type: str, nodes: NodeRefs) -> np.ndarray:
-        """Where nodes stand in the input; -1 if their owner is skipped."""
+        """Return the position of each of the `nodes` of `node_type`, or -1 if its owner is skipped."""
         places = {int(owner): np.flatnonzero(nodes.owners == owner) for owner in np.unique(nodes.owners)}
-        given, positions = {owner: nodes.keys[at] for owner, at in places.items()}, np.full(len(nodes.keys), -1)
+        given = {owner: nodes.keys[at] for owner, at in places.items()}
+        positions = np.full(len(nodes.keys), -1)
         for owner, found in self._ask(node_type, "positions", given, lambda owner: len(given[owner])).items():
             positions[places[owner]] = found
         return positions
 
     def at(self, node_type: str, positions: np.ndarray) -> NodeRefs:
-        """The nodes at positions in the input, with the owner -1 if there is none. All peers hear of foreign ones."""
-        nodes, rows = self._partition.nodes[node_type], rows_at(self._partition.nodes[node_type], positions)
-        refs, foreign = (
-            NodeRefs(np.zeros(len(rows), np.int64), np.full(len(rows), -1, np.int32)),
-            np.flatnonzero(rows < 0),
-        )
-        refs.keys[rows >= 0], refs.owners[rows >= 0] = nodes.book.keys[rows[rows >= 0]], self._partition.index
-        given = dict.fromkeys(self._others if len(foreign) else [], positions[foreign])
-        for owner, found in self._ask(node_type, "keys", given, lambda owner: None).items():
+        """Return the nodes of `node_type` at `positions`, with the owner -1 where there is none.
+
+        All peers hear of the positions that are not this client's.
+        """
+        nodes = self._partition.nodes[node_type]
+        rows = _rows_at(nodes, positions)
+        refs = NodeRefs(np.zeros(len(rows), np.int64), np.where(rows >= 0, self._partition.index, -1).astype(np.int32))
+        refs.keys[rows >= 0] = nodes.book.keys[rows[rows >= 0]]
+        foreign = np.flatnonzero(rows < 0)
+        given = dict.fromkeys(self._peers.others if self._peers and len(foreign) else [], positions[foreign])
+        for owner, found in self._ask(node_type, "keys", given).items():
             places, keys = found[: len(found) // 2], found[len(found) // 2 :]
             if len(found) % 2 or ((places < 0) | (places >= len(foreign))).any():
                 raise RunError(f"The peer {self._partition.clients[owner]} sent a malformed list of nodes.")
-            refs.keys[foreign[places]], refs.owners[foreign[places]] = keys, owner
+            refs.keys[foreign[places]] = keys
+            refs.owners[foreign[places]] = owner
         return refs
 
     def draw(self, node_type: str, shares: np.ndarray) -> NodeRefs:
-        """For each number in [0, 1), the node that far through all of them in key order."""
+        """For each of the `shares` in [0, 1), return the node that far through all of `node_type` in key order."""
         bits, sizes = self._bucket_sizes(node_type)
         while True:
             totals = sum(sizes.values(), np.zeros(2**bits, np.int64))
@@ -158,16 +169,16 @@ class NodeDirectory:
                 raise InputError(f"Negatives are drawn from the nodes of the type {node_type}, and there are none.")
             ranks = (shares * indptr[-1]).astype(np.int64)
             buckets, places = np.unique(np.searchsorted(indptr, ranks, side="right") - 1, return_inverse=True)
-            given = {owner: narrow(held) for owner, of in sizes.items() if len(held := buckets[of[buckets] > 0])}
+            given = {owner: narrow(buckets[size[buckets] > 0]) for owner, size in sizes.items() if size[buckets].any()}
             lengths = {owner: int(sizes[owner][buckets].sum()) for owner in given}
             found = self._ask(node_type, "buckets", given, lengths.get, bits)
             if found.keys() == given.keys():
                 at = offsets(totals[buckets])[places] + ranks - indptr[buckets[places]]
                 return NodeRefs(*(array[at] for array in _in_key_order(found)))
-            sizes = {owner: of for owner, of in sizes.items() if owner in found or owner not in given}
+            sizes = {owner: size for owner, size in sizes.items() if owner in found or owner not in given}
 
     def draw_until(self, node_type: str, shares: np.ndarray, times: np.ndarray) -> NodeRefs:
-        """The same among the nodes that exist by the time beside each number."""
+        """For each of the `shares` in [0, 1), return a node of `node_type` that exists by its entry in `times`."""
         moments, places = np.unique(times.astype(np.float64), return_inverse=True)
         counts = self._ask(node_type, "until", dict.fromkeys(self._everyone, moments), lambda owner: len(moments))
         while True:
@@ -182,31 +193,37 @@ class NodeDirectory:
             ranks -= np.where(which > 0, ends[which - 1, np.arange(len(ranks))], 0)
             owners = np.array(list(counts), np.int32)[which]
             given = {int(owner): narrow(ranks[owners == owner]) for owner in np.unique(owners)}
-            found = self._ask(node_type, "ranks", given, {owner: len(of) for owner, of in given.items()}.get)
+            found = self._ask(node_type, "ranks", given, {owner: len(asked) for owner, asked in given.items()}.get)
             if found.keys() == given.keys():
                 keys = np.empty(len(owners), np.int64)
                 for owner, of_owner in found.items():
                     keys[owners == owner] = of_owner
                 return NodeRefs(keys, owners)
-            counts = {owner: of for owner, of in counts.items() if owner in found or owner not in given}
+            counts = {owner: count for owner, count in counts.items() if owner in found or owner not in given}
 
     def _bucket_sizes(self, node_type: str) -> tuple[int, dict[int, np.ndarray]]:
+        """The number of bits that name a bucket, and each owner's [2**bits] sizes. Cached once all have answered."""
         with self._lock:
             if node_type in self._sizes:
                 return self._sizes[node_type]
             given = dict.fromkeys(self._everyone, np.zeros(0, np.uint8))
-            total = sum(int(of[0]) for of in self._ask(node_type, "sizes", given, lambda owner: 1).values())
+            total = sum(int(size[0]) for size in self._ask(node_type, "sizes", given, lambda owner: 1).values())
             bits = min(max(total.bit_length() - _BUCKET_BITS, 0), _MOST_BITS)
             sizes = self._ask(node_type, "sizes", given, lambda owner: 2**bits, bits)
-            found = bits, {owner: of.astype(np.min_scalar_type(-of.max() - 1)) for owner, of in sizes.items()}
+            found = bits, {owner: size.astype(np.min_scalar_type(-size.max() - 1)) for owner, size in sizes.items()}
             if len(sizes) == len(given):
                 self._sizes[node_type] = found
             return found
 
     def _ask(
-        self, node_type: str, question: str, given: dict[int, np.ndarray], length: Callable[[int], Any], bits: int = 0
+        self,
+        node_type: str,
+        question: str,
+        given: dict[int, np.ndarray],
+        length: Callable[[int], Any] = lambda owner: None,
+        bits: int = 0,
     ) -> dict[int, np.ndarray]:
-        """The answers in the owners' order, this client's among them."""
+        """The answers in the owners' order, this client's among them. `length` is that of an owner's answer, if known."""
         fields = {"kind": DIRECTORY, "type": node_type, "question": question, "bits": bits}
         requests = {owner: Packet(fields, {"given": array}) for owner, array in given.items()}
         own = requests.pop(self._partition.index, None)
@@ -223,26 +240,23 @@ class NodeDirectory:
 def _in_key_order(keys: dict[int, np.ndarray]) -> NodeRefs:
     joined = np.concatenate([np.empty(0, np.int64), *keys.values()])
     order = np.argsort(joined, kind="stable")
-    return NodeRefs(joined[order], np.repeat(np.array(list(keys), np.int32), [len(of) for of in keys.values()])[order])
-
-
-HORIZON = "horizon"
+    owners = np.repeat(np.array(list(keys), np.int32), list(map(len, keys.values())))
+    return NodeRefs(joined[order], owners[order])
 
 
 def _latest(partition: Partition) -> float:
-    columns = [part.columns for part in partition.nodes.values()] + [part.columns for part in partition.edges.values()]
-    return max(
-        (float(np.fmax.reduce(np.asarray(of[TIME]), initial=-np.inf)) for of in columns if TIME in of), default=0
-    )
+    parts: list[Any] = [*partition.nodes.values(), *partition.edges.values()]
+    times = [np.asarray(part.columns[TIME]) for part in parts if TIME in part.columns]
+    return max((float(np.fmax.reduce(column, initial=-np.inf)) for column in times), default=0)
 
 
 @service(HORIZON)
-def _serve_horizon(visit: RequestContext, request: Packet) -> Packet:
-    visit.gate.permit(None, [TIME])
-    return Packet({}, {TIME: np.array(_latest(visit.partition), np.float64)})
+def _serve_horizon(context: RequestContext, request: Packet) -> Packet:
+    context.gate.permit(None, [TIME])
+    return Packet({}, {TIME: np.array(_latest(context.partition), np.float64)})
 
 
-def _unpack(reply: Packet) -> float:
+def _unpack_time(reply: Packet) -> float:
     time = reply.arrays.get(TIME)
     if time is None or time.shape != () or not time < np.inf:
         raise WireError("the time is missing, or is not one number")
@@ -250,8 +264,9 @@ def _unpack(reply: Packet) -> float:
 
 
 def horizon(partition: Partition, peers: RpcClient | None) -> float:
+    """Return the time of the latest event that carries messages, over `partition` and those of the `peers`."""
     times = [_latest(partition)]
     if peers is not None:
         calls = [peers.start(name, Packet({"kind": HORIZON})) for name in partition.clients if name != partition.name]
-        times += [time for call in calls if (time := peers.finish(call, _unpack)) is not None]
+        times += [time for call in calls if (time := peers.finish(call, _unpack_time)) is not None]
     return max(times)
