@@ -105,7 +105,7 @@ def random_data(seed=0, count=60, edges=240, width=5, density=1.0):
 
 
 class Network:
-    """Owners and dist_graphs for some partitions, on the simulation's transport."""
+    """RPC servers and a `DistGraph` for each of some partitions, on the simulation's transport."""
 
     def __init__(self, partitions, columns=("x", "degree"), cache=1 << 20, timeout=30, on_failure="fail"):
         settings = FeatureExchange(name="features", timeout=timeout, on_failure=on_failure)
@@ -135,11 +135,11 @@ class Network:
 
 
 def task_data_for(partition, *overrides):
-    """The workbench of a lone client, with the settings of `fedgraph simulate`."""
+    """The `TaskData` of a lone client, with the settings of `fedgraph simulate`."""
     (job,) = compose.expand("simulate", ["exchange=none", *overrides])
     owner, hardware = RpcServer(partition, Gate(partition, [])), pick(Hardware, job.config)
-    site = ClientContext(partition, owner, None, Counters(), hardware, Path("unused"), False, threading.Event())
-    return pick(TrainConfig, job.config).task_data(site)
+    context = ClientContext(partition, owner, None, Counters(), hardware, Path("unused"), False, threading.Event())
+    return pick(TrainConfig, job.config).task_data(context)
 
 
 def dense(column):

@@ -9,17 +9,8 @@ from fedgraph.exchange.rpc.client import NodeRefs, Places, RpcClient
 from fedgraph.exchange.services.features import RowFetcher, Rows
 from fedgraph.exchange.services.neighbors import Draws, ask_neighbours, in_order
 from fedgraph.exchange.services.nodes import NodeDirectory
-from fedgraph.graph.neighbors import (
-    PLAIN,
-    DrawContext,
-    DrawOptions,
-    EdgeOrder,
-    Neighbors,
-    dense,
-    draw_keys,
-    local_neighbours,
-    own_order,
-)
+from fedgraph.graph import neighbors
+from fedgraph.graph.neighbors import PLAIN, DrawContext, DrawOptions, EdgeOrder, Neighbors
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import TIME, EdgeType
 from fedgraph.kernels.hashing import KeyTable
@@ -129,14 +120,14 @@ class _NodeTimeSampler:
             order = EdgeOrder.of(offsets(whole.counts), times, weights)
             there = context.at({name: others[name]})
             choice = order.choice(list_rows[name], there.times[name] if there.times else None, draw)
-            chosen = order.draw(choice, draw_keys(nodes[name].keys[others[name]], name, there), draw)
+            chosen = order.draw(choice, neighbors.draw_keys(nodes[name].keys[others[name]], name, there), draw)
             whole = whole._replace(columns={column: whole.columns[column] for column in draw.columns})
             theirs = whole.taking(choice.counts, chosen, choice.degrees)
             if context.among is not None:
                 theirs = theirs.keeping(KeyTable(context.among[edge_type.source]).find(theirs.keys) >= 0)
             order, partial = self._own_order(edge_type, draw.weight)
             here = context.at({name: own[name]})
-            ours = local_neighbours(partition, edge_type, rows[name][own[name]], draw, here, order)
+            ours = neighbors.local_neighbours(partition, edge_type, rows[name][own[name]], draw, here, order)
             merged = in_order(len(nodes[name].keys), [(own[name], ours), (others[name], theirs)])
             found[edge_type] = merged._replace(short=short or partial)
         return found, {name: others[name][np.isin(list_rows[name], at)] for name, at in lost.items()}
@@ -150,7 +141,7 @@ class _NodeTimeSampler:
     def _pulled(self, nodes: Mapping[str, NodeRefs]) -> tuple[dict[str, np.ndarray], bool]:
         """The times of distinct nodes, with NaN where the owner was skipped, and whether one was."""
         rows, lost = RowFetcher(self._partition, self._peers, [TIME], 0).rows(nodes)
-        times = {name: dense(rows[name][TIME]).astype(np.float64) for name in nodes}
+        times = {name: neighbors.dense(rows[name][TIME]).astype(np.float64) for name in nodes}
         for name, places in lost.items():
             times[name][places] = np.nan
         return times, any(map(len, lost.values()))
@@ -162,7 +153,7 @@ class _NodeTimeSampler:
                 return self._of_book[node_type], False
             part = self._partition.nodes[node_type]
             times = np.full(len(part.book), np.nan)
-            times[: part.own] = dense(part.columns[TIME])
+            times[: part.own] = neighbors.dense(part.columns[TIME])
             short = False
             if self._peers is not None:
                 halo = NodeRefs(part.book.keys[part.own :], part.book.owners[part.own :])
@@ -179,7 +170,7 @@ class _NodeTimeSampler:
                 return order, False
             times, short = self._book_times(edge_type.source)
             timed = TIME in self._partition.schema.edge_columns[edge_type]
-            order = own_order(self._partition, edge_type, timed, weight, times)
+            order = neighbors.own_order(self._partition, edge_type, timed, weight, times)
             if not short:
                 self._orders[edge_type, weight] = order
             return order, short

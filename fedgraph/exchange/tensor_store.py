@@ -237,7 +237,7 @@ class TensorStore:
         shutil.rmtree(entry.shard.folder, ignore_errors=True)
 
     def tensors(self, owner: str | None = None) -> list[TensorSpec]:
-        """Return what this client holds, or what the client `owner` shows. A partition's served columns are among them."""
+        """Return what this client holds, or what the client `owner` shows, with the partition's served columns."""
         if owner is None or self._number(owner) == self._partition.index:
             return [*_columns(self._partition), *(entry.spec for entry in list(self._registry.entries.values()))]
         return self._peers.finish(self._peers.start(owner, Packet({"kind": LIST})), _listed) or []

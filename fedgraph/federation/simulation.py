@@ -1,24 +1,19 @@
-"""Which of a simulation's clients may work at once.
-
-The ledgers of simulated clients, which the run's report reads.
-
-A federation in one process: the same server, clients and wire format, with threads for a transport.
-"""
+"""A federation in one process: the server, clients and wire format of a deployment, with threads for a transport."""
 
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from fedgraph.errors import InputError, RunError
-from fedgraph.exchange.rpc.client import Counters
 from fedgraph.federation.client.app import Client, EarlierStates, ResultSink
-from fedgraph.federation.client.policy import CONSENTING, SimulatedConsent
+from fedgraph.federation.client.policy import SimulatedConsent
 from fedgraph.federation.config import ClientRunConfig, RoundConfig, RunConfig
 from fedgraph.federation.flower.grid import ChannelGrid
 from fedgraph.federation.messages import Introduction
@@ -35,10 +30,65 @@ from fedgraph.transport.channel import SERVER, Dispatcher, LocalChannel, LocalDi
 
 # Work shorter than this is mostly Python, and a second thread would only fight the first for the GIL.
 _BRIEF_SECONDS = 0.05
+_SHUTDOWN_SECONDS = 2
 
 
-class Turns(threading.Semaphore):
-    """Up to `size` holders. While turns are brief, there is one."""
+def simulate(
+    partitions: Sequence[Partition],
+    config: RunConfig,
+    hardware: Hardware,
+    journal: Journal,
+    start: Checkpoint | ModelFile | None,
+    state: Path,
+    consent: SimulatedConsent,
+) -> None:
+    """Run a training run with a simulated client for each partition.
+
+    Args:
+        partitions: All clients' partitions, in name order.
+        config: The run's config.
+        hardware: The device, threads and cache size of each client.
+        journal: Where the run is kept.
+        start: The checkpoint to resume, an earlier model to begin from, or None.
+        state: The folder under which each client keeps its state.
+        consent: What the clients allow.
+    """
+    introduction = _introduce(partitions, start)
+    with _running(partitions, config, consent, partial(Client, hardware=hardware), state, start) as (grid, clients):
+        client_manager = ClientManager(grid, grid.node_ids, config.round, grid.wait)
+        Server(config, introduction, _JournalWithLedgers(journal, clients), start).run(client_manager)
+
+
+def simulate_predictions(
+    partitions: Sequence[Partition],
+    config: ClientRunConfig,
+    round_config: RoundConfig,
+    hardware: Hardware,
+    model: ModelFile,
+    results: ResultSink,
+    state: Path,
+    consent: SimulatedConsent,
+) -> None:
+    """Have a simulated client for each partition score its own examples with a finished model.
+
+    Args:
+        partitions: All clients' partitions, in name order.
+        config: The model's config, with any overrides for predicting.
+        round_config: How long to wait for the clients.
+        hardware: The device, threads and cache size of each client.
+        model: The finished model.
+        results: Takes every client's predictions.
+        state: The folder under which each client keeps its state.
+        consent: What the clients allow.
+    """
+    introduction = _introduce(partitions, model)
+    make_client = partial(Client, hardware=hardware, results=results)
+    with _running(partitions, config, consent, make_client, state, model) as (grid, _):
+        predict_only(ClientManager(grid, grid.node_ids, round_config, grid.wait), introduction, config, model, set())
+
+
+class _Turns(threading.Semaphore):
+    """Limits how many clients work at once: up to `size`, and only one while their turns are brief."""
 
     def __init__(self, size: int) -> None:
         super().__init__(size)
@@ -60,8 +110,8 @@ class Turns(threading.Semaphore):
 
 
 @dataclass(frozen=True)
-class WithLedgers:
-    """A journal that has the ledgers written before it ends."""
+class _JournalWithLedgers:
+    """A journal that also names and saves the clients' ledgers, which the run's report reads."""
 
     journal: Journal
     clients: Sequence[Client]
@@ -76,14 +126,13 @@ class WithLedgers:
 
     def end(self, checkpoint: Checkpoint, best: ModelFile, last: ModelFile, problem: BaseException | None) -> None:
         try:
-            with suppress(*([RunError] if problem else [])):
-                for client in self.clients:
-                    client.enforcer.ledger.save()
+            for client in self.clients:
+                client.enforcer.ledger.save()
+        except RunError:
+            if not problem:  # which it would hide
+                raise
         finally:
             self.journal.end(checkpoint, best, last, problem)
-
-
-_SHUTDOWN_SECONDS = 2
 
 
 def _introduce(partitions: Sequence[Partition], start: Checkpoint | ModelFile | None) -> Introduction:
@@ -100,45 +149,33 @@ def _introduce(partitions: Sequence[Partition], start: Checkpoint | ModelFile | 
 
 
 @contextmanager
-def _client_manager(
+def _running(
     partitions: Sequence[Partition],
-    plan: ClientRunConfig,
-    rules: RoundConfig,
-    hardware: Hardware,
+    config: ClientRunConfig,
+    consent: SimulatedConsent,
+    make_client: Callable[..., Client],
     state: Path,
-    results: ResultSink | None,
     start: Checkpoint | ModelFile | None,
-    terms: SimulatedConsent = CONSENTING,
-) -> Iterator[tuple[ClientManager, list[Client]]]:
-    """A client for each partition. Each keeps its state under `state`."""
+) -> Iterator[tuple[ChannelGrid, list[Client]]]:
+    """A client for each partition, and the grid that reaches them. Each keeps its state under `state`."""
     threads = torch.get_num_threads()
-    consents = terms.for_clients([part.name for part in partitions], plan)
-    turns = threading.Semaphore(len(partitions)) if plan.exchange.in_step else Turns(max(2, cores()))
-    earlier = start.states if isinstance(start, ModelFile) else None
-    readable = tuple(sorted(earlier.glob("*"))) if earlier else ()
+    consents = consent.for_clients([partition.name for partition in partitions], config)
+    turns = threading.Semaphore(len(partitions)) if config.exchange.in_step else _Turns(max(2, cores()))
+    states = start.states if isinstance(start, ModelFile) else None
+    readable = tuple(sorted(states.glob("*"))) if states else ()
     clients = []
     dispatchers: dict[str, Dispatcher] = {}
-    for partition, consent in zip(partitions, consents, strict=True):
+    for partition, own_consent in zip(partitions, consents, strict=True):
         folder = folder_name(partition.name)
-        client = Client(
-            partition,
-            consent,
-            hardware,
-            state / folder,
-            LocalChannel(partition.name, dispatchers),
-            Counters(),
-            restartable=False,
-            verbose=False,
-            results=results,
-            earlier=EarlierStates(earlier / folder, readable) if earlier else None,
-        )
+        earlier = EarlierStates(states / folder, readable) if states else None
+        channel = LocalChannel(partition.name, dispatchers)
+        client = make_client(partition, own_consent, folder=state / folder, channel=channel, earlier=earlier)
         clients.append(client)
         dispatchers[client.name] = LocalDispatcher(client.name, client.owner.answer, client.handle, turns)
     for client in clients:
-        client.enforcer.consent(plan)  # a peer may call before the client has had its turn
-    grid = ChannelGrid(LocalChannel(SERVER, dispatchers), list(dispatchers))
+        client.enforcer.open_gate(client.gate.run, config)  # a peer may call before the client has had its turn
     try:
-        yield ClientManager(grid, grid.node_ids, rules, grid.wait), clients
+        yield ChannelGrid(LocalChannel(SERVER, dispatchers), list(dispatchers)), clients
     finally:
         for client in clients:
             client.close()
@@ -146,36 +183,3 @@ def _client_manager(
             for dispatcher in dispatchers.values():
                 dispatcher.close(patience)
         torch.set_num_threads(threads)
-
-
-def simulate(
-    partitions: Sequence[Partition],
-    settings: RunConfig,
-    hardware: Hardware,
-    journal: Journal,
-    start: Checkpoint | ModelFile | None,
-    state: Path,
-    terms: SimulatedConsent = CONSENTING,
-) -> None:
-    """`partitions` are in name order."""
-    introduction = _introduce(partitions, start)
-    with _client_manager(partitions, settings, settings.round, hardware, state, None, start, terms) as (
-        client_manager,
-        clients,
-    ):
-        Server(settings, introduction, WithLedgers(journal, clients), start).run(client_manager)
-
-
-def simulate_predictions(
-    partitions: Sequence[Partition],
-    plan: ClientRunConfig,
-    rules: RoundConfig,
-    hardware: Hardware,
-    model: ModelFile,
-    results: ResultSink,
-    state: Path,
-    terms: SimulatedConsent = CONSENTING,
-) -> None:
-    introduction = _introduce(partitions, model)
-    with _client_manager(partitions, plan, rules, hardware, state, results, model, terms=terms) as (client_manager, _):
-        predict_only(client_manager, introduction, plan, model, set())

@@ -13,6 +13,7 @@ from fedgraph.transport.sockets import split_address
 
 
 def _registry(address: str) -> CollectorRegistry:
+    """Start the HTTP server, and return its registry."""
     host, port = split_address(address, "metrics")
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
@@ -24,7 +25,7 @@ def _registry(address: str) -> CollectorRegistry:
 
 
 def serve_run_metrics(address: str) -> Callable[[dict[str, Any]], None]:
-    """Returns the function that takes each line of `metrics.jsonl`."""
+    """Serve a run's metrics at the HOST:PORT `address`. Returns the callback for each line of `metrics.jsonl`."""
     registry = _registry(address)
     rounds = Gauge("fedgraph_round", "The last round that ended.", registry=registry)
     seconds = Gauge("fedgraph_round_seconds", "How long it took.", registry=registry)
@@ -49,7 +50,9 @@ def serve_run_metrics(address: str) -> Callable[[dict[str, Any]], None]:
 
 
 def serve_client_metrics(address: str, client: Client) -> None:
-    class Gate(Collector):
+    """Serve the round and the sent bytes of `client` at the HOST:PORT `address`."""
+
+    class ClientCollector(Collector):
         def collect(self) -> Iterator[Metric]:
             yield GaugeMetricFamily("fedgraph_round", "The round that this client was last sent.", client.round)
             sent = CounterMetricFamily("fedgraph_sent_bytes", "What left this client.", labels=["recipient", "kind"])
@@ -57,4 +60,4 @@ def serve_client_metrics(address: str, client: Client) -> None:
                 sent.add_metric([recipient or "server", kind], count)
             yield sent
 
-    _registry(address).register(Gate())
+    _registry(address).register(ClientCollector())

@@ -1,9 +1,10 @@
+"""`fedgraph client` and `fedgraph check`: one organisation's process, and a trial of its connection."""
+
 from pathlib import Path
 
 from fedgraph.config.compose import Job
 from fedgraph.data.pairs import read_pairs
 from fedgraph.errors import InputError
-from fedgraph.federation.client.app import Client
 from fedgraph.federation.client.connection import Connection, ConnectionConfig, DialConfig, check_connection
 from fedgraph.federation.client.policy import Consent
 from fedgraph.federation.model_file import CONFIG
@@ -20,7 +21,16 @@ from fedgraph.training.prediction import LinkQuery
 from fedgraph.transport.channel import Dispatcher
 
 
-class _Keeping(Settings):
+class _ResultsConfig(Settings):
+    """What a client predicts at the end of a run.
+
+    Attributes:
+        predictions: The file for them, in the state folder.
+        embeddings: Whether to write embeddings too.
+        pairs: A table of the links to score, under `task=link`.
+        top: How many of each node's likeliest links to list instead.
+    """
+
     predictions: str
     embeddings: bool
     pairs: str | None
@@ -32,7 +42,7 @@ class _Keeping(Settings):
 
 
 def open_folders(job: Job) -> tuple[Partition, Path]:
-    """The partition, and the state folder."""
+    """Open the partition that `job` names, and make the state folder. Returns both."""
     folder = Path(str(job.config["folder"])).expanduser()
     partition = open_partition(folder)
     state = Path(str(job.config["out"] or Path("runs", folder_name(partition.name)))).expanduser()
@@ -45,34 +55,28 @@ def open_folders(job: Job) -> tuple[Partition, Path]:
 
 
 def run_client(job: Job) -> None:
-    joining, hardware = pick(ConnectionConfig, job.config), pick(Hardware, job.config)
-    choice, keeping = pick(ClientRuntime, job.config), pick(_Keeping, job.config)
-    terms = pick(Consent, job.config)
-    query = LinkQuery(read_pairs(keeping.pairs, {}) if keeping.pairs else None, keeping.top)
-    results = ClientResults(keeping.predictions, keeping.embeddings, query)
+    """Join the server with the settings in `job`, and serve it and the peers until the run ends."""
+    config = pick(ConnectionConfig, job.config)
+    hardware = pick(Hardware, job.config)
+    runtime = pick(ClientRuntime, job.config)
+    results = pick(_ResultsConfig, job.config)
+    consent = pick(Consent, job.config)
+    query = LinkQuery(read_pairs(results.pairs, {}) if results.pairs else None, results.top)
+    sink = ClientResults(results.predictions, results.embeddings, query)
     partition, state = open_folders(job)
-    connection = Connection(partition, joining)
-    client = Client(
-        partition,
-        terms,
-        hardware,
-        state,
-        connection.channel,
-        connection.counters,
-        restartable=True,
-        verbose=True,
-        results=results,
-    )
+    connection = Connection(partition, config)
+    client = connection.make_client(consent, hardware, state, sink)
     dispatcher = Dispatcher(client.name, client.owner.answer, client.handle)
     if job.config["metrics"]:
         serve_client_metrics(str(job.config["metrics"]), client)
-    if choice.runtime == "superlink":
+    if runtime.runtime == "superlink":
         from fedgraph.federation.superlink.node import NodeDispatcher  # takes a second to import
 
-        dispatcher = NodeDispatcher(client.name, dispatcher, choice.supernode, joining)
+        dispatcher = NodeDispatcher(client.name, dispatcher, runtime.supernode, config)
     connection.serve(client, dispatcher)
 
 
 def check_client(job: Job) -> None:
+    """Check that a client with the settings in `job` would be admitted, without joining."""
     folder = Path(str(job.config["folder"])).expanduser()
     check_connection(open_partition(folder), folder, pick(DialConfig, job.config))

@@ -1,3 +1,5 @@
+"""`fedgraph server`: the process that coordinates a run and relays the clients' RPCs."""
+
 from contextlib import AbstractContextManager, nullcontext
 
 from fedgraph.config.compose import Job
@@ -17,6 +19,7 @@ def _runtime(choice: ServerRuntime, hosting: HostConfig) -> AbstractContextManag
 
 
 def run_server(job: Job) -> None:
+    """Open or resume the run that `job` describes, and host it until it ends."""
     choice = pick(ServerRuntime, job.config)
     with open_run(job) as opened:
         if job.config["metrics"]:

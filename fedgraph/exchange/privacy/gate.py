@@ -163,7 +163,7 @@ class Gate:
             raise self._withheld(f"does not deal with {peer} (policy.peers)")
 
     def secret(self, purpose: str) -> bytes:
-        """Return 32 bytes that no other party knows, the same for this `purpose` throughout the run, restarts included."""
+        """Return 32 bytes that no other party knows, the same for `purpose` all through the run and restarts."""
         return hmac.digest(self.run.secret(), purpose.encode(), "sha256")
 
     def permit(self, node_type: str | None, columns: Sequence[str] = ()) -> None:

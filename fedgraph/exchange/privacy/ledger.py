@@ -1,4 +1,4 @@
-"""The ledger: the record of what has left a client, and for whom. It takes one bit a node for each recipient and kind."""
+"""The ledger of what has left a client, and for whom. It takes one bit a node for each recipient and kind."""
 
 import os
 import threading
@@ -151,11 +151,6 @@ class Ledger:
         with self._lock:
             return {address: entry.bytes for address, entry in self._entries.items() if entry.payloads}
 
-    def account(self) -> RunLedger:
-        """Return all that this run has recorded so far."""
-        with self._lock:
-            return self._account()
-
     def flush(self) -> None:
         """Sync the appended records, or write the file anew if that is due. Called after each message of the server."""
         with self._lock:
@@ -183,7 +178,7 @@ class Ledger:
                 self._ever_told.add_keys(entry.nodes)
         self._count = len(self._ever_told)
 
-    def _account(self) -> RunLedger:
+    def _snapshot(self) -> RunLedger:
         entries = {
             address: replace(entry, nodes=self._nodes[address].keys())
             for address, entry in self._entries.items()
@@ -197,7 +192,7 @@ class Ledger:
         if self.folder is not None and (self._entries or even_empty):
             make_folder(self.folder)
             path = ledger_file.path_of(self.folder, self._run)
-            write_file(path, ledger_file.dump(self._account()), sync=self.write_ahead)
+            write_file(path, ledger_file.dump(self._snapshot()), sync=self.write_ahead)
         self._appended = 0
         self._saved = time.monotonic()
 

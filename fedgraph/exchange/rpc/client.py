@@ -5,7 +5,7 @@ stays silent.
 import logging
 import threading
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
@@ -37,13 +37,13 @@ class Counters:
     """Named totals that a client reports with each round, such as bytes and retries. Safe for many threads."""
 
     def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
+        self._counts: dict[str, float] = defaultdict(int)
         self._lock = threading.Lock()
 
     def add(self, name: str, amount: float = 1) -> None:
         """Add `amount` to the total called `name`."""
         with self._lock:
-            self._counts[name] += amount  # type: ignore[assignment]
+            self._counts[name] += amount
 
     def take(self) -> dict[str, float]:
         """Return the totals, and start again from zero."""

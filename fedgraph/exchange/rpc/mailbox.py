@@ -80,8 +80,8 @@ class Mailbox:
     def tidy(self, run: str, number: int) -> None:
         """Drop the messages of other runs than `run`, and those of rounds before `number`."""
         with self.changed:
-            box: dict[Tag, Any]
-            for box in (*self.messages.values(), *self.sent.values()):
+            boxes: list[dict[Tag, Any]] = [*self.messages.values(), *self.sent.values()]
+            for box in boxes:
                 for tag in [tag for tag in box if tag.run != run or tag.number < number]:
                     del box[tag]
 

@@ -282,7 +282,7 @@ class RowFetcher:
         if self._peers is None:
             return ()
         schema = self._partition.schema
-        precision = {"half": True} if self._peers.half else {}
+        precision: dict[str, Any] = {"half": True} if self._peers.half else {}
         request = partial(request_for, schema, nodes, kind=PULL, columns=list(self._columns), **precision)
         unpack = partial(_unpack, schema, columns=self._columns, half=self._peers.half)
         owners = {node_type: refs.owners for node_type, refs in nodes.items()}

@@ -8,15 +8,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from fedgraph.data.tables.join import protocol
 from fedgraph.data.tables.join.pending import Pending
-from fedgraph.data.tables.join.protocol import (
-    answer_offer,
-    listed_with,
-    make_offer,
-    offered_edges,
-    read_answer,
-    read_offer,
-)
 from fedgraph.errors import FedgraphError, InputError
 from fedgraph.exchange.privacy.gate import Gate
 from fedgraph.exchange.rpc.client import RpcClient
@@ -39,18 +32,18 @@ def _offer(imported: Partition, peer: str, gate: Gate) -> Arrays:
     """This client's offer to `peer`, once the gate has passed the own nodes in it."""
     edges = Pending.of(imported).schema.edges
     # The gate lets nothing go to a peer that the policy excludes.
-    for way, _, near, _ in listed_with(imported, peer) if gate.policy.admits("peers", peer) else ():
+    for way, _, near, _ in protocol.listed_with(imported, peer) if gate.policy.admits("peers", peer) else ():
         part = edges[way.edge_type]
         shown = {"id": True, TIME: part.columns.time, WEIGHT: part.columns.weight, EDGE_FEATURES: part.features}
         columns = [name for name, present in shown.items() if present]
         gate.disclose_rows(MEET, Party(peer), way.near_type, np.unique(near), columns)
-    return make_offer(imported, peer)
+    return protocol.make_offer(imported, peer)
 
 
 @service(MEET, needs_cut_edges=False)
 def _serve(context: RequestContext, request: Packet) -> Packet:
     try:
-        answer = answer_offer(context.stored, context.peer, request.arrays, context.gate.policy.confirm_ids)
+        answer = protocol.answer_offer(context.stored, context.peer, request.arrays, context.gate.policy.confirm_ids)
     except FedgraphError as error:
         raise WireError(str(error)) from None
     return Packet({}, answer | _offer(context.stored, context.peer, context.gate))
@@ -79,7 +72,7 @@ def meet(imported: Partition, others: Iterable[str], peers: RpcClient) -> dict[s
     for peer, call in calls.items():
         if (reply := peers.finish(call, lambda packet: packet.arrays)) is not None:
             offer, answer = offer_and_answer(reply)
-            read_offer(imported, peer, offer)
-            read_answer(peer, answer, offered_edges(offers[peer]))
+            protocol.read_offer(imported, peer, offer)
+            protocol.read_answer(peer, answer, protocol.offered_edges(offers[peer]))
             replies[peer] = reply
     return replies

@@ -13,16 +13,8 @@ import numpy as np
 from fedgraph.errors import InputError
 from fedgraph.exchange.rpc.client import NodeRefs, Places, RpcClient, request_for
 from fedgraph.exchange.rpc.server import RequestContext, array_in, check_size, service
-from fedgraph.graph.neighbors import (
-    PLAIN,
-    SERVED,
-    DrawContext,
-    DrawOptions,
-    Neighbors,
-    by_time,
-    local_neighbours,
-    stored_order,
-)
+from fedgraph.graph import neighbors
+from fedgraph.graph.neighbors import PLAIN, SERVED, DrawContext, DrawOptions, Neighbors, by_time, local_neighbours
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import TIME, EdgeSchema, EdgeType, Schema
 from fedgraph.kernels.segments import copy_segments, offsets
@@ -127,7 +119,7 @@ def _serve(context: RequestContext, request: Packet) -> Packet:
         if drawn_on:
             context.disclose(edge_type.target, asked, [name if name != "x" else "edge x" for name in drawn_on])
         try:
-            order = stored_order(partition, edge_type, draw, draw_context)
+            order = neighbors.stored_order(partition, edge_type, draw, draw_context)
         except InputError:
             raise WireError("a weight of its edges is negative, infinite or missing") from None
         choice = order.choice(asked, draw_context.times[edge_type.target] if draw_context.times else None, draw)

@@ -223,7 +223,7 @@ class NodeDirectory:
         length: Callable[[int], Any] = lambda owner: None,
         bits: int = 0,
     ) -> dict[int, np.ndarray]:
-        """The answers in the owners' order, this client's among them. `length` is that of an owner's answer, if known."""
+        """The answers in the owners' order, this client's too. `length` gives that of an owner's, if it is known."""
         fields = {"kind": DIRECTORY, "type": node_type, "question": question, "bits": bits}
         requests = {owner: Packet(fields, {"given": array}) for owner, array in given.items()}
         own = requests.pop(self._partition.index, None)

@@ -1,8 +1,12 @@
-"""A client: it answers its peers from its partition, and the server through a Flower `ClientApp`."""
+"""A client's Flower `ClientApp`: one handler for each type of message from the server.
+
+Peers' requests do not pass through here. A dispatcher hands them to `Client.owner`.
+"""
 
 import logging
 import threading
 from collections.abc import Callable
+from dataclasses import InitVar, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -22,7 +26,7 @@ from fedgraph.federation.client.session import Session, identity_of, method_of
 from fedgraph.federation.comparison import keep_own_scores
 from fedgraph.federation.config import ClientRunConfig
 from fedgraph.federation.flower import serde
-from fedgraph.federation.messages import ModelSource, PartitionStats, Records, RoundRequest, RoundStats
+from fedgraph.federation.messages import Delivery, ModelSource, PartitionStats, Records, RoundRequest, RoundStats
 from fedgraph.federation.model_file import ModelFile, state_of
 from fedgraph.federation.state_files import own_model, run_folder
 from fedgraph.federation.updates.secure import Masker
@@ -35,6 +39,7 @@ from fedgraph.training.inference import check_embeddings
 from fedgraph.training.interfaces import CallingExchange, ClientContext, ModelOrigin
 from fedgraph.training.loop import make_hook
 from fedgraph.training.prediction import LinkQuery, Predictions
+from fedgraph.training.weights import Arrays
 from fedgraph.transport.channel import CallError, Channel
 from fedgraph.transport.wire import WireError
 
@@ -42,68 +47,99 @@ log = logging.getLogger(__name__)
 
 
 class ResultSink(Protocol):
-    """What becomes of a finished model and its predictions. `folder` is the run's, in the state folder."""
+    """Where a client puts a finished model and its predictions."""
 
     @property
-    def embeddings(self) -> bool: ...
+    def embeddings(self) -> bool:
+        """Whether the predictions are to include embeddings."""
 
     @property
-    def query(self) -> LinkQuery: ...
+    def query(self) -> LinkQuery:
+        """Which links to score under `task=link`."""
 
-    def keep_model(self, folder: Path, model: ModelFile) -> None: ...
+    def keep_model(self, folder: Path, model: ModelFile) -> None:
+        """Take the finished `model`. `folder` is the run's, in the client's state folder."""
 
-    def keep_predictions(self, folder: Path, predictions: Predictions) -> None: ...
+    def keep_predictions(self, folder: Path, predictions: Predictions) -> None:
+        """Take the client's `predictions`. `folder` is the run's, in the client's state folder."""
 
 
 class EarlierStates(NamedTuple):
-    """The state folders of the run that made a starting model: this client's, and all that it may read."""
+    """The state folders of the run that made the model from which this run starts.
+
+    Attributes:
+        own: This client's folder in that run.
+        readable: All the folders that it may read.
+    """
 
     own: Path
     readable: tuple[Path, ...]
 
 
+@dataclass(eq=False)
 class Client:
-    """A `restartable` client stores all that it needs after a crash, and syncs it. A `verbose` one logs its rounds."""
+    """One organisation's part in a federation, the same in a simulation and as a process.
 
-    def __init__(
-        self,
-        partition: Partition,
-        terms: Consent,
-        hardware: Hardware,
-        folder: Path,
-        channel: Channel,
-        counters: Counters,
-        *,
-        restartable: bool,
-        verbose: bool,
-        results: ResultSink | None = None,
-        earlier: EarlierStates | None = None,
-    ) -> None:
-        self.counters = counters
-        offer_embeddings = partial(EmbeddingTables.attach, folder=folder, fsync=restartable, counters=self.counters)
-        self.enforcer = PolicyEnforcer(partition, terms, folder, restartable, offer_embeddings)
-        partition = self.enforcer.partition
-        self.name, self.partition = partition.name, partition
+    Give `handle` and `owner.answer` to a `Dispatcher`, which calls them for the server and for peers.
+
+    Args:
+        opened: The client's partition.
+        consent: What its owner allows.
+        hardware: Its device, threads and cache size.
+        folder: Its state folder, apart from the partition.
+        channel: Carries its requests to peers.
+        counters: The totals that it reports with each round.
+        restartable: Whether it stores all that it needs after a crash, and syncs that to disk.
+        verbose: Whether it logs its rounds and errors.
+        results: Takes the finished model and the predictions. With None, it makes no predictions.
+        earlier: Where the state behind a starting model is, if not in `folder`.
+
+    Attributes:
+        enforcer: Holds each run to the owner's consent.
+        gate: The enforcer's gate, which has the current run.
+        partition: The partition, with the columns that the owner withholds blank.
+        name: The client's name.
+        round: The round of the server's latest message.
+        undelivered: Why the latest predictions could not be made, if they could not.
+        owner: Answers peers.
+    """
+
+    opened: InitVar[Partition]
+    consent: InitVar[Consent]
+    hardware: Hardware
+    folder: Path
+    channel: Channel
+    counters: Counters = field(default_factory=Counters)
+    restartable: bool = False
+    verbose: bool = False
+    results: ResultSink | None = None
+    earlier: EarlierStates | None = None
+
+    def __post_init__(self, opened: Partition, consent: Consent) -> None:
+        attach = partial(EmbeddingTables.attach, folder=self.folder, fsync=self.restartable, counters=self.counters)
+        self.enforcer = PolicyEnforcer(opened, consent, self.folder, self.restartable, attach)
         self.gate = self.enforcer.gate
-        self._channel = channel
-        self._verbose = verbose
+        self.partition = self.gate.partition
+        self.name = opened.name
         self.round = 0
-        self.undelivered: str | None = None  # why the latest predictions could not be made
-        self._hardware, self._folder, self._restartable, self._results = hardware, folder, restartable, results
-        self._membership = recall(partition, folder) if partition.pending and restartable else None
-        self.owner = RpcServer(partition, self.gate)
-        self.owner.serve(self._membership.partition if self._membership else partition)
-        self._earlier = earlier or EarlierStates(folder, (folder,))
-        self._plan: tuple[dict[str, Any], ClientRunConfig] | None = None
+        self.undelivered: str | None = None
+        self._membership = recall(self.partition, self.folder) if opened.pending and self.restartable else None
+        self.owner = RpcServer(self.partition, self.gate)
+        self.owner.serve(self._membership.partition if self._membership else self.partition)
+        self._parsed: tuple[dict[str, Any], ClientRunConfig] | None = None
         self._stopping = threading.Event()
-        self._flower_context = serde.empty_context()
-        self.app = ClientApp()
-        self.app.query("scaling")(self._answering(self._scaling))
-        self.app.query("describe")(self._answering(self._describe))
-        self.app.query("keys")(self._answering(self._keys))
-        self.app.train()(self._answering(self._work))
-        self.app.evaluate()(self._answering(self._work))
-        self.app.evaluate("predict")(self._answering(self._predict))
+        self._app = ClientApp()
+        self._app.query("scaling")(partial(self._answer, self._scaling))
+        self._app.query("describe")(partial(self._answer, self._describe))
+        self._app.query("keys")(partial(self._answer, self._keys))
+        self._app.train()(partial(self._answer, self._work))
+        self._app.evaluate()(partial(self._answer, self._work))
+        self._app.evaluate("predict")(partial(self._answer, self._predict))
+
+    def handle(self, payload: bytes) -> bytes:
+        """Return the serialised reply to the serialised Flower message `payload`. For one thread at a time."""
+        reply = self._app(serde.deserialise(payload), serde.empty_context())
+        return self.enforcer.release(serde.serialise(reply))
 
     def end_run(self) -> None:
         """Drop all that the current run left in memory, and be ready for another. Call it between messages."""
@@ -114,165 +150,169 @@ class Client:
         self.counters.take()
 
     def close(self) -> None:
+        """Have the work under way stop, and refuse further messages."""
         self._stopping.set()
 
-    def handle(self, payload: bytes) -> bytes:
-        reply = self.app(serde.deserialise(payload), self._flower_context)
-        return self.enforcer.release(serde.serialise(reply))
+    def _answer(self, handler: Callable[..., Records], message: Message, context: Context) -> Message:
+        """Run `handler`. An error becomes a reply whose code is the exit status that it calls for."""
+        try:
+            if self._stopping.is_set():
+                raise RunError(f"{self.name} is shutting down.")
+            request = messages.read_note(message.content, RoundRequest)
+            return Message(RecordDict(handler(message, request, self._accept(request))), reply_to=message)
+        except (FedgraphError, CallError, WireError) as error:
+            failure = Error(error.status if isinstance(error, FedgraphError) else InputError.status, str(error))
+            level = logging.WARNING if self.verbose and not self._stopping.is_set() else logging.DEBUG
+            log.log(level, "Round %d: %s: %s", self.round, self.name, error)
+        except Exception as error:
+            if not self._stopping.is_set():
+                log.exception("Round %d: %s raised.", self.round, self.name)
+            failure = Error(RunError.status, f"It raised {type(error).__name__}; its log has the details.")
+        if message.metadata.message_type == messages.PREDICT:
+            self.undelivered = failure.reason
+        return Message(failure, reply_to=message)
 
-    def _answering(
-        self, handle: Callable[[Message, RoundRequest, ClientRunConfig], Records]
-    ) -> Callable[[Message, Context], Message]:
-        """An error becomes a reply whose code is the exit status that it calls for."""
+    def _accept(self, request: RoundRequest) -> ClientRunConfig:
+        """Parse the run's config, and check it against the owner's consent and the results that the owner wants."""
+        self.round = request.round
+        if self._parsed is None or self._parsed[0] != request.plan:
+            require_inert(request.plan)
+            self._parsed = (request.plan, parse(ClientRunConfig, request.plan))
+        _, config = self._parsed
+        self.enforcer.accept(request, config)
+        typed = len(self.partition.schema.nodes) > 1 or len(self.partition.schema.edges) > 1
+        if self.results and self.results.embeddings and config.task.traits.on_nodes and not typed:
+            check_embeddings(config.model)
+        if self.results and not config.task.traits.holds_out_edges and self.results.query != LinkQuery():
+            raise InputError(f"{self.name} has pairs= or top=, which are for task=link. Leave that out.")
+        # Counts of the set-up, or of a message that failed, are not this message's.
+        if late := self.counters.take().get("late_pushes"):
+            self.counters.add("late_pushes", late)
+        return config
 
-        def answer(message: Message, context: Context) -> Message:
-            try:
-                if self._stopping.is_set():
-                    raise RunError(f"{self.name} is shutting down.")
-                order = messages.read_note(message.content, RoundRequest)
-                self.round = order.round
-                plan = self._plan_of(order)
-                self.enforcer.accept(order, plan)
-                typed = len(self.partition.schema.nodes) > 1 or len(self.partition.schema.edges) > 1
-                if self._results is not None and self._results.embeddings and plan.task.traits.on_nodes and not typed:
-                    check_embeddings(plan.model)
-                if self._results and not plan.task.traits.holds_out_edges and self._results.query != LinkQuery():
-                    raise InputError(f"{self.name} has pairs= or top=, which are for task=link. Leave that out.")
-                left = self.counters.take()  # of the set-up, or of a message that failed
-                if late := left.get("late_pushes"):
-                    self.counters.add("late_pushes", late)
-                return Message(RecordDict(handle(message, order, plan)), reply_to=message)
-            except (FedgraphError, CallError, WireError) as error:
-                status, reason = (error.status if isinstance(error, FedgraphError) else InputError.status, str(error))
-                level = logging.WARNING if self._verbose and not self._stopping.is_set() else logging.DEBUG
-                log.log(level, "Round %d: %s: %s", self.round, self.name, reason)
-            except Exception as error:
-                if not self._stopping.is_set():
-                    log.exception("Round %d: %s raised.", self.round, self.name)
-                status, reason = (RunError.status, f"It raised {type(error).__name__}; its log has the details.")
-            if message.metadata.message_type == messages.PREDICT:
-                self.undelivered = reason
-            return Message(Error(status, reason), reply_to=message)
-
-        return answer
-
-    def _plan_of(self, order: RoundRequest) -> ClientRunConfig:
-        if self._plan is None or self._plan[0] != order.plan:
-            require_inert(order.plan)
-            self._plan = (order.plan, parse(ClientRunConfig, order.plan))
-        return self._plan[1]
-
-    def _scaling(self, message: Message, order: RoundRequest, plan: ClientRunConfig) -> Records:
+    def _scaling(self, message: Message, request: RoundRequest, config: ClientRunConfig) -> Records:
+        """The sums from which the server pools the scaling of imported tables."""
         return {messages.SUMS: serde.to_record({messages.SUMS: scaling_sums(self.partition)})}
 
-    def _describe(self, message: Message, order: RoundRequest, plan: ClientRunConfig) -> Records:
-        for name in plan.hooks:
+    def _describe(self, message: Message, request: RoundRequest, config: ClientRunConfig) -> Records:
+        """Check that the run's components are registered here, resolve any cut edges, and report the partition's
+        counts.
+        """
+        for name in config.hooks:
             make_hook(name)
-        method_of(order)
-        if order.joint is not None and (self._membership is None or self._membership.run != order.run):
-            if (peers := self._peers(plan, order.joint.clients)) is not None:
-                peers.begin_round(order.round, order.absent)
-            self._membership = resolve(
-                self.partition, order.run, order.joint, plan.seed, peers, self._folder if self._restartable else None
-            )
+        method_of(request)
+        if request.joint is not None and (self._membership is None or self._membership.run != request.run):
+            if (peers := self._peers(config, request.joint.clients)) is not None:
+                peers.begin_round(request.round, request.absent)
+            folder = self.folder if self.restartable else None
+            self._membership = resolve(self.partition, request.run, request.joint, config.seed, peers, folder)
             self.owner.serve(self._membership.partition)
-        partition = self._graph(order)
+        partition = self._joined(request)
         counts = zip(partition.clients, partition.edges_by_owner().tolist(), strict=True)
-        plan.task.open(plan, self._context(order, plan))
+        config.task.open(config, self._context(request, config))
         nodes, graphs = own_counts(partition)
         description = PartitionStats(
             nodes=nodes,
             graphs=graphs,
-            needs=plan.task.needs(plan, partition),
+            needs=config.task.needs(config, partition),
             edges_from={name: count for name, count in counts if count},
-            examples={split: len(plan.task.examples(plan, partition, split)) for split in SPLITS},
-            label_sums=tuple(plan.task.label_sums(plan, partition)),
+            examples={split: len(config.task.examples(config, partition, split)) for split in SPLITS},
+            label_sums=tuple(config.task.label_sums(config, partition)),
             joined=self._membership.counts if self._membership else {},
         )
         return messages.note(self.enforcer.description(description))
 
-    def _keys(self, message: Message, order: RoundRequest, plan: ClientRunConfig) -> Records:
-        return self.gate.run.get(Masker).keys(message, order)
+    def _keys(self, message: Message, request: RoundRequest, config: ClientRunConfig) -> Records:
+        """A stage of secure aggregation before or after training."""
+        return self.gate.run.get(Masker).keys(message, request)
 
-    def _work(self, message: Message, order: RoundRequest, plan: ClientRunConfig) -> Records:
-        return self._session_for(order, plan).work(message, order, self.gate.run.get(Masker))
+    def _work(self, message: Message, request: RoundRequest, config: ClientRunConfig) -> Records:
+        """A round of training, evaluation or both."""
+        return self._session_for(request, config).work(message, request, self.gate.run.get(Masker))
 
-    def _predict(self, message: Message, order: RoundRequest, plan: ClientRunConfig) -> Records:
-        if (delivery := order.delivery) is None or self._results is None:
+    def _predict(self, message: Message, request: RoundRequest, config: ClientRunConfig) -> Records:
+        """Score the own examples with a finished model. In a comparison, only evaluate it."""
+        if (delivery := request.delivery) is None or self.results is None:
             raise RunError("It was not set up to keep predictions.")
-        session, partition, folder = self._session_for(order, plan), self._graph(order), self._run_folder(order)
-        if not delivery.own:
-            weights = messages.read_weights(message.content)
+        session = self._session_for(request, config)
+        if delivery.own:
+            weights = session.blank.updated(self._own_model(delivery, request.run))
         else:
-            ending = delivery.run == order.run
-            try:
-                own = own_model(self._folder if ending else self._earlier.own, self.name, delivery.run, delivery.round)
-            except InputError as error:  # at the end of a run, that must not fail it for the others
-                raise (RunError(str(error)) if ending else error) from None
-            weights = session.blank.updated(own)
+            weights = messages.read_weights(message.content)
         state = state_of(session.module, session.check(weights, session.blank))
-        session.begin(order)
-        if order.arm is not None:
-            objective, sums = session.objective, session.loop.evaluate()
-            scores = {split: objective.scores(found, delivery.val) for split, found in sums.items()}
-            keep_own_scores(self._folder, self.name, order.arm, plan.task.deciding_metric(objective), scores)
+        session.begin(request)
+        if request.arm is not None:
+            sums = session.loop.evaluate()
+            scores = {split: session.objective.scores(found, delivery.val) for split, found in sums.items()}
+            keep_own_scores(self.folder, self.name, request.arm, config.task.deciding_metric(session.objective), scores)
             return messages.note(RoundStats(counts=self.counters.take()))
-        terms = (order.plan, partition.clients, partition.schema, order.label_sums)
-        self._results.keep_model(folder, ModelFile(*terms, delivery.round, delivery.val, state))
-        mark_incomplete = isinstance(plan.exchange, CallingExchange) and plan.exchange.skips
-        predictions = session.loop.predict(delivery.val, self._results.embeddings, mark_incomplete)
-        self._results.keep_predictions(folder, predictions)
+        graph = self._joined(request)
+        folder = run_folder(self.folder, request.run)
+        trained_on = (request.plan, graph.clients, graph.schema, request.label_sums)
+        self.results.keep_model(folder, ModelFile(*trained_on, delivery.round, delivery.val, state))
+        mark_incomplete = isinstance(config.exchange, CallingExchange) and config.exchange.skips
+        predictions = session.loop.predict(delivery.val, self.results.embeddings, mark_incomplete)
+        self.results.keep_predictions(folder, predictions)
         self.undelivered = None
         if predictions.incomplete is not None:
             self.counters.add("incomplete", int(predictions.incomplete.sum()))
         return messages.note(RoundStats(counts=self.counters.take()))
 
-    def _graph(self, order: RoundRequest) -> Partition:
+    def _own_model(self, delivery: Delivery, run: str) -> Arrays:
+        """The personal model that this client stored, in the run `run` or in an earlier one."""
+        ending = delivery.run == run
+        folder = self.earlier.own if self.earlier and not ending else self.folder
+        try:
+            return own_model(folder, self.name, delivery.run, delivery.round)
+        except InputError as error:  # at the end of a run, that must not fail it for the others
+            raise (RunError(str(error)) if ending else error) from None
+
+    def _joined(self, request: RoundRequest) -> Partition:
+        """The partition with its cut edges, which imported tables have only once they are resolved for this run."""
         if not self.partition.pending:
             return self.partition
-        if self._membership is None or self._membership.run != order.run:
+        if self._membership is None or self._membership.run != request.run:
             raise RunError(
                 f"{self.name} has not resolved its cut edges for this run: its state folder or its tables are new. "
                 "Restarting the server with resume=true resolves them again."
             )
         return self._membership.partition
 
-    def _run_folder(self, order: RoundRequest) -> Path:
-        return run_folder(self._folder, order.run)
-
-    def _peers(self, plan: ClientRunConfig, clients: tuple[str, ...]) -> RpcClient | None:
-        if not isinstance(plan.exchange, CallingExchange):
+    def _peers(self, config: ClientRunConfig, clients: tuple[str, ...]) -> RpcClient | None:
+        if not isinstance(config.exchange, CallingExchange):
             return None
-        view, half = plan.task.view(plan, self.partition.schema), plan.compression.features == "half"
-        return RpcClient(self._channel, self.gate, clients, plan.exchange, self.counters, self._stopping, view, half)
+        view = config.task.view(config, self.partition.schema)
+        half = config.compression.features == "half"
+        return RpcClient(self.channel, self.gate, clients, config.exchange, self.counters, self._stopping, view, half)
 
-    def _context(self, order: RoundRequest, plan: ClientRunConfig) -> ClientContext:
+    def _context(self, request: RoundRequest, config: ClientRunConfig) -> ClientContext:
         return ClientContext(
-            self._graph(order),
+            self._joined(request),
             self.owner,
-            self._peers(plan, self._graph(order).clients),
+            self._peers(config, self._joined(request).clients),
             self.counters,
-            self._hardware,
-            self._run_folder(order),
-            self._restartable,
+            self.hardware,
+            run_folder(self.folder, request.run),
+            self.restartable,
             self._stopping,
-            order.label_sums,
-            self._results.query if self._results else LinkQuery(),
-            self._origin(order.source) if order.source else None,
-            order.unshown or 0,
-            verbose=self._verbose,
+            request.label_sums,
+            self.results.query if self.results else LinkQuery(),
+            self._origin(request.source) if request.source else None,
+            request.unshown or 0,
+            verbose=self.verbose,
         )
 
     def _origin(self, source: ModelSource) -> ModelOrigin:
-        states = (self._earlier.own,) if source.own else self._earlier.readable
+        own, readable = self.earlier or (self.folder, (self.folder,))
+        states = (own,) if source.own else readable
         number = (source.own or {}).get(self.name, source.round)
         return ModelOrigin(tuple(run_folder(state, source.run) for state in states), number)
 
-    def _session_for(self, order: RoundRequest, plan: ClientRunConfig) -> Session:
+    def _session_for(self, request: RoundRequest, config: ClientRunConfig) -> Session:
         state = self.gate.run.state
-        if Session not in state or state[Session].identity != identity_of(order):
+        if Session not in state or state[Session].identity != identity_of(request):
             state.pop(Session, None)  # so that two are never in memory together
-            context = self._context(order, plan)
-            self._hardware.use_threads(len(context.partition.clients))
-            state[Session] = Session(order, plan, context, self.enforcer)
+            context = self._context(request, config)
+            self.hardware.use_threads(len(context.partition.clients))
+            state[Session] = Session(request, config, context, self.enforcer)
         return state[Session]

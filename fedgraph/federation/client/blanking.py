@@ -20,8 +20,8 @@ from fedgraph.settings import suggest
 Holder = str | EdgeType  # a type of node or edge
 
 
-def input_names(schema: Schema) -> dict[Holder, list[str]]:
-    """For each input, the user's column that it came from, or else its position."""
+def _input_names(schema: Schema) -> dict[Holder, list[str]]:
+    """For each input feature of each type, the user's column that it came from, or else its position."""
     columns: dict[Any, Any] = {**schema.nodes, **schema.edge_columns}
     names = {
         holder: [str(i) for i in range(specs[FEATURES].shape[0])]
@@ -31,7 +31,7 @@ def input_names(schema: Schema) -> dict[Holder, list[str]]:
     if ENCODING_KEY in schema.encoding:
         for holder, part in schema_of(schema.encoding).parts.items():
             copies = [holder, holder.reverse()] if isinstance(holder, EdgeType) else [holder]
-            names |= {one: part.inputs for one in copies if one in names}
+            names |= {copy: part.inputs for copy in copies if copy in names}
     return {holder: found for holder, found in names.items() if found}
 
 
@@ -46,19 +46,23 @@ def _whole_columns(schema: Schema) -> dict[str, str]:
 
 
 def withheld_columns(schema: Schema, listed: Sequence[str] | None) -> set[str]:
-    """Times and weights steer the sampling, so they cannot be blanked. Calls for them are refused."""
+    """Return the time and weight columns of `schema` that `listed`, the value of `policy.columns`, leaves out.
+
+    They steer the sampling, so they cannot be blanked. The gate refuses requests for them.
+    """
     names = _whole_columns(schema)
     return set() if listed is None else set(names.values()) - {names[entry] for entry in listed if entry in names}
 
 
-def withheld_inputs(schema: Schema, listed: Sequence[str] | None) -> dict[Holder, np.ndarray]:
-    """Marks for the inputs of each type that loses any."""
+def _withheld_inputs(schema: Schema, listed: Sequence[str] | None) -> dict[Holder, np.ndarray]:
+    """A mask of the withheld input features, for each type that loses any."""
     if listed is None:
         return {}
     if holds_small_graphs(schema):
         raise InputError("policy.columns does not apply to small graphs, of which peers get nothing. Leave it out.")
-    names = input_names(schema)
-    known, kept = {name for found in names.values() for name in found}, set()
+    names = _input_names(schema)
+    known = {name for found in names.values() for name in found}
+    kept = set()
     for entry in listed:
         if entry in known or entry in _whole_columns(schema):
             kept.add(entry)
@@ -68,7 +72,7 @@ def withheld_inputs(schema: Schema, listed: Sequence[str] | None) -> dict[Holder
             kept |= set(map(str, range(int(span[1]), int(span[2]) + 1)))
         else:
             named = sorted(name for name in known if not name.isdecimal())
-            choice = ", ".join(named[:30]) or f"the positions 0-{len(known) - 1}" if known else "none"
+            choice = ", ".join(named[:30]) or (f"the positions 0-{len(known) - 1}" if known else "none")
             raise InputError(
                 f"policy.columns lists {entry}, which is not a feature, a time or a weight.{suggest(entry, named)} "
                 f"The features are: {choice}."
@@ -86,8 +90,14 @@ def _blank(column: Column, withheld: np.ndarray) -> Column:
 
 
 def blanked(partition: Partition, listed: Sequence[str] | None) -> Partition:
-    """Nothing that is computed from the result, the model's update included, depends on a withheld column."""
-    if not (withheld := withheld_inputs(partition.schema, listed)):
+    """Return `partition` with zeros for the features that `listed`, the value of `policy.columns`, leaves out.
+
+    Nothing that is computed from the result, the model's update included, depends on a withheld column.
+
+    Raises:
+        InputError: `listed` names an unknown column, or the partition holds small graphs.
+    """
+    if not (withheld := _withheld_inputs(partition.schema, listed)):
         return partition
 
     def part_of(holder: Holder, part: Any) -> Any:

@@ -6,10 +6,12 @@ from pathlib import Path
 
 from fedgraph.errors import InputError, RunError, error_for
 from fedgraph.exchange.rpc.client import Counters
-from fedgraph.federation.client.app import Client
+from fedgraph.federation.client.app import Client, ResultSink
+from fedgraph.federation.client.policy import Consent
 from fedgraph.federation.messages import Introduction
 from fedgraph.graph.partition import Partition
 from fedgraph.settings import Seconds, Settings
+from fedgraph.training.hardware import Hardware
 from fedgraph.transport import direct
 from fedgraph.transport.channel import Channel, Dispatcher, Party
 from fedgraph.transport.credentials import credentials_for
@@ -23,6 +25,16 @@ log = logging.getLogger(__name__)
 
 
 class DialConfig(Settings):
+    """How a client reaches the server.
+
+    Attributes:
+        address: The server's HOST:PORT.
+        certs: The folder of this client's certificate.
+        insecure: Whether to go without TLS.
+        proxy: The URL of an HTTP proxy. None follows the environment.
+        wait: The seconds for which a server that is out of reach is tried again.
+    """
+
     address: str
     certs: str | None
     insecure: bool
@@ -30,11 +42,21 @@ class DialConfig(Settings):
     wait: Seconds
 
     def route(self, name: str) -> Route:
+        """Return the route to the server, with the credentials of the client `name`."""
         credentials = credentials_for(self.certs, self.insecure, name)
         return Route(self.address, credentials, Proxy.to(self.address, self.proxy))
 
 
 class ConnectionConfig(DialConfig):
+    """How a client reaches the server and its peers, and how it can be reached.
+
+    Attributes:
+        listen: A HOST:PORT on which to take peers' requests directly.
+        advertise: The HOST:PORT that peers dial, if it differs from `listen`.
+        direct: Whether to call peers that listen directly, and not through the relay.
+        health: A HOST:PORT for health checks without TLS.
+    """
+
     listen: str | None
     advertise: str | None
     direct: bool
@@ -52,34 +74,38 @@ def _keyring(name: str, route: Route) -> Keyring:
 
 
 class Connection:
-    """A client's link to the server, and through it to its peers. Nothing is dialled before `serve`.
+    """A client's link to the server, and through it to its peers, whose RPCs are encrypted from end to end.
+
+    Nothing is dialled before `serve`.
 
     Args:
         partition: The client's partition, with which it introduces itself.
         config: Where and how to connect.
-
-    Attributes:
-        channel: Carries the client's calls to its peers, encrypted from end to end.
-        counters: The client's counters, to which the channel adds its direct calls.
     """
 
     def __init__(self, partition: Partition, config: ConnectionConfig) -> None:
         name = partition.name
         self.config = config
-        self.counters = Counters()
+        self._partition = partition
+        self._counters = Counters()
         self._route = route = config.route(name)
         self._keyring = _keyring(name, route)
         self._uplink = Uplink(route, Party(name), Introduction.of(partition).plain(), self._keyring.card)
         channel: Channel = self._uplink
         if config.direct:
-            channel = direct.DirectChannel(name, self._uplink, route.credentials, config.proxy, self.counters.add)
-        self.channel = SealedChannel(channel, self._keyring, self._uplink.card_of)
+            channel = direct.DirectChannel(name, self._uplink, route.credentials, config.proxy, self._counters.add)
+        self._channel = SealedChannel(channel, self._keyring, self._uplink.card_of)
+
+    def make_client(self, consent: Consent, hardware: Hardware, folder: Path, results: ResultSink | None) -> Client:
+        """Return the restartable, verbose client that calls its peers through this connection. See `Client`."""
+        parts = (self._partition, consent, hardware, folder, self._channel, self._counters)
+        return Client(*parts, restartable=True, verbose=True, results=results)
 
     def serve(self, client: Client, dispatcher: Dispatcher, stay: bool = False) -> None:
         """Answer the server and the peers until the run ends, then close `client` and `dispatcher`.
 
         Args:
-            client: The client that was made with this connection's channel.
+            client: The client from `make_client`.
             dispatcher: Where incoming calls go.
             stay: Whether to drop a run that ends and wait for the next, until the server turns this client away.
 
@@ -108,17 +134,23 @@ class Connection:
         log.info("%s: %s", client.name, ending.message)
 
 
-def check_connection(partition: Partition, folder: Path, dialling: DialConfig) -> None:
-    """Take every step of joining but the last."""
+def check_connection(partition: Partition, folder: Path, config: DialConfig) -> None:
+    """Take every step of joining but the last, and log each. It raises at the first that fails.
+
+    Args:
+        partition: The client's partition.
+        folder: Where it was opened from, for the log.
+        config: How to reach the server.
+    """
     own = sum(nodes.own for nodes in partition.nodes.values())
     log.info("Folder: ok. %s holds the %d nodes of %s.", folder, own, partition.name)
-    route = dialling.route(partition.name)
+    route = config.route(partition.name)
     if route.credentials:
         log.info("Certificate: ok. It names %s.", route.credentials.name)
-    ending = Uplink(route, Party(partition.name), Introduction.of(partition).plain()).trial(dialling.wait)
+    ending = Uplink(route, Party(partition.name), Introduction.of(partition).plain()).trial(config.wait)
     if ending is None:
-        problem = diagnose(route.address, route.credentials, route.proxy, dialling.wait)
-        raise error_for(InputError.status if problem.lasting else 1, str(problem))
+        problem = diagnose(route.address, route.credentials, route.proxy, config.wait)
+        raise error_for(InputError.status if problem.lasting else RunError.status, str(problem))
     if ending.status:
         raise error_for(ending.status, ending.message)
     _keyring(partition.name, route).check_own()

@@ -2,8 +2,9 @@
 
 import hashlib
 import logging
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,8 +29,18 @@ FORMAT = 1
 FILE = "cut-edges.safetensors"
 
 
-class _Terms(Settings):
-    """`tables` is a digest of the import. `met` are the peers that replied, and `missed` those that did not."""
+class _JoinRecord(Settings):
+    """What decided a join, stored beside the peers' replies.
+
+    Attributes:
+        run: The run's id.
+        tables: A digest of the import.
+        joint: The clients and the pooled encoding.
+        seed: The run's seed.
+        met: The peers that replied.
+        missed: Those that did not.
+        confirm_ids: The owner's `policy.confirm_ids`.
+    """
 
     run: str
     tables: str
@@ -40,8 +51,15 @@ class _Terms(Settings):
     confirm_ids: bool = True
 
 
-@dataclass(frozen=True)
-class Membership:
+class Membership(NamedTuple):
+    """An imported partition's place in the graph of one run.
+
+    Attributes:
+        run: The run's id.
+        partition: The partition with its cut edges resolved and its features scaled.
+        counts: By peer, what became of the listed cut edges.
+    """
+
     run: str
     partition: Partition
     counts: dict[str, dict[str, int]]
@@ -56,14 +74,19 @@ def _digest(imported: Partition) -> str:
     return digest.hexdigest()
 
 
-def _build(imported: Partition, terms: _Terms, replies: dict[str, Arrays]) -> Membership:
+def _build(imported: Partition, record: _JoinRecord, replies: dict[str, Arrays]) -> Membership:
+    """Join the partition with the peers' replies, and mark the nodes that have edges to a peer that was missed."""
     if holds_small_graphs(imported.schema):
-        return Membership(terms.run, importing.joined(imported, terms.joint.clients), {})
+        return Membership(record.run, importing.joined(imported, record.joint.clients), {})
     parts = {peer: offer_and_answer(reply) for peer, reply in replies.items()}
     offers, answers = ({peer: pair[i] for peer, pair in parts.items()} for i in (0, 1))
-    joined = join(imported, terms.joint.clients, offers, answers, terms.joint.encoding, terms.seed, terms.confirm_ids)
-    partition, missed = joined.partition, [nodes_listed_with(imported, peer) for peer in terms.missed]
-    nodes, specs = {}, {}
+    joined = join(
+        imported, record.joint.clients, offers, answers, record.joint.encoding, record.seed, record.confirm_ids
+    )
+    partition = joined.partition
+    missed = [nodes_listed_with(imported, peer) for peer in record.missed]
+    nodes = {}
+    specs = {}
     for name, part in partition.nodes.items():
         unresolved = np.zeros(part.own, bool)
         for listed in missed:
@@ -71,43 +94,53 @@ def _build(imported: Partition, terms: _Terms, replies: dict[str, Arrays]) -> Me
         nodes[name] = replace(part, columns=part.columns | {UNRESOLVED: unresolved})
         specs[name] = partition.schema.nodes[name] | {UNRESOLVED: spec_of(unresolved)}
     counts = {peer: asdict(found) for peer, found in joined.counts.items()}
-    return Membership(terms.run, replace(partition, schema=replace(partition.schema, nodes=specs), nodes=nodes), counts)
+    return Membership(
+        record.run, replace(partition, schema=replace(partition.schema, nodes=specs), nodes=nodes), counts
+    )
 
 
 def resolve(
     imported: Partition, run: str, joint: JoinSpec, seed: int, peers: RpcClient | None, folder: Path | None
 ) -> Membership:
-    """Meet the peers, unless the run exchanges nothing, and store what they said in `folder`."""
+    """Resolve the cut edges of an imported partition with its peers.
+
+    Args:
+        imported: The partition, as its owner imported it.
+        run: The run's id.
+        joint: The run's clients and the pooled encoding.
+        seed: The run's seed.
+        peers: The way to the peers. None if the run exchanges nothing.
+        folder: Where to store their replies for `recall`, if anywhere.
+    """
     others = [name for name in joint.clients if name != imported.name] if peers else []
     replies = meet(imported, others, peers) if peers else {}
-    missed = tuple(name for name in others if name not in replies)
-    terms = _Terms(
+    record = _JoinRecord(
         run=run,
         tables=_digest(imported),
         joint=joint,
         seed=seed,
         met=tuple(replies),
-        missed=missed,
+        missed=tuple(name for name in others if name not in replies),
         confirm_ids=peers is None or peers.gate.policy.confirm_ids,
     )
-    membership = _build(imported, terms, replies)
+    membership = _build(imported, record, replies)
     if folder is not None:
         make_folder(folder)
         arrays = grouped({str(i): reply for i, reply in enumerate(replies.values())})
-        save_arrays(folder / FILE, FORMAT, {"terms": terms.plain()}, arrays)
+        save_arrays(folder / FILE, FORMAT, {"terms": record.plain()}, arrays)
     return membership
 
 
 def recall(imported: Partition, folder: Path) -> Membership | None:
-    """The membership of the latest run, if it was for these very tables."""
+    """Return the membership that `resolve` last stored in `folder`, if that was for the very tables of `imported`."""
     if not (folder / FILE).exists():
         return None
     try:
         header, arrays = load_arrays(folder / FILE, FORMAT)
-        terms = parse(_Terms, header["terms"])
-        if terms.tables != _digest(imported):
+        record = parse(_JoinRecord, header["terms"])
+        if record.tables != _digest(imported):
             return None
-        return _build(imported, terms, {peer: group(arrays, str(i)) for i, peer in enumerate(terms.met)})
+        return _build(imported, record, {peer: group(arrays, str(i)) for i, peer in enumerate(record.met)})
     except InputError as error:
         log.warning("%s will resolve its cut edges anew: %s", imported.name, error)
         return None

@@ -1,6 +1,7 @@
-"""The terms on which an owner takes part, and what they say to a run.
+"""An owner's consent (`allow` and `policy`), and the enforcer that holds each run to it.
 
-The owner's agent in a client: it holds each run to the owner's terms, and decides what the server is shown.
+Consent to a whole run is checked here, in `PolicyEnforcer.open_gate`. Each payload is then checked by the gate, in
+`fedgraph.exchange.privacy.gate`.
 """
 
 import hmac
@@ -10,7 +11,7 @@ import secrets
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from fedgraph.exchange.privacy.gate import OPEN, ROUND, Gate, Policy
 from fedgraph.exchange.privacy.ledger import Ledger
 from fedgraph.exchange.run_context import RunContext
 from fedgraph.federation.client.blanking import blanked, withheld_columns
-from fedgraph.federation.config import ClientRunConfig
+from fedgraph.federation.config import ClientRunConfig, RunConfig
 from fedgraph.federation.messages import PartitionStats, RoundRequest
 from fedgraph.files import check_format, make_folder, write_file, write_json
 from fedgraph.graph.partition import Partition
@@ -30,6 +31,13 @@ from fedgraph.training.interfaces import HELD_OUT, ExchangeMode, TaskData, excha
 from fedgraph.training.objectives.base import Objective, Sums
 from fedgraph.transport.channel import SERVER, CallError, Fault, Party
 
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+ACCEPTED = "accepted.json"
+SECRET = "noise.key"
+
+_SECRET_BYTES = 32
 _ALONE = "alone"  # the strategy under which no update leaves, so that there is none to protect
 
 
@@ -43,6 +51,13 @@ def check_allowed(allowed: tuple[str, ...]) -> None:
 
 
 class Consent(Settings):
+    """What an owner agrees to.
+
+    Attributes:
+        allow: The exchanges that it takes part in.
+        policy: Its further demands.
+    """
+
     allow: str | tuple[str, ...]
     policy: Policy
 
@@ -51,25 +66,35 @@ class Consent(Settings):
 
     @property
     def allowed(self) -> tuple[str, ...]:
+        """`allow`, as a tuple."""
         return (self.allow,) if isinstance(self.allow, str) else self.allow
 
-    def objections(self, plan: ClientRunConfig, strategy: object = None) -> Iterator[str]:
-        """Why the policy refuses a run, from its settings alone. `strategy` is its name, if `plan` lacks that."""
-        policy, exchange = self.policy, plan.exchange
-        if not exchange.services and _ALONE in (strategy, getattr(getattr(plan, "strategy", None), "name", None)):
+    def objections(self, config: ClientRunConfig, strategy: object = None) -> Iterator[str]:
+        """Yield each reason for which the policy refuses a run, from its config alone.
+
+        Args:
+            config: The run's config.
+            strategy: The strategy's name, for a config that does not hold the strategy.
+        """
+        if isinstance(config, RunConfig):
+            strategy = config.strategy.name
+        if not config.exchange.services and strategy == _ALONE:
             return
-        yield from exchange.objections(policy)
-        if "secure_aggregation" in policy.demands and not plan.privacy.secure_aggregation:
+        yield from config.exchange.objections(self.policy)
+        if "secure_aggregation" in self.policy.demands and not config.privacy.secure_aggregation:
             yield "it takes part only under secure aggregation (policy.require). Set privacy.secure_aggregation=true"
-        if "dp" in policy.demands and not plan.privacy.dp.on:
+        if "dp" in self.policy.demands and not config.privacy.dp.on:
             yield "it takes part only under differential privacy (policy.require). Set privacy.dp.noise"
 
 
-def check_names(terms: Consent, partition: Partition) -> None:
-    """An imported partition does not know the other clients yet."""
+def check_names(consent: Consent, partition: Partition) -> None:
+    """Raise `InputError` if the policy in `consent` lists a node type or a peer that `partition` does not know.
+
+    An imported partition does not know the other clients yet, so its peers are not checked.
+    """
     known = {"node_types": list(partition.nodes)} | ({} if partition.pending else {"peers": list(partition.clients)})
     for setting, names in known.items():
-        for name in terms.policy.listed(setting) or ():
+        for name in consent.policy.listed(setting) or ():
             if name not in names:
                 raise InputError(
                     f"policy.{setting} lists {name}, which {partition.name}'s partition does not know."
@@ -78,99 +103,118 @@ def check_names(terms: Consent, partition: Partition) -> None:
 
 
 class SimulatedConsent(Settings):
-    """Simulated clients consent to the run. Those in `policy_of`, or all, take `allow` and `policy`."""
+    """The consent of a simulation's clients. By default, each allows the run's exchange and demands nothing.
+
+    Attributes:
+        allow: What the chosen clients allow. None is the run's exchange.
+        policy: The policy of the chosen clients.
+        policy_of: The names of the chosen clients. None is all.
+    """
 
     allow: str | tuple[str, ...] | None = None
     policy: Policy = OPEN
     policy_of: str | tuple[str, ...] | None = None
 
-    def for_clients(self, names: list[str], plan: ClientRunConfig) -> list[Consent]:
+    def for_clients(self, names: list[str], config: ClientRunConfig) -> list[Consent]:
+        """Return the consent of each client in `names` to a run with this `config`."""
         chosen = (self.policy_of,) if isinstance(self.policy_of, str) else self.policy_of
         for setting, listed in (("policy_of", chosen), ("policy.peers", self.policy.listed("peers"))):
             if unknown := [name for name in listed or () if name not in names]:
                 raise InputError(f"{setting} lists {unknown[0]}, and the clients are {', '.join(names[:20])}.")
         policy = replace(self.policy, min_group=self.policy.min_group or 1)
-        given = Consent(allow=plan.exchange.name if self.allow is None else self.allow, policy=policy)
-        consenting = Consent(allow=plan.exchange.name, policy=OPEN)
+        given = Consent(allow=config.exchange.name if self.allow is None else self.allow, policy=policy)
+        consenting = Consent(allow=config.exchange.name, policy=OPEN)
         return [given if chosen is None or name in chosen else consenting for name in names]
 
     def blanking_only(self) -> "SimulatedConsent":
-        """A model scores nodes on the columns that it was trained with."""
+        """Return only the part that blanks columns, since a model scores nodes on those that it was trained with."""
         if self.policy.columns is None:
-            return CONSENTING
+            return SimulatedConsent()
         return SimulatedConsent(policy=replace(OPEN, columns=self.policy.columns), policy_of=self.policy_of)
 
 
-CONSENTING = SimulatedConsent()
-
-
-log = logging.getLogger(__name__)
-
-FORMAT = 1
-ACCEPTED, SECRET = "accepted.json", "noise.key"
-
-_SECRET_BYTES = 32
-
-
+@dataclass(eq=False)
 class PolicyEnforcer:
-    """`partition` is the one to use: the columns that the owner withholds are blank in it."""
+    """Accepts or refuses each run for an owner, keeps the gate on the current one, and decides what the server sees.
 
-    def __init__(
-        self,
-        partition: Partition,
-        terms: Consent,
-        folder: Path,
-        restartable: bool,
-        prepare_run: Callable[[RunContext], object] = lambda run: None,
-    ) -> None:
-        check_names(terms, partition)
-        self.name, self._terms, self._policy = partition.name, terms, terms.policy
-        self._path = folder / ACCEPTED if restartable else None
-        self._accepted: dict[str, Any] | None = None
-        self._folder, self._secret, self._lock = folder, b"", threading.Lock()
-        self._prepare_run = prepare_run
-        self.partition = blanked(partition, columns := self._policy.listed("columns"))
-        self.ledger = Ledger(self.partition, folder / ledger_file.FOLDER, restartable, self._policy.max_rows)
+    Attributes:
+        partition: The owner's partition. The columns that it withholds are blanked, so use this one from then on.
+        consent: What the owner agrees to.
+        folder: The client's state folder.
+        restartable: Whether the ledger is written ahead and the accepted run is stored, so that a new process takes it
+            up. Such a client also logs the scores that it withholds.
+        prepare_run: Called with each new `RunContext`, before peers can reach it.
+        ledger: The client's ledger.
+        gate: The client's gate.
+    """
+
+    partition: Partition
+    consent: Consent
+    folder: Path
+    restartable: bool
+    prepare_run: Callable[[RunContext], object] = lambda run: None
+
+    def __post_init__(self) -> None:
+        check_names(self.consent, self.partition)
+        self._policy = policy = self.consent.policy
+        self.partition = partition = blanked(self.partition, policy.listed("columns"))
+        self.ledger = Ledger(partition, self.folder / ledger_file.FOLDER, self.restartable, policy.max_rows)
         members = None if partition.pending else frozenset(map(Party, partition.clients))
-        withheld = withheld_columns(partition.schema, columns)
-        self.gate = Gate(self.partition, terms.allowed, self._policy, self.ledger, members, withheld)
-        self.gate.enter(self._new_run(""))
+        withheld = withheld_columns(partition.schema, policy.listed("columns"))
+        self.gate = Gate(partition, self.consent.allowed, policy, self.ledger, members, withheld, self._new_run(""))
+        self._accepted: dict[str, Any] | None = None
+        self._secret = b""
+        self._lock = threading.Lock()
         self._recall()
 
-    def consent(self, plan: ClientRunConfig, strategy: object = None, run: RunContext | None = None) -> None:
-        """Open the gate for this run, or close it and raise the reason. `run` is the current one by default."""
-        run = run or self.gate.run
+    def open_gate(self, run: RunContext, config: ClientRunConfig, strategy: object = None) -> None:
+        """Let peers be served in `run`, if the owner consents to its `config`. See `Consent.objections` for `strategy`.
+
+        Raises:
+            InputError: The owner refuses. Peers then get the same reason.
+        """
         try:
-            if plan.exchange.services:
-                self.gate.require(plan.exchange.name)
-            if why := next(self._terms.objections(plan, strategy), None):
-                raise CallError(Fault.FORBIDDEN, f"{self.name} refuses this run: {why}.")
+            if config.exchange.services:
+                self.gate.require(config.exchange.name)
+            if why := next(self.consent.objections(config, strategy), None):
+                raise CallError(Fault.FORBIDDEN, f"{self.gate.name} refuses this run: {why}.")
         except CallError as error:
             run.refusal = (error.fault, str(error))
             raise InputError(str(error)) from None
-        run.exchange = plan.exchange
-        run.model = plan.model.name
+        run.exchange = config.exchange
+        run.model = config.model.name
         run.refusal = None
 
-    def accept(self, order: RoundRequest, plan: ClientRunConfig) -> None:
-        """Called for each message of the server, before anything is done for it. A new id ends the earlier run."""
-        self.ledger.begin(order.run)
+    def accept(self, request: RoundRequest, config: ClientRunConfig) -> None:
+        """Enter the run and round of a message from the server, before anything is done for it.
+
+        A new run id drops the earlier run's state.
+
+        Args:
+            request: The note in the message.
+            config: The run's config, from that note.
+
+        Raises:
+            InputError: The owner refuses the run.
+        """
+        self.ledger.begin(request.run)
         run = self.gate.run
-        if run.id != order.run:
+        if run.id != request.run:
             # Peers may hear of a run first, so what they sent while this client was in none belongs to it.
-            run = self._new_run(order.run, None if run.id else run.state)
-        run.round = order.round
+            run = self._new_run(request.run, None if run.id else run.state)
+        run.round = request.round
         try:
-            self.consent(plan, order.method and order.method.get("name"), run)
+            self.open_gate(run, config, request.method and request.method.get("name"))
         finally:
             self.gate.enter(run)
-        if self._path is not None and self._accepted != (accepted := {"run": order.run, "plan": order.plan}):
-            make_folder(self._folder)
-            write_json(self._path, {"format": FORMAT, **accepted})
+        accepted = {"run": request.run, "plan": request.plan}
+        if self.restartable and self._accepted != accepted:
+            make_folder(self.folder)
+            write_json(self.folder / ACCEPTED, {"format": FORMAT, **accepted})
             self._accepted = accepted
 
     def begin_custom_run(self, exchange: ExchangeMode) -> None:
-        """Open the gate for a user's own training loop, for which no server sends a config."""
+        """Open the gate to `exchange` for a user's own training loop, for which no server sends a config."""
         run = replace(self._new_run(secrets.token_hex(8)), exchange=exchange, refusal=None)
         self.ledger.begin(run.id)
         self.gate.enter(run)
@@ -180,82 +224,83 @@ class PolicyEnforcer:
         self.gate.enter(self._new_run(""))
         self.ledger.begin("")
         self._accepted = None
-        if self._path is not None:
-            self._path.unlink(missing_ok=True)
+        (self.folder / ACCEPTED).unlink(missing_ok=True)
 
     def release(self, reply: bytes) -> bytes:
-        """Called with each reply to the server."""
+        """Pass a serialised `reply` to the server through the gate, and return it."""
         self.gate.release(ROUND, Party(SERVER), reply)
-        if self._path is not None or self.gate.run.round:  # a simulation's folder is not touched before its first round
+        if self.restartable or self.gate.run.round:  # a simulation's folder is not touched before its first round
             self.ledger.flush()
         return reply
 
-    def description(self, description: PartitionStats) -> PartitionStats:
-        """A client that shows no scores counts no held-out examples, so the server asks it for none."""
+    def description(self, stats: PartitionStats) -> PartitionStats:
+        """Return the part of the partition's `stats` that the server may see.
+
+        A client that shows no scores counts no held-out examples, so the server asks it for none.
+        """
         if not self._policy.shows_metrics:
-            examples = description.examples | dict.fromkeys(HELD_OUT, 0)
-            description = replace(description, examples=examples, withheld=("metrics",))
+            stats = replace(stats, examples=stats.examples | dict.fromkeys(HELD_OUT, 0), withheld=("metrics",))
         if not self._policy.show_labels:
-            description = replace(
-                description, label_sums=(0,) * len(description.label_sums), withheld=("labels", "metrics")
-            )
-        return description
+            stats = replace(stats, label_sums=(0,) * len(stats.label_sums), withheld=("labels", "metrics"))
+        return stats
 
     def evaluation(self, sums: dict[str, Sums], objective: Objective) -> dict[str, Sums]:
+        """Return the metric `sums` of each split, or the empty sums of `objective` if the owner shows no scores."""
         if self._policy.shows_metrics:
             return sums
-        if self._path is not None:
-            for split, found in sums.items():
-                if (score := objective.scores(found).get(metric := objective.metrics[0])) is not None:
-                    log.info(
-                        "After round %d: %s's own %s %s is %.4f.",
-                        self.gate.run.round - 1,
-                        self.name,
-                        split,
-                        metric,
-                        score,
-                    )
+        metric = objective.metrics[0]
+        for split, found in sums.items():
+            if self.restartable and (score := objective.scores(found).get(metric)) is not None:
+                after = self.gate.run.round - 1
+                log.info("After round %d: %s's own %s %s is %.4f.", after, self.gate.name, split, metric, score)
         return {split: objective.empty_sums() for split in sums}
 
     def loss(self, loss: float | None) -> float | None:
+        """Return the training `loss`, or None if the owner shows no scores."""
         return loss if self._policy.shows_metrics else None
 
     def weight(self, weight: float, data: TaskData) -> float:
-        """A share that is weighted by class would give the label counts away, so it is the plain count."""
+        """Return the `weight` of the client's update, as the server may see it.
+
+        One that is weighted by class would give hidden label counts away, so it becomes the number of training examples
+        in `data`.
+        """
         hidden = not self._policy.show_labels and data.run.task.class_weight is not None
         return float(len(data.examples["train"])) if hidden and weight else weight
 
     def _new_run(self, run_id: str, state: dict[type, Any] | None = None) -> RunContext:
-        secret = partial(self._run_secret, "" if self._path is None else run_id)
+        """A run to which the owner has not consented yet. The id "" stands for none."""
+        secret = partial(self._run_secret, run_id if self.restartable else "")
         run = RunContext(run_id, secret=secret, state={} if state is None else state)
         # What this consent lets peers have depends on the run's config, so peers wait until it is known.
-        waits = any(exchanges.option(name).serves_by_run for name in self._terms.allowed)
+        waits = any(exchanges.option(name).serves_by_run for name in self.consent.allowed)
         if waits or self._policy.demands or not self._policy.confirm_ids:
             run.refusal = (Fault.BUSY, "it has not been told the run's settings yet")
-        self._prepare_run(run)
+        self.prepare_run(run)
         return run
 
     def _run_secret(self, run_id: str) -> bytes:
-        """Noise that was drawn anew after a restart could be averaged away. A simulated client has one run."""
+        """It outlasts a restart, as noise drawn anew could be averaged away. A simulated client has one run."""
         with self._lock:
             if not self._secret:
                 with suppress(FileNotFoundError):
-                    self._secret = (self._folder / SECRET).read_bytes()
+                    self._secret = (self.folder / SECRET).read_bytes()
             if len(self._secret) != _SECRET_BYTES:
-                make_folder(self._folder)
-                write_file(self._folder / SECRET, secret := secrets.token_bytes(_SECRET_BYTES), mode=0o600)
+                make_folder(self.folder)
+                write_file(self.folder / SECRET, secret := secrets.token_bytes(_SECRET_BYTES), mode=0o600)
                 self._secret = secret
         return hmac.digest(self._secret, run_id.encode(errors="replace"), "sha256")
 
     def _recall(self) -> None:
-        """After a restart, peers may call long before the server does."""
-        if self._path is None or not self._path.exists():
+        """Enter the run that was last accepted. After a restart, peers may call long before the server does."""
+        path = self.folder / ACCEPTED
+        if not self.restartable or not path.exists():
             return
         try:
-            stored = json.loads(self._path.read_bytes())
-            check_format(stored["format"], FORMAT, self._path)
+            stored = json.loads(path.read_bytes())
+            check_format(stored["format"], FORMAT, path)
             run = self._new_run(str(stored["run"]))
-            self.consent(parse(ClientRunConfig, stored["plan"]), run=run)
+            self.open_gate(run, parse(ClientRunConfig, stored["plan"]))
             self.gate.enter(run)
         except (InputError, OSError, ValueError, KeyError, TypeError) as error:
-            log.debug("%s does not take up its last run's settings: %s", self.name, error)
+            log.debug("%s does not take up its last run's settings: %s", self.gate.name, error)

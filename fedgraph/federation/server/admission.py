@@ -22,19 +22,36 @@ def _without_scaling(schema: Schema) -> Schema:
 
 
 class Admission:
-    """The first client to join sets the standard, which lapses if all leave before the run begins.
+    """Decides which parties may join a run.
 
-    `start` is what the run starts from. `names` are its clients, where they are known beforehand.
+    The first client's introduction is the reference that the others must fit. It lapses if all leave before the run
+    begins.
+
+    Args:
+        clients: The number of clients. None takes it from their partitions.
+        start: The checkpoint or model that the run starts from, whose schema they must have.
+        names: The clients, where they are known beforehand.
+
+    Attributes:
+        settled: Whether the run's clients are fixed.
     """
 
     def __init__(self, clients: int | None, start: Checkpoint | ModelFile | None, names: tuple[str, ...] = ()) -> None:
-        self._standard = start.progress.introduction if isinstance(start, Checkpoint) else None
+        self._reference = start.progress.introduction if isinstance(start, Checkpoint) else None
         self._trained = start.schema if isinstance(start, ModelFile) else None
-        self._names = self._standard.clients if self._standard else names
+        self._names = self._reference.clients if self._reference else names
         self._count = len(self._names) or clients
-        self.settled = self._standard is not None
+        self.settled = self._reference is not None
 
     def admit(self, party: Party, introduction: object, connected: Collection[str], trial: bool = False) -> None:
+        """Raise `InputError`, with the reason, unless a party may join.
+
+        Args:
+            party: Who it is. Only the first worker of a client is admitted.
+            introduction: Its `Introduction`, as plain data.
+            connected: The clients that are connected now.
+            trial: Whether it only asks, so that it cannot become the reference.
+        """
         name = party.name
         if party.role != "client":
             raise InputError(f"{name} has the role {party.role}, and this server admits only clients with a partition.")
@@ -45,9 +62,9 @@ class Admission:
             raise InputError(f"The partition of {name} lists its clients wrongly.")
         if self._trained is not None:
             self._check_schema(name, offered, self._trained, "the model")
-        standard = self._standard if self.settled or connected else None
-        if standard is not None:
-            self._check_fit(name, offered, standard, "this run" if self.settled else in_name_order(connected)[0])
+        reference = self._reference if self.settled or connected else None
+        if reference is not None:
+            self._check_fit(name, offered, reference, "this run" if self.settled else in_name_order(connected)[0])
         if offered.imported:
             self._check_room(name, connected)
         elif self._count not in (None, len(offered.clients)):
@@ -55,11 +72,11 @@ class Admission:
                 f"Partitioning mismatch: {name} has one of {len(offered.clients)} partitions, "
                 f"and the server expects clients={self._count}."
             )
-        if standard is None and not trial:
-            self._standard = offered
+        if reference is None and not trial:
+            self._reference = offered
 
     def missing(self, connected: Collection[str]) -> tuple[int, str]:
-        """How many clients are still to join, and who, in words."""
+        """Return how many clients are not among the `connected` yet, and who they are, in words."""
         if names := self._expected():
             away = [name for name in names if name not in connected]
             return len(away), ", ".join(away)
@@ -67,33 +84,38 @@ class Admission:
         return count, f"{count} of {self._count} clients" if self._count else "The clients"
 
     def settle(self, connected: Collection[str]) -> Introduction:
-        """From now on only this run's clients are admitted."""
-        assert self._standard is not None
+        """Fix the run's clients, and return what they have in common. From now on only they are admitted.
+
+        Args:
+            connected: The connected clients, which are the run's if nothing else names them.
+        """
+        assert self._reference is not None
         self._names = self._expected() or in_name_order(connected)
-        self._standard, self.settled = replace(self._standard, clients=self._names), True
-        return self._standard
+        self._reference = replace(self._reference, clients=self._names)
+        self.settled = True
+        return self._reference
 
     def _expected(self) -> tuple[str, ...]:
-        return self._standard.clients if self._standard and not self._standard.imported else self._names
+        return self._reference.clients if self._reference and not self._reference.imported else self._names
 
     def _check_schema(self, name: str, offered: Introduction, schema: Schema, whose: str) -> None:
         # Imported tables are scaled when they join, so theirs does not matter once the run's scaling is fixed.
         loose = offered.imported and (self.settled or self._trained is not None)
-        ours, theirs = (_without_scaling(one) if loose else one for one in (schema, offered.schema))
+        ours, theirs = (_without_scaling(side) if loose else side for side in (schema, offered.schema))
         if difference := ours.difference(theirs):
             raise InputError(f"Feature schema mismatch between {name} and {whose}: {difference}.")
 
-    def _check_fit(self, name: str, offered: Introduction, standard: Introduction, whose: str) -> None:
-        self._check_schema(name, offered, standard.schema, whose)
-        if offered.partitioning != standard.partitioning or not (
-            offered.imported or offered.clients == standard.clients
-        ):
+    def _check_fit(self, name: str, offered: Introduction, reference: Introduction, whose: str) -> None:
+        self._check_schema(name, offered, reference.schema, whose)
+        same_clients = offered.imported or offered.clients == reference.clients
+        if offered.partitioning != reference.partitioning or not same_clients:
             raise InputError(
                 f"Partitioning mismatch: the partition of {name} is marked {offered.partitioning}, and that of "
-                f"{whose} {standard.partitioning}. All must be parts of one split of the same data, or all imported."
+                f"{whose} {reference.partitioning}. All must be parts of one split of the same data, or all imported."
             )
 
     def _check_room(self, name: str, connected: Collection[str]) -> None:
+        """Imported tables do not name the other clients, so the server counts them."""
         if self._count is None:
             raise InputError("Imported tables do not say how many owners there are. Start the server with clients=N.")
         if self._names and name not in self._names:

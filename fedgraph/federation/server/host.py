@@ -30,6 +30,17 @@ _DISMISSAL_SECONDS = 30
 
 
 class HostConfig(Settings):
+    """Where the server listens, and whom it waits for.
+
+    Attributes:
+        clients: The number of clients. None takes it from their partitions.
+        address: The HOST:PORT to listen on.
+        certs: The folder of the server's certificate.
+        insecure: Whether to go without TLS.
+        wait: The seconds to wait for the clients to join.
+        health: A HOST:PORT for health checks without TLS.
+    """
+
     clients: Count | None
     address: str
     certs: str | None
@@ -38,6 +49,7 @@ class HostConfig(Settings):
     health: str | None
 
     def credentials(self) -> Credentials | None:
+        """Check the address, and load the server's certificate. None under `insecure`."""
         split_address(self.address)
         return credentials_for(self.certs, self.insecure, SERVER_NAME)
 
@@ -46,60 +58,95 @@ Runtime = Callable[[Relay, Sequence[str], RoundConfig], AbstractContextManager[C
 
 
 @contextmanager
-def over_relay(relay: Relay, names: Sequence[str], rules: RoundConfig) -> Iterator[ClientManager]:
-    """The default runtime: the server's messages share the connections that carry the peers' calls."""
+def over_relay(relay: Relay, names: Sequence[str], round_config: RoundConfig) -> Iterator[ClientManager]:
+    """The default `Runtime`: the server's messages share the connections that carry the peers' RPCs.
+
+    Args:
+        relay: The relay that the clients have joined.
+        names: The clients, in name order.
+        round_config: The deadline and quorum of each message.
+    """
     grid = ChannelGrid(relay, names)
-    yield ClientManager(grid, grid.node_ids, rules, grid.wait)
+    yield ClientManager(grid, grid.node_ids, round_config, grid.wait)
 
 
 def serve(
     hosting: HostConfig,
-    settings: RunConfig,
+    config: RunConfig,
     journal: Journal,
     start: Checkpoint | ModelFile | None,
     runtime: Runtime = over_relay,
 ) -> None:
+    """Host one training run, from the clients' joining to their dismissal.
+
+    Args:
+        hosting: Where to listen.
+        config: The run's config.
+        journal: Where the run is kept.
+        start: The checkpoint to resume, an earlier model to begin from, or None.
+        runtime: What carries the server's messages.
+    """
     admission = Admission(hosting.clients, start)
-    over = isinstance(start, Checkpoint) and is_over(start.progress, settings, delivering=True)
+    over = isinstance(start, Checkpoint) and is_over(start.progress, config, delivering=True)
 
     def enough(missing: int, present: int) -> bool:
-        return admission.settled and present >= settings.round.needed(missing + present)
+        return admission.settled and present >= config.round.needed(missing + present)
 
     with hosted(hosting, admission) as relay:
         introduction = admission.settle(()) if over else gather(relay, admission, hosting.wait, enough)
-        with (over_relay if over else runtime)(relay, introduction.clients, settings.round) as client_manager:
+        with (over_relay if over else runtime)(relay, introduction.clients, config.round) as client_manager:
             client_manager.excuse(set(introduction.clients) - relay.connected())
-            Server(settings, introduction, journal, start, delivering=True).run(client_manager)
+            Server(config, introduction, journal, start, delivering=True).run(client_manager)
             patience = min(hosting.wait, _DISMISSAL_SECONDS) if over else 0
             relay.dismiss(End(status=0, message="The run has finished."), len(introduction.clients), patience)
 
 
 @contextmanager
-def gathered(hosting: HostConfig, rules: RoundConfig) -> Iterator[tuple[Introduction, ClientManager]]:
-    """Clients that stay for several runs, and are dismissed at the end of the block."""
+def gathered(hosting: HostConfig, round_config: RoundConfig) -> Iterator[tuple[Introduction, ClientManager]]:
+    """Host the clients for the several runs of a comparison, and dismiss them at the end of the block.
+
+    Args:
+        hosting: Where to listen.
+        round_config: The deadline and quorum of each message.
+
+    Yields:
+        What the clients have in common, and the way to ask them.
+    """
     admission = Admission(hosting.clients, None)
     with hosted(hosting, admission) as relay:
-        introduction = gather(relay, admission, hosting.wait, lambda missing, present: False)
-        with over_relay(relay, introduction.clients, rules) as client_manager:
+        introduction = gather(relay, admission, hosting.wait)
+        with over_relay(relay, introduction.clients, round_config) as client_manager:
             yield introduction, client_manager
-        relay.dismiss(End(status=0, message="The comparison has finished."), len(introduction.clients), 0)
+        relay.dismiss(End(status=0, message="The comparison has finished."))
 
 
-def serve_predictions(hosting: HostConfig, plan: ClientRunConfig, rules: RoundConfig, model: ModelFile) -> None:
-    """A run in which the model's clients only score their nodes."""
+def serve_predictions(
+    hosting: HostConfig, config: ClientRunConfig, round_config: RoundConfig, model: ModelFile
+) -> None:
+    """Host a run in which a finished model's clients only score their nodes.
+
+    Args:
+        hosting: Where to listen.
+        config: The model's config, with any overrides for predicting.
+        round_config: The deadline of each message.
+        model: The finished model.
+    """
     admission = Admission(None, model, model.clients)
     with hosted(hosting, admission) as relay:
-        introduction = gather(relay, admission, hosting.wait, lambda _, present: plan.exchange.skips and present > 0)
+        introduction = gather(relay, admission, hosting.wait, lambda _, present: config.exchange.skips and present > 0)
         absent = set(introduction.clients) - relay.connected()
-        with over_relay(relay, introduction.clients, rules) as client_manager:
-            missed = predict_only(client_manager, introduction, plan, model, absent)["missed"]
+        with over_relay(relay, introduction.clients, round_config) as client_manager:
+            missed = predict_only(client_manager, introduction, config, model, absent)["missed"]
         log.info("%d of %d clients scored their nodes.", len(model.clients) - len(missed), len(model.clients))
-        relay.dismiss(End(status=0, message="The run has finished."), 0, 0)
+        relay.dismiss(End(status=0, message="The run has finished."))
 
 
 @contextmanager
 def hosted(hosting: HostConfig, admission: Admission) -> Iterator[Relay]:
-    """A failure dismisses the clients. An interrupt does not: they wait for the server to resume."""
+    """Run a relay at the address in `hosting` for the block, open to those whom `admission` admits.
+
+    A failure dismisses the clients. An interrupt does not: they wait for the server to resume.
+    """
 
     def admit(hello: Hello, connected: set[str]) -> None:
         admission.admit(hello.party, hello.introduction, connected, hello.trial)
@@ -116,17 +163,31 @@ def hosted(hosting: HostConfig, admission: Admission) -> Iterator[Relay]:
             yield relay
         except Exception as error:
             status, why = (error.status, error) if isinstance(error, FedgraphError) else (1, type(error).__name__)
-            relay.dismiss(End(status=status, message=f"The server stopped the run: {why}"), 0, 0)
+            relay.dismiss(End(status=status, message=f"The server stopped the run: {why}"))
             raise
 
 
-def gather(relay: Relay, admission: Admission, wait: float, enough: Callable[[int, int], bool]) -> Introduction:
-    """Wait for every client. At the deadline, `enough(missing, present)` decides whether to go on."""
+def gather(
+    relay: Relay, admission: Admission, wait: float, enough: Callable[[int, int], bool] | None = None
+) -> Introduction:
+    """Wait for every client to join, then fix the run's clients and return what they have in common.
+
+    Args:
+        relay: The relay that they join.
+        admission: Says who is still missing.
+        wait: The seconds to wait.
+        enough: Given the numbers of missing and present clients at the deadline, says whether to go on. By default none
+            may be missing.
+
+    Raises:
+        RunError: Too few have joined.
+    """
     deadline = time.monotonic() + wait
     while True:
-        connected, late = relay.connected(), time.monotonic() >= deadline
+        connected = relay.connected()
+        late = time.monotonic() >= deadline
         missing, who = admission.missing(connected)
-        if not missing or (late and enough(missing, len(connected))):
+        if not missing or (late and enough and enough(missing, len(connected))):
             return admission.settle(connected)
         if late:
             raise RunError(f"{who} did not join within wait={wait:g} s. Try `fedgraph check` at each client.")

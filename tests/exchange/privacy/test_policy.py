@@ -1,4 +1,4 @@
-"""The owner's terms, against a server and peers that ask for more."""
+"""The owner's consent, against a server and peers that ask for more."""
 
 import json
 
@@ -33,28 +33,28 @@ def settings_of(command, *overrides):
     return next(compose.expand(command, overrides)).config
 
 
-class Site:
-    """A client's steward and owner, as a process that starts on `folder` has them."""
+class Owner:
+    """A client's enforcer and RPC server, as a process that starts on `folder` has them."""
 
     def __init__(self, folder, *overrides, partition=PART):
         self.enforcer = PolicyEnforcer(
             partition, pick(Consent, settings_of("client", *overrides)), folder, restartable=True
         )
-        self.owner = RpcServer(self.enforcer.partition, self.enforcer.gate)
+        self.server = RpcServer(self.enforcer.partition, self.enforcer.gate)
 
-    def told(self, *overrides, run="first"):
+    def accepting(self, *overrides, run="first"):
         plan = pick(RunConfig, settings_of("server", *overrides)).plan()
         self.enforcer.accept(RoundRequest(run=run, plan=plan), parse(ClientRunConfig, plan))
         return self
 
     def pull(self, keys, peer="client-1", columns=("x",)):
         request = Packet({"kind": "pull", "columns": list(columns)}, {"0": np.asarray(keys)})
-        return decode(self.owner.answer(peer, encode(request))).arrays
+        return decode(self.server.answer(peer, encode(request))).arrays
 
     def sums(self, keys, min_group=1, clip=None, noise=0):
-        terms = {"min_group": min_group, "clip": clip, "noise": noise, "normalised": False}
+        options = {"min_group": min_group, "clip": clip, "noise": noise, "normalised": False}
         arrays = {"targets": np.array([7]), "counts": np.array([len(keys)]), "sources": np.asarray(keys)}
-        return decode(self.owner.answer("client-1", encode(Packet({"kind": "sums", "terms": terms}, arrays)))).arrays
+        return decode(self.server.answer("client-1", encode(Packet({"kind": "sums", "terms": options}, arrays)))).arrays
 
 
 def refusal(call, *arguments, **keywords):
@@ -64,91 +64,94 @@ def refusal(call, *arguments, **keywords):
 
 
 def test_only_listed_peers_are_answered_or_called(tmp_path):
-    site = Site(tmp_path, "allow=features", "policy.peers=client-1")
-    assert site.pull(KEYS[:1])["0.x"][0, 0] == 0
-    assert refusal(site.pull, KEYS[:1], "client-2") == (
+    owner = Owner(tmp_path, "allow=features", "policy.peers=client-1")
+    assert owner.pull(KEYS[:1])["0.x"][0, 0] == 0
+    assert refusal(owner.pull, KEYS[:1], "client-2") == (
         Fault.WITHHELD,
         "client-0 does not deal with client-2 (policy.peers)",
     )
-    assert refusal(site.enforcer.gate.release, "pull", Party("client-2"), b"a request")[0] == Fault.WITHHELD
-    assert "not among the clients" in refusal(Site(tmp_path, "allow=features").pull, KEYS[:1], "stranger")[1]
-    assert set(site.enforcer.gate.sent()) == {("client-1", "pull")}
+    assert refusal(owner.enforcer.gate.release, "pull", Party("client-2"), b"a request")[0] == Fault.WITHHELD
+    assert "not among the clients" in refusal(Owner(tmp_path, "allow=features").pull, KEYS[:1], "stranger")[1]
+    assert set(owner.enforcer.gate.sent()) == {("client-1", "pull")}
     with pytest.raises(InputError, match="Did you mean client-"):
-        Site(tmp_path, "policy.peers=[client1]")
+        Owner(tmp_path, "policy.peers=[client1]")
 
 
 def test_a_worker_counts_as_its_client_and_another_role_does_not(tmp_path):
-    site = Site(tmp_path, "allow=features", "policy.peers=client-1")
-    assert site.pull(KEYS[:1], Party("client-1", rank=1).address)
-    assert set(site.enforcer.gate.sent()) == {("client-1", "pull")}
-    assert refusal(site.pull, KEYS, Party("client-2", rank=1).address)[0] == Fault.WITHHELD
+    owner = Owner(tmp_path, "allow=features", "policy.peers=client-1")
+    assert owner.pull(KEYS[:1], Party("client-1", rank=1).address)
+    assert set(owner.enforcer.gate.sent()) == {("client-1", "pull")}
+    assert refusal(owner.pull, KEYS, Party("client-2", rank=1).address)[0] == Fault.WITHHELD
     for role in ("compute", "operator"):
-        fault, why = refusal(site.pull, KEYS, Party("client-1", role).address)
+        fault, why = refusal(owner.pull, KEYS, Party("client-1", role).address)
         assert fault == Fault.FORBIDDEN and f"client-1 ({role}, rank 0) is not among the clients" in why
 
 
 def test_other_node_types_and_times_are_not_served(tmp_path):
-    assert "policy.node_types" in refusal(Site(tmp_path, "allow=features", "policy.node_types=[]").pull, KEYS)[1]
+    assert "policy.node_types" in refusal(Owner(tmp_path, "allow=features", "policy.node_types=[]").pull, KEYS)[1]
     graph = graph_of(12, *RING)
     graph.nodes[NODE].columns["time"] = np.arange(12.0)
     timed = partitions_of(graph, np.arange(12) // 4)[0]
-    site = Site(tmp_path, "allow=features", "policy.columns=[1]", "policy.node_types=node", partition=timed)
-    assert site.pull(KEYS)["0.x"].tolist() == [[0, 0], [0, 1], [0, 0], [0, 1]]
-    assert "does not serve its column time" in refusal(site.pull, KEYS, columns=["x", "time"])[1]
-    site = Site(tmp_path, "allow=features", "policy.columns=[0-1,time]", partition=timed)
-    assert site.pull(KEYS, columns=["time"])["0.time"].tolist() == [0, 1, 2, 3]
+    owner = Owner(tmp_path, "allow=features", "policy.columns=[1]", "policy.node_types=node", partition=timed)
+    assert owner.pull(KEYS)["0.x"].tolist() == [[0, 0], [0, 1], [0, 0], [0, 1]]
+    assert "does not serve its column time" in refusal(owner.pull, KEYS, columns=["x", "time"])[1]
+    owner = Owner(tmp_path, "allow=features", "policy.columns=[0-1,time]", partition=timed)
+    assert owner.pull(KEYS, columns=["time"])["0.time"].tolist() == [0, 1, 2, 3]
 
 
 def test_the_cap_counts_nodes_once_over_peers_runs_restarts_and_new_data(tmp_path):
-    terms = ("allow=features", "policy.max_rows=3")
-    site = Site(tmp_path, *terms).told()
-    site.pull(KEYS[[0, 0, 0, 1]])
-    site.pull(KEYS[:2], "client-2")
-    assert "at most 3 nodes" in refusal(site.pull, KEYS)[1]
+    consent = ("allow=features", "policy.max_rows=3")
+    owner = Owner(tmp_path, *consent).accepting()
+    owner.pull(KEYS[[0, 0, 0, 1]])
+    owner.pull(KEYS[:2], "client-2")
+    assert "at most 3 nodes" in refusal(owner.pull, KEYS)[1]
 
-    site = Site(tmp_path, *terms).told(run="second")  # the first was never closed
-    assert refusal(site.pull, KEYS[2:])[0] == Fault.WITHHELD
-    site.pull(KEYS[1:3])
-    assert refusal(site.pull, KEYS[3:], "client-2")[0] == Fault.WITHHELD
+    owner = Owner(tmp_path, *consent).accepting(run="second")  # the first was never closed
+    assert refusal(owner.pull, KEYS[2:])[0] == Fault.WITHHELD
+    owner.pull(KEYS[1:3])
+    assert refusal(owner.pull, KEYS[3:], "client-2")[0] == Fault.WITHHELD
 
     moved = partitions_of(graph_of(12, *RING), (np.arange(12) + 11) % 12 // 4)[0]  # it has 1 to 4 now
-    site = Site(tmp_path, *terms, partition=moved)
-    assert len(site.pull(KEYS[1:3])["0.x"]) == 2 and refusal(site.pull, KEYS[3:])[0] == Fault.WITHHELD
+    owner = Owner(tmp_path, *consent, partition=moved)
+    assert len(owner.pull(KEYS[1:3])["0.x"]) == 2 and refusal(owner.pull, KEYS[3:])[0] == Fault.WITHHELD
 
 
 def test_peers_get_only_what_the_accepted_run_calls_for(tmp_path):
-    terms = ("allow=[features,aggregates]", "policy.min_noise=0.5")
+    consent = ("allow=[features,aggregates]", "policy.min_noise=0.5")
     noisy = ("exchange=aggregates", "exchange.clip=1", "exchange.noise=0.5")
-    site = Site(tmp_path, *terms)
-    assert refusal(site.pull, KEYS)[0] == Fault.BUSY
+    owner = Owner(tmp_path, *consent)
+    assert refusal(owner.pull, KEYS)[0] == Fault.BUSY
     for weak, why in (("exchange.min_group=1", "fewer than 2 rows"), ("exchange.noise=0.4", "noise=0.5 or more")):
         with pytest.raises(InputError, match=f"client-0 refuses this run: .*{why}"):
-            site.told(*noisy, weak)
-        assert refusal(site.pull, KEYS)[0] == Fault.FORBIDDEN
+            owner.accepting(*noisy, weak)
+        assert refusal(owner.pull, KEYS)[0] == Fault.FORBIDDEN
 
-    secret = site.told(*noisy).enforcer.gate.secret("noise")
-    for site in (site, Site(tmp_path, *terms)):  # noqa: B020
-        assert "no calls of the kind pull" in refusal(site.pull, KEYS)[1]
-        assert "fewer than 2 rows" in refusal(site.sums, KEYS, 1, 1, 0.5)[1]
-        assert "policy.min_noise" in refusal(site.sums, KEYS, 2)[1]
-        assert "another exchange.noise" in refusal(site.sums, KEYS, 2, 1, 0.6)[1]
-        assert "kept" in site.sums(KEYS, 2, 1, 0.5) and site.enforcer.gate.secret("noise") == secret
-    assert site.told(*noisy, run="second").enforcer.gate.secret("noise") != secret
-    assert site.told("exchange=features").pull(KEYS)
+    secret = owner.accepting(*noisy).enforcer.gate.secret("noise")
+    for owner in (owner, Owner(tmp_path, *consent)):  # noqa: B020
+        assert "no calls of the kind pull" in refusal(owner.pull, KEYS)[1]
+        assert "fewer than 2 rows" in refusal(owner.sums, KEYS, 1, 1, 0.5)[1]
+        assert "policy.min_noise" in refusal(owner.sums, KEYS, 2)[1]
+        assert "another exchange.noise" in refusal(owner.sums, KEYS, 2, 1, 0.6)[1]
+        assert "kept" in owner.sums(KEYS, 2, 1, 0.5) and owner.enforcer.gate.secret("noise") == secret
+    assert owner.accepting(*noisy, run="second").enforcer.gate.secret("noise") != secret
+    assert owner.accepting("exchange=features").pull(KEYS)
 
 
 def test_an_id_that_exists_gets_the_answer_of_one_that_does_not(tmp_path):
-    terms, run = ("allow=[aggregates,features]", "policy.min_group=1"), ("exchange=aggregates", "exchange.min_group=1")
-    site = Site(tmp_path, *terms).told(*run)
-    assert site.sums(KEYS[[1]])
+    consent, run = (
+        ("allow=[aggregates,features]", "policy.min_group=1"),
+        ("exchange=aggregates", "exchange.min_group=1"),
+    )
+    owner = Owner(tmp_path, *consent).accepting(*run)
+    assert owner.sums(KEYS[[1]])
     with pytest.raises(WireError, match="1 of the ids are not among"):
-        site.sums([12345])
-    site = Site(tmp_path, *terms, "policy.confirm_ids=false").told(*run)
-    assert len({refusal(site.sums, [key]) for key in (KEYS[0], KEYS[1], 12345)}) == 1
-    assert site.sums(KEYS[[3]])["sums"].tolist() == [[3, 1]]  # its one neighbour of client-1
+        owner.sums([12345])
+    owner = Owner(tmp_path, *consent, "policy.confirm_ids=false").accepting(*run)
+    assert len({refusal(owner.sums, [key]) for key in (KEYS[0], KEYS[1], 12345)}) == 1
+    assert owner.sums(KEYS[[3]])["sums"].tolist() == [[3, 1]]  # its one neighbour of client-1
     assert PART.nodes[NODE].book.owners[PART.edges[EDGE].sources].tolist().count(1) == 1
     with pytest.raises(InputError, match="would confirm an id"):
-        site.told("exchange=features")
+        owner.accepting("exchange=features")
 
 
 @pytest.mark.parametrize(
@@ -160,14 +163,15 @@ def test_an_id_that_exists_gets_the_answer_of_one_that_does_not(tmp_path):
     ],
 )
 def test_a_demand_keeps_the_gate_closed_until_a_run_meets_it(tmp_path, demand, weak, strong):
-    terms = ("allow=[features,activations]", f"policy.require={demand}")
-    Site(tmp_path, terms[0]).told(*weak.split())  # an earlier run, under laxer terms
-    site = Site(tmp_path, *terms)
-    assert refusal(site.pull, KEYS)[0] == Fault.BUSY
+    consent = ("allow=[features,activations]", f"policy.require={demand}")
+    Owner(tmp_path, consent[0]).accepting(*weak.split())  # an earlier run, under laxer consent
+    owner = Owner(tmp_path, *consent)
+    assert refusal(owner.pull, KEYS)[0] == Fault.BUSY
     with pytest.raises(InputError, match=r"policy\.require"):
-        site.told(*weak.split())
+        owner.accepting(*weak.split())
     assert (
-        refusal(site.pull, KEYS)[0] == Fault.FORBIDDEN and site.told(*strong.split()).enforcer.gate.run.refusal is None
+        refusal(owner.pull, KEYS)[0] == Fault.FORBIDDEN
+        and owner.accepting(*strong.split()).enforcer.gate.run.refusal is None
     )
 
 

@@ -9,7 +9,6 @@ from safetensors.numpy import load_file
 
 from fedgraph.config import compose
 from fedgraph.exchange.rpc.mailbox import Mailbox
-from fedgraph.federation.client.app import Client
 from fedgraph.federation.client.connection import Connection, ConnectionConfig
 from fedgraph.federation.client.policy import Consent
 from fedgraph.federation.client.session import Session
@@ -40,8 +39,7 @@ def start_client(folder, state, port):
     config = job_of("client", f"folder={folder}", f"address=127.0.0.1:{port}", "insecure=true", allow).config
     partition = open_partition(folder)
     connection = Connection(partition, pick(ConnectionConfig, config))
-    parts = (pick(Consent, config), pick(Hardware, config), state, connection.channel, connection.counters)
-    client = Client(partition, *parts, restartable=True, verbose=False)
+    client = connection.make_client(pick(Consent, config), pick(Hardware, config), state, None)
     dispatcher = Dispatcher(client.name, client.owner.answer, client.handle)
     return client, Workers(1, client.name).submit(connection.serve, client, dispatcher, True)
 
