@@ -26,7 +26,7 @@ def start(processes, parts, certs):
     def run(name, *overrides):
         if name == "server":
             return processes.server(f"certs={certs / name}", PLUGIN, "out=deployed", *overrides)
-        folder = shutil.copytree(parts / name, processes.folder / f"site-{name}" / "part", dirs_exist_ok=True)
+        folder = shutil.copytree(parts / name, processes.folder / f"owner-{name}" / "part", dirs_exist_ok=True)
         return processes.client(folder, f"certs={certs / name}", "allow=features", PLUGIN, *overrides)
 
     return run

@@ -141,10 +141,12 @@ class Ledger:
     def count(self, address: Address, size: int, round_number: int) -> None:
         """Record a payload of `size` bytes, of the kind and to the recipient in `address`, in round `round_number`."""
         with self._lock:
-            counts = LedgerEntry(size, 1, {round_number})
             if self.write_ahead:
-                self._append(address, counts)
-            self._entries[address].add_counts(counts)
+                self._append(address, LedgerEntry(size, 1, {round_number}))
+            entry = self._entries[address]
+            entry.bytes += size
+            entry.payloads += 1
+            entry.rounds.add(round_number)
 
     def sent(self) -> dict[Address, int]:
         """Return the bytes of this run so far, by kind and recipient."""

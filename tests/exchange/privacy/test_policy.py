@@ -43,8 +43,8 @@ class Owner:
         self.server = RpcServer(self.enforcer.partition, self.enforcer.gate)
 
     def accepting(self, *overrides, run="first"):
-        plan = pick(RunConfig, settings_of("server", *overrides)).plan()
-        self.enforcer.accept(RoundRequest(run=run, plan=plan), parse(ClientRunConfig, plan))
+        config = pick(RunConfig, settings_of("server", *overrides)).plan()
+        self.enforcer.accept(RoundRequest(run=run, plan=config), parse(ClientRunConfig, config))
         return self
 
     def pull(self, keys, peer="client-1", columns=("x",)):
