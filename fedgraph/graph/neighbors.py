@@ -73,10 +73,10 @@ class Neighbors(NamedTuple):
     """The sampled incoming edges of some target nodes, target by target.
 
     Attributes:
-        counts: [targets] randomness many edges each target has here.
+        counts: [targets] how many edges each target has here.
         keys: [edges] the key of each edge's source.
         owners: [edges] the owner of each edge's source.
-        degrees: [targets] randomness many edges each target could have drawn from.
+        degrees: [targets] how many edges each target could have drawn from.
         ids: [edges] the edges' ids, if they were asked for.
         columns: Dense [edges, ...] columns by name.
         short: Whether edges may be missing because the owner of their source was skipped.
@@ -106,8 +106,8 @@ class EligibleEdges(NamedTuple):
 
     Attributes:
         starts: [targets] where each target's eligible edges start.
-        degrees: [targets] randomness many there are.
-        counts: [targets] randomness many of them the target will get.
+        degrees: [targets] how many there are.
+        counts: [targets] how many of them the target will get.
     """
 
     starts: np.ndarray
