@@ -21,7 +21,7 @@ from torch_geometric.nn import GINConv, GINEConv, global_add_pool
 
 from fedgraph.config.compose import expand
 from fedgraph.data.base import sources
-from fedgraph.data.graphs.importing import alone
+from fedgraph.data.graphs.importing import single_partition
 from fedgraph.federation.config import ClientRunConfig
 from fedgraph.graph.small import GRAPH, SmallGraphs, small_graphs
 from fedgraph.kernels.hashing import stream
@@ -78,7 +78,10 @@ def main(root: str, *arguments: str) -> None:
     torch.set_num_threads(1)
     overrides = [argument for argument in arguments if argument != "--compile"]
     (job,) = expand("simulate", ["data=tox21", f"data.root={root}", "trainer.nodes=256", *overrides])
-    config, partition = pick(ClientRunConfig, job.config), alone(sources.parse(job.config["data"]).load(0), "pooled")
+    config, partition = (
+        pick(ClientRunConfig, job.config),
+        single_partition(sources.parse(job.config["data"]).load(0), "pooled"),
+    )
     graphs, labels = small_graphs(partition), np.array(config.task.labels(config, partition))
     train, sizes = config.task.examples(config, partition, "train"), graphs.sizes
     objective = config.task.objective(partition.schema, tuple(config.task.label_sums(config, partition)))
@@ -91,7 +94,7 @@ def main(root: str, *arguments: str) -> None:
         budget, (packing,) = replace(config.trainer, strategy=strategy).pack(sizes, [train])
         fills = packing.loads(sizes).mean(axis=0) / budget
         print(f"{strategy}: {len(packing)} packs of {budget}, nodes {fills[0]:.1%}, edges {fills[1]:.1%}")
-    packs = config.trainer.packs_a_batch(packing)
+    packs = config.trainer.packs_per_batch(packing)
     mean = len(train) / len(packing.batches(packs))
     loader = DataLoader([as_data(graphs, row, labels[row]) for row in train], round(mean), shuffle=True)
     print(f"{len(train)} graphs; {packs} packs and {mean:.1f} graphs a batch; DataLoader takes {round(mean)}")

@@ -16,7 +16,7 @@ A = TypeVar("A")
 B = TypeVar("B")
 
 
-class Workers:
+class DaemonThreadPool:
     """A thread pool that starts jobs in the order given, on daemon threads that are created when they are needed.
 
     Args:
@@ -85,8 +85,8 @@ def prefetched(jobs: Sequence[A], sample: Callable[[A], B], fill: Callable[[B], 
     if depth == 0 or len(jobs) < 2:
         yield from (fill(sample(job)) for job in jobs)
         return
-    samplers = Workers(depth, "sampling")
-    filler = Workers(1, "fetching")
+    samplers = DaemonThreadPool(depth, "sampling")
+    filler = DaemonThreadPool(1, "fetching")
     ahead: deque[tuple[Future[B], Future[T]]] = deque()
     try:
         for job in jobs:

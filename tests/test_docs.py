@@ -22,7 +22,7 @@ from fedgraph.federation.config import RunConfig
 from fedgraph.federation.server.host import HostConfig
 from fedgraph.federation.superlink.settings import ClientRuntime, ServerRuntime
 from fedgraph.runner import audit, certs, client, compare, docker, health, partition, sweep, tables
-from fedgraph.runner.run import Output
+from fedgraph.runner.run import OutputConfig
 from fedgraph.settings import pick
 from fedgraph.training.hardware import Hardware
 from tests import reference
@@ -32,7 +32,7 @@ FRAUD = REPOSITORY / "examples/fraud/README.md"
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md")), FRAUD]
 ENTRY_POINTS = {("python", "server.py"): "server", ("python", "client.py"): "client"}
 _LOCATED = {"python": sys.executable, "server.py": REPOSITORY / "server.py", "client.py": REPOSITORY / "client.py"}
-_SIMULATION = (Output, RunConfig, partition.Splitting, Hardware, SimulatedConsent)
+_SIMULATION = (OutputConfig, RunConfig, partition.SplitConfig, Hardware, SimulatedConsent)
 SETTINGS = {
     "simulate": _SIMULATION,
     "compare": (*_SIMULATION, compare._Comparing),
@@ -41,7 +41,7 @@ SETTINGS = {
     "schema": (tables._Schema,),
     "import": (tables._Import,),
     "predict": (Hardware,),
-    "server": (Output, RunConfig, HostConfig, ServerRuntime),
+    "server": (OutputConfig, RunConfig, HostConfig, ServerRuntime),
     "client": (ConnectionConfig, Hardware, ClientRuntime, Consent, client._Keeping),
     "certs": (certs._Certs,),
     "compose": (docker._Compose,),

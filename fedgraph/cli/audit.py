@@ -32,7 +32,7 @@ def _ledger_json(run: RunLedger) -> dict[str, Any]:
         {
             "kind": kind,
             "recipient": recipient or None,
-            "nodes": ledger.told([entry]),
+            "nodes": ledger.count_nodes([entry]),
             "columns": sorted(entry.columns),
             "bytes": entry.bytes,
             "payloads": entry.payloads,
@@ -40,7 +40,7 @@ def _ledger_json(run: RunLedger) -> dict[str, Any]:
         }
         for (kind, recipient), entry in sorted(run.entries.items())
     ]
-    totals = {"nodes_told": ledger.told(run.entries.values()), "bytes_to_peers": ledger.bytes_to_peers(run)}
+    totals = {"nodes_told": ledger.count_nodes(run.entries.values()), "bytes_to_peers": ledger.bytes_to_peers(run)}
     return {"client": run.client, "run": run.run, "nodes": run.own, **totals, "entries": entries}
 
 
@@ -53,10 +53,10 @@ def _ledger_lines(runs: list[RunLedger]) -> Iterator[str]:
             counts = (f"{count:,}" for count in (line.nodes, line.bytes, line.payloads))
             rows.append([line.kind, line.to, *counts, line.rounds, ", ".join(line.columns)])
         yield from ledger.table(rows, right=(2, 3, 4))
-        told = ledger.told(run.entries.values())
+        told = ledger.count_nodes(run.entries.values())
         yield f"  Its peers got {ledger.bytes_to_peers(run):,} bytes, about {told:,} of its {run.own:,} nodes.\n"
     if len(runs) > 1 and len({run.client for run in runs}) == 1:
-        told = ledger.told(entry for run in runs for entry in run.entries.values())
+        told = ledger.count_nodes(entry for run in runs for entry in run.entries.values())
         yield f"Over these {len(runs)} runs, peers were told about {told:,} nodes.\n"
     kinds = sorted({kind for run in runs for kind, _ in run.entries})
     yield from (f"{kind}: {ledger.MEANINGS[kind]}" for kind in kinds if kind in ledger.MEANINGS)

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedgraph.exchange.rpc.client import NodeRefs, Places, RpcClient
 from fedgraph.exchange.services.features import RowFetcher, Rows
-from fedgraph.exchange.services.neighbors import Draws, ask_neighbours, in_order
+from fedgraph.exchange.services.neighbors import Draws, in_order, sample_neighbors
 from fedgraph.exchange.services.nodes import NodeDirectory
 from fedgraph.graph import neighbors
 from fedgraph.graph.neighbors import PLAIN, DrawContext, DrawOptions, EdgeOrder, Neighbors
@@ -43,7 +43,7 @@ class DistGraph:
         """Return the same graph with other `columns`, and without a cache."""
         return DistGraph(self.partition, self.peers, columns, 0)
 
-    def neighbours(
+    def neighbors(
         self, nodes: Mapping[str, NodeRefs], draws: Draws, context: DrawContext = PLAIN
     ) -> tuple[dict[EdgeType, Neighbors], Places]:
         """Sample the incoming edges of some nodes, with one request to each owner that is needed.
@@ -62,9 +62,9 @@ class DistGraph:
             if (draw.last or context.times is not None) and TIME in self.partition.schema.nodes[name.source]
         }
         rest = {name: draw for name, draw in draws.items() if name not in timed}
-        found, lost = ask_neighbours(self.partition, self.peers, nodes, rest, context)
+        found, lost = sample_neighbors(self.partition, self.peers, nodes, rest, context)
         if timed:
-            more, also_lost = self._by_node_time.neighbours(nodes, timed, context)
+            more, also_lost = self._by_node_time.neighbors(nodes, timed, context)
             found |= more
             lost |= {name: np.union1d(at, lost.get(name, at)) for name, at in also_lost.items()}
         return {name: found[name] for name in draws}, lost
@@ -91,7 +91,7 @@ class _NodeTimeSampler:
         self._orders: dict[tuple[EdgeType, str | None], EdgeOrder] = {}
         self._lock = threading.RLock()
 
-    def neighbours(
+    def neighbors(
         self, nodes: Mapping[str, NodeRefs], draws: Draws, context: DrawContext
     ) -> tuple[dict[EdgeType, Neighbors], Places]:
         partition = self._partition
@@ -106,7 +106,7 @@ class _NodeTimeSampler:
             list_rows[name], firsts = KeyTable().add(nodes[name].keys[places])
             distinct[name] = NodeRefs(*(array[places[firsts]] for array in nodes[name]))
         wholes = {name: self._whole(name, draw) for name, draw in draws.items()}
-        lists, lost = ask_neighbours(partition, self._peers, distinct, wholes, PLAIN)
+        lists, lost = sample_neighbors(partition, self._peers, distinct, wholes, PLAIN)
         source_times, short = self._times_of(lists)
 
         found = {}
@@ -127,7 +127,7 @@ class _NodeTimeSampler:
                 theirs = theirs.keeping(KeyTable(context.among[edge_type.source]).find(theirs.keys) >= 0)
             order, partial = self._own_order(edge_type, draw.weight)
             here = context.at({name: own[name]})
-            ours = neighbors.local_neighbours(partition, edge_type, rows[name][own[name]], draw, here, order)
+            ours = neighbors.sample_local_neighbors(partition, edge_type, rows[name][own[name]], draw, here, order)
             merged = in_order(len(nodes[name].keys), [(own[name], ours), (others[name], theirs)])
             found[edge_type] = merged._replace(short=short or partial)
         return found, {name: others[name][np.isin(list_rows[name], at)] for name, at in lost.items()}

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from fedgraph.kernels.runtime import room
+from fedgraph.kernels.runtime import allocate
 from fedgraph.kernels.segments import copy_segments, offsets, segment_ids
 from fedgraph.settings import Natural, Settings
 
@@ -162,7 +162,7 @@ def merge(count: int, pieces: Sequence[Piece]) -> Column:
     first = pieces[0].column
     sources = [to_arrays(piece.column) for piece in pieces]
     if isinstance(first, np.ndarray):
-        out = room((count, *first.shape[1:]), first.dtype, zeroed=not _covers(count, pieces))
+        out = allocate((count, *first.shape[1:]), first.dtype, zeroed=not _covers(count, pieces))
         for piece, source in zip(pieces, sources, strict=True):
             copy_segments(source["values"], piece.rows, np.ones(len(piece.rows), np.int64), out, piece.places)
         return out

@@ -1,6 +1,6 @@
 """Neighbour sampling within one partition: drawing among a node's incoming edges at the client that holds them.
 
-Start at `local_neighbours`. A client calls it for its own batches and to answer its peers' RPCs. A draw is a function
+Start at `sample_local_neighbors`, which runs for its own batches and to answer its peers' RPCs. A draw is a function
 of the seed and the node's key, so it does not depend on who makes it.
 """
 
@@ -245,7 +245,7 @@ def stored_order(partition: Partition, edge_type: EdgeType, draw: DrawOptions, c
         return cached[key]
 
 
-def local_neighbours(
+def sample_local_neighbors(
     partition: Partition,
     edge_type: EdgeType,
     rows: np.ndarray,

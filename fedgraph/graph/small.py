@@ -30,7 +30,7 @@ POSITION = "pos"  # float32 [nodes, 3], or NaN throughout a graph that has no co
 SMILES = "smiles"  # text, of the nodes that stand for graphs
 
 
-class Form(Settings):
+class FeatureFormat(Settings):
     """How the source gives the features of nodes, or of edges.
 
     Attributes:
@@ -47,7 +47,7 @@ class Form(Settings):
         return self.kind in ("codes", "one_hot")
 
 
-class Forms(Settings):
+class InputFormat(Settings):
     """The input format of a set of small graphs, which a model's encoders are built for.
 
     Attributes:
@@ -56,8 +56,8 @@ class Forms(Settings):
         coordinates: Whether nodes have 3D positions.
     """
 
-    nodes: Form
-    edges: Form
+    nodes: FeatureFormat
+    edges: FeatureFormat
     coordinates: bool
 
     @classmethod
@@ -164,7 +164,7 @@ def _features(columns: dict[str, Any], count: int) -> np.ndarray:
     return np.asarray(columns.get(CODES, columns.get(FEATURES, np.empty((count, 0), np.int32))))
 
 
-def as_graph(graph_nodes: Nodes, graphs: SmallGraphs, target: Target, forms: Forms) -> Graph:
+def as_graph(graph_nodes: Nodes, graphs: SmallGraphs, target: Target, forms: InputFormat) -> Graph:
     """Store a set of small graphs as one heterogeneous graph.
 
     Args:

@@ -22,7 +22,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 
-from fedgraph.workers import Workers
+from fedgraph.workers import DaemonThreadPool
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -67,7 +67,7 @@ def with_frozen_inputs(function: F) -> F:
 # Multiplications that are worth waking a thread for: about a fifth of a millisecond.
 WORK_PER_THREAD = 2**21
 
-_pool = Workers(os.cpu_count() or 1, "kernels")
+_pool = DaemonThreadPool(os.cpu_count() or 1, "kernels")
 
 
 def in_parts(threads: int, work: int, job: Callable[..., None], *arguments: Any) -> None:
@@ -170,7 +170,7 @@ def _give_back(block: np.ndarray) -> None:
         _lock.release()
 
 
-def room(shape: tuple[int, ...], dtype: Any, zeroed: bool = False) -> np.ndarray:
+def allocate(shape: tuple[int, ...], dtype: Any, zeroed: bool = False) -> np.ndarray:
     """Allocate an array. A large one lies in a block that is reused once the array and all its views are gone.
 
     Args:

@@ -62,7 +62,7 @@ class LedgerRow:
             total.add_counts(entry)
         columns = tuple(sorted(total.columns))
         rounds = spans(sorted(total.rounds))
-        return cls(kind, tuple(entries), told(entries.values()), columns, total.bytes, total.payloads, rounds)
+        return cls(kind, tuple(entries), count_nodes(entries.values()), columns, total.bytes, total.payloads, rounds)
 
     @property
     def to(self) -> str:
@@ -70,7 +70,7 @@ class LedgerRow:
         return f"{len(self.recipients)} peers" if len(self.recipients) > 1 else self.recipients[0] or "server"
 
 
-def told(entries: Iterable[LedgerEntry]) -> int:
+def count_nodes(entries: Iterable[LedgerEntry]) -> int:
     """Count the distinct nodes that the entries told about."""
     return sum(map(len, ledger_file.distinct(entry.nodes for entry in entries).values()))
 

@@ -27,8 +27,8 @@ from fedgraph.files import write_file, writing
 from fedgraph.report.comparison import FILES, Comparison
 from fedgraph.report.run_folder import CHECKPOINT
 from fedgraph.report.spread import over_seeds, with_spread
-from fedgraph.runner.partition import Splitting, single_partition
-from fedgraph.runner.run import Output, Run
+from fedgraph.runner.partition import SplitConfig, single_partition
+from fedgraph.runner.run import OutputConfig, Run
 from fedgraph.runner.series import INCIDENTAL, Seeds, Summary, listed_seeds, locked_folder, run_once
 from fedgraph.runner.simulate import train
 from fedgraph.settings import Natural, Settings, parse, pick
@@ -155,7 +155,7 @@ class _ComparisonRuns:
         self.config = config
         self.out = out
         seeding = pick(_Comparing, job.config)
-        self._output = pick(Output, job.config)
+        self._output = pick(OutputConfig, job.config)
         self.seeds = listed_seeds(seeding.seeds, seeding.seed, job)
         self.summaries: dict[str, dict[int, Summary]] = {name: {} for name in TITLES}
         self._settings = {"format": FORMAT} | {key: config[key] for key in config if key not in (*INCIDENTAL, "seed")}
@@ -224,7 +224,7 @@ class _ComparisonRuns:
 def _simulate(runs: _ComparisonRuns, data: Any) -> None:
     """Make all runs with simulated clients. Imported partitions cannot be pooled, so they get no centralised arm."""
     for seed in runs.seeds:
-        splitting = pick(Splitting, runs.config | {"seed": seed})
+        splitting = pick(SplitConfig, runs.config | {"seed": seed})
         imported = isinstance(splitting.data, Partitions) and bool(splitting.data.open()[0].pending)
         arms = runs.arms(seed, pooled=not imported)
         graph = None if imported else splitting.graph(data)

@@ -28,7 +28,7 @@ from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import FEATURES, TIME
 from fedgraph.graph.views import View
 from fedgraph.runner.client import open_folders
-from fedgraph.runner.partition import Splitting
+from fedgraph.runner.partition import SplitConfig
 from fedgraph.sampling.loader import Sampler
 from fedgraph.settings import Natural, Seconds, parse, pick
 from fedgraph.training.hardware import Hardware
@@ -36,7 +36,7 @@ from fedgraph.training.modes.features import FeatureExchange
 from fedgraph.transport.channel import CallError, Channel, Dispatcher, Fault, LocalChannel, LocalDispatcher
 from fedgraph.transport.frames import End
 from fedgraph.transport.wire import WireError
-from fedgraph.workers import Workers
+from fedgraph.workers import DaemonThreadPool
 
 # The server's one call to each client. The reply says that its loop is over.
 _BEGIN = b"own loop 1"
@@ -54,9 +54,9 @@ def samplers(data: Any = None, *overrides: str, **settings: Any) -> list[Sampler
         **settings: Settings as keywords.
     """
     named = [] if data is None else [f"data={data if isinstance(data, str) else 'object'}"]
-    known = *Splitting.__dataclass_fields__, "cache_mb", "plugins"
+    known = *SplitConfig.__dataclass_fields__, "cache_mb", "plugins"
     job = _job("simulate", [*named, *overrides, *as_overrides(settings)], *known)
-    splitting = pick(Splitting, job.config)
+    splitting = pick(SplitConfig, job.config)
     partitions = splitting.partitions(job, None if data is None or isinstance(data, str) else splitting.graph(data))
     exchange = _exchange()
     hardware = pick(Hardware, job.config)
@@ -143,7 +143,7 @@ def _serving(client: Client, connection: Connection, timeout: float) -> Iterator
             raise CallError(Fault.FAILED, "its loop raised an error")
         return b""
 
-    worker = Workers(1, f"{client.name} connection")
+    worker = DaemonThreadPool(1, f"{client.name} connection")
     serving = worker.submit(connection.serve, client, Dispatcher(client.name, client.owner.answer, answer_server))
     succeeded = False
     try:

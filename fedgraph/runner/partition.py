@@ -27,7 +27,7 @@ from fedgraph.task_traits import traits_of
 log = logging.getLogger(__name__)
 
 
-class Splitting(Settings):
+class SplitConfig(Settings):
     """The settings that say which graph is read, and how it is divided among clients.
 
     Attributes:
@@ -101,7 +101,7 @@ def single_partition(graph: Graph, name: str) -> list[Partition]:
     return list(split(graph, Assignment((name,), owners)))
 
 
-class _Partitioning(Splitting):
+class _Partitioning(SplitConfig):
     """The settings of `fedgraph partition`, which conf/partition.yaml describes."""
 
     out: str

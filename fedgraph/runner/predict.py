@@ -15,7 +15,7 @@ import numpy as np
 from fedgraph.config.compose import Job, expand, flatten, read_config
 from fedgraph.data.base import Source, sources
 from fedgraph.data.graphs.base import GraphSet
-from fedgraph.data.graphs.importing import alone
+from fedgraph.data.graphs.importing import partition_of_graphs
 from fedgraph.data.graphs.sources import GivenGraphs
 from fedgraph.data.pairs import read_pairs
 from fedgraph.data.partitions import Partitions
@@ -35,7 +35,7 @@ from fedgraph.graph.small import GRAPH, holds_small_graphs
 from fedgraph.graph.splitting import Assignment, split
 from fedgraph.report.predictions import check_suffix, write_predictions
 from fedgraph.report.run_folder import stored_config
-from fedgraph.runner.partition import Splitting, single_partition
+from fedgraph.runner.partition import SplitConfig, single_partition
 from fedgraph.settings import Count, parse, pick
 from fedgraph.training.hardware import Hardware
 from fedgraph.training.interfaces import exchanges
@@ -200,7 +200,7 @@ def _partitions(
     if holds_small_graphs(model.schema):
         if data is not None or settings != stored.get("data"):
             return _new_small_graphs(source, model.schema, data)
-        splitting = pick(Splitting, stored)  # the run's own data keeps its owners
+        splitting = pick(SplitConfig, stored)  # the run's own data keeps its owners
         graph = splitting.graph()
         return list(split(graph, splitting.assign(graph)))
     seed = config.held_out_seed
@@ -230,7 +230,7 @@ def _new_small_graphs(source: Source, trained: Schema, data: Any) -> list[Partit
     graph = source.graph_of(data, 0, trained) if isinstance(source, GivenGraphs) else source.load(0, trained)
     if names := graph.nodes[GRAPH].owner_names:
         return list(ByColumn(name="column", column=names[0], halo_hops=1).split(graph, None, 0))
-    return [alone(graph, "client-0")]
+    return [partition_of_graphs(graph, "client-0")]
 
 
 def _leave_unlabelled(graph: Graph, target: Target) -> None:
@@ -248,7 +248,7 @@ def _owners_as_trained(graph: Graph, stored: Config, model: ModelFile, seed: int
         None if neither the run nor the data tells who owns a node.
     """
     from_tables = stored.get("data", {}).get("reader") == "tables"
-    splitting = pick(Splitting, stored) if "partition" in stored else None
+    splitting = pick(SplitConfig, stored) if "partition" in stored else None
     if splitting and not (from_tables and isinstance(splitting.partition, ByColumn)):
         return splitting.assign(graph)
     if names := next(iter(graph.nodes.values())).owner_names:

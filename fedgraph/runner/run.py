@@ -41,7 +41,7 @@ _CHANGEABLE = (
 _PATHS = {"data": ("root", "nodes", "edges", "schema", "file"), "partition": ("path",), "": ("split_file",)}
 
 
-class Output(Settings):
+class OutputConfig(Settings):
     """Where a run is written, and what it starts from.
 
     Attributes:
@@ -120,7 +120,7 @@ def open_run(job: Job) -> Iterator[Run]:
     Raises:
         InputError: The settings do not combine or contradict the run to resume, or the folder is taken.
     """
-    output = pick(Output, job.config)
+    output = pick(OutputConfig, job.config)
     # So that the run can be resumed, and can predict, from any folder.
     for group, keys in _PATHS.items():
         section = (job.config.get(group) or {}) if group else job.config

@@ -8,7 +8,7 @@ from fedgraph.federation.client.policy import SimulatedConsent
 from fedgraph.federation.model_file import CLIENTS
 from fedgraph.federation.simulation import simulate
 from fedgraph.graph.partition import Partition
-from fedgraph.runner.partition import Splitting
+from fedgraph.runner.partition import SplitConfig
 from fedgraph.runner.run import Run, open_run
 from fedgraph.settings import pick
 from fedgraph.training.hardware import Hardware
@@ -25,7 +25,7 @@ def run_simulation(job: Job, data: Any = None) -> dict[str, Any]:
         The run's summary, with its folder under "out".
     """
     with open_run(job) as run:
-        splitting = pick(Splitting, run.config)
+        splitting = pick(SplitConfig, run.config)
         graph = None if data is None else splitting.graph(data)
         return train(run, splitting.partitions(Job(run.config, job.given), graph))
 
@@ -41,7 +41,7 @@ def train(run: Run, partitions: list[Partition]) -> dict[str, Any]:
         The run's summary, with its folder under "out".
     """
     hardware = pick(Hardware, run.config)
-    if isinstance(pick(Splitting, run.config).data, Partitions):
+    if isinstance(pick(SplitConfig, run.config).data, Partitions):
         del run.config["partition"]
     run.config["clients"] = len(partitions)
     consent = pick(SimulatedConsent, run.config)

@@ -24,7 +24,7 @@ from fedgraph.files import folder_name
 from fedgraph.graph.partition import Partition
 from fedgraph.report.paper import Cell, write_table
 from fedgraph.report.spread import with_spread
-from fedgraph.runner.partition import Splitting
+from fedgraph.runner.partition import SplitConfig
 from fedgraph.runner.run import Run
 from fedgraph.runner.series import INCIDENTAL, Seeds, Summary, listed_seeds, locked_folder, run_once
 from fedgraph.runner.simulate import train
@@ -118,7 +118,7 @@ class _RunCache:
         return run_once(config, folder, lambda run: self._train(run, job))
 
     def _train(self, run: Run, job: Job) -> None:
-        splitting = pick(Splitting, run.config)
+        splitting = pick(SplitConfig, run.config)
         if self._latest is None or self._latest[0] != splitting:
             self._latest = (splitting, splitting.partitions(Job(run.config, job.given)))
         summary = train(run, self._latest[1])

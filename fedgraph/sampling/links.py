@@ -115,7 +115,7 @@ def _are_edges(dist_graph: DistGraph, edge_type: EdgeType, sources: NodeRefs, ta
     distinct = NodeRefs(targets.keys[firsts], targets.owners[firsts])
     among = dict.fromkeys(dist_graph.partition.nodes, sources.keys[:0]) | {edge_type.source: sources.keys}
     options = {edge_type: DrawOptions(-1, False, 0)}
-    found = dist_graph.neighbours({edge_type.target: distinct}, options, DrawContext(among=among))[0]
+    found = dist_graph.neighbors({edge_type.target: distinct}, options, DrawContext(among=among))[0]
     real = combine(found[edge_type].keys, np.repeat(distinct.keys, found[edge_type].counts))
     return KeyTable(real).find(combine(sources.keys, targets.keys)) >= 0
 
@@ -158,11 +158,6 @@ def negative_pairs(
         if not len(pending):
             break
     return ends[0], ends[1]
-
-
-def all_nodes(dist_graph: DistGraph, node_type: str) -> NodeRefs:
-    """Every owner's nodes of `node_type` in `dist_graph`, in key order."""
-    return dist_graph.directory.all_nodes(node_type)
 
 
 def join_seeds(parts: list[Seeds]) -> Seeds:

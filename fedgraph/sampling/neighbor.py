@@ -24,7 +24,7 @@ from fedgraph.sampling.base import MiniBatch, SampledEdges, SampledNodes, Sample
 
 
 class NeighborSource(Protocol):
-    """A graph that can sample the neighbours of any node: a `DistGraph`, or a batch that is `Remembered`.
+    """A graph that can sample the neighbours of any node: a `DistGraph`, or a batch that is `BatchNeighborSource`.
 
     Attributes:
         partition: This client's partition.
@@ -32,7 +32,7 @@ class NeighborSource(Protocol):
 
     partition: Partition
 
-    def neighbours(
+    def neighbors(
         self, nodes: Mapping[str, NodeRefs], draws: Mapping[EdgeType, DrawOptions], context: DrawContext = PLAIN
     ) -> tuple[dict[EdgeType, Neighbors], Places]:
         """Sample the incoming edges of some nodes.
@@ -207,10 +207,10 @@ class SubgraphBuilder:
             if self._groups.times is not None:
                 times = {name: self._groups.times[at] for name, at in groups.items()}
         among = {name: KeyTable(refs.keys).keys for name, refs in targets.items()} if whole else None
-        found, lost = self._graph.neighbours(targets, draws, DrawContext(streams, times, among))
+        found, lost = self._graph.neighbors(targets, draws, DrawContext(streams, times, among))
         for name, places in lost.items():
             self.nodes[name].lost.append(rows[name].start + places)
-        self._short |= any(neighbours.short for neighbours in found.values())
+        self._short |= any(neighbors.short for neighbors in found.values())
         return found
 
     def _groups_of(self, edge_type: EdgeType, rows: slice, found: Neighbors) -> np.ndarray | None:
@@ -220,10 +220,10 @@ class SubgraphBuilder:
 
     def extend(self, found: Mapping[EdgeType, Neighbors]) -> None:
         """Take a hop: add `found`, which has edges of every type into the frontier, and their sources."""
-        for edge_type, neighbours in found.items():
-            groups = self._groups_of(edge_type, self._frontier[edge_type.target], neighbours)
-            sources = self.nodes[edge_type.source].add(neighbours.keys, neighbours.owners, groups)
-            self._hops[edge_type].append((neighbours, sources))
+        for edge_type, neighbors in found.items():
+            groups = self._groups_of(edge_type, self._frontier[edge_type.target], neighbors)
+            sources = self.nodes[edge_type.source].add(neighbors.keys, neighbors.owners, groups)
+            self._hops[edge_type].append((neighbors, sources))
         self._end_hop()
 
     def include(self, nodes: Mapping[str, NodeRefs]) -> None:
@@ -234,10 +234,10 @@ class SubgraphBuilder:
 
     def induce(self, draws: Mapping[EdgeType, DrawOptions]) -> None:
         """Replace the edges that the hops took by all edges among the nodes. `draws` come from `all_edges`."""
-        for edge_type, neighbours in self.sample_neighbors(draws, whole=True).items():
-            groups = self._groups_of(edge_type, slice(None), neighbours)
-            sources = self.nodes[edge_type.source].find(neighbours.keys, groups)
-            self._hops[edge_type] = [(neighbours.keeping(sources >= 0), sources[sources >= 0])]
+        for edge_type, neighbors in self.sample_neighbors(draws, whole=True).items():
+            groups = self._groups_of(edge_type, slice(None), neighbors)
+            sources = self.nodes[edge_type.source].find(neighbors.keys, groups)
+            self._hops[edge_type] = [(neighbors.keeping(sources >= 0), sources[sources >= 0])]
 
     def finish(self, fanout: tuple[int, ...], layered: bool = True) -> MiniBatch:
         """Return the batch, without node columns.
@@ -378,7 +378,7 @@ def fetch_columns(dist_graph: DistGraph, batch: MiniBatch) -> MiniBatch:
     return replace(batch, nodes=filled)
 
 
-class Remembered:
+class BatchNeighborSource:
     """A `NeighborSource` that reads a sampled batch, so that batches for some of its seeds need no RPC.
 
     It returns every edge that the batch has, whatever the draw.
@@ -393,7 +393,7 @@ class Remembered:
         self._batch = batch
         self._tables = {node_type: KeyTable(nodes.keys) for node_type, nodes in batch.nodes.items()}
 
-    def neighbours(
+    def neighbors(
         self, nodes: Mapping[str, NodeRefs], draws: Mapping[EdgeType, DrawOptions], context: DrawContext = PLAIN
     ) -> tuple[dict[EdgeType, Neighbors], Places]:
         rows = {node_type: self._tables[node_type].find(refs.keys) for node_type, refs in nodes.items()}

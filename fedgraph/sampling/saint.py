@@ -16,7 +16,7 @@ from fedgraph.sampling.neighbor import NeighborSource, SubgraphBuilder
 from fedgraph.sampling.walks import WalkOptions, walk
 
 
-def walked_subgraph(
+def sample_walk_subgraph(
     graph: NeighborSource,
     node_type: str,
     roots: np.ndarray,
@@ -71,7 +71,7 @@ class _KeyCounter:
         return self._counts[self._table.find(keys)]  # the last entry is spare, and 0
 
 
-class Frequencies:
+class SubgraphCounts:
     """Counts of the sampled subgraphs that each node and edge was in, which estimate their sampling probabilities.
 
     The subgraph that is being scaled counts as one more, so nothing in it has the probability 0.

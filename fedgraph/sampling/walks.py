@@ -128,7 +128,7 @@ def walk(
     for hop, allowed in enumerate(options.steps(schema, node_type)):
         going = uniform(streams, stream("restart", seed, step, hop)) >= options.restart
         active = {name: np.flatnonzero(going & (types[hop] == index)) for index, name in enumerate(names)}
-        found, lost = graph.neighbours(
+        found, lost = graph.neighbors(
             {name: NodeRefs(keys[hop, rows], owners[hop, rows]) for name, rows in active.items()},
             {name: one_step.draw(schema, name, 1, stream("walk", seed, step, hop, name)) for name in allowed},
             DrawContext(dict.fromkeys(names, streams), times).at(active),

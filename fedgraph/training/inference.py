@@ -26,7 +26,7 @@ from fedgraph.models.conv.hetero import RelationalNetwork
 from fedgraph.models.conv.stack import Block, LayeredModel, LayeredNetwork
 from fedgraph.models.ops.linear import as_input
 from fedgraph.sampling.base import MiniBatch, SamplerOptions, Seeds, per_hop
-from fedgraph.sampling.neighbor import Remembered, fetch_columns, sample, sample_from
+from fedgraph.sampling.neighbor import BatchNeighborSource, fetch_columns, sample, sample_from
 from fedgraph.training.chunks import ChunkPlanner, LayerRows
 from fedgraph.training.interfaces import TaskData
 
@@ -138,7 +138,7 @@ class LayerwiseInference:
 
     def _by_seeds(self, structure: MiniBatch, lost: np.ndarray) -> Tensor:
         data = self._data
-        known = Remembered(data.dist_graph.partition, structure)
+        known = BatchNeighborSource(data.dist_graph.partition, structure)
 
         def around(rows: slice) -> MiniBatch:
             return sample(known, self._type, self._seeds[rows], self._fanout)

@@ -17,7 +17,7 @@ from typing import Literal, NamedTuple, Protocol, get_args
 
 from fedgraph.transport import limits
 from fedgraph.transport.wire import WireError
-from fedgraph.workers import Workers
+from fedgraph.workers import DaemonThreadPool
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ class CallError(Exception):
         self.fault = fault
 
     @property
-    def passing(self) -> bool:
+    def retryable(self) -> bool:
         """Whether the fault may be transient, so that the call is worth retrying."""
         return self.fault in (Fault.UNREACHABLE, Fault.BUSY)
 
@@ -133,8 +133,8 @@ class Dispatcher:
         self._name = name
         self.answer_peer = answer_peer
         self._answer_server = answer_server or partial(answer_peer, SERVER)
-        self._server_worker = Workers(1, name)
-        self._peer_workers = Workers(threads, f"{name} serving")
+        self._server_worker = DaemonThreadPool(1, name)
+        self._peer_workers = DaemonThreadPool(threads, f"{name} serving")
         self._in_flight: Counter[str] = Counter()
         self._idle = threading.Condition()
 

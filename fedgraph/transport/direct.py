@@ -15,10 +15,10 @@ from fedgraph.transport.channel import SERVER, CallError, Fault
 from fedgraph.transport.credentials import Credentials, caller_certificate, client_host, fingerprint
 from fedgraph.transport.frames import Frame, Kind, read_frames
 from fedgraph.transport.queues import Receiver, resolve
+from fedgraph.transport.relay_client import RelayClient
 from fedgraph.transport.sockets import Listener, Proxy, dial
-from fedgraph.transport.uplink import Uplink
 from fedgraph.transport.wire import WireError
-from fedgraph.workers import Workers
+from fedgraph.workers import DaemonThreadPool
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _ANSWER_SECONDS = 3600  # a backstop; the caller's own deadline cancels the call
 _RELAY_SECONDS = 300  # before a direct route that failed is tried again
 
 
-def listen(address: str, credentials: Credentials | None, uplink: Uplink, dispatcher: Receiver) -> Listener:
+def listen(address: str, credentials: Credentials | None, relay_client: RelayClient, dispatcher: Receiver) -> Listener:
     """Start a gRPC server that answers peers' direct calls.
 
     It answers only the peers that the server has admitted, so a revocation shuts a client out here too.
@@ -36,7 +36,7 @@ def listen(address: str, credentials: Credentials | None, uplink: Uplink, dispat
     Args:
         address: The HOST:PORT to listen on.
         credentials: The client's credentials, or None without TLS.
-        uplink: The client's connection to the server, which knows the admitted peers and their certificates.
+        relay_client: The client's connection to the server, which knows the admitted peers and their certificates.
         dispatcher: Handles the calls.
     """
 
@@ -49,7 +49,7 @@ def listen(address: str, credentials: Credentials | None, uplink: Uplink, dispat
             log.warning("Refused a direct call from %s: %s", context.peer(), error)
             yield from Frame(Kind.CALL, b"").answer(CallError(Fault.REFUSED, str(error))).chunks()
             return
-        member = uplink.members.get(frame.party)
+        member = relay_client.members.get(frame.party)
         shown = caller_certificate(context)
         if member is None or member.certificate != (shown and fingerprint(shown)):
             yield from frame.answer(CallError(Fault.UNREACHABLE, "it does not know the caller as a member")).chunks()
@@ -72,14 +72,14 @@ class DirectChannel:
 
     Attributes:
         name: This client's name.
-        uplink: Its connection to the server, which gives peers' addresses and carries relayed calls.
+        relay_client: Its connection to the server, which gives peers' addresses and carries relayed calls.
         credentials: Its credentials, or None without TLS.
         proxy: The URL of a proxy, or None to follow the environment.
         count: Adds one to the named counter, `direct_calls` or `direct_failures`.
     """
 
     name: str
-    uplink: Uplink
+    relay_client: RelayClient
     credentials: Credentials | None
     proxy: str | None
     count: Callable[[str], None]
@@ -87,15 +87,15 @@ class DirectChannel:
     def __post_init__(self) -> None:
         self._channels: dict[tuple[str, str], Any] = {}
         self._relay_until: dict[tuple[str, str], float] = {}
-        self._workers = Workers(limits.CONNECTIONS, f"{self.name} calling")
+        self._workers = DaemonThreadPool(limits.CONNECTIONS, f"{self.name} calling")
 
     def call(self, to: str, payload: bytes) -> Future[bytes]:
-        member = self.uplink.members.get(to)
+        member = self.relay_client.members.get(to)
         if member is None or member.address is None:
-            return self.uplink.call(to, payload)
+            return self.relay_client.call(to, payload)
         if time.monotonic() < self._relay_until.get((to, member.address), 0):
             self.count("direct_failures")
-            return self.uplink.call(to, payload)
+            return self.relay_client.call(to, payload)
         future: Future[bytes] = Future()
         self._workers.submit(resolve, future, partial(self._call, future, to, member.address, payload))
         return future

@@ -14,7 +14,7 @@ from fedgraph.graph.columns import Text
 from fedgraph.graph.graph import Edges, Graph, Nodes
 from fedgraph.graph.node_lists import read_groups
 from fedgraph.graph.schema import EDGE, NODE, SPLIT
-from fedgraph.runner.partition import Splitting
+from fedgraph.runner.partition import SplitConfig
 from fedgraph.settings import pick
 
 IDS = Text.of(["10", "20", "30", "40", "50"])
@@ -68,7 +68,7 @@ def test_a_mistake_is_named(name, tmp_path):
 
 def drawn(*overrides):
     (job,) = compose.expand("partition", ["data.nodes=40", "partition=random", *overrides])
-    splitting = pick(Splitting, job.config)
+    splitting = pick(SplitConfig, job.config)
     graph = splitting.graph()
     return splitting.assign(graph).owners[NODE].tolist(), graph.nodes[NODE].columns[SPLIT].tolist()
 

@@ -7,7 +7,7 @@ from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.privacy.gate import Gate
 from fedgraph.exchange.rpc.server import RpcServer
 from fedgraph.graph.schema import NODE
-from fedgraph.sampling.links import all_nodes, negatives
+from fedgraph.sampling.links import negatives
 from fedgraph.transport.wire import Packet, WireError, encode
 from tests.graphs import Network, graph_of, partitions_of, positions_of
 
@@ -39,7 +39,7 @@ def test_negatives_are_uniform_and_the_same_for_any_owners():
         )
         assert np.array_equal(negatives(one.dist_graphs[0], NODE, ANCHORS, 2, seed=1, step=5).keys, drawn.keys)
         assert (negatives(many.dist_graphs[2], NODE, ANCHORS, 2, seed=1, step=6).keys != drawn.keys).mean() > 0.9
-        everyone = all_nodes(many.dist_graphs[0], NODE)
+        everyone = many.dist_graphs[0].directory.all_nodes(NODE)
     assert_uniform(graph, drawn, np.ones(COUNT, bool))
     assert np.array_equal(everyone.keys, np.sort(graph.keys[NODE]))
     assert np.array_equal(everyone.owners, OWNERS[graph.key_orders[NODE]])

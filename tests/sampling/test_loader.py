@@ -11,7 +11,7 @@ from torch_geometric.utils import to_undirected
 
 import fedgraph
 from fedgraph.errors import InputError, RunError
-from fedgraph.workers import Workers
+from fedgraph.workers import DaemonThreadPool
 from tests.graphs import random_data
 from tests.processes import REPOSITORY, free_port
 
@@ -163,7 +163,7 @@ def test_mistakes_are_named(plain, call, message):
 
 @pytest.mark.parametrize("failing", [None, "client-1"])
 def test_joined_clients_get_the_same_batches_over_sockets(parts, certs, tmp_path, failing):
-    address, workers = f"127.0.0.1:{free_port()}", Workers(4, "party")
+    address, workers = f"127.0.0.1:{free_port()}", DaemonThreadPool(4, "party")
 
     def loop(name):
         where = {"folder": parts / name, "certs": certs / name, "out": tmp_path / name}

@@ -226,7 +226,7 @@ def test_an_owner_neither_serves_labels_nor_draws_by_them(draw):
     with pytest.raises(InputError, match="never leaves its owner"):
         SamplerOptions((1,), weight=draw.weight, edge_columns=draw.columns)
     with Network(partitions_of(graph, owners)) as network, pytest.raises(RunError, match="only the edge columns"):
-        network.dist_graphs[0].neighbours({NODE: NodeRefs(graph.keys[NODE][1:2], owners[1:2])}, {EDGE: draw})
+        network.dist_graphs[0].neighbors({NODE: NodeRefs(graph.keys[NODE][1:2], owners[1:2])}, {EDGE: draw})
 
 
 def test_fanouts_by_relation():

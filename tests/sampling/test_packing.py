@@ -3,9 +3,9 @@ from dataclasses import fields
 import numpy as np
 import pytest
 
-from fedgraph.data.graphs.lists import convert
+from fedgraph.data.graphs.lists import to_small_graphs
 from fedgraph.sampling.packing import Budget, Packing, Packs
-from tests.small_graphs import bench_of, plan_of, positions, some_graphs
+from tests.small_graphs import positions, run_config_of, some_graphs, task_data_of
 
 
 def plain_packing(sizes, budget, strategy):
@@ -38,7 +38,7 @@ def test_packs_are_those_of_the_textbook(strategy, budget):
 
 
 def test_the_packs_a_batch_change_without_repacking_and_every_batch_has_one_shape():
-    graphs, budget = convert(some_graphs(), None)[0], Budget(16, 48, 4)
+    graphs, budget = to_small_graphs(some_graphs(), None)[0], Budget(16, 48, 4)
     packing = Packing.of(graphs.sizes, np.arange(24), budget, "best_fit")
     for count in (1, 4, 50):
         batches = [Packs.of(graphs, batch, budget, count) for batch in packing.batches(count)]
@@ -56,7 +56,7 @@ def test_the_packs_a_batch_change_without_repacking_and_every_batch_has_one_shap
 
 
 def test_each_epoch_has_every_graph_once_in_a_new_order_and_is_counted():
-    data = bench_of(some_graphs(), plan_of("trainer.nodes=16", "trainer.packs=2", "trainer.accumulate=2"))
+    data = task_data_of(some_graphs(), run_config_of("trainer.nodes=16", "trainer.packs=2", "trainer.accumulate=2"))
     loader = data.loader()
 
     def epochs(round_number):
@@ -74,8 +74,8 @@ def test_each_epoch_has_every_graph_once_in_a_new_order_and_is_counted():
 
 def test_evaluation_sees_each_graph_once_whether_or_not_its_batch_is_kept():
     graphs = some_graphs()
-    plan = plan_of("trainer.strategy=pad_to_max", "trainer.packs=5", "eval.chunk_mb=0.001")
-    data = bench_of(graphs, plan, (0.25, 0.5, 0.25))
+    plan = run_config_of("trainer.strategy=pad_to_max", "trainer.packs=5", "eval.chunk_mb=0.001")
+    data = task_data_of(graphs, plan, (0.25, 0.5, 0.25))
     module = data.network.module.eval()
     for _ in range(2):
         for split, (outputs, labels) in data.evaluate().items():

@@ -17,7 +17,7 @@ from fedgraph.kernels.segments import segment_ids
 from fedgraph.sampling.base import Seeds
 from fedgraph.sampling.layerwise import sample_layers
 from fedgraph.sampling.neighbor import sample
-from fedgraph.sampling.saint import Frequencies, walked_subgraph
+from fedgraph.sampling.saint import SubgraphCounts, sample_walk_subgraph
 from fedgraph.sampling.walks import WalkOptions, walk
 from tests.graphs import (
     Network,
@@ -107,7 +107,7 @@ def test_many_clients_take_the_layers_and_subgraphs_that_one_does(typed):
             rows = book.find(graph.keys[name][at])
             layers = sample_layers(dist_graph, {name: Seeds(book.keys[rows[:3]], book.owners[rows[:3]])}, [3, 2], ["x"])
             batches.append(
-                [layers, walked_subgraph(dist_graph, name, rows[:3], np.sort(rows), WalkOptions(2), 2, ["x"])]
+                [layers, sample_walk_subgraph(dist_graph, name, rows[:3], np.sort(rows), WalkOptions(2), 2, ["x"])]
             )
     np.testing.assert_equal(*(list(map(comparable, pair)) for pair in batches))
     layers, subgraph = batches[1]
@@ -136,10 +136,10 @@ def whole_mean_weights(graph):
 def test_saints_scales_undo_its_bias():
     graph = random_graph(np.random.default_rng(0), 30, 200)
     with Network(partitions_of(graph, np.zeros(30, int))) as one:
-        everyone, rng, frequencies = np.arange(30), np.random.default_rng(0), Frequencies([NODE], [EDGE])
+        everyone, rng, frequencies = np.arange(30), np.random.default_rng(0), SubgraphCounts([NODE], [EDGE])
         roots = [rng.permutation(30)[:6] for _ in range(500)]
         drawn = [
-            walked_subgraph(one.dist_graphs[0], NODE, of, everyone, WalkOptions(2), 1, step=i)
+            sample_walk_subgraph(one.dist_graphs[0], NODE, of, everyone, WalkOptions(2), 1, step=i)
             for i, of in enumerate(roots)
         ]
     for batch in drawn[:250]:

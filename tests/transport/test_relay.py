@@ -25,16 +25,16 @@ from fedgraph.transport.diagnosis import diagnose
 from fedgraph.transport.frames import End, Frame, Hello, Kind, read_frames
 from fedgraph.transport.health import is_healthy
 from fedgraph.transport.relay import CONNECT, Relay
+from fedgraph.transport.relay_client import RelayClient, Route
 from fedgraph.transport.sealing import Keyring, SealedChannel, SealedDispatcher
 from fedgraph.transport.sockets import Proxy, dial
-from fedgraph.transport.uplink import Route, Uplink
-from fedgraph.workers import Workers
+from fedgraph.workers import DaemonThreadPool
 from tests.processes import eventually, free_port
 
 
 @dataclass
 class Member:
-    uplink: Uplink
+    relay_client: RelayClient
     dispatcher: Dispatcher
     ended: Future
 
@@ -58,13 +58,15 @@ class Federation:
         """A client that answers with its name, its caller's and the payload."""
         credentials = credentials or self.credentials(name)
         dispatcher = Dispatcher(name, lambda sender, payload: f"{name}<{sender}:".encode() + payload)
-        uplink = Uplink(Route(self.address, credentials, proxy), Party(name, **identity), {})
+        relay_client = RelayClient(Route(self.address, credentials, proxy), Party(name, **identity), {})
         if listen:
-            listener = direct.listen("127.0.0.1:0", credentials, uplink, dispatcher)
+            listener = direct.listen("127.0.0.1:0", credentials, relay_client, dispatcher)
             self.stack.callback(listener.stop)
             advertise = f"127.0.0.1:{listener.port}"
-        member = Member(uplink, dispatcher, Workers(1, name).submit(uplink.serve, dispatcher, advertise, wait))
-        eventually(lambda: uplink.connected or member.ended.done(), 60)
+        member = Member(
+            relay_client, dispatcher, DaemonThreadPool(1, name).submit(relay_client.serve, dispatcher, advertise, wait)
+        )
+        eventually(lambda: relay_client.connected or member.ended.done(), 60)
         return member
 
     def raw(self, name):
@@ -88,9 +90,9 @@ def federation(tmp_path):
 
 def test_calls_of_any_size_are_relayed_under_the_callers_real_name(federation):
     a, _, large = federation.join("a"), federation.join("b"), os.urandom(9 * 2**20)
-    assert a.uplink.call("b", large).result(60) == b"b<a:" + large
+    assert a.relay_client.call("b", large).result(60) == b"b<a:" + large
     assert federation.relay.call("a", large).result(60) == b"a<:" + large
-    assert a.uplink.call("c", b"").exception(60).fault == Fault.UNREACHABLE
+    assert a.relay_client.call("c", b"").exception(60).fault == Fault.UNREACHABLE
     assert is_healthy(federation.address, federation.credentials("a"), 30)
     assert not is_healthy(federation.address, None, 5)
 
@@ -125,7 +127,7 @@ def test_bad_frames_are_refused_with_the_cause_and_the_relay_goes_on(federation)
     chunks.put(bytes(3 * limits.CHUNK_BYTES))
     with pytest.raises(grpc.RpcError, match="larger than max"):
         list(stream)
-    assert a.uplink.call("b", b"hi").result(60) == b"b<a:hi"
+    assert a.relay_client.call("b", b"hi").result(60) == b"b<a:hi"
 
 
 def test_a_second_connection_under_a_live_name_is_refused(federation):
@@ -138,9 +140,9 @@ def test_parties_of_one_name_are_told_apart_by_role_and_rank(federation):
     a, worker, operator = federation.join("a"), federation.join("a", rank=1), federation.join("b", role="operator")
     addresses = [party.address for party in (Party("a"), Party("a", rank=1), Party("b", "operator"))]
     assert federation.relay.connected() == set(addresses) and addresses[0] == "a"
-    assert worker.uplink.call("a", b"").result(60) == f"a<{addresses[1]}:".encode()
-    assert operator.uplink.call(addresses[1], b"").result(60) == f"a<{addresses[2]}:".encode()
-    assert a.uplink.call("b", b"").exception(60).fault == Fault.UNREACHABLE
+    assert worker.relay_client.call("a", b"").result(60) == f"a<{addresses[1]}:".encode()
+    assert operator.relay_client.call(addresses[1], b"").result(60) == f"a<{addresses[2]}:".encode()
+    assert a.relay_client.call("b", b"").exception(60).fault == Fault.UNREACHABLE
     assert "a (client, rank 1) is already connected" in federation.join("a", rank=1).ended.result(60).message
 
 
@@ -155,10 +157,10 @@ def test_a_client_that_does_not_read_stalls_nobody_and_is_dropped(federation, mo
     a, _ = federation.join("a"), federation.join("b")
     chunks, _stream = federation.raw("c")
     chunks.put(greeting("c"))
-    eventually(lambda: "c" in a.uplink.members)
+    eventually(lambda: "c" in a.relay_client.members)
     for _ in range(100):
-        stuck = a.uplink.call("c", bytes(4 * 2**20))
-        assert a.uplink.call("b", b"hi").result(60) == b"b<a:hi"
+        stuck = a.relay_client.call("c", bytes(4 * 2**20))
+        assert a.relay_client.call("b", b"hi").result(60) == b"b<a:hi"
         if "c" not in federation.relay.connected():
             break
     assert stuck.exception(60).fault == Fault.UNREACHABLE
@@ -170,8 +172,10 @@ def test_a_revoked_client_is_dismissed_and_stays_out(federation):
     assert "certificate of a was revoked" in a.ended.result(60).message
     assert "certificate of a was revoked" in federation.join("a").ended.result(60).message
 
-    eventually(lambda: "a" not in b.uplink.members)
-    with dial(b.uplink.members["b"].address, federation.credentials("a"), None, "b.client.fedgraph.invalid") as channel:
+    eventually(lambda: "a" not in b.relay_client.members)
+    with dial(
+        b.relay_client.members["b"].address, federation.credentials("a"), None, "b.client.fedgraph.invalid"
+    ) as channel:
         for name in ("a", "b", SERVER):
             (reply,) = read_frames(channel.stream_stream(direct.CALL)(Frame(Kind.CALL, b"", name).chunks(), timeout=30))
             assert reply.kind == Kind.FAULT
@@ -184,7 +188,7 @@ def test_an_expired_certificate_is_refused(federation):
     with pytest.raises(InputError, match=r"expired on .*action=renew"):
         federation.credentials("a")
     federation.authority.renew("a", 1)
-    assert federation.join("a").uplink.connected
+    assert federation.join("a").relay_client.connected
 
 
 def test_another_federations_certificate_is_refused(federation, tmp_path):
@@ -218,17 +222,17 @@ def test_failures_are_told_apart(federation):
 def test_a_peer_that_listens_is_called_directly(federation, caplog):
     a, counted, large = federation.join("a"), [], os.urandom(5 * 2**20)
     federation.join("b", listen=True)
-    eventually(lambda: "b" in a.uplink.members)
+    eventually(lambda: "b" in a.relay_client.members)
     # c claims b's address, where the certificate is not c's.
-    federation.join("c", advertise=a.uplink.members["b"].address)
-    eventually(lambda: "c" in a.uplink.members)
-    channel = direct.DirectChannel("a", a.uplink, federation.credentials("a"), None, counted.append)
+    federation.join("c", advertise=a.relay_client.members["b"].address)
+    eventually(lambda: "c" in a.relay_client.members)
+    channel = direct.DirectChannel("a", a.relay_client, federation.credentials("a"), None, counted.append)
     assert channel.call("b", large).result(60) == b"b<a:" + large
     assert counted == ["direct_calls"]
 
     with pytest.raises(CallError) as caught:
         channel.call("c", b"").result(60)
-    assert caught.value.passing and "uses the relay" in caplog.text
+    assert caught.value.retryable and "uses the relay" in caplog.text
     assert channel.call("c", b"").result(60) == b"c<a:"
     assert counted == ["direct_calls", "direct_failures"]
 
@@ -256,22 +260,24 @@ def test_an_authenticated_proxy_with_keep_alives(federation, tmp_path, caplog):
     with pytest.raises(InputError, match=r"Proxy failed: .* another user name or password"):
         wrong.ended.result(60)
     a = federation.join("a", proxy=Proxy.to(federation.address, f"http://bank:s3%63ret@127.0.0.1:{port}"))
-    connection = a.uplink.members["a"].connection
+    connection = a.relay_client.members["a"].connection
     threading.Event().wait(15)
     assert federation.relay.call("a", b"hi").result(60) == b"a<:hi"
-    assert a.uplink.members["a"].connection == connection and "s3" not in caplog.text
+    assert a.relay_client.members["a"].connection == connection and "s3" not in caplog.text
     proxy.kill()
-    eventually(lambda: not a.uplink.connected)
+    eventually(lambda: not a.relay_client.connected)
 
 
 def test_sealed_calls_outlast_a_reconnection_and_a_restart(federation):
     def start(name):
         credentials = federation.credentials(name)
         keyring = Keyring(name, credentials, "127.0.0.1")
-        uplink = Uplink(Route(federation.address, credentials, None), Party(name), {}, keyring.card)
-        dispatcher = SealedDispatcher(Dispatcher(name, lambda _, payload: payload[::-1]), keyring, uplink.card_of)
-        Workers(1, name).submit(uplink.serve, dispatcher, None, 20)
-        return SealedChannel(uplink, keyring, uplink.card_of)
+        relay_client = RelayClient(Route(federation.address, credentials, None), Party(name), {}, keyring.card)
+        dispatcher = SealedDispatcher(
+            Dispatcher(name, lambda _, payload: payload[::-1]), keyring, relay_client.signed_key_of
+        )
+        DaemonThreadPool(1, name).submit(relay_client.serve, dispatcher, None, 20)
+        return SealedChannel(relay_client, keyring, relay_client.signed_key_of)
 
     def answers(channel, to):
         return eventually(lambda: not (call := channel.call(to, b"abc")).exception(30) and call.result(), 60)

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from fedgraph.graph.chemistry import molecule
-from fedgraph.graph.small import Form, SmallGraphs
+from fedgraph.graph.small import FeatureFormat, SmallGraphs
 
 log = logging.getLogger(__name__)
 
 # Element, chirality, degree, charge, hydrogens, radical electrons, hybridisation, aromatic, in a ring.
-ATOMS = Form(kind="codes", sizes=(119, 9, 11, 12, 9, 5, 8, 2, 2))
+ATOMS = FeatureFormat(kind="codes", sizes=(119, 9, 11, 12, 9, 5, 8, 2, 2))
 # Type, stereo, conjugated.
-BONDS = Form(kind="codes", sizes=(22, 6, 2))
+BONDS = FeatureFormat(kind="codes", sizes=(22, 6, 2))
 
 _LOWEST_CHARGE = -5
 _HYBRIDS = ("UNSPECIFIED", "S", "SP", "SP2", "SP3", "SP3D", "SP3D2")
@@ -33,7 +33,7 @@ def _coordinates(parsed: Any) -> np.ndarray:
     return np.full((parsed.GetNumAtoms(), 3), np.nan)
 
 
-def _codes(values: list[int], form: Form) -> np.ndarray:
+def _codes(values: list[int], form: FeatureFormat) -> np.ndarray:
     """A value beyond a feature's range gets the nearest code."""
     return np.array(values, np.int32).reshape(-1, len(form.sizes)).clip(0, np.array(form.sizes, np.int32) - 1)
 

@@ -15,7 +15,7 @@ from fedgraph.graph.columns import take
 from fedgraph.graph.graph import Graph, Nodes
 from fedgraph.graph.keys import node_keys
 from fedgraph.graph.schema import LABEL, SPLIT, SPLITS, Schema, Target
-from fedgraph.graph.small import GRAPH, Forms, SmallGraphs, as_graph
+from fedgraph.graph.small import GRAPH, InputFormat, SmallGraphs, as_graph
 from fedgraph.kernels.hashing import shuffled, stream
 from fedgraph.settings import Count, Share
 
@@ -50,7 +50,7 @@ class GraphCollection(NamedTuple):
 
     heads: Nodes
     graphs: SmallGraphs
-    forms: Forms
+    forms: InputFormat
     target: Target | None
 
 

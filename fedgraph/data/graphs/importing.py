@@ -12,7 +12,7 @@ from fedgraph.graph.schema import Schema
 from fedgraph.graph.splitting import Assignment, split
 
 
-def alone(graph: Graph, name: str) -> Partition:
+def partition_of_graphs(graph: Graph, name: str) -> Partition:
     """Return the whole graph as the partition of a single client.
 
     Args:
@@ -33,11 +33,11 @@ def import_graphs(name: str, source: GraphSet, trained: Schema | None) -> Partit
     """
     if not name or name != name.strip():
         raise InputError(f"name={name!r} is empty or has spaces around it. Give the name on this owner's certificate.")
-    partition = alone(source.load(0, trained, name), name)
+    partition = partition_of_graphs(source.load(0, trained, name), name)
     return replace(partition, partitioning="imported", pending={"graphs": np.ones(1, bool)})
 
 
-def joined(imported: Partition, clients: tuple[str, ...]) -> Partition:
+def join_graphs(imported: Partition, clients: tuple[str, ...]) -> Partition:
     """Return an imported partition as one of the partitions of a run.
 
     Args:

@@ -16,7 +16,7 @@ from fedgraph.errors import InputError
 from fedgraph.graph.columns import Text
 from fedgraph.graph.graph import Nodes
 from fedgraph.graph.schema import LABEL, OWNER, SPLIT, Target
-from fedgraph.graph.small import SMILES, Form, Forms, SmallGraphs
+from fedgraph.graph.small import SMILES, FeatureFormat, InputFormat, SmallGraphs
 
 log = logging.getLogger(__name__)
 
@@ -70,18 +70,18 @@ def _one_hot(rows: np.ndarray) -> bool:
     return bool(((rows == 0) | (rows == 1)).all() and (rows.sum(axis=1) == 1).all())
 
 
-def _form(rows: np.ndarray, molecular: Form) -> Form:
+def _form(rows: np.ndarray, molecular: FeatureFormat) -> FeatureFormat:
     """Integers are categories, and so are rows with a single 1. Other floats are numbers."""
     if not rows.shape[1]:
-        return Form(kind="none")
+        return FeatureFormat(kind="none")
     if rows.dtype.kind != "f" and rows.min() >= 0 and rows.max() < _MOST_CODES:
         sizes = rows.max(axis=0).astype(np.int64) + 1
         fits = len(sizes) == len(molecular.sizes) and (sizes <= molecular.sizes).all()
-        return molecular if fits else Form(kind="codes", sizes=tuple(sizes.tolist()))
-    return Form(kind="one_hot" if _one_hot(rows) else "numbers", sizes=(rows.shape[1],))
+        return molecular if fits else FeatureFormat(kind="codes", sizes=tuple(sizes.tolist()))
+    return FeatureFormat(kind="one_hot" if _one_hot(rows) else "numbers", sizes=(rows.shape[1],))
 
 
-def _encoded(rows: np.ndarray, form: Form, name: str) -> np.ndarray:
+def _encoded(rows: np.ndarray, form: FeatureFormat, name: str) -> np.ndarray:
     """The rows of the attribute `name`, as `form` stores them. An unseen category gets the code -1."""
     width = len(form.sizes) if form.kind == "codes" else sum(form.sizes)
     if not len(rows) or not width:
@@ -148,7 +148,7 @@ def unbatched(x: Any, edge_index: Any, batch: Any, edge_attr: Any, pos: Any) -> 
     return [whole] if batch is None else [whole.subgraph(batch == graph) for graph in range(int(batch.max()) + 1)]
 
 
-def convert(graphs: Sequence[Data], forms: Forms | None) -> tuple[SmallGraphs, Forms]:
+def to_small_graphs(graphs: Sequence[Data], forms: InputFormat | None) -> tuple[SmallGraphs, InputFormat]:
     """Check graphs and encode their nodes and edges. Labels are not read.
 
     Args:
@@ -163,7 +163,7 @@ def convert(graphs: Sequence[Data], forms: Forms | None) -> tuple[SmallGraphs, F
     x = _stacked(graphs, "x", nodes)
     edge_attr = _stacked(graphs, "edge_attr", [index.shape[1] for index in ends])
     placed = any(data.pos is not None for data in graphs)
-    forms = forms or Forms(nodes=_form(x, ATOMS), edges=_form(edge_attr, BONDS), coordinates=placed)
+    forms = forms or InputFormat(nodes=_form(x, ATOMS), edges=_form(edge_attr, BONDS), coordinates=placed)
     return SmallGraphs.of(
         np.array(nodes, np.int64),
         np.concatenate([index + start for index, start in zip(ends, np.cumsum([0, *nodes]), strict=False)], axis=1),
@@ -215,7 +215,7 @@ def collect(given: Any, config: LabelledGraphSet, request: ReadRequest, owner: s
     """
     graphs = as_list(given)
     target = None
-    small, forms = convert(graphs, Forms.of(request.trained) if request.trained else None)
+    small, forms = to_small_graphs(graphs, InputFormat.of(request.trained) if request.trained else None)
     heads = Nodes(np.arange(len(graphs)))
     if all(SMILES in data for data in graphs):
         heads.columns[SMILES] = Text.of(_texts(graphs, SMILES))

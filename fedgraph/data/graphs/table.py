@@ -19,7 +19,7 @@ from fedgraph.graph.columns import Text, take
 from fedgraph.graph.graph import Nodes
 from fedgraph.graph.keys import node_keys
 from fedgraph.graph.schema import LABEL, OWNER, SPLIT, Target
-from fedgraph.graph.small import GRAPH, SMILES, Forms
+from fedgraph.graph.small import GRAPH, SMILES, InputFormat
 
 log = logging.getLogger(__name__)
 
@@ -60,9 +60,9 @@ def read_molecules(config: SmilesConfig, request: ReadRequest) -> GraphCollectio
         log.info("Columns: smiles=%s, id=%s, label=%s.", smiles, ids, some(columns))
         heads.columns[LABEL], target = _labels(table, columns, config, nulls)
 
-    forms = Forms(nodes=ATOMS, edges=BONDS, coordinates=config.coordinates)
+    forms = InputFormat(nodes=ATOMS, edges=BONDS, coordinates=config.coordinates)
     if request.trained is not None:
-        forms = Forms.of(request.trained)
+        forms = InputFormat.of(request.trained)
         if (forms.nodes, forms.edges) != (ATOMS, BONDS):
             raise InputError("The model was not trained on molecules from SMILES. Give it graphs like those it saw.")
     rows, heads = config.sample(heads, request.seed)

@@ -1,7 +1,5 @@
 """Gaussian noise that no other party can predict, and that a repeated call does not draw again."""
 
-import math
-
 import numpy as np
 
 
@@ -29,12 +27,6 @@ def gaussian_epsilon(multiplier: float, delta: float) -> float:
 
     Balle and Wang, Improving the Gaussian Mechanism for Differential Privacy (2018), theorem 8.
     """
-    from scipy.optimize import brentq
-    from scipy.special import log_ndtr, ndtr
+    from dp_accounting import get_epsilon_gaussian  # takes a second to import
 
-    def excess(epsilon: float) -> float:
-        middle = -epsilon * multiplier
-        half = 0.5 / multiplier
-        return float(ndtr(middle + half) - math.exp(epsilon + log_ndtr(middle - half)) - delta)
-
-    return 0.0 if excess(0) <= 0 else float(brentq(excess, 0, 1 / multiplier**2 + 40 / multiplier))
+    return float(get_epsilon_gaussian(multiplier, delta))

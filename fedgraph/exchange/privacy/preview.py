@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedgraph.data.tables.join.pending import Pending
+from fedgraph.data.tables.join.pending import PendingJoin
 from fedgraph.data.tables.join.protocol import listed_with
 from fedgraph.graph.columns import SparseRows
 from fedgraph.graph.partition import Partition, in_name_order
@@ -55,7 +55,7 @@ def _cuts(partition: Partition) -> dict[str, list[CutEnds]]:
     if holds_small_graphs(partition.schema):
         return cuts
     if partition.pending:
-        pending = Pending.of(partition)
+        pending = PendingJoin.of(partition)
         for peer in pending.peers.tolist():
             listed = listed_with(partition, peer, pending)
             cuts[peer] = [CutEnds(part.way.near_type, part.near, part.far) for part in listed if len(part.near)]

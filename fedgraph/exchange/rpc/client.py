@@ -215,7 +215,7 @@ class RpcClient:
                 raise InputError(str(error)) from None
             if error.fault == Fault.WITHHELD and not self.config.skips:
                 raise InputError(f"{error}.{self._or_skip('those nodes')}") from None
-            if error.passing:
+            if error.retryable:
                 problem = f"was out of reach for exchange.timeout={self.config.timeout:g} s: {error}"
             else:
                 problem = f"{'failed' if error.fault == Fault.FAILED else 'refused'} a call: {error}"
@@ -233,7 +233,7 @@ class RpcClient:
         if call.future is None or not call.future.done():
             return call.future is None
         error = call.future.exception()
-        if not isinstance(error, CallError) or not error.passing:
+        if not isinstance(error, CallError) or not error.retryable:
             return True
         self.counters.add("retries")
         self._send(call)
@@ -333,7 +333,7 @@ class RpcClient:
             try:
                 return call.future.result(max(0, call.deadline - time.monotonic()))
             except CallError as error:
-                if not error.passing or time.monotonic() + pause > call.deadline:
+                if not error.retryable or time.monotonic() + pause > call.deadline:
                     raise
                 with giving_way():
                     if self.stopping.wait(pause):

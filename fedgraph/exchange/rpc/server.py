@@ -102,8 +102,8 @@ def _bordering(partition: Partition, peer: str, node_type: str) -> np.ndarray:
 
 def check_count(count: int) -> None:
     """Refuse a request that names `count` ids, if that is too many."""
-    if count > limits.IDS_A_REQUEST:
-        raise WireError(f"the request names {count} ids, and the limit is {limits.IDS_A_REQUEST}")
+    if count > limits.IDS_PER_REQUEST:
+        raise WireError(f"the request names {count} ids, and the limit is {limits.IDS_PER_REQUEST}")
 
 
 def array_in(packet: Packet, name: str, dtype: str, *shape: int) -> np.ndarray:

@@ -206,7 +206,7 @@ def ask_sums(partition: Partition, peers: RpcClient, options: SumOptions) -> Ite
     width = own_features(partition).shape[1]
     targets = segment_ids(edges.indptr[: nodes.own + 1])
     sources = edges.sources[: len(targets)]
-    size = max(1, min(limits.IDS_A_REQUEST, _VALUES_A_CALL // width))
+    size = max(1, min(limits.IDS_PER_REQUEST, _VALUES_A_CALL // width))
     unconfirmed = 0
     for owner in peers.others:
         name = peers.clients[owner]

@@ -37,7 +37,7 @@ Rows = dict[str, dict[str, Column]]  # node type -> column name -> one row for e
 
 def rows_that_fit(row_bytes: int) -> int:
     """Return how many rows of `row_bytes` bytes each one request may ask for."""
-    return max(1, min(limits.IDS_A_REQUEST, limits.MESSAGE_BYTES // 2 // max(row_bytes, 1)))
+    return max(1, min(limits.IDS_PER_REQUEST, limits.MESSAGE_BYTES // 2 // max(row_bytes, 1)))
 
 
 def _size(column: Column, rows: np.ndarray) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from fedgraph.data.tables.join import protocol
-from fedgraph.data.tables.join.pending import Pending
+from fedgraph.data.tables.join.pending import PendingJoin
 from fedgraph.errors import FedgraphError, InputError
 from fedgraph.exchange.privacy.gate import Gate
 from fedgraph.exchange.rpc.client import RpcClient
@@ -30,7 +30,7 @@ _ANSWER = "unknown"
 
 def _offer(imported: Partition, peer: str, gate: Gate) -> Arrays:
     """This client's offer to `peer`, once the gate has passed the own nodes in it."""
-    edges = Pending.of(imported).schema.edges
+    edges = PendingJoin.of(imported).schema.edges
     # The gate lets nothing go to a peer that the policy excludes.
     for way, _, near, _ in protocol.listed_with(imported, peer) if gate.policy.admits("peers", peer) else ():
         part = edges[way.edge_type]

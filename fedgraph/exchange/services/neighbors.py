@@ -1,4 +1,4 @@
-"""The RPC that samples the neighbours of a peer's nodes. `ask_neighbours` is the calling end, and `_serve` the owner's.
+"""The RPC that samples the neighbours of a peer's nodes. `sample_neighbors` calls, and `_serve` answers.
 
 All that is unpacked came from another party, and is checked.
 """
@@ -14,7 +14,7 @@ from fedgraph.errors import InputError
 from fedgraph.exchange.rpc.client import NodeRefs, Places, RpcClient, request_for
 from fedgraph.exchange.rpc.server import RequestContext, array_in, check_size, service
 from fedgraph.graph import neighbors
-from fedgraph.graph.neighbors import PLAIN, SERVED, DrawContext, DrawOptions, Neighbors, by_time, local_neighbours
+from fedgraph.graph.neighbors import PLAIN, SERVED, DrawContext, DrawOptions, Neighbors, by_time, sample_local_neighbors
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import TIME, EdgeSchema, EdgeType, Schema
 from fedgraph.kernels.segments import copy_segments, offsets
@@ -127,7 +127,7 @@ def _serve(context: RequestContext, request: Packet) -> Packet:
         width = _BYTES_A_NEIGHBOUR + 8 * draw.ids + sum(8 * math.prod(specs[name].shape) for name in draw.columns)
         size += width * int(choice.counts.sum())
         check_size(size)
-        found[edge_type] = local_neighbours(partition, edge_type, asked, draw, draw_context, order, choice)
+        found[edge_type] = sample_local_neighbors(partition, edge_type, asked, draw, draw_context, order, choice)
         if context.gate.policy.node_types is not None and (found[edge_type].owners == partition.index).any():
             context.gate.permit(edge_type.source)
     return _pack(partition.schema, found)
@@ -162,7 +162,7 @@ def _stored_rows(
     return rows
 
 
-def ask_neighbours(
+def sample_neighbors(
     partition: Partition,
     peers: RpcClient | None,
     nodes: Mapping[str, NodeRefs],
@@ -194,12 +194,12 @@ def ask_neighbours(
     request = partial(_request, partition.schema, nodes, draws, context)
     unpack = partial(_unpack, partition, draws)
     lost: Places = {}
-    replies = peers.ask(owners, remote, limits.IDS_A_REQUEST, request, unpack, lost) if peers else ()
+    replies = peers.ask(owners, remote, limits.IDS_PER_REQUEST, request, unpack, lost) if peers else ()
 
     # The owners draw their part meanwhile.
     here = context.at(local)
     found = {
-        name: local_neighbours(partition, name, rows[name.target][local[name.target]], draw, here)
+        name: sample_local_neighbors(partition, name, rows[name.target][local[name.target]], draw, here)
         for name, draw in draws.items()
     }
     answered = list(replies)

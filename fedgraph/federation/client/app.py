@@ -236,10 +236,10 @@ class Client:
             raise RunError("It was not set up to keep predictions.")
         session = self._session_for(request, config)
         if delivery.own:
-            weights = session.blank.updated(self._own_model(delivery, request.run))
+            weights = session.initial_weights.updated(self._own_model(delivery, request.run))
         else:
             weights = messages.read_weights(message.content)
-        state = state_of(session.module, session.check(weights, session.blank))
+        state = state_of(session.module, session.check(weights, session.initial_weights))
         session.begin(request)
         if request.arm is not None:
             sums = session.loop.evaluate()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedgraph.data.tables.join.pending import Pending
+from fedgraph.data.tables.join.pending import PendingJoin
 from fedgraph.data.tables.schema.model import ENCODING_KEY, schema_of
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import Column, SparseRows
@@ -105,7 +105,7 @@ def blanked(partition: Partition, listed: Sequence[str] | None) -> Partition:
             return part
         return replace(part, columns=part.columns | {FEATURES: _blank(part.columns[FEATURES], withheld[holder])})
 
-    pending = Pending.of(partition).blanked(withheld).arrays() if partition.pending else {}
+    pending = PendingJoin.of(partition).blanked(withheld).arrays() if partition.pending else {}
     return replace(
         partition,
         nodes={name: part_of(name, part) for name, part in partition.nodes.items()},

@@ -17,9 +17,9 @@ from fedgraph.transport.channel import Channel, Dispatcher, Party
 from fedgraph.transport.credentials import credentials_for
 from fedgraph.transport.diagnosis import diagnose
 from fedgraph.transport.health import health_port
+from fedgraph.transport.relay_client import RelayClient, Route
 from fedgraph.transport.sealing import Keyring, SealedChannel, SealedDispatcher
 from fedgraph.transport.sockets import Proxy, split_address
-from fedgraph.transport.uplink import Route, Uplink
 
 log = logging.getLogger(__name__)
 
@@ -90,11 +90,13 @@ class Connection:
         self._counters = Counters()
         self._route = route = config.route(name)
         self._keyring = _keyring(name, route)
-        self._uplink = Uplink(route, Party(name), Introduction.of(partition).plain(), self._keyring.card)
-        channel: Channel = self._uplink
+        self._relay_client = RelayClient(route, Party(name), Introduction.of(partition).plain(), self._keyring.card)
+        channel: Channel = self._relay_client
         if config.direct:
-            channel = direct.DirectChannel(name, self._uplink, route.credentials, config.proxy, self._counters.add)
-        self._channel = SealedChannel(channel, self._keyring, self._uplink.card_of)
+            channel = direct.DirectChannel(
+                name, self._relay_client, route.credentials, config.proxy, self._counters.add
+            )
+        self._channel = SealedChannel(channel, self._keyring, self._relay_client.signed_key_of)
 
     def make_client(self, consent: Consent, hardware: Hardware, folder: Path, results: ResultSink | None) -> Client:
         """Return the restartable, verbose client that calls its peers through this connection. See `Client`."""
@@ -113,20 +115,20 @@ class Connection:
             FedgraphError: The server refused this client or stopped the run, or the predictions could not be made.
         """
         config = self.config
-        sealed = SealedDispatcher(dispatcher, self._keyring, self._uplink.card_of)
+        sealed = SealedDispatcher(dispatcher, self._keyring, self._relay_client.signed_key_of)
         with ExitStack() as stack:
             stack.callback(client.enforcer.ledger.save)
             stack.callback(dispatcher.close)
             stack.callback(client.close)
             advertised = config.advertise
             if config.listen:
-                listener = direct.listen(config.listen, self._route.credentials, self._uplink, sealed)
+                listener = direct.listen(config.listen, self._route.credentials, self._relay_client, sealed)
                 stack.callback(listener.stop)
                 advertised = advertised or f"{config.listen.rpartition(':')[0]}:{listener.port}"
             if config.health:
-                stack.callback(health_port(config.health, lambda: self._uplink.connected).stop)
+                stack.callback(health_port(config.health, lambda: self._relay_client.connected).stop)
             on_run_end = (lambda _: dispatcher.schedule(client.end_run)) if stay else None
-            ending = self._uplink.serve(sealed, advertised, config.wait, on_run_end)
+            ending = self._relay_client.serve(sealed, advertised, config.wait, on_run_end)
         if ending.status:
             raise error_for(ending.status, ending.message)
         if client.undelivered:
@@ -147,7 +149,7 @@ def check_connection(partition: Partition, folder: Path, config: DialConfig) -> 
     route = config.route(partition.name)
     if route.credentials:
         log.info("Certificate: ok. It names %s.", route.credentials.name)
-    ending = Uplink(route, Party(partition.name), Introduction.of(partition).plain()).trial(config.wait)
+    ending = RelayClient(route, Party(partition.name), Introduction.of(partition).plain()).trial(config.wait)
     if ending is None:
         problem = diagnose(route.address, route.credentials, route.proxy, config.wait)
         raise error_for(InputError.status if problem.lasting else RunError.status, str(problem))

@@ -77,7 +77,7 @@ def _digest(imported: Partition) -> str:
 def _build(imported: Partition, record: _JoinRecord, replies: dict[str, Arrays]) -> Membership:
     """Join the partition with the peers' replies, and mark the nodes that have edges to a peer that was missed."""
     if holds_small_graphs(imported.schema):
-        return Membership(record.run, importing.joined(imported, record.joint.clients), {})
+        return Membership(record.run, importing.join_graphs(imported, record.joint.clients), {})
     parts = {peer: offer_and_answer(reply) for peer, reply in replies.items()}
     offers, answers = ({peer: pair[i] for peer, pair in parts.items()} for i in (0, 1))
     joined = join(

@@ -85,7 +85,7 @@ class Session:
         self.objective = config.task.objective(context.partition.schema, request.label_sums)
         self.loop = TrainLoop(self.data, self.objective)
         self.module = self.data.network.module
-        self.blank = Weights.of(self.module)
+        self.initial_weights = Weights.of(self.module)
         self._method = method_of(request)
         self._local = self._method._local_names(self.module)
         self._states = RoundFiles(context.folder, STATE, context.fsync)
@@ -107,13 +107,17 @@ class Session:
         training = message.metadata.message_type == messages.TRAIN
         if training:
             codec.check_request(message, request)
-        sent = self.check(codec.read_model(content, request.round, self._held), self.blank.without(self._local))
+        sent = self.check(
+            codec.read_model(content, request.round, self._held), self.initial_weights.without(self._local)
+        )
         self._held = (request.round, sent.parameters)
 
         self.begin(request)
         state_round, state = self._states.at(request.last_trained) if training or self._own_models else (0, {})
         local = group(state, "local") or messages.read_optional(content, messages.LOCAL)
-        weights = self.check(self.blank.updated(local | sent.arrays), self.blank) if self._local else sent
+        weights = (
+            self.check(self.initial_weights.updated(local | sent.arrays), self.initial_weights) if self._local else sent
+        )
         payload = messages.read_optional(content, messages.PAYLOAD)
         train_config = content.config_records.get(messages.CONFIG, ConfigRecord())
         inputs = ClientInputs(self.data, self.loop, request.round, weights, state, payload, train_config)

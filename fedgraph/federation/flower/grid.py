@@ -129,7 +129,7 @@ class ChannelGrid(Grid):
         try:
             reply = serde.deserialise(sent.future.result())
         except (CallError, WireError) as error:
-            if isinstance(error, CallError) and error.passing:
+            if isinstance(error, CallError) and error.retryable:
                 sent.future = None
                 return self._reply(sent, set())  # it expires, or is sent again at the next pull
             return Message(Error(RunError.status, f"The message failed: {error}."), reply_to=sent.message)

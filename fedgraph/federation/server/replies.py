@@ -11,7 +11,7 @@ from fedgraph.federation import messages
 from fedgraph.federation.server import costs
 from fedgraph.federation.server.client_manager import Replies
 from fedgraph.training.interfaces import HELD_OUT
-from fedgraph.training.objectives.base import Sums, flaw
+from fedgraph.training.objectives.base import Sums, why_invalid
 from fedgraph.transport.wire import WireError
 
 log = logging.getLogger(__name__)
@@ -88,6 +88,6 @@ def check_replies(
 
 def _sums(content: RecordDict, split: str, empty: Sums) -> Sums:
     sums = messages.read_arrays(content, split)
-    if why := flaw(sums, empty):
+    if why := why_invalid(sums, empty):
         raise WireError(f"its {split} metrics {why}")
     return sums

@@ -26,7 +26,7 @@ from fedgraph.transport.frames import decode_control, encode_control
 from fedgraph.transport.relay import Relay
 from fedgraph.transport.sockets import split_address
 from fedgraph.transport.wire import WireError
-from fedgraph.workers import Workers
+from fedgraph.workers import DaemonThreadPool
 
 log = logging.getLogger(__name__)
 
@@ -134,7 +134,7 @@ class SuperLinkChannel:
         self._client_of_node: dict[int, str] = {}
         self._closed = threading.Event()
         # Flower can block for minutes on a reply whose sender died in mid-upload, so a call shares no thread.
-        self._calls = Workers(8 * len(names), "superlink")
+        self._calls = DaemonThreadPool(8 * len(names), "superlink")
         self._supervisors = [threading.Thread(target=self._supervise, args=(name,), daemon=True) for name in names]
         for supervisor in self._supervisors:
             supervisor.start()
@@ -197,7 +197,7 @@ class SuperLinkChannel:
             try:
                 self._enrol(name)
             except (CallError, FedgraphError) as error:
-                if isinstance(error, CallError) and error.passing:
+                if isinstance(error, CallError) and error.retryable:
                     continue  # its connection was lost, which the relay reports
                 problem = error if isinstance(error, FedgraphError) else RunError(f"{name} has no SuperNode: {error}.")
                 if self._members and str(problem) != str(self._problems.get(name)):

@@ -11,6 +11,7 @@ import torch
 from flwr.app import Message, RecordDict
 
 from fedgraph.errors import InputError
+from fedgraph.exchange.privacy.noise import gaussian_epsilon
 from fedgraph.federation.config import DifferentialPrivacy
 from fedgraph.federation.messages import Records, RoundRequest
 from fedgraph.federation.strategies.base import Aggregator
@@ -104,15 +105,13 @@ def spent(dp: DifferentialPrivacy, updates: Mapping[str, int]) -> dict[str, Any]
         dp: The run's settings, with noise.
         updates: How many updates the server took from each client.
     """
-    from dp_accounting import get_epsilon_gaussian  # takes a second to import
-
     assert dp.noise is not None
     rounds = max(updates.values(), default=0)
     multiplier = dp.noise / math.sqrt(rounds or 1)
     return {
-        "epsilon": float(get_epsilon_gaussian(multiplier, dp.delta)) if rounds else 0.0,
+        "epsilon": gaussian_epsilon(multiplier, dp.delta) if rounds else 0.0,
         "delta": dp.delta,
-        "epsilon_replaced": float(get_epsilon_gaussian(multiplier / 2, dp.delta)) if rounds else 0.0,
+        "epsilon_replaced": gaussian_epsilon(multiplier / 2, dp.delta) if rounds else 0.0,
         "noise": dp.noise,
         "clip": dp.clip,
         "rounds": rounds,

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from fedgraph.errors import InputError
-from fedgraph.graph.small import Forms
+from fedgraph.graph.small import InputFormat
 from fedgraph.models.base import Model, Network, models
 from fedgraph.models.pyg import PygNetwork
 from fedgraph.settings import Count, NonNegative, Positive, Rate
@@ -89,7 +89,7 @@ class GraphModel(Model):
                 f"model={self.name} is for task=graph, not task={run.task.name}. Choose sage, gcn, gat or gin."
             )
 
-    def check_data(self, forms: Forms) -> None:
+    def check_data(self, forms: InputFormat) -> None:
         """Raise InputError if the config needs something that the graphs lack.
 
         Args:

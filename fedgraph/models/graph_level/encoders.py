@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from fedgraph.graph.small import Form
+from fedgraph.graph.small import FeatureFormat
 from fedgraph.models.graph_level.base import OF_NODES, GraphModel
 from fedgraph.models.graph_level.inputs import PackedInputs
 from fedgraph.models.graph_level.ops import PackedOps
@@ -26,7 +26,7 @@ class FeatureEncoder(nn.Module):
 
     firsts: Tensor
 
-    def __init__(self, form: Form, hidden: int) -> None:
+    def __init__(self, form: FeatureFormat, hidden: int) -> None:
         super().__init__()
         self.form = form
         terms = len(form.sizes) if form.categorical else sum(form.sizes)
@@ -57,7 +57,7 @@ def _masked(rows: Tensor, inputs: PackedInputs, group: str, graphs: Tensor) -> T
 
 
 def _numbers(width: int, hidden: int) -> FeatureEncoder:
-    return FeatureEncoder(Form(kind="numbers", sizes=(width,)), hidden)
+    return FeatureEncoder(FeatureFormat(kind="numbers", sizes=(width,)), hidden)
 
 
 class NodeEncoder(nn.ModuleDict):
@@ -68,7 +68,7 @@ class NodeEncoder(nn.ModuleDict):
         form: The kind and sizes of the nodes' features.
     """
 
-    def __init__(self, model: GraphModel, form: Form) -> None:
+    def __init__(self, model: GraphModel, form: FeatureFormat) -> None:
         extras = {name: _numbers(width, model.hidden) for name, width in _widths(model).items()}
         super().__init__({"atoms": FeatureEncoder(form, model.hidden), **extras})
 
@@ -93,7 +93,7 @@ class EdgeEncoder(nn.ModuleDict):
         form: The kind and sizes of the edges' features.
     """
 
-    def __init__(self, model: GraphModel, form: Form) -> None:
+    def __init__(self, model: GraphModel, form: FeatureFormat) -> None:
         widths = _widths(model) if "differences" in model.inputs else {}
         widths |= {"bond_lengths": 1} if "bond_lengths" in model.inputs else {}
         extras = {name: _numbers(width, model.hidden) for name, width in widths.items()}

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedgraph.graph.small import Forms, SmallGraphs
+from fedgraph.graph.small import InputFormat, SmallGraphs
 from fedgraph.kernels.hashing import combine, stream, uniform
 from fedgraph.kernels.segments import segment_ids
 from fedgraph.models.base import Model
@@ -115,7 +115,7 @@ def _corrupted(codes: Tensor, sizes: tuple[int, ...], keys: np.ndarray, rate: fl
     return moved.to(codes.dtype).where(codes >= 0, codes)
 
 
-def regularised(inputs: PackedInputs, model: GraphModel, forms: Forms, step_seed: int) -> PackedInputs:
+def regularised(inputs: PackedInputs, model: GraphModel, forms: InputFormat, step_seed: int) -> PackedInputs:
     """Return a batch as one training step sees it: with noise, masked groups, flipped eigenvectors and dropout.
 
     Args:

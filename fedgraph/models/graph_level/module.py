@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedgraph.graph.small import Forms
+from fedgraph.graph.small import InputFormat
 from fedgraph.models.base import Model, Network
 from fedgraph.models.graph_level.base import Gps, GraphModel
 from fedgraph.models.graph_level.encoders import EdgeEncoder, FeatureEncoder, NodeEncoder, PairEncoder
@@ -42,7 +42,7 @@ class GraphModule(nn.Module):
         forms: The kinds and sizes of the graphs' features.
     """
 
-    def __init__(self, model: Model, forms: Forms) -> None:
+    def __init__(self, model: Model, forms: InputFormat) -> None:
         super().__init__()
         self.config = model
         self.forms = forms
@@ -76,10 +76,10 @@ class GraphModule(nn.Module):
         Raises:
             ValueError: If no graph has a node.
         """
-        from fedgraph.data.graphs.lists import as_list, convert, unbatched
+        from fedgraph.data.graphs.lists import as_list, to_small_graphs, unbatched
 
         given = as_list(x) if edge_index is None else unbatched(x, edge_index, batch, edge_attr, pos)
-        graphs = convert(given, self.forms)[0]
+        graphs = to_small_graphs(given, self.forms)[0]
         device = next(self.parameters()).device
         if not (whole := np.flatnonzero(graphs.sizes[:, 0])).size:
             raise ValueError("None of these graphs has a node.")
@@ -101,7 +101,7 @@ class GinModule(GraphModule):
 
     config: GraphModel
 
-    def __init__(self, model: GraphModel, forms: Forms, outputs: int) -> None:
+    def __init__(self, model: GraphModel, forms: InputFormat, outputs: int) -> None:
         super().__init__(model, forms)
         model.check_data(forms)
         hidden = model.hidden
@@ -160,7 +160,7 @@ class NodeModelAdapter(GraphModule):
         outputs: The output channels.
     """
 
-    def __init__(self, model: Model, forms: Forms, outputs: int) -> None:
+    def __init__(self, model: Model, forms: InputFormat, outputs: int) -> None:
         super().__init__(model, forms)
         width = getattr(model, "hidden", _ADAPTED_WIDTH)
         self.atoms = FeatureEncoder(forms.nodes, width)
@@ -193,7 +193,7 @@ class GraphNetwork(Network):
     columns = ()
     module: GraphModule
 
-    def __init__(self, model: Model, forms: Forms, outputs: int, seed: int) -> None:
+    def __init__(self, model: Model, forms: InputFormat, outputs: int, seed: int) -> None:
         kind: Any = GinModule if isinstance(model, GraphModel) else NodeModelAdapter
         with seeded(torch.device("cpu"), "weights", seed):
             self.module = kind(model, forms, outputs).float()

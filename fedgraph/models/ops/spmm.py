@@ -21,7 +21,7 @@ from torch.utils.flop_counter import flop_registry
 
 from fedgraph.kernels import edgewise, spmm
 from fedgraph.kernels.edgewise import Shape
-from fedgraph.kernels.runtime import frozen, in_parts, room
+from fedgraph.kernels.runtime import allocate, frozen, in_parts
 from fedgraph.kernels.segments import segment_ids
 
 Place = Literal["source", "edge", "target"]
@@ -68,7 +68,7 @@ def fresh(like: Tensor, *shape: int, zeroed: bool = False) -> np.ndarray:
         *shape: The array's shape.
         zeroed: Whether to fill it with zeros.
     """
-    return room(shape, _NUMBERS[like.dtype], zeroed)
+    return allocate(shape, _NUMBERS[like.dtype], zeroed)
 
 
 def run(job: Callable[..., None], work: int, *arguments: Any) -> None:
@@ -256,7 +256,7 @@ def multiply_array(csr: CSR, values: Tensor | None, mean: bool, x: np.ndarray, t
         transposed: Whether to multiply by the transpose.
     """
     width = x.shape[1]
-    out = room((csr.width if transposed else len(csr), width), x.dtype, zeroed=transposed)
+    out = allocate((csr.width if transposed else len(csr), width), x.dtype, zeroed=transposed)
     weights = np.empty(0, x.dtype) if values is None else array(values)
     work = len(csr.indices) * width
     run(spmm.scatter_rows if transposed else spmm.gather_rows, work, *csr.arrays, weights, mean, x, out)

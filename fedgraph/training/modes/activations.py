@@ -42,7 +42,7 @@ from fedgraph.training.modes.distributed_forward import DistributedForward, read
 from fedgraph.training.modes.halo_exchange import HaloExchange
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.objectives.label_sums import label_rows
-from fedgraph.training.prediction import Predictions, owner_names
+from fedgraph.training.prediction import Predictions, node_predictions
 from fedgraph.training.tasks.edge import EdgeData
 from fedgraph.training.tasks.node import NodeData
 from fedgraph.training.tasks.pairs import PairScores
@@ -149,12 +149,8 @@ class _InStepNodeData(_InStepData, NodeData):
         return computed.outputs[self.node_type].index_select(0, places), hidden
 
     def predict(self, objective: Objective, val: dict[str, Any], embed: bool, mark_incomplete: bool) -> Predictions:
-        nodes = self.partition.nodes[self.node_type]
-        own = np.arange(nodes.own)
-        outputs, hidden, _ = self.scored(own, embed)
-        owners = owner_names(self.partition, self.node_type, own)
-        columns = objective.predictions(outputs, val)
-        return Predictions(take(nodes.book.ids, own), owners, nodes.rows, columns, hidden, None)
+        outputs, hidden, _ = self.scored(np.arange(self.partition.nodes[self.node_type].own), embed)
+        return node_predictions(self.partition, self.node_type, objective.predictions(outputs, val), hidden, None)
 
 
 class _InStepEdgeData(_InStepData, EdgeData):
@@ -179,8 +175,8 @@ class _InStepEdgeData(_InStepData, EdgeData):
         return torch.cat(outputs), torch.cat([rows[sources], rows[targets]], 1) if embed else None
 
     def predict(self, objective: Objective, val: dict[str, Any], embed: bool, mark_incomplete: bool) -> Predictions:
-        chosen = self.predicted()
-        return self.described(chosen, self.scored(chosen, embed), objective, val)
+        chosen = self.edges_to_predict()
+        return self.prediction_table(chosen, self.scored(chosen, embed), objective, val)
 
 
 def _without_encoder(network: Network) -> Network:

@@ -24,7 +24,7 @@ from fedgraph.sampling.base import SampledEdges
 from fedgraph.training.modes.halo_exchange import HaloExchange
 
 
-class NodeOutputs(NamedTuple):
+class OwnOutputs(NamedTuple):
     """The result of a distributed forward pass, with a row for each own node, by node type.
 
     Attributes:
@@ -62,7 +62,7 @@ class DistributedForward:
         types = read_types(self.network, self.partition.schema)
         self._features = {name: as_input(nodes[name].columns[FEATURES], self.device) for name in types}
 
-    def run(self, step_seed: int) -> NodeOutputs:
+    def run(self, step_seed: int) -> OwnOutputs:
         """Run one forward pass. Every client must make the same call at the same time.
 
         Args:
@@ -82,16 +82,16 @@ class DistributedForward:
             (x,) = self._propagate({edge_type: conv}, rows, (step_seed, index))
             if index < len(convs) - 1:
                 rows = {edge_type.target: self._activate(x, edge_type.target, (step_seed, index))}
-        return NodeOutputs({edge_type.target: x}, rows)
+        return OwnOutputs({edge_type.target: x}, rows)
 
-    def _run_relational(self, module: RelationalModule, features: Rows, step_seed: int) -> NodeOutputs:
+    def _run_relational(self, module: RelationalModule, features: Rows, step_seed: int) -> OwnOutputs:
         rows = module.first_rows(features, {}, self._keys)
         layers: Any = module.layers
         for index, layer in enumerate(layers):
             roots = layer.root_terms(rows)
             out = layer.update(roots, self._propagate(layer.convs, rows, (step_seed, index)), self._blocks)
             rows = {name: self._activate(x, name, (step_seed, index)) for name, x in out.items()}
-        return NodeOutputs(module.outputs(rows), rows)
+        return OwnOutputs(module.outputs(rows), rows)
 
     def _propagate(self, convs: dict[EdgeType, Conv], rows: Rows, seed: object) -> list[Tensor]:
         """`Conv.propagate` for one layer's convs, which are all of a kind, with one exchange for all edge types."""

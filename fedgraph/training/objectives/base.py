@@ -27,7 +27,7 @@ def add_sums(parts: list[Sums]) -> Sums:
     }
 
 
-def flaw(sums: Sums, empty: Sums) -> str | None:
+def why_invalid(sums: Sums, empty: Sums) -> str | None:
     """Return why a client's sums cannot be pooled, or None if they can. Sums that pass give finite scores.
 
     Args:

@@ -84,7 +84,7 @@ class EdgeData(PairData):
         features = None if self.features is None else dense(take(self.features, examples)).astype(np.float32)
         return self.stored_pairs(examples)._replace(features=features)
 
-    def predicted(self) -> np.ndarray:
+    def edges_to_predict(self) -> np.ndarray:
         """The edges to predict: one copy of each edge in the window that has an own end."""
         stored = self.stored
         view = self.run.task.view(self.run, self.partition.schema)
@@ -97,11 +97,11 @@ class EdgeData(PairData):
         return np.flatnonzero(inside & (stored.is_primary() | stored.is_cut()))
 
     def predict(self, objective: Objective, val: dict[str, Any], embed: bool, mark_incomplete: bool) -> Predictions:
-        edges = self.predicted()
+        edges = self.edges_to_predict()
         scores = self.score_pairs(self.candidates(edges, None), self.dist_graph, embed, mark_incomplete)
-        return self.described(edges, scores, objective, val)
+        return self.prediction_table(edges, scores, objective, val)
 
-    def described(
+    def prediction_table(
         self, edges: np.ndarray, scores: PairScores, objective: Objective, val: dict[str, Any]
     ) -> Predictions:
         """The table of predictions for the stored `edges` with these `scores`. See `predict` for the rest."""

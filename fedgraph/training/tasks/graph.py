@@ -12,7 +12,7 @@ from fedgraph.errors import InputError
 from fedgraph.graph.columns import Text
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import Schema, Target
-from fedgraph.graph.small import GRAPH, SMILES, Forms, holds_small_graphs, small_graphs
+from fedgraph.graph.small import GRAPH, SMILES, InputFormat, holds_small_graphs, small_graphs
 from fedgraph.kernels.hashing import shuffled, stream
 from fedgraph.models.base import Network
 from fedgraph.models.graph_level.base import GraphModel
@@ -81,7 +81,7 @@ class PackingTrainer(Trainer):
         _, edges, graphs = np.concatenate([part.loads(sizes) for part in packings]).max(axis=0, initial=1).tolist()
         return Budget(limit.nodes, limit.edges if self.edges else edges, self.graphs or graphs), packings
 
-    def packs_a_batch(self, packing: Packing) -> int:
+    def packs_per_batch(self, packing: Packing) -> int:
         """The packs in a batch of `packing`: `packs`, or the fewest that need no more batches than `batch_size`."""
         count = len(packing)
         nearest = max(1, round(self.batch_size * count / max(len(packing.members), 1)))
@@ -120,7 +120,7 @@ class GraphTask(Task):
 
     def network(self, run: TrainConfig, schema: Schema) -> Network:
         outputs = len(self.target(schema).names)  # first, since it checks that the data has small graphs
-        return GraphNetwork(run.model, Forms.of(schema), outputs, run.seed)
+        return GraphNetwork(run.model, InputFormat.of(schema), outputs, run.seed)
 
     def standalone(self, run: TrainConfig, schema: Schema) -> nn.Module:
         return self.network(run, schema).module
@@ -148,18 +148,20 @@ class GraphData(TaskData):
         assert isinstance(run.trainer, PackingTrainer)
         self.trainer = run.trainer
         self.graph_nodes = context.partition.nodes[GRAPH]
-        self.stock = Collator(small_graphs(context.partition), self.graph_nodes.book.keys, run.model)
-        self.sizes = self.stock.graphs.sizes
-        parts = [rows[shuffled(self.stock.keys[rows], stream("packing", run.seed))] for rows in self.examples.values()]
+        self.collator = Collator(small_graphs(context.partition), self.graph_nodes.book.keys, run.model)
+        self.sizes = self.collator.graphs.sizes
+        parts = [
+            rows[shuffled(self.collator.keys[rows], stream("packing", run.seed))] for rows in self.examples.values()
+        ]
         self.budget, packings = self.trainer.pack(self.sizes, parts)
         self.packings = dict(zip(self.examples, packings, strict=True))
-        self.packs = self.trainer.packs_a_batch(self.packings["train"] or max(packings, key=len))
+        self.packs = self.trainer.packs_per_batch(self.packings["train"] or max(packings, key=len))
         self._kept: dict[str, list[PackedInputs]] = {split: [] for split in HELD_OUT}
         self._share = 0.0
         self._room = run.eval.chunk_mb * 2**20
 
     def _inputs(self, batch: Packing, budget: Budget, packs: int) -> PackedInputs:
-        return self.stock.inputs(Packs.of(self.stock.graphs, batch, budget, packs), self.device)
+        return self.collator.inputs(Packs.of(self.collator.graphs, batch, budget, packs), self.device)
 
     def prepare(self, batches: list[Packing]) -> TrainBatch:
         """Collate the `batches` of one step, and copy them to the device."""
@@ -223,7 +225,7 @@ class GraphData(TaskData):
         pooled = None
         budget, (packing,) = self.trainer.pack(self.sizes, [np.flatnonzero(readable)])
         if len(packing):
-            packs = self.trainer.packs_a_batch(packing)
+            packs = self.trainer.packs_per_batch(packing)
             rows, scores, hidden = self._run(self._inputs(batch, budget, packs) for batch in packing.batches(packs))
             outputs[torch.from_numpy(rows)] = scores
             pooled = np.full((nodes.own, hidden.shape[1]), np.nan, np.float32)

@@ -49,7 +49,7 @@ class _PackedLoader:
             epoch, index = divmod(step, len(self))
             if index == 0:
                 draw = stream("epoch", data.seed, round_number, epoch)
-                batches = data.packings["train"].epoch(data.sizes, data.stock.keys, data.packs, draw)
+                batches = data.packings["train"].epoch(data.sizes, data.collator.keys, data.packs, draw)
             chosen = batches[index * self.accumulate : (index + 1) * self.accumulate]
             for batch in chosen:
                 self._count(batch)

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedgraph.models.ops.spmm import tensor
 from fedgraph.sampling.base import MiniBatch, SamplerOptions
-from fedgraph.sampling.saint import Frequencies, walked_subgraph
+from fedgraph.sampling.saint import SubgraphCounts, sample_walk_subgraph
 from fedgraph.sampling.walks import WalkOptions
 from fedgraph.settings import Count, Rate
 from fedgraph.training.interfaces import BatchLoader, TaskData, TrainBatch, TrainConfig, trainers
@@ -53,7 +53,7 @@ class _SaintLoader(SeedLoader[Saint, NodeData]):
         self._walks = WalkOptions(
             trainer.walk_length, trainer.traces, trainer.restart, trainer.weight, trainer.metapath
         )
-        self._frequencies: Frequencies | None = None
+        self._frequencies: SubgraphCounts | None = None
 
     def batches(self, round_number: int, steps: int) -> Generator[TrainBatch, None, None]:
         data = self.data
@@ -74,15 +74,15 @@ class _SaintLoader(SeedLoader[Saint, NodeData]):
     def _subgraph(self, roots: np.ndarray, step: object, columns: tuple[str, ...] = ()) -> MiniBatch:
         data = self.data
         where = data.dist_graph, data.node_type, roots, self.examples
-        return walked_subgraph(*where, self._walks, data.hops, columns, seed=data.seed, step=step)
+        return sample_walk_subgraph(*where, self._walks, data.hops, columns, seed=data.seed, step=step)
 
-    def _presample(self) -> Frequencies:
+    def _presample(self) -> SubgraphCounts:
         """Count how often subgraphs hold each node and edge. The counts are kept unless a peer was skipped.
 
         They are the same in any round, so a restarted client goes on as it would have.
         """
         partition = self.data.dist_graph.partition
-        frequencies = Frequencies(list(partition.nodes), list(partition.edges))
+        frequencies = SubgraphCounts(list(partition.nodes), list(partition.edges))
         roots = self.seeds(-1, self.trainer.coverage * len(self))
 
         def sample(step: int) -> MiniBatch:

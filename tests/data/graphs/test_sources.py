@@ -7,14 +7,14 @@ from torch_geometric.datasets import TUDataset
 from torch_geometric.utils import from_smiles
 
 from fedgraph.data.graphs.atoms import molecules
-from fedgraph.data.graphs.importing import alone
-from fedgraph.data.graphs.lists import convert
+from fedgraph.data.graphs.importing import single_partition
+from fedgraph.data.graphs.lists import to_small_graphs
 from fedgraph.data.graphs.sources import from_list
 from fedgraph.errors import InputError
 from fedgraph.graph import chemistry
 from fedgraph.graph.small import GRAPH, small_graphs
 from fedgraph.graph.splitting import split
-from fedgraph.runner.partition import Splitting
+from fedgraph.runner.partition import SplitConfig
 from fedgraph.settings import pick
 from tests.small_graphs import config_of, some_graphs
 
@@ -23,7 +23,7 @@ FAMILIES = [f"{'C' * length}{ring}" for ring in RINGS for length in range(4)]
 
 
 def splitting(*overrides):
-    return pick(Splitting, config_of(*overrides))
+    return pick(SplitConfig, config_of(*overrides))
 
 
 def table(tmp_path, content, *overrides):
@@ -38,7 +38,7 @@ def same(ours, theirs):
 
 def test_molecules_get_the_codes_of_pyg():
     smiles = ["C", "C/C=C\\[C@H](N)C(=O)[O-].[Na+]", "c1ccccc1C#N", "F[S](F)(F)(F)(F)F", "[CH3]", "N->[Pt]", "C(C"]
-    same(molecules(smiles, False), convert([from_smiles(one) for one in smiles], None)[0])
+    same(molecules(smiles, False), to_small_graphs([from_smiles(one) for one in smiles], None)[0])
     placed = molecules(["CCO", "C(C"], True)
     assert np.linalg.norm(np.diff(placed.positions, axis=0), axis=1) == pytest.approx([1.5, 1.4], abs=0.1)
 
@@ -48,8 +48,8 @@ def test_a_tu_set_is_that_of_pyg(real_data, tmp_path):
     (tmp_path / "MUTAG/raw").symlink_to(real_data / "tu/MUTAG/raw")
     graph = splitting("data=mutag", f"data.root={tmp_path}").graph()
     assert [path.name for path in (tmp_path / "MUTAG").iterdir()] == ["raw"]
-    theirs, partition = TUDataset(tmp_path, "MUTAG"), alone(graph, "lab")
-    same(small_graphs(partition).take(partition.nodes[GRAPH].rows.argsort()), convert(list(theirs), None)[0])
+    theirs, partition = TUDataset(tmp_path, "MUTAG"), single_partition(graph, "lab")
+    same(small_graphs(partition).take(partition.nodes[GRAPH].rows.argsort()), to_small_graphs(list(theirs), None)[0])
     assert graph.nodes[GRAPH].columns["y"].tolist() == theirs.y.tolist()
     assert np.bincount(graph.nodes[GRAPH].columns["split"]).tolist() == [0, 150, 19, 0, 19]
 
@@ -149,7 +149,7 @@ def test_partitions_hold_whole_graphs(partition):
     for index, data in enumerate(graphs):
         data.lab = "abc"[index % 3]
     settings = splitting("data=graphs", f"partition={partition[0]}", *partition[1:])
-    graph, whole = settings.graph(graphs), convert(graphs, None)[0]
+    graph, whole = settings.graph(graphs), to_small_graphs(graphs, None)[0]
     parts = list(split(graph, settings.assign(graph)))
     assert sorted(np.concatenate([part.nodes[GRAPH].rows for part in parts])) == list(range(24))
     for part in parts:

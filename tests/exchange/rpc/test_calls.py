@@ -86,7 +86,7 @@ def test_bad_requests_are_refused_and_the_owner_goes_on(partitions):
         "1 of the ids are not among": Packet(pull, {"0": halo}),
         "2 of the ids are not among": Packet(draw, {"0": np.array([-1, 2**62])}),
         "not a vector of integers": Packet(pull, {"0": own.astype(np.float64)}),
-        "ids, and the limit is": Packet(pull, {"0": np.resize(own, limits.IDS_A_REQUEST + 1)}),
+        "ids, and the limit is": Packet(pull, {"0": np.resize(own, limits.IDS_PER_REQUEST + 1)}),
         "the fan-out is": Packet(draw | {"draws": [[limits.FANOUT + 1, True, 0]]}, {"0": own}),
         "a draw is malformed": Packet(draw | {"draws": [[2, False, -1]]}, {"0": own}),
         "the reply has": Packet(draw | {"draws": [[limits.FANOUT, True, 0]]}, {"0": np.resize(own, 200_000)}),

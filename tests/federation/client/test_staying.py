@@ -22,7 +22,7 @@ from fedgraph.training.hardware import Hardware
 from fedgraph.transport.channel import CallError, Dispatcher
 from fedgraph.transport.frames import End
 from fedgraph.transport.wire import Packet, encode
-from fedgraph.workers import Workers
+from fedgraph.workers import DaemonThreadPool
 from tests.processes import eventually
 
 RUNS = {"first": ("exchange=activations", "rounds=2"), "second": ("exchange=features", "rounds=2", "model.hidden=8")}
@@ -41,7 +41,7 @@ def start_client(folder, state, port):
     connection = Connection(partition, pick(ConnectionConfig, config))
     client = connection.make_client(pick(Consent, config), pick(Hardware, config), state, None)
     dispatcher = Dispatcher(client.name, client.owner.answer, client.handle)
-    return client, Workers(1, client.name).submit(connection.serve, client, dispatcher, True)
+    return client, DaemonThreadPool(1, client.name).submit(connection.serve, client, dispatcher, True)
 
 
 def test_two_runs_follow_each_other_and_the_first_leaves_nothing_behind(command, parts, tmp_path):

@@ -11,13 +11,13 @@ from torch_geometric.data import Batch
 from torch_geometric.transforms import AddRandomWalkPE
 from torch_geometric.utils import get_laplacian, to_dense_adj, to_networkx
 
-from fedgraph.data.graphs.lists import convert
+from fedgraph.data.graphs.lists import to_small_graphs
 from fedgraph.errors import InputError
 from fedgraph.models.graph_level.inputs import regularised
 from fedgraph.models.graph_level.ops import PackedOps
 from fedgraph.models.graph_level.positional import UNREACHABLE, PositionalInputs
 from fedgraph.sampling.packing import Packs
-from tests.small_graphs import EVERY_INPUT, bench_of, plan_of, positions, some_graphs
+from tests.small_graphs import EVERY_INPUT, positions, run_config_of, some_graphs, task_data_of
 
 CPU, ONE_BATCH = torch.device("cpu"), ("trainer.nodes=20", "trainer.packs=15")
 NOISE = ("model.noisy_nodes=0.2", "model.noisy_edges=0.2", "model.dropout=0.3")
@@ -64,7 +64,9 @@ def in_plain_pyg(module, batch, readout):
 )
 def test_packs_give_the_outputs_loss_gradients_and_statistics_of_plain_pyg(model, norm, readout):
     graphs = some_graphs()
-    data = bench_of(graphs, plan_of(f"model={model}", f"model.norm={norm}", f"model.readout={readout}", *ONE_BATCH))
+    data = task_data_of(
+        graphs, run_config_of(f"model={model}", f"model.norm={norm}", f"model.readout={readout}", *ONE_BATCH)
+    )
     (batch,) = data.loader().batches(1, 1)
     (inputs,) = batch.inputs
     assert not inputs.packs.node_mask[-20:].any()
@@ -88,9 +90,9 @@ def test_packs_give_the_outputs_loss_gradients_and_statistics_of_plain_pyg(model
     ],
 )
 def test_packed_is_unpacked_with_attention_and_every_regulariser(model):
-    data = bench_of(some_graphs(), plan_of(*model, *ONE_BATCH))
+    data = task_data_of(some_graphs(), run_config_of(*model, *ONE_BATCH))
     (batch,) = data.loader().batches(1, 1)
-    whole = data.stock.inputs(Packs.unpadded(data.stock.graphs), CPU)
+    whole = data.collator.inputs(Packs.unpadded(data.collator.graphs), CPU)
     unpacked = batch._replace(inputs=[whole], labels=torch.tensor(data.labels))
     found = step(data, batch)
     torch.testing.assert_close(found, step(data, unpacked))
@@ -99,7 +101,7 @@ def test_packed_is_unpacked_with_attention_and_every_regulariser(model):
 
 def test_a_graphs_output_does_not_depend_on_its_neighbours_in_the_pack():
     graphs = some_graphs()
-    module = bench_of(graphs, plan_of("model=gps", EVERY_INPUT, *NOISE)).network.module.eval()
+    module = task_data_of(graphs, run_config_of("model=gps", EVERY_INPUT, *NOISE)).network.module.eval()
     torch.testing.assert_close(module(graphs[:6]), torch.cat([module(data) for data in graphs[:6]]))
     # Graph 3 has no coordinates, so the spatial inputs' weights cannot matter to it.
     before = module(graphs[3:5])
@@ -113,7 +115,7 @@ def test_accumulated_gradients_are_those_of_one_large_batch():
     settings = ("model=gine", "model.norm=layer", *NOISE, "trainer.nodes=20")
     found = []
     for batching in (["trainer.packs=15"], ["trainer.packs=3", "trainer.accumulate=5"]):
-        data = bench_of(some_graphs(), plan_of(*settings, *batching))
+        data = task_data_of(some_graphs(), run_config_of(*settings, *batching))
         (batch,) = data.loader().batches(1, 1)
         found.append(step(data, batch))
     assert len(batch.inputs) > 2
@@ -122,8 +124,8 @@ def test_accumulated_gradients_are_those_of_one_large_batch():
 
 def test_the_regularisers_draw_at_their_rates():
     masking = ("model.inputs=[degree]", "model.mask_groups=[[],[degree],[degree,bonds]]", "model.mask_weights=[1,2,1]")
-    data = bench_of(some_graphs(), plan_of("model=gine", *NOISE, *masking))
-    module, clean = data.network.module, data.stock.inputs(Packs.unpadded(data.stock.graphs), CPU)
+    data = task_data_of(some_graphs(), run_config_of("model=gine", *NOISE, *masking))
+    module, clean = data.network.module, data.collator.inputs(Packs.unpadded(data.collator.graphs), CPU)
     draws = [regularised(clean, module.config, module.forms, noise) for noise in range(60)]
     for group, highest in (("atoms", [3, 1]), ("bonds", [2])):
         codes = torch.stack([one.groups[group] for one in draws])
@@ -147,7 +149,7 @@ def test_the_regularisers_draw_at_their_rates():
 
 def test_computed_inputs_are_those_of_pyg_and_networkx():
     given = some_graphs(12)
-    graphs = convert(given, None)[0]
+    graphs = to_small_graphs(given, None)[0]
     found = PositionalInputs.of(graphs, ("laplacian", "random_walk", "degree", "shortest_paths", "bond_lengths"), 3, 4)
     hops = found.packed_hops(graphs, Packs.unpadded(graphs))[0]
     for index, data in enumerate(given):
@@ -184,4 +186,4 @@ def test_computed_inputs_are_those_of_pyg_and_networkx():
 )
 def test_settings_without_a_use_are_refused(overrides, message):
     with pytest.raises(InputError, match=message):
-        plan_of(*overrides)
+        run_config_of(*overrides)

@@ -12,7 +12,7 @@ from sklearn import metrics
 from fedgraph.errors import InputError, RunError
 from fedgraph.federation.server.selection import score_round
 from fedgraph.graph.schema import NODE, Schema, Target
-from fedgraph.training.objectives.base import flaw, is_better
+from fedgraph.training.objectives.base import is_better, why_invalid
 from fedgraph.training.objectives.regression import moments
 from fedgraph.training.tasks.node import NodeTask
 
@@ -41,7 +41,7 @@ def parts(objective, outputs, labels):
 
 def pooled(objective, outputs, labels):
     sums = parts(objective, outputs, labels)
-    assert not any(flaw(one, objective.empty_sums()) for one in sums)
+    assert not any(why_invalid(one, objective.empty_sums()) for one in sums)
     return json.loads(json.dumps(objective.pool(sums), allow_nan=False))
 
 
@@ -258,14 +258,14 @@ def test_impossible_label_sums_are_refused(kind, sums):
 def test_malformed_sums_are_named(name, spoil, cause):
     objective = make("class", "ab", [1, 1])
     sums = objective.sums(two_logits([-1, 1]), torch.tensor([0, 1]))
-    assert cause in flaw(sums | {name: spoil(sums[name])}, objective.empty_sums())
+    assert cause in why_invalid(sums | {name: spoil(sums[name])}, objective.empty_sums())
 
 
 @pytest.mark.parametrize("kind, sums", [("class", [1] * 2), ("multilabel", [1] * 4), ("regression", [1] * 6)])
 def test_diverged_outputs_are_named_and_no_example_gives_no_score(kind, sums):
     objective = make(kind, "ab", sums)
     labels = torch.tensor([1]) if kind == "class" else floats([[1, 0]])
-    assert "NaN" in flaw(objective.sums(floats([[NAN, np.inf]]), labels), objective.empty_sums())
+    assert "NaN" in why_invalid(objective.sums(floats([[NAN, np.inf]]), labels), objective.empty_sums())
     assert objective.pool([]) == {}
 
 

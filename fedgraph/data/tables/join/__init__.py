@@ -1,6 +1,6 @@
 """One graph from the tables of owners who import apart, and never pool them.
 
 Start with `import_tables` in `local.py`, which makes one owner's partition and keeps the edges that it listed in
-`Pending` (`pending.py`). When a run starts, owners exchange the offers and answers of `protocol.py`, and each calls
+`PendingJoin` (`pending.py`). When a run starts, owners exchange the offers and answers of `protocol.py`, and each calls
 `join` in `resolve.py` to get its cut edges and its halo. The RPC is in `exchange/services/join.py`.
 """

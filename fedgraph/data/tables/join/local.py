@@ -15,7 +15,7 @@ from fedgraph.data.tables.config import TableConfig, listed
 from fedgraph.data.tables.infer import draft
 from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.table import mask, some, to_text
-from fedgraph.data.tables.join.pending import FarNodes, Pending
+from fedgraph.data.tables.join.pending import FarNodes, PendingJoin
 from fedgraph.data.tables.join.protocol import listed_with
 from fedgraph.data.tables.roles.inputs import InputTables, read_inputs
 from fedgraph.data.tables.schema.model import TableSchema
@@ -104,7 +104,7 @@ def import_tables(
         return Links(sources.astype(links.sources.dtype), targets.astype(links.targets.dtype), links.columns)
 
     peers = pl.concat(far_owners.values()).unique().sort()
-    pending = Pending(
+    pending = PendingJoin(
         schema=schema,
         peers=to_text(peers),
         far={kind: FarNodes(far_ids[kind], values.positions(far_owners[kind], tuple(peers))) for kind in nodes},

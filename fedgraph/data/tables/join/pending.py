@@ -51,7 +51,7 @@ class FarNodes(NamedTuple):
 
     Attributes:
         ids: Their ids.
-        peers: [nodes], each one's owner as a position in `Pending.peers`.
+        peers: [nodes], each one's owner as a position in `PendingJoin.peers`.
     """
 
     ids: Text
@@ -59,7 +59,7 @@ class FarNodes(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Pending:
+class PendingJoin:
     """The edges that an owner listed, and what is needed to scale and split them and its nodes again.
 
     The links' ends are local ids, and the nodes of `far` are numbered after the own ones.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedgraph.data.tables.build.links import NUMBERS, TAG, Links, blank_columns
-from fedgraph.data.tables.join.pending import Pending, flattened, unflattened
+from fedgraph.data.tables.join.pending import PendingJoin, flattened, unflattened
 from fedgraph.data.tables.schema.model import Part, TableSchema
 from fedgraph.errors import InputError, RunError
 from fedgraph.graph.columns import Column, Text, take
@@ -51,7 +51,7 @@ class ListedEdges(NamedTuple):
 
     Attributes:
         way: The relation and the direction, as the owner who lists the edges sees them.
-        rows: [edges], their positions in `Pending.cut`.
+        rows: [edges], their positions in `PendingJoin.cut`.
         near: [edges], the local ids of the own ends.
         far: [edges], the positions of the peer's ends in `FarNodes`.
     """
@@ -99,15 +99,15 @@ def keys_at(schema: TableSchema, node_type: str, owner: str, ids: Text) -> np.nd
     return node_keys(node_type, ids, take(Text.of([owner]), np.zeros(len(ids), np.int64)))
 
 
-def listed_with(imported: Partition, peer: str, pending: Pending | None = None) -> list[ListedEdges]:
+def listed_with(imported: Partition, peer: str, pending: PendingJoin | None = None) -> list[ListedEdges]:
     """Return the listed edges whose far end belongs to a peer, for each way in the order of an offer.
 
     Args:
         imported: This owner's partition, as `import_tables` made it.
         peer: The other owner's name.
-        pending: `Pending.of(imported)`, if the caller has it already.
+        pending: `PendingJoin.of(imported)`, if the caller has it already.
     """
-    pending = pending or Pending.of(imported)
+    pending = pending or PendingJoin.of(imported)
     is_peer = np.array([name == peer for name in pending.peers.tolist()], bool)
     found = []
     for way in _ways(pending.schema):
@@ -156,7 +156,7 @@ def make_offer(imported: Partition, peer: str) -> dict[str, np.ndarray]:
         imported: This owner's partition, as `import_tables` made it.
         peer: The other owner's name.
     """
-    pending = Pending.of(imported)
+    pending = PendingJoin.of(imported)
     offer = {"edge_ids": pending.edge_ids}
     for way, rows, near, far in listed_with(imported, peer, pending):
         links = with_tags(pending.cut[way.edge_type])
@@ -264,7 +264,7 @@ def read_offer(imported: Partition, peer: str, offer: Arrays) -> list[OfferedEdg
         RunError: The offer is malformed.
         InputError: Only one of the two owners imported with edge ids.
     """
-    pending = Pending.of(imported)
+    pending = PendingJoin.of(imported)
     templates = {"edge_ids": pending.edge_ids}
     integers = np.empty(0, np.int64)
     for way in _ways(pending.schema):

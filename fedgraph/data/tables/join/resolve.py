@@ -18,7 +18,7 @@ from fedgraph.data.relations import has_timed_examples, structural_inputs
 from fedgraph.data.splits import labelled, no_labels, random_split
 from fedgraph.data.tables.build.links import AT_SOURCE, NUMBERS, Links, blank_ids, stored_edges
 from fedgraph.data.tables.join import protocol
-from fedgraph.data.tables.join.pending import Pending
+from fedgraph.data.tables.join.pending import PendingJoin
 from fedgraph.data.tables.join.protocol import Arrays, ListedEdges, OfferedEdges, keys_at, listed_with, with_tags
 from fedgraph.data.tables.schema.model import TableSchema, schema_of
 from fedgraph.data.tables.schema.scaling import Unscaled, flags_of, node_inputs, sums_of, with_scaling
@@ -63,7 +63,7 @@ class _CutEdges:
     Other owners' nodes are numbered after the own ones, in the order in which they turn up.
     """
 
-    def __init__(self, imported: Partition, pending: Pending, clients: tuple[str, ...]) -> None:
+    def __init__(self, imported: Partition, pending: PendingJoin, clients: tuple[str, ...]) -> None:
         self._imported = imported
         self._pending = pending
         self._clients = clients
@@ -168,7 +168,7 @@ def scaling_sums(imported: Partition) -> np.ndarray:
     Args:
         imported: This owner's partition, as `import_tables` made it.
     """
-    pending = Pending.of(imported)
+    pending = PendingJoin.of(imported)
     sums = [np.empty((3, 0))]
     for name, part in pending.schema.parts.items():
         if part.numeric and isinstance(name, EdgeType):
@@ -221,7 +221,7 @@ def join(
         confirm: What this owner gave `answer_offer`.
     """
     names = in_name_order(set(clients))
-    pending = Pending.of(imported)
+    pending = PendingJoin.of(imported)
     if imported.name not in names:
         raise InputError(f"{imported.name} is not among the clients of this run.")
     schema = _agreed_schema(imported, encoding)

@@ -7,7 +7,7 @@ import pytest
 
 from fedgraph.data.tables.infer import draft_schema
 from fedgraph.data.tables.join.local import import_tables
-from fedgraph.data.tables.join.pending import Pending
+from fedgraph.data.tables.join.pending import PendingJoin
 from fedgraph.data.tables.join.protocol import answer_offer, make_offer
 from fedgraph.data.tables.join.resolve import join
 from fedgraph.data.tables.schema.merge import merge_schemas
@@ -164,10 +164,10 @@ def test_an_owner_that_confirms_no_ids_knows_only_the_ends_that_it_named(tmp_pat
 
 def test_withheld_edge_features_are_blank_and_need_ids(tmp_path):
     withheld = {EDGE: np.array([True])}
-    pending = Pending.of(two_banks(tmp_path, **LABELLED)[0]).blanked(withheld)
+    pending = PendingJoin.of(two_banks(tmp_path, **LABELLED)[0]).blanked(withheld)
     assert np.isnan(pending.cut[EDGE]["numbers"]).tolist() == [[True], [True]]
     with pytest.raises(InputError, match=r"Import with data\.edge_id"):
-        Pending.of(two_banks(tmp_path, **LABELLED | {"edge_id": None})[0]).blanked(withheld)
+        PendingJoin.of(two_banks(tmp_path, **LABELLED | {"edge_id": None})[0]).blanked(withheld)
 
 
 def test_an_owner_may_lack_a_relation_and_the_labelled_type(tmp_path):

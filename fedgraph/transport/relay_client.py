@@ -43,7 +43,7 @@ class Route(NamedTuple):
     proxy: Proxy | None
 
 
-class Uplink:
+class RelayClient:
     """A client's connection to the relay. It receives the client's calls, and is its `Channel` to its peers.
 
     Nothing is dialled before `serve` or `trial`.
@@ -77,7 +77,7 @@ class Uplink:
         """Whether the server has admitted the client on a stream that is still open."""
         return self._outbox is not None
 
-    def card_of(self, peer: str) -> SignedKey | None:
+    def signed_key_of(self, peer: str) -> SignedKey | None:
         """Return a connected peer's signed key as the server gave it, unverified, or None if there is none."""
         return self._peer_keys.get(peer) if peer in self.members else None
 
