@@ -118,3 +118,12 @@ def test_a_neighbour_sampled_batch_enters_at_most_30_files(tmp_path):
     )
     assert {"exchange/privacy/gate.py", "exchange/services/neighbors.py", "training/optimizers.py"} <= entered
     assert len(entered) <= 30, sorted(entered)
+
+
+def test_the_architecture_page_names_files_and_definitions_that_exist():
+    page = (PACKAGE.parent / "docs/architecture.md").read_text()
+    for path in re.findall(r"`((?!conf/)\w+/[\w/]*(?:\.py)?)`", page):
+        assert path == "fedgraph/" or (PACKAGE / path).exists(), path
+    for name, path in re.findall(r"`([\w.]+)` in\s+`([\w/]+\.py)`", page):
+        defined = {getattr(node, "name", None) for node in ast.walk(sources()[Path(path)])}
+        assert set(name.split(".")) <= defined, (name, path)
