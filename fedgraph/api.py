@@ -33,7 +33,13 @@ def simulate(data: Any = None, *overrides: str, quiet: bool = False, **settings:
 def compare(data: Any = None, *overrides: str, quiet: bool = False, **settings: Any) -> dict[str, Any]:
     """Train alone, without cut edges, federated and pooled, as `fedgraph compare` does.
 
-    The arguments and errors are those of `simulate`.
+    It raises the errors that `simulate` does.
+
+    Args:
+        data: A PyG graph, a set of small graphs or a `data` option's name, as for `simulate`.
+        *overrides: Settings as Hydra overrides, such as `"model=gat"`.
+        quiet: Whether to hide all output but warnings.
+        **settings: Settings as keywords, with a dictionary for a group.
 
     Returns:
         What compare.json holds: the scores and runs of each arm, by its name.
@@ -46,7 +52,13 @@ def compare(data: Any = None, *overrides: str, quiet: bool = False, **settings: 
 def predict(data: Any = None, *overrides: str, quiet: bool = False, **settings: Any) -> None:
     """Score data with the model in `run=`, and write the predictions to `out=`, as `fedgraph predict` does.
 
-    The arguments and errors are those of `simulate`.
+    It raises the errors that `simulate` does.
+
+    Args:
+        data: The graph or small graphs to score, in any form that `simulate` takes.
+        *overrides: Settings as Hydra overrides, such as `"run=runs/cora"`.
+        quiet: Whether to hide all output but warnings.
+        **settings: Settings as keywords, with a dictionary for a group.
     """
     from fedgraph.runner.predict import run_prediction
 

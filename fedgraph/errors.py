@@ -22,5 +22,5 @@ class RunError(FedgraphError):
 
 
 def error_for(status: int, message: str) -> FedgraphError:
-    """Rebuild an error that another process reported, from its exit status and its message."""
+    """Rebuild an error that another process reported, from its exit `status` and its `message`."""
     return InputError(message) if status == InputError.status else RunError(message)

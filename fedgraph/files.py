@@ -86,7 +86,7 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 def folder_name(name: str) -> str:
-    """A file name for any text, such as a client's name, that no other text maps to."""
+    """A file name for `name`, which may be any text, that no other text maps to."""
     quoted = quote(name, safe="")
     return "%2E" + quoted[1:] if quoted.startswith(".") else quoted
 

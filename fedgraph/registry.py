@@ -16,8 +16,6 @@ from typing import Any, Generic, TypeVar
 from fedgraph.errors import InputError
 from fedgraph.settings import Settings, parse, suggest
 
-ENTRY_POINT = "fedgraph.plugins"
-
 
 class Component(Settings):
     """One option of a config group, such as `model=gat`: its settings, with the behaviour that they configure.
@@ -103,7 +101,7 @@ def load_plugins(sources: Iterable[str] = ()) -> None:
     Raises:
         InputError: Importing a plug-in failed.
     """
-    installed = {point.value: point.load for point in importlib.metadata.entry_points(group=ENTRY_POINT)}
+    installed = {point.value: point.load for point in importlib.metadata.entry_points(group="fedgraph.plugins")}
     named = {source: partial(_import, source) for source in sources}
     for source, load in (installed | named).items():
         try:

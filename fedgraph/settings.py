@@ -88,7 +88,10 @@ def pick(kind: type[T], config: dict[str, Any]) -> T:
 
 
 def suggest(word: str, options: list[str]) -> str:
-    """A sentence, with a leading space, that offers the option closest to a misspelt `word`. Empty if none is close."""
+    """A sentence, with a leading space, that offers the one of `options` closest to a misspelt `word`.
+
+    Empty if none is close.
+    """
     anagrams = [option for option in options if sorted(option) == sorted(word)]
     close = anagrams or difflib.get_close_matches(word, options, n=1)
     return f" Did you mean {close[0]}?" if close else ""

@@ -34,7 +34,7 @@ class DaemonThreadPool:
         self._closed = False
 
     def submit(self, job: Callable[..., T], *args: Any) -> Future[T]:
-        """Queue the call `job(*args)`. After `close`, the future fails with a `RuntimeError`."""
+        """Queue a call of `job` with `args`. After `close`, the future fails with a `RuntimeError`."""
         future: Future[T] = Future()
         with self._lock:
             if self._closed:

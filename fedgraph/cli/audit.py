@@ -16,7 +16,7 @@ FORMAT = 1
 
 
 def print_audit(job: Job) -> None:
-    """Print what clients sent, or with `folder=` what a run would send from that partition."""
+    """Print what clients sent, or, if `job` has `folder=`, what a run would send from that partition."""
     config = audit_config(job)
     if config.folder is not None:
         text = "\n".join(_preview_lines(job, config))

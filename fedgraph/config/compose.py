@@ -124,12 +124,15 @@ def expand(
 
 
 def alternatives(overrides: Sequence[str]) -> dict[str, list[str]]:
-    """The values that each key is given, as text: several for key=a,b,c. A later override replaces an earlier one."""
+    """The values that each key has in `overrides`, as text: several for key=a,b,c.
+
+    A later override replaces an earlier one.
+    """
     return {override.get_key_element(): _values(override) for override in _parse(overrides)}
 
 
 def as_overrides(settings: dict[str, Any]) -> list[str]:
-    """Turn keywords into overrides: `model={"name": "gat", "heads": 2}` is `model=gat model.heads=2`."""
+    """Turn the keywords in `settings` into overrides: `model={"name": "gat", "heads": 2}` is `model=gat model.heads=2`."""
     return [
         f"{key if key == 'data.name' else key.removesuffix('.name')}={_as_text(value)}"
         for key, value in flatten(settings).items()
@@ -142,7 +145,10 @@ def quoted(text: str) -> str:
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings as one dictionary with dotted keys, each after `prefix`. An empty dictionary stays a value."""
+    """The nested `config` as one dictionary with dotted keys, each after `prefix`.
+
+    An empty dictionary stays a value.
+    """
     flat: dict[str, Any] = {}
     for key, value in config.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
@@ -150,7 +156,7 @@ def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def read_config(name: str) -> dict[str, Any]:
-    """The built-in file conf/<name>.yaml as it stands, without Hydra's composition."""
+    """The built-in file `name`.yaml in conf/ as it stands, without Hydra's composition."""
     return yaml.safe_load((CONF / f"{name}.yaml").read_text())
 
 

@@ -13,7 +13,7 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 
 
 def options(group: str) -> list[str]:
-    """The names of the built-in options of a config group, sorted."""
+    """The names of the built-in options of the config group `group`, sorted."""
     return sorted(path.stem for path in (CONF / group).glob("*.yaml"))
 
 
@@ -36,18 +36,18 @@ def _outline(name: str) -> tuple[dict[str, str], str]:
 
 
 def default_options(command: str) -> dict[str, str]:
-    """The option that a command takes by default, for each group that has one."""
+    """The option that `command` takes by default, for each group that has one."""
     return {group: option for group, option in _outline(command)[0].items() if option != "null"}
 
 
 def keys(command: str) -> set[str]:
-    """The groups and top-level settings that a command uses."""
+    """The groups and top-level settings that `command` uses."""
     groups, body = _outline(command)
     return {*groups, *re.findall(r"^(\w+):", body, re.MULTILINE)}
 
 
 def describe(command: str) -> str:
-    """The part of a command's `--help` that lists its groups, and its settings with their defaults and comments."""
+    """The part of the `--help` of `command` that lists its groups, and its settings with their defaults and comments."""
     groups, body = _outline(command)
     listed = "".join(
         f"  {group}: {', '.join([default, *(name for name in options(group) if name != default)])}\n"

@@ -146,9 +146,7 @@ def _listed(reply: Packet) -> list[TensorSpec]:
 class TensorStore:
     """One client's handle on the federation's tensors, like DGL's KVStore.
 
-    It creates, opens and deletes its own shards only, and reaches all clients' rows. In every method, `name` is the
-    tensor's, and `of` is its node type or edge type, which may be left out where only one fits. `ids` are positions in
-    the input, or a batch's pair of keys and owners.
+    It creates, opens and deletes its own shards only, and reaches all clients' rows.
 
     Args:
         owner: This client's RPC server, through which peers reach its shards.
@@ -210,17 +208,36 @@ class TensorStore:
         return shard
 
     def shard(self, name: str, of: Any = None) -> Shard:
-        """Return this client's shard of a tensor."""
+        """Return this client's shard of a tensor.
+
+        Args:
+            name: The tensor's name.
+            of: Its node type or edge type. It may be left out where only one fits.
+        """
         return self._entry(name, of).shard
 
     def register(self, name: str, how: str, handler: Handler, of: Any = None) -> None:
-        """Have pushes of the kind `how` call `handler(rows, places, values)` here, which changes `rows` in place."""
+        """Have pushes of the kind `how` call `handler(rows, places, values)` here, which changes `rows` in place.
+
+        Args:
+            name: The tensor's name.
+            how: The name of the new kind of push.
+            handler: Gets the shard's rows, the positions in them that are pushed to, and the pushed values.
+            of: Its node type or edge type. It may be left out where only one fits.
+        """
         if how in BUILT_IN or not callable(handler):
             raise InputError(f"A handler is a function, under another name than {' or '.join(BUILT_IN)}.")
         self._entry(name, of).handlers[how] = handler
 
     def open(self, name: str, how: str | Iterable[str], peers: Iterable[str] | None = None, of: Any = None) -> None:
-        """Let `peers`, or all of them, make the kinds of push in `how`. `peers=[]` closes them again."""
+        """Let peers push to this client's shard of a tensor.
+
+        Args:
+            name: The tensor's name.
+            how: The kind or kinds of push to allow.
+            peers: The clients that may make them, by default all. An empty list closes those kinds again.
+            of: Its node type or edge type. It may be left out where only one fits.
+        """
         entry = self._entry(name, of)
         kinds = _as_list(how)
         names = self._partition.clients if peers is None else _as_list(peers)
@@ -231,7 +248,12 @@ class TensorStore:
         entry.opened |= dict.fromkeys(kinds, frozenset(self._partition.clients[self._number(peer)] for peer in names))
 
     def delete(self, name: str, of: Any = None) -> None:
-        """Delete this client's shard of a tensor."""
+        """Delete this client's shard of a tensor.
+
+        Args:
+            name: The tensor's name.
+            of: Its node type or edge type. It may be left out where only one fits.
+        """
         entry = self._entry(name, of)
         del self._registry.entries[name, entry.spec.of]
         shutil.rmtree(entry.shard.folder, ignore_errors=True)
@@ -243,7 +265,13 @@ class TensorStore:
         return self._peers.finish(self._peers.start(owner, Packet({"kind": LIST})), _listed) or []
 
     def describe(self, name: str, of: Any = None, owner: str | None = None) -> TensorSpec:
-        """Return the spec of a tensor here, or at the client `owner`. Raises `InputError` unless exactly one fits."""
+        """Return the spec of a tensor. Raises `InputError` unless exactly one fits.
+
+        Args:
+            name: The tensor's name.
+            of: Its node type or edge type. It may be left out where only one fits.
+            owner: The client to ask, by default this one.
+        """
         specs = self.tensors(owner)
         wanted = None if of is None else self._type(of)
         found = [spec for spec in specs if spec.name == name and wanted in (None, spec.of)]
@@ -255,7 +283,13 @@ class TensorStore:
         return found[0]
 
     def pull(self, name: str, ids: Any, of: Any = None) -> np.ndarray:
-        """Return the [ids, *shape] rows of a tensor. A row that is named twice travels once."""
+        """Return the [ids, *shape] rows of a tensor. A row that is named twice travels once.
+
+        Args:
+            name: The tensor's name.
+            ids: The rows, as positions in the input or as a batch's pair of keys and owners.
+            of: Its node type or edge type. It may be left out where only one fits.
+        """
         partition = self._partition
         spec = self._spec(name, of)
         refs = _locate(partition, self._peers, spec.of, ids)
@@ -270,9 +304,16 @@ class TensorStore:
         return (column.dense() if isinstance(column, SparseRows) else np.asarray(column))[numbers]
 
     def push(self, name: str, ids: Any, values: Any, how: str = "assign", of: Any = None) -> None:
-        """Write `values` to rows of a tensor with a push of the kind `how`.
+        """Write to rows of a tensor, at whichever clients own them.
 
         It returns once every owner has applied its rows, in their order.
+
+        Args:
+            name: The tensor's name.
+            ids: The rows, as positions in the input or as a batch's pair of keys and owners.
+            values: The [ids, *shape] values.
+            how: The kind of push. A peer must have opened it to this client.
+            of: Its node type or edge type. It may be left out where only one fits.
         """
         if name in SERVED:
             raise InputError(f"{name} is a column of the partitions, which are read-only.")

@@ -54,10 +54,10 @@ def load_arrays(path: Path, version: int) -> tuple[dict[str, Any], Arrays]:
 
 
 def grouped(groups: Mapping[str, Arrays]) -> Arrays:
-    """Flatten several dicts of arrays into one whose keys are `<group>/<name>`, to store them in one file."""
+    """Flatten the dicts of arrays in `groups` into one whose keys are `<group>/<name>`, to store them in one file."""
     return {f"{group}/{name}": array for group, arrays in groups.items() for name, array in arrays.items()}
 
 
 def group(arrays: Arrays, name: str) -> Arrays:
-    """Return the arrays that `grouped` put under the group `name`, with their original keys."""
+    """Return those of `arrays` that `grouped` put under the group `name`, with their original keys."""
     return {key.removeprefix(f"{name}/"): array for key, array in arrays.items() if key.startswith(f"{name}/")}

@@ -29,7 +29,7 @@ def _parser() -> tuple[Any, Any, Any]:
 
 
 def molecule(smiles: str) -> Any:
-    """Parse a SMILES string to an RDKit `Mol`, or return None if it is not a molecule with at least one atom."""
+    """Parse the string `smiles` to an RDKit `Mol`, or return None if it is not a molecule with at least one atom."""
     parse, options, quiet = _parser()
     with quiet():
         parsed = parse(smiles, options) if smiles.isascii() else None  # RDKit would drop other characters at the ends

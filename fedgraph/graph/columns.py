@@ -36,7 +36,7 @@ class SparseRows:
 
     @classmethod
     def from_dense(cls, matrix: np.ndarray) -> Self:
-        """Keep the non-zeros of a [rows, width] matrix."""
+        """Keep the non-zeros of a [rows, width] `matrix`."""
         rows, columns = np.nonzero(matrix)
         indptr = offsets(np.bincount(rows, minlength=len(matrix)))
         return cls(indptr, columns.astype(np.int32), matrix[rows, columns], matrix.shape[1])
@@ -65,14 +65,14 @@ class Text:
 
     @classmethod
     def of(cls, strings: Iterable[str]) -> Self:
-        """Encode Python strings."""
+        """Encode Python `strings` as UTF-8."""
         encoded = [string.encode() for string in strings]
         lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
         return cls(offsets(lengths), np.frombuffer(b"".join(encoded), np.uint8))
 
     @classmethod
     def of_integers(cls, integers: np.ndarray) -> Self:
-        """Write integers in decimal, without making a Python string of each."""
+        """Write `integers` in decimal, without making a Python string of each."""
         digits = integers.astype("S20").view(np.uint8).reshape(-1, 20)
         return cls(offsets(np.count_nonzero(digits, axis=1)), digits[digits != 0])
 
@@ -104,7 +104,7 @@ class ColumnSpec(Settings):
 
 
 def spec_of(column: Column) -> ColumnSpec:
-    """Return a column's layout, dtype and row shape."""
+    """Return the layout, dtype and row shape of `column`."""
     if isinstance(column, SparseRows):
         return ColumnSpec(layout="sparse", dtype=column.values.dtype.name, shape=(column.width,))
     if isinstance(column, Text):
@@ -112,13 +112,18 @@ def spec_of(column: Column) -> ColumnSpec:
     return ColumnSpec(layout="dense", dtype=column.dtype.name, shape=column.shape[1:])
 
 
+def dense(column: Column) -> np.ndarray:
+    """Return a numeric `column` as a dense array."""
+    return column.dense() if isinstance(column, SparseRows) else np.asarray(column)
+
+
 def compact(matrix: np.ndarray) -> np.ndarray | SparseRows:
-    """Return a matrix in whichever layout, dense or sparse, suits its share of zeros."""
+    """Return `matrix` in whichever layout, dense or sparse, suits its share of zeros."""
     return SparseRows.from_dense(matrix) if np.count_nonzero(matrix) < SPARSE_BELOW * matrix.size else matrix
 
 
 def to_arrays(column: Column) -> dict[str, np.ndarray]:
-    """Return the arrays that make up a column, by name, to store or send them. Nothing is copied."""
+    """Return the arrays that make up `column`, by name, to store or send them. Nothing is copied."""
     if isinstance(column, np.ndarray):
         return {"values": column}
     return {name: part for name, part in vars(column).items() if isinstance(part, np.ndarray)}
@@ -132,7 +137,7 @@ def from_arrays(spec: ColumnSpec, arrays: Mapping[str, np.ndarray]) -> Column:
 
 
 def size_of(column: Column) -> int:
-    """Return the bytes that a column's arrays take."""
+    """Return the bytes that the arrays of `column` take."""
     return sum(array.nbytes for array in to_arrays(column).values())
 
 
@@ -181,7 +186,7 @@ def merge(count: int, pieces: Sequence[Piece]) -> Column:
 
 
 def concatenate(columns: Sequence[Column]) -> Column:
-    """Join columns of one layout end to end."""
+    """Join `columns`, which have one layout, end to end."""
     if len(columns) == 1:
         return columns[0]
     parts = [to_arrays(column) for column in columns]
@@ -192,7 +197,7 @@ def concatenate(columns: Sequence[Column]) -> Column:
 
 
 def take(column: AnyColumn, rows: np.ndarray) -> AnyColumn:
-    """Return a copy of `column[rows]`, in the same layout."""
+    """Return a copy of the given `rows` of `column`, in the same layout."""
     if isinstance(column, np.ndarray):
         return np.take(column, rows, axis=0)  # type: ignore[return-value]
     return merge(len(rows), [Piece(column, rows, np.arange(len(rows)))])  # type: ignore[return-value]

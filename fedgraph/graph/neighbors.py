@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from fedgraph.errors import InputError
-from fedgraph.graph.columns import Column, SparseRows, take
+from fedgraph.graph.columns import dense, take
 from fedgraph.graph.partition import EdgePart, Partition
 from fedgraph.graph.schema import FEATURES, TIME, WEIGHT, EdgeType
 from fedgraph.kernels.draws import choose, choose_weighted, count_until, running_sums, sample_counts, spans
@@ -192,18 +192,13 @@ class EdgeOrder(NamedTuple):
         return edges if self.positions is None else self.positions[edges]
 
 
-def dense(column: Column) -> np.ndarray:
-    """Return a numeric column as a dense array."""
-    return column.dense() if isinstance(column, SparseRows) else np.asarray(column)
-
-
 def by_time(partition: Partition, edge_type: EdgeType, draw: DrawOptions, context: DrawContext) -> bool:
-    """Return whether a draw with these options and this context depends on the edges' own `TIME` column."""
+    """Return whether `draw` in `context` depends on the `TIME` column of `edge_type` in `partition`."""
     return (draw.last or context.times is not None) and TIME in partition.edges[edge_type].columns
 
 
 def draw_keys(keys: np.ndarray, node_type: str, context: DrawContext) -> np.ndarray:
-    """Return what seeds each target's draw: its key in `keys`, mixed with its stream if `context` has streams."""
+    """Return what seeds the draw of each `node_type` target: its key in `keys`, mixed with any stream in `context`."""
     return keys if context.streams is None else keys ^ context.streams[node_type]
 
 
@@ -233,7 +228,10 @@ def own_order(
 
 
 def stored_order(partition: Partition, edge_type: EdgeType, draw: DrawOptions, context: DrawContext) -> EdgeOrder:
-    """Return the `EdgeOrder` that a draw needs. It is built on first use, and cached while the partition lives."""
+    """Return the `EdgeOrder` of `edge_type` in `partition` that `draw` needs in `context`.
+
+    It is built on first use, and cached while the partition lives.
+    """
     edges = partition.edges[edge_type]
     key = (by_time(partition, edge_type, draw, context), draw.weight)
     if key == (False, None):

@@ -22,7 +22,6 @@ from fedgraph.graph.keys import Ids
 
 log = logging.getLogger(__name__)
 
-_PICKLES = (".pt", ".pth", ".pkl", ".pickle")
 _NUMBER = re.compile(r"\d+\.\d*([eE]\+?\d+)?")
 _ID_HEADER = re.compile(r"(?i)((node|graph|paper)[ _]?)?(id|idx|index)|node|graph|paper")
 _GROUP_HEADER = re.compile(r"(?i)(client|owner|part|partition|split|set|role|group|fold)([ _]?(id|name))?")
@@ -86,7 +85,7 @@ def _content(path: Path) -> Any:
     """One file as plain data. Its format is told from its first bytes."""
     data = path.read_bytes()
     data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-    if path.suffix in _PICKLES or data.startswith(b"\x80"):
+    if path.suffix in (".pt", ".pth", ".pkl", ".pickle") or data.startswith(b"\x80"):
         raise _Malformed("a pickle can run code, so it is never opened. Save its lists with numpy.savez, or as JSON.")
     if data.startswith((b"\x93NUMPY", b"PK\x03\x04")):
         loaded = np.load(io.BytesIO(data), allow_pickle=False)

@@ -38,7 +38,7 @@ class PartitionBook:
         return len(self.keys)
 
     def find(self, keys: np.ndarray) -> np.ndarray:
-        """Return the local id of each key, or -1 for one that this client does not know."""
+        """Return the local id of each of `keys`, or -1 for one that this client does not know."""
         return self._by_key.find(keys)
 
     def find_ids(self, ids: Ids, owners: np.ndarray | None = None) -> np.ndarray:
@@ -63,7 +63,7 @@ class PartitionBook:
 
 
 def in_name_order(names: Iterable[str]) -> tuple[str, ...]:
-    """Sort clients' names in the order that every party uses, in which client-2 comes before client-10."""
+    """Sort clients' `names` in the order that every party uses, in which client-2 comes before client-10."""
     return tuple(sorted(names, key=lambda name: (re.sub(r"\d+", lambda m: m[0].zfill(20), name), name)))
 
 
@@ -149,7 +149,7 @@ class Partition:
         return self.clients.index(self.name)
 
     def own_edges(self, edge_type: EdgeType) -> int:
-        """Return the number of edges of this type into own nodes."""
+        """Return the number of edges of `edge_type` into own nodes."""
         return int(self.edges[edge_type].indptr[self.nodes[edge_type.target].own])
 
     def edges_by_owner(self) -> np.ndarray:

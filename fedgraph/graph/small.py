@@ -62,7 +62,7 @@ class InputFormat(Settings):
 
     @classmethod
     def of(cls, schema: Schema) -> Self:
-        """Read the format from a schema's `encoding`. Raise `InputError` if the schema is that of one large graph."""
+        """Read the format from `schema.encoding`. Raise `InputError` if the schema is that of one large graph."""
         stored = schema.encoding.get(ENCODING_KEY)
         if not isinstance(stored, dict):
             raise InputError("The model was trained on one large graph, and this is a set of small ones.")
@@ -152,7 +152,7 @@ class SmallGraphs:
 
 
 def holds_small_graphs(schema: Schema | Graph) -> bool:
-    """Return whether a schema or a graph is that of a set of small graphs."""
+    """Return whether `schema`, which may be a whole graph, is that of a set of small graphs."""
     return schema.target is not None and schema.target.level == GRAPH
 
 
@@ -183,12 +183,12 @@ def as_graph(graph_nodes: Nodes, graphs: SmallGraphs, target: Target, forms: Inp
 
 
 def graph_of_each_node(graph: Graph) -> np.ndarray:
-    """Return each node's small graph, as a position among the nodes that stand for graphs."""
+    """Return the small graph of each node in `graph`, as a position among the nodes that stand for graphs."""
     return KeyTable(graph.keys[GRAPH]).find(np.asarray(graph.nodes[NODE].columns[GRAPH]))
 
 
 def small_graphs(partition: Partition) -> SmallGraphs:
-    """Extract a client's small graphs, numbered by the local ids of the nodes that stand for them.
+    """Extract the small graphs of `partition`, numbered by the local ids of the nodes that stand for them.
 
     Raises:
         InputError: If the partition holds only a part of some graph.
@@ -210,6 +210,6 @@ def small_graphs(partition: Partition) -> SmallGraphs:
 
 
 def own_counts(partition: Partition) -> tuple[int, int]:
-    """Return how many nodes and how many small graphs a client owns. Nodes that stand for graphs count as graphs."""
+    """Return how many nodes and how many small graphs `partition` owns. Nodes that stand for graphs count as graphs."""
     graphs = partition.nodes[GRAPH].own if holds_small_graphs(partition.schema) else 0
     return sum(nodes.own for nodes in partition.nodes.values()) - graphs, graphs

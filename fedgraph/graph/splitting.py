@@ -185,7 +185,7 @@ def _places(rows: list[np.ndarray]) -> list[np.ndarray]:
 
 
 def assemble(partitions: Sequence[Partition]) -> Graph:
-    """Rebuild the whole graph from all its partitions.
+    """Rebuild the whole graph from all its `partitions`.
 
     The result is the graph that `split` was given, in its original order, or that of imported partitions that have
     joined.

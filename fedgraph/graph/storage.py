@@ -128,7 +128,7 @@ def _map(folder: Path, name: str, expected: _File) -> np.ndarray:
 
 
 def open_partition(folder: Path) -> Partition:
-    """Map a partition folder into memory, after checking every file's size and checksum.
+    """Map the partition in `folder` into memory, after checking every file's size and checksum.
 
     Raises:
         InputError: If the folder is not a partition, or a file is missing or damaged.

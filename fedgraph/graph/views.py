@@ -27,11 +27,11 @@ class EdgeSplit(Settings):
     seed: Natural
 
     def types(self, partition: Partition) -> list[EdgeType]:
-        """Return those of `edge_type` and its reverse that the partition has."""
+        """Return those of `edge_type` and its reverse that `partition` has."""
         return [name for name in (self.edge_type, self.edge_type.reverse()) if name in partition.edges]
 
     def flags(self, partition: Partition, edge_type: EdgeType) -> np.ndarray:
-        """Return the `SPLITS` flags of each edge of `edge_type` into the partition's own nodes."""
+        """Return the `SPLITS` flags of each edge of `edge_type` into the own nodes of `partition`."""
         edges = partition.edges[edge_type]
         if SPLIT in edges.columns:
             return np.asarray(edges.columns[SPLIT])
@@ -57,7 +57,7 @@ class View(Settings):
     window: tuple[float | None, float | None] = (None, None)
 
     def in_window(self, partition: Partition, edge_type: EdgeType) -> np.ndarray:
-        """Return a mask over the edges of `edge_type` into the partition's own nodes: those within `window`."""
+        """Return a mask over the edges of `edge_type` into the own nodes of `partition`: those within `window`."""
         if self.window == (None, None) or (times := partition.edges[edge_type].columns.get(TIME)) is None:
             return np.ones(partition.own_edges(edge_type), bool)
         first, last = self.window
@@ -65,7 +65,7 @@ class View(Settings):
         return (times >= (-np.inf if first is None else first)) & (times <= (np.inf if last is None else last))
 
     def of(self, partition: Partition) -> Partition:
-        """Return the partition with only the edges of this view."""
+        """Return `partition` with only the edges of this view."""
         if self == WHOLE:
             return partition
         marks = {name: self.in_window(partition, name) for name in partition.edges}

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from fedgraph.errors import InputError
+from fedgraph.graph.columns import dense
 from fedgraph.graph.schema import DEGREE, FEATURES
 from fedgraph.kernels.segments import segment_ids
 from fedgraph.models.base import Model, Network, models
-from fedgraph.models.conv.hetero_inputs import dense
 from fedgraph.models.ops.spmm import tensor
 from fedgraph.models.ops.torch_modes import SeededRandomOps
 from fedgraph.sampling.base import MiniBatch

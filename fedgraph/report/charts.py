@@ -103,12 +103,15 @@ def line_chart(
 
 
 def shades(counts: np.ndarray) -> np.ndarray:
-    """Return each count's shade in a heat map: 0 for none, then 1 to `SHADES` in proportion to the largest."""
+    """Return the shade of each of `counts` in a heat map: 0 for none, then 1 to `SHADES` in proportion to the largest."""
     return np.ceil(counts / max(counts.max(initial=0), 1) * SHADES).astype(int)
 
 
 def cell_paths(counts: np.ndarray) -> dict[int, str]:
-    """Return a heat map as one SVG path of unit squares a shade. An element per cell would be several times larger."""
+    """Return a heat map of `counts` as one SVG path of unit squares a shade.
+
+    An element per cell would be several times larger.
+    """
     levels = shades(counts)
     return {
         level: "".join(f"M{column} {row}h1v1h-1z" for row, column in np.argwhere(levels == level).tolist())

@@ -76,11 +76,14 @@ class Comparison:
         return f"Test {self.metric}{lower}, {over}"
 
     def score(self, arm: str, client: str | None = None) -> tuple[float | None, float | None]:
-        """Return the mean and standard deviation of an arm's test score."""
+        """Return the mean and standard deviation of the test score of `arm`, overall or at one `client`."""
         return _score(self.arms[arm], self.metric, client), _score(self.arms[arm]["spread"], self.metric, client)
 
     def gain(self, client: str | None = None, over: str = LOCAL) -> tuple[float | None, float | None]:
-        """Return the mean and standard deviation of the federated arm's gain over the arm `over`, paired by seed."""
+        """Return the mean and standard deviation of the federated arm's gain over the arm `over`, paired by seed.
+
+        It is the overall gain, unless a `client` is named.
+        """
         gains = []
         for runs in zip(self.arms[FEDERATED]["runs"], self.arms[over]["runs"], strict=True):
             ours, theirs = (_score(run, self.metric, client) for run in runs)
@@ -89,7 +92,7 @@ class Comparison:
         return mean(gains), deviation(gains)
 
     def gain_text(self, client: str | None = None, over: str = LOCAL) -> str:
-        """Return `gain` as text, with its sign."""
+        """Return the `gain` of `client` over the arm `over` as text, with its sign."""
         return with_spread(*self.gain(client, over), "+", like=self.score(FEDERATED)[0])
 
     def overall(self) -> list[list[str]]:

@@ -71,7 +71,7 @@ class LedgerRow:
 
 
 def count_nodes(entries: Iterable[LedgerEntry]) -> int:
-    """Count the distinct nodes that the entries told about."""
+    """Count the distinct nodes that `entries` told about."""
     return sum(map(len, ledger_file.distinct(entry.nodes for entry in entries).values()))
 
 
@@ -84,17 +84,17 @@ def _grouped(ledger: RunLedger) -> dict[str, dict[str, LedgerEntry]]:
 
 
 def by_kind(ledger: RunLedger) -> list[LedgerRow]:
-    """Return a row for each kind of payload, summed over its recipients."""
+    """Return a row for each kind of payload in `ledger`, summed over its recipients."""
     return [LedgerRow.of(kind, entries) for kind, entries in _grouped(ledger).items()]
 
 
 def by_recipient(ledger: RunLedger) -> list[LedgerRow]:
-    """Return a row for each kind of payload and recipient."""
+    """Return a row for each kind of payload and recipient in `ledger`."""
     return [LedgerRow.of(kind, {to: entry}) for kind, found in _grouped(ledger).items() for to, entry in found.items()]
 
 
 def bytes_to_peers(ledger: RunLedger) -> int:
-    """Return the bytes that a client sent to anyone but the server."""
+    """Return the bytes that the client of `ledger` sent to anyone but the server."""
     return sum(entry.bytes for (_, recipient), entry in ledger.entries.items() if recipient != SERVER)
 
 
@@ -106,7 +106,7 @@ def of_simulation(clients: Path) -> list[RunLedger]:
 
 
 def size(count: float) -> str:
-    """Format a number of bytes, as in "12 B" or "3.4 MB"."""
+    """Format `count` bytes, as in "12 B" or "3.4 MB"."""
     return do_filesizeformat(count).replace("Bytes", "B").replace("Byte", "B")
 
 
@@ -122,6 +122,6 @@ def table(rows: Sequence[Sequence[str]], right: Iterable[int]) -> list[str]:
 
 
 def spans(rounds: list[int]) -> str:
-    """Write sorted round numbers as ranges, as in "1 to 3, 7"."""
+    """Write the sorted numbers in `rounds` as ranges, as in "1 to 3, 7"."""
     runs = np.split(rounds, np.flatnonzero(np.diff(rounds) > 1) + 1) if rounds else []
     return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]} to {run[-1]}" for run in runs)

@@ -46,7 +46,7 @@ def _naturally(name: str) -> list[str | int]:
 
 @cache
 def template(name: str) -> jinja2.Template:
-    """Load a Jinja template from templates/. It escapes every value."""
+    """Load the Jinja template `name` from templates/. It escapes every value."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -70,7 +70,9 @@ def render(title: str, summary: Json, lines: list[Json], ledgers: Sequence[RunLe
     """
     names = sorted(summary["clients"], key=_naturally)
     summary = summary | {"clients": {name: summary["clients"][name] for name in names}}
-    edges = _edge_matrix(summary)
+    clients = summary["clients"]
+    # [the target's owner, the source's owner]
+    edges = np.array([[stats["edges_from"].get(source, 0) for source in clients] for stats in clients.values()])
     return template("report.html").render(
         title=title,
         run=summary,
@@ -166,12 +168,6 @@ def _label_mix(summary: Json) -> LabelMix:
 def _spread(count: float, total: float, squares: float) -> tuple[float | None, float | None]:
     """The mean and standard deviation, from the count, the sum and the sum of squares."""
     return (total / count, max(squares / count - (total / count) ** 2, 0) ** 0.5) if count else (None, None)
-
-
-def _edge_matrix(summary: Json) -> np.ndarray:
-    """Count the edges between each pair of clients, as [the target's owner, the source's owner]."""
-    clients = summary["clients"]
-    return np.array([[stats["edges_from"].get(source, 0) for source in clients] for stats in clients.values()])
 
 
 def _fault_rows(summary: Json) -> list[tuple[str, str, int, str]]:

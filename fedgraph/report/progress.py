@@ -14,11 +14,10 @@ _PACKING = (
     "Packs filled {node_efficiency:.1%} of their node slots and {edge_efficiency:.1%} of their edge slots, "
     "with {graphs_a_batch:.1f} graphs a batch.\n"
 )
-_HIDDEN_METRICS = ("loss", LOG_ODDS)
 
 
 def megabytes(count: float) -> str:
-    """Format a number of bytes, as in "1,234.5 MB"."""
+    """Format `count` bytes, as in "1,234.5 MB"."""
     return f"{count / 1e6:,.1f} MB"
 
 
@@ -53,7 +52,7 @@ class ProgressDisplay:
             self._bar.start()
 
     def show(self, line: dict[str, Any]) -> None:
-        """Show a finished round, given its line of `metrics.jsonl`."""
+        """Show a finished round, given its `line` of `metrics.jsonl`."""
         if self._bar is None:
             log.info("round %d/%d  %s", line["round"], self._rounds, _state(line, self._metric))
         else:
@@ -85,7 +84,7 @@ def outcome(summary: dict[str, Any]) -> str:
     scores = ", ".join(
         f"{name} {score:.4f}"
         for name, score in summary["test"].items()
-        if isinstance(score, float) and name not in _HIDDEN_METRICS
+        if isinstance(score, float) and name not in ("loss", LOG_ODDS)
     )
     marked = " (estimated with eval.fanout)" if summary["estimate"] else ""
     if without := summary.get("evaluated_without"):

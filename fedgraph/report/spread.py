@@ -12,7 +12,7 @@ def _is_number(value: Any) -> bool:
 
 
 def mean(values: Sequence[Any]) -> Any:
-    """Return the mean of the values that are not None. Dicts are averaged key by key.
+    """Return the mean of the `values` that are not None. Dicts are averaged key by key.
 
     The mean of integers is rounded, so counts stay whole. Of values that are not numbers, the first is returned.
     """
@@ -27,7 +27,10 @@ def mean(values: Sequence[Any]) -> Any:
 
 
 def deviation(values: Sequence[Any]) -> Any:
-    """Return the sample standard deviation, or None for fewer than two numbers. Dicts are taken key by key."""
+    """Return the sample standard deviation of `values`, or None for fewer than two numbers.
+
+    Dicts are taken key by key.
+    """
     known = [value for value in values if value is not None]
     if known and isinstance(known[0], dict):
         keys = dict.fromkeys(key for value in known for key in value if not isinstance(value[key], list | str))
@@ -36,7 +39,7 @@ def deviation(values: Sequence[Any]) -> Any:
 
 
 def over_seeds(summaries: dict[int, dict[str, Any]]) -> dict[str, Any]:
-    """Combine runs' summaries, given by seed, into one of the same shape whose figures are means.
+    """Combine runs' `summaries`, given by seed, into one of the same shape whose figures are means.
 
     It also has `seeds`, the standard deviations in `spread`, and each seed's own figures in `runs`.
     """

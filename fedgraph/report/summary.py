@@ -11,7 +11,7 @@ FORMAT = 1
 
 
 def graph_counts(descriptions: dict[str, PartitionStats]) -> dict[str, int]:
-    """Sum the clients' statistics to the whole graph's numbers of nodes, edges, cut edges and small graphs."""
+    """Sum the clients' `descriptions` to the whole graph's numbers of nodes, edges, cut edges and small graphs."""
     edges = sum(sum(stats.edges_from.values()) for stats in descriptions.values())
     inner = sum(stats.edges_from.get(name, 0) for name, stats in descriptions.items())
     graphs = sum(stats.graphs for stats in descriptions.values())

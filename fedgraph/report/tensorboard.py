@@ -54,7 +54,7 @@ class EventWriter:
             self._writer = EventsWriter(str(folder.absolute() / "events"), _SUFFIX)
 
     def write(self, line: dict[str, Any]) -> None:
-        """Write every number in a line of `metrics.jsonl`, tagged by its path, such as `val/accuracy`."""
+        """Write every number in a `line` of `metrics.jsonl`, tagged by its path, such as `val/accuracy`."""
         from tensorboardX.proto.event_pb2 import Event
 
         event = Event(step=line["round"], wall_time=time.time())

@@ -24,12 +24,12 @@ _LATEX = {
 
 
 def markdown_text(text: str) -> str:
-    """Escape text for Markdown, and put it on one line."""
+    """Escape `text` for Markdown, and put it on one line."""
     return re.sub(r"[\\|<>\[\]*`&~$]|\b_|_\b", r"\\\g<0>", " ".join(text.split()))
 
 
 def as_markdown(rows: Rows) -> str:
-    """Return a Markdown table. It is padded, so that it reads as well on a terminal."""
+    """Return `rows` as a Markdown table. It is padded, so that it reads as well on a terminal."""
     cells = [list(map(markdown_text, row)) for row in rows]
     widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
@@ -37,7 +37,10 @@ def as_markdown(rows: Rows) -> str:
 
 
 def as_csv(rows: Sequence[Sequence[Any]]) -> str:
-    """Return CSV. A spreadsheet would run text that starts like a formula, so such text gets an apostrophe."""
+    """Return `rows` as CSV.
+
+    A spreadsheet would run text that starts like a formula, so such text gets an apostrophe.
+    """
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(
         [f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell for cell in row]
@@ -47,7 +50,7 @@ def as_csv(rows: Sequence[Sequence[Any]]) -> str:
 
 
 def as_latex(rows: Rows) -> str:
-    """Return a LaTeX `tabular` with the rules of the package booktabs."""
+    """Return `rows` as a LaTeX `tabular` with the rules of the package booktabs."""
     header, *body = (
         " & ".join(" ".join(cell.split()).translate(str.maketrans(_LATEX)) for cell in row) + r" \\" for row in rows
     )

@@ -31,7 +31,7 @@ class AuditConfig(Settings):
 
 
 def audit_config(job: Job) -> AuditConfig:
-    """Parse the command's settings, and raise `InputError` unless they ask for either ledgers or a preview."""
+    """Parse the settings of `job`, and raise `InputError` unless they ask for either ledgers or a preview."""
     config = pick(AuditConfig, job.config)
     job.refuse((*_UNUSED, "client") if config.folder else _UNUSED, "This audit does not use {}. Leave it out.")
     if config.folder is not None:

@@ -61,7 +61,7 @@ def _check(config: _Certs, job: Job) -> None:
 
 
 def run_certs(job: Job) -> None:
-    """Take `action` for the server if `hosts` is given, and for each client in `names`, and log what to do next."""
+    """Take the `action` of `job` for each client in `names`, and the server if it has `hosts`. Log what to do next."""
     config = pick(_Certs, job.config)
     _check(config, job)
     out = Path(config.out).expanduser()

@@ -254,7 +254,7 @@ def _folders(root: Path) -> dict[str, Path]:
 
 
 def write_compose_file(job: Job) -> None:
-    """Write the Compose file for the partitions in `parts`, or for the demo graph, to `out`."""
+    """Write the Compose file that `job` asks for to `out`: for the partitions in `parts`, or for the demo graph."""
     config = pick(_Compose, job.config)
     out = Path(config.out).expanduser()
     if out.is_dir():

@@ -18,7 +18,7 @@ class _Probe(Settings):
 
 
 def check_health(job: Job) -> None:
-    """Say that the server or client at `address` is serving, or raise `RunError` if it is not within `wait`."""
+    """Say that the server or client that `job` names is serving, or raise `RunError` if it is not within `wait`."""
     config = pick(_Probe, job.config)
     credentials = Credentials.load(Path(config.certs), SERVER_NAME) if config.certs else None
     if not is_healthy(config.address, credentials, config.wait):

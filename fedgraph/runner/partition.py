@@ -109,7 +109,7 @@ class _Partitioning(SplitConfig):
 
 
 def write_partitions(job: Job) -> None:
-    """Split the graph, and write a folder under `out` for each client."""
+    """Split the graph of `job`, and write a folder under `out` for each client."""
     config = pick(_Partitioning, job.config)
     out = Path(config.out).expanduser()
     earlier = partition_folders(out)
@@ -118,7 +118,8 @@ def write_partitions(job: Job) -> None:
     graph = config.graph()
     assignment = config.assign(graph)
     folders = [out / folder_name(name) for name in assignment.clients]
-    if taken := [folder for folder in folders if folder not in earlier and folder.exists() and not _is_empty(folder)]:
+    others = [folder for folder in folders if folder not in earlier and folder.exists()]
+    if taken := [folder for folder in others if not folder.is_dir() or any(folder.iterdir())]:
         raise InputError(f"{taken[0]} exists and is not a partition. Move it, or choose another out=.")
     make_folder(out)
     # All are written before any is replaced, so a failure leaves the earlier split whole.
@@ -133,7 +134,3 @@ def write_partitions(job: Job) -> None:
             folder.rename(Path(scratch, f"old {folder.name}"))
         for folder in folders:
             Path(scratch, "new", folder.name).replace(folder)
-
-
-def _is_empty(folder: Path) -> bool:
-    return folder.is_dir() and not any(folder.iterdir())

@@ -34,7 +34,6 @@ from fedgraph.training.objectives.base import is_better
 log = logging.getLogger(__name__)
 
 _Entries = Annotated[tuple[str, ...], Field(min_length=1)]
-_SET_BY_TABLE = ("seed", "out", "resume", "overwrite")
 _MOST_DRAWS = 10_000
 
 
@@ -137,7 +136,7 @@ def _describe_failure(error: Exception) -> str:
 def _trial_jobs(table: _Table, overrides: list[str], config_dir: str | None) -> list[tuple[dict[str, str], Job]]:
     """The trials of one cell, each with its job. A later override of a key replaces an earlier one."""
     given = alternatives(overrides)
-    if ours := next((key for key in given if key.lstrip("+") in _SET_BY_TABLE), None):
+    if ours := next((key for key in given if key.lstrip("+") in ("seed", "out", "resume", "overwrite")), None):
         raise InputError(f"The table sets {ours} for each run, so leave it out. It has seeds= and out=.")
     among = {key: values for key, values in given.items() if len(values) > 1}
 
@@ -196,7 +195,10 @@ def _tune(cell: Cell, trials: list[tuple[dict[str, str], Job]], seed: int, runs:
 
 
 def run_table(job: Job) -> None:
-    """Tune and run every cell, and write the table to `out`. Raises `RunError` after that, if any cell failed."""
+    """Tune and run every cell of `job`, and write the table to `out`.
+
+    Raises `RunError` after that, if any cell failed.
+    """
     table = pick(_Table, job.config)
     seeds = listed_seeds(table.seeds, 0, job)
     out = output_folder(table.out)

@@ -86,7 +86,7 @@ def _build_partition(config: _Import) -> Partition:
 
 
 def import_partition(job: Job) -> None:
-    """Build one owner's partition from its own tables or molecules, and write it to `out`."""
+    """Build one owner's partition from the tables or molecules that `job` names, and write it to `out`."""
     _refuse_training_settings(job)
     config = pick(_Import, job.config)
     out = Path(config.out or Path("parts", folder_name(config.name))).expanduser()
@@ -108,7 +108,7 @@ class _Schema(_TablesConfig):
 
 
 def draft_schema_file(job: Job) -> None:
-    """Write a schema.yaml that is drafted from tables, merged from owners' drafts, or taken from a trained model."""
+    """Write a schema.yaml as `job` asks: drafted from tables, merged from owners' drafts, or a trained model's."""
     _refuse_training_settings(job)
     config = pick(_Schema, job.config)
     drafting = job.mentions("data")

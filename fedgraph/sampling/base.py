@@ -140,7 +140,6 @@ TypedFanout = Fanout | dict[str, Fanout]
 # In a fan-out by edge type, the entry for every type that is not named.
 DEFAULT = "default"
 
-TemporalStrategy = Literal["uniform", "last"]
 Subgraph = Literal["directional", "bidirectional", "induced"]
 
 
@@ -225,7 +224,7 @@ class SamplerOptions:
     fanout: Sequence[int] | Mapping[Any, Sequence[int]]
     replace: bool = False
     disjoint: bool = False
-    strategy: TemporalStrategy = "uniform"
+    strategy: Literal["uniform", "last"] = "uniform"
     weight: str | None = None
     subgraph: Subgraph = "directional"
     edge_columns: Sequence[str] = ()

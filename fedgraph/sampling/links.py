@@ -14,7 +14,8 @@ import numpy as np
 from fedgraph.errors import InputError
 from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.rpc.client import NodeRefs
-from fedgraph.graph.neighbors import DrawContext, DrawOptions, dense
+from fedgraph.graph.columns import dense
+from fedgraph.graph.neighbors import DrawContext, DrawOptions
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import LABEL, SPLITS, TIME, EdgeType
 from fedgraph.graph.views import EdgeSplit

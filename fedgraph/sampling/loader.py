@@ -16,8 +16,8 @@ from fedgraph.errors import InputError
 from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.rpc.client import NodeRefs
 from fedgraph.exchange.tensor_store import TensorStore
-from fedgraph.graph.columns import take
-from fedgraph.graph.neighbors import SERVED, dense
+from fedgraph.graph.columns import dense, take
+from fedgraph.graph.neighbors import SERVED
 from fedgraph.graph.schema import FEATURES, LABEL, SPLIT, SPLITS, TIME, WEIGHT, EdgeType
 from fedgraph.graph.views import WHOLE, EdgeSplit, View
 from fedgraph.kernels.hashing import KeyTable, combine, shuffled, stream

@@ -396,6 +396,10 @@ class BatchNeighborSource:
     def neighbors(
         self, nodes: Mapping[str, NodeRefs], draws: Mapping[EdgeType, DrawOptions], context: DrawContext = PLAIN
     ) -> tuple[dict[EdgeType, Neighbors], Places]:
+        """Return the batch's edges into `nodes`, and the places of the nodes whose edges were lost.
+
+        The edges are drawn already, so `draws` and `context` make no difference.
+        """
         rows = {node_type: self._tables[node_type].find(refs.keys) for node_type, refs in nodes.items()}
         found = {}
         for edge_type, edges in self._batch.edges.items():

@@ -251,7 +251,10 @@ class BatchInference:
         return NodeOutputs._make(None if part is None else part[self.places] for part in parts)
 
     def run_distinct(self, embed: bool = False, mark_incomplete: bool = False) -> NodeOutputs:
-        """Like `run`, but with one row for each distinct seed. `places` index these."""
+        """Like `run` with `embed` and `mark_incomplete`, but with a row for each distinct seed.
+
+        `places` index these.
+        """
         outputs, hidden, marks = [], [], []
         for chunk, incomplete in self._chunks(mark_incomplete):
             if isinstance(self._encoder, RelationalNetwork):

@@ -200,8 +200,7 @@ class TaskData:
 class Task(ObjectiveConfig):
     """One option of the `task` group: what a client's examples are, and what is learned from them.
 
-    Examples are numbered from 0 at each client, by default as the local ids of the target's nodes. In the methods,
-    `run` is the run's config, `schema` the graph's, `partition` the client's whole one, and `context` the client.
+    Examples are numbered from 0 at each client, by default as the local ids of the target's nodes.
     """
 
     @property
@@ -210,48 +209,104 @@ class Task(ObjectiveConfig):
         return traits_of(self.name)
 
     def target(self, schema: Schema) -> Target:
-        """What is learned. Raises `InputError` if this graph does not offer it."""
+        """What is learned. Raises `InputError` if this graph does not offer it.
+
+        Args:
+            schema: The graph's schema.
+        """
         raise NotImplementedError
 
     def view(self, run: "TrainConfig", schema: Schema) -> View:
-        """Which edges carry messages."""
+        """Which edges carry messages.
+
+        Args:
+            run: The run's config.
+            schema: The graph's schema.
+        """
         return WHOLE
 
     def labels(self, run: "TrainConfig", partition: Partition) -> np.ndarray:
-        """The labels, with a row for each number that an example may have."""
+        """The labels, with a row for each number that an example may have.
+
+        Args:
+            run: The run's config.
+            partition: The client's whole partition.
+        """
         return np.asarray(partition.nodes[self.target(partition.schema).node_type].columns[LABEL])
 
     def examples(self, run: "TrainConfig", partition: Partition, split: str) -> np.ndarray:
-        """The numbers of this client's examples in `split`, rising."""
+        """The numbers of this client's examples in `split`, rising.
+
+        Args:
+            run: The run's config.
+            partition: The client's whole partition.
+            split: "train", "val" or "test".
+        """
         flags = np.asarray(partition.nodes[self.target(partition.schema).node_type].columns[SPLIT])
         return np.flatnonzero((flags & SPLITS[split] > 0) & labelled(self.labels(run, partition)))
 
     def needs(self, run: "TrainConfig", partition: Partition) -> dict[str, int]:
-        """The settings that are too low for this client's examples, each with the least value that would do."""
+        """The settings that are too low for this client's examples, each with the least value that would do.
+
+        Args:
+            run: The run's config.
+            partition: The client's whole partition.
+        """
         return {}
 
     def network(self, run: "TrainConfig", schema: Schema) -> Network:
-        """The network to train, with the run's first weights."""
+        """The network to train, with the run's first weights.
+
+        Args:
+            run: The run's config.
+            schema: The graph's schema.
+        """
         raise NotImplementedError
 
     def standalone(self, run: "TrainConfig", schema: Schema) -> nn.Module:
-        """A module with the network's `state_dict`, for a user to call on PyG's tensors."""
+        """A module with the network's `state_dict`, for a user to call on PyG's tensors.
+
+        Args:
+            run: The run's config.
+            schema: The graph's schema.
+        """
         raise NotImplementedError
 
     def open(self, run: "TrainConfig", context: ClientContext) -> None:
-        """Before the first round, make ready whatever peers will ask this client for."""
+        """Before the first round, make ready whatever peers will ask this client for.
+
+        Args:
+            run: The run's config.
+            context: The client.
+        """
 
     def task_data(self, run: "TrainConfig", context: ClientContext, network: Network) -> TaskData:
-        """The client's examples, ready to be run through `network`."""
+        """The client's examples, ready to be run through `network`.
+
+        Args:
+            run: The run's config.
+            context: The client.
+            network: What `network` built for this run.
+        """
         raise NotImplementedError
 
     def label_sums(self, run: "TrainConfig", partition: Partition) -> list[float]:
-        """What `objective` needs to know of this client's training labels. See `objectives.label_sums`."""
+        """What `objective` needs to know of this client's training labels. See `objectives.label_sums`.
+
+        Args:
+            run: The run's config.
+            partition: The client's whole partition.
+        """
         labels = self.labels(run, partition)[self.examples(run, partition, "train")]
         return sum_labels(self.target(partition.schema), labels)
 
     def objective(self, schema: Schema, label_sums: tuple[float, ...]) -> Objective:
-        """The loss and the metrics, given the `label_sums` of all clients together."""
+        """The loss and the metrics.
+
+        Args:
+            schema: The graph's schema.
+            label_sums: The `label_sums` of all clients together.
+        """
         return self.build_objective(self.target(schema), label_sums)
 
 
@@ -351,11 +406,22 @@ class ExchangeMode(Component):
         return run.task.network(run, schema)
 
     def standalone(self, run: "TrainConfig", schema: Schema) -> nn.Module:
-        """A module with the `state_dict` of `network`, for a user to call on PyG's tensors."""
+        """A module with the `state_dict` of `network`, for a user to call on PyG's tensors.
+
+        Args:
+            run: The run's config.
+            schema: The graph's schema.
+        """
         return run.task.standalone(run, schema)
 
     def task_data(self, run: "TrainConfig", context: ClientContext, network: Network) -> TaskData:
-        """The examples of the client `context`, ready to be run through `network`."""
+        """The client's examples, ready to be run through `network`.
+
+        Args:
+            run: The run's config.
+            context: The client.
+            network: What `network` built for this run.
+        """
         return run.task.task_data(run, context, network)
 
 
@@ -383,7 +449,11 @@ E = TypeVar("E", bound=type[ExchangeMode])
 
 
 def register_exchange(name: str) -> Callable[[E], E]:
-    """A class decorator that offers an `ExchangeMode` as `exchange=<name>`, and its services under `allow=<name>`."""
+    """A class decorator that offers an `ExchangeMode` as `exchange=<name>`, and its services under `allow=<name>`.
+
+    Args:
+        name: The option's name, which owners also give to consent to it.
+    """
 
     def add(mode: E) -> E:
         for kind in mode.services:
@@ -453,7 +523,7 @@ class TrainConfig(Settings):
         return self.exchange.network(self, schema)
 
     def standalone(self, schema: Schema) -> nn.Module:
-        """A module with the `state_dict` of `network(schema)`, for a user to call on PyG's tensors."""
+        """A module with the `state_dict` of the `network` for `schema`, for a user to call on PyG's tensors."""
         return self.exchange.standalone(self, schema)
 
     def task_data(self, context: ClientContext) -> TaskData:

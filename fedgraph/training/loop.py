@@ -52,25 +52,53 @@ class Hook:
     """
 
     def on_round_start(self, state: TrainingState) -> None:
-        """Called before the first epoch, when the model has the round's first weights."""
+        """Called before the first epoch, when the model has the round's first weights.
+
+        Args:
+            state: The client's training as the round begins.
+        """
 
     def on_epoch_start(self, state: TrainingState) -> None:
-        """Called before an epoch's first step."""
+        """Called before an epoch's first step.
+
+        Args:
+            state: The client's training as the epoch begins.
+        """
 
     def on_batch_start(self, state: TrainingState) -> None:
-        """Called before a step's forward pass."""
+        """Called before a step's forward pass.
+
+        Args:
+            state: The client's training before this step.
+        """
 
     def on_gradients(self, state: TrainingState) -> None:
-        """Called after the backward pass, and before the gradients are used."""
+        """Called after the backward pass, and before the gradients are used.
+
+        Args:
+            state: The client's training, with this step's gradients on the model's parameters.
+        """
 
     def on_batch_end(self, state: TrainingState) -> None:
-        """Called after the gradients are used."""
+        """Called after the gradients are used.
+
+        Args:
+            state: The client's training after this step.
+        """
 
     def on_epoch_end(self, state: TrainingState) -> None:
-        """Called after an epoch's last step, also if the round cuts the epoch short."""
+        """Called after an epoch's last step, also if the round cuts the epoch short.
+
+        Args:
+            state: The client's training as the epoch ends.
+        """
 
     def on_round_end(self, state: TrainingState) -> None:
-        """Called after the last epoch."""
+        """Called after the last epoch.
+
+        Args:
+            state: The client's training as the round ends.
+        """
 
 
 H = TypeVar("H", bound=type[Hook])
@@ -79,7 +107,11 @@ _registered: dict[str, type[Hook]] = {}
 
 
 def register_hook(name: str) -> Callable[[H], H]:
-    """A class decorator that makes a `Hook` available as `hooks=[<name>]`."""
+    """A class decorator that makes a `Hook` available as `hooks=[<name>]`.
+
+    Args:
+        name: What the `hooks` setting calls it.
+    """
 
     def add(kind: H) -> H:
         _registered[name] = kind
@@ -251,7 +283,13 @@ class TrainLoop:
 
     @torch.no_grad()
     def predict(self, val: dict[str, Any], embed: bool, mark_incomplete: bool) -> Predictions:
-        """Predict for all of the client's examples. `TaskData.predict` describes the arguments."""
+        """Predict for all of the client's examples.
+
+        Args:
+            val: The model's validation scores.
+            embed: Whether to give embeddings too.
+            mark_incomplete: Whether to mark the rows whose neighbourhood lacks a peer's part.
+        """
         self._module.eval()
         return self._data.predict(self._objective, val, embed, mark_incomplete)
 

@@ -71,7 +71,15 @@ def owner_names(partition: Partition, node_type: str, rows: np.ndarray, book: Pa
 def node_predictions(
     partition: Partition, node_type: str, columns: dict[str, Any], embeddings: Any, incomplete: np.ndarray | None
 ) -> Predictions:
-    """The table for all own nodes of `node_type` in `partition`. `Predictions` describes the other arguments."""
+    """The table of predictions for all own nodes of one type.
+
+    Args:
+        partition: The client's partition.
+        node_type: The nodes' type.
+        columns: What the objective gives, by column name.
+        embeddings: [nodes, width], or None.
+        incomplete: Marks the nodes whose neighbourhood lacks a peer's part. None if the run never skips a peer.
+    """
     nodes = partition.nodes[node_type]
     own = np.arange(nodes.own)
     owners = owner_names(partition, node_type, own)

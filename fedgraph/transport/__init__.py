@@ -2,7 +2,7 @@
 
 Start with `channel.py`: a `Channel` makes calls and a `Dispatcher` answers them. `wire.py` encodes their payloads.
 
-Over gRPC, each client holds one stream (`relay_client.py`) to the server (`relay.py`), which forwards calls between peers.
+Over gRPC, each client holds one stream (`relay_client.py`) to the server (`relay.py`), which forwards peers' calls.
 The stream carries `frames.py`, and both ends use `queues.py`. `direct.py` bypasses the relay. `sealing.py` and
 `signed_keys.py` encrypt peers' calls from end to end, and `credentials.py` and `authority.py` handle TLS certificates.
 """

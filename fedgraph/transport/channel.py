@@ -99,7 +99,7 @@ class Channel(Protocol):
 
 
 def failed(fault: Fault, message: str) -> Future[bytes]:
-    """Return a future that has already failed with `CallError(fault, message)`."""
+    """Return a future that has already failed with a `CallError` of this `fault` and `message`."""
     future: Future[bytes] = Future()
     future.set_exception(CallError(fault, message))
     return future
@@ -255,6 +255,7 @@ class LocalChannel:
     dispatchers: dict[str, Dispatcher]
 
     def call(self, to: str, payload: bytes) -> Future[bytes]:
+        """Hand `payload` to the dispatcher of the party `to`, in this process. See `Channel.call`."""
         if to not in self.dispatchers:
             return failed(Fault.UNREACHABLE, "it is not part of this simulation")
         return self.dispatchers[to].submit(self.sender, payload)

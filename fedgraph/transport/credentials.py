@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
@@ -27,24 +27,27 @@ _WARN_DAYS = 14
 
 
 def common_name(subject: x509.Name) -> str:
-    """Return the common name in a certificate's subject, which is the party's name, or "" if there is none."""
+    """Return the common name in a certificate's `subject`, which is the party's name, or "" if there is none."""
     names = subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
     return str(names[0].value) if names else ""
 
 
 def fingerprint(certificate: x509.Certificate) -> str:
-    """Return a certificate's SHA-256 fingerprint in hex."""
+    """Return the SHA-256 fingerprint of `certificate` in hex."""
     return certificate.fingerprint(hashes.SHA256()).hex()
 
 
 def client_host(name: str) -> str:
-    """Return the DNS name in a client's certificate. It is never looked up, and can never be the server's."""
+    """Return the DNS name in the certificate of the client `name`.
+
+    It is never looked up, and can never be the server's.
+    """
     plain = re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,30}[a-z0-9])?", name)
     return f"{name if plain else hashlib.sha256(name.encode()).hexdigest()[:40]}.client.fedgraph.invalid"
 
 
 def caller_certificate(context: Any) -> x509.Certificate | None:
-    """Return the certificate that the caller of a gRPC handler showed in the handshake, or None without TLS."""
+    """Return the certificate that the caller of the gRPC call `context` showed in the handshake, or None without TLS."""
     shown = context.auth_context().get("x509_pem_cert")
     return x509.load_pem_x509_certificate(shown[0]) if shown else None
 
@@ -59,7 +62,7 @@ def issued_by(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:
 
 
 def date_problem(certificate: x509.Certificate) -> str | None:
-    """Say why a certificate is out of date or not yet valid, or return None if it is valid today."""
+    """Say why `certificate` is out of date or not yet valid, or return None if it is valid today."""
     now = datetime.now(UTC)
     if now > certificate.not_valid_after_utc:
         return f"expired on {certificate.not_valid_after_utc:%Y-%m-%d %H:%M} UTC"
@@ -80,7 +83,7 @@ def read_pem(path: Path, load: Any) -> Any:
 
 
 def read_key(path: Path) -> Any:
-    """Read an unencrypted private key from a PEM file."""
+    """Read an unencrypted private key from the PEM file at `path`."""
     return read_pem(path, lambda pem: serialization.load_pem_private_key(pem, None))
 
 
@@ -100,7 +103,7 @@ class Credentials:
     name: str
     authority: bytes
     chain: bytes
-    key: bytes
+    key: bytes = field(repr=False)
 
     @classmethod
     def load(cls, folder: Path, name: str) -> Self:

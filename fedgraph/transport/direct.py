@@ -90,6 +90,7 @@ class DirectChannel:
         self._workers = DaemonThreadPool(limits.CONNECTIONS, f"{self.name} calling")
 
     def call(self, to: str, payload: bytes) -> Future[bytes]:
+        """Send `payload` to the peer `to`, directly if it can be reached that way. See `Channel.call`."""
         member = self.relay_client.members.get(to)
         if member is None or member.address is None:
             return self.relay_client.call(to, payload)

@@ -60,7 +60,7 @@ class Frame:
             yield self.payload[start : start + limits.CHUNK_BYTES]
 
     def answer(self, outcome: Future[bytes] | CallError) -> "Frame":
-        """Return the REPLY or FAULT frame that answers this call, given a finished future or an error."""
+        """Return the REPLY or FAULT frame that answers this call, given its `outcome`: a finished future or an error."""
         error = outcome if isinstance(outcome, CallError) else outcome.exception()
         if error is None and isinstance(outcome, Future):
             return Frame(Kind.REPLY, outcome.result(), self.party, self.call)
@@ -193,7 +193,7 @@ def control_frame(kind: Kind, notice: Settings) -> Frame:
 
 
 def encode_control(message: Settings) -> bytes:
-    """Serialise a control message as JSON."""
+    """Serialise a control `message` as JSON."""
     return json.dumps(message.plain()).encode()
 
 

@@ -23,7 +23,10 @@ def serve_health(listener: Listener, healthy: Callable[[], bool]) -> None:
 
 
 def health_port(address: str, healthy: Callable[[], bool]) -> Listener:
-    """Start a server on `address` that answers only health checks, without TLS, for probes that hold no certificate."""
+    """Start a server on `address` that answers only health checks, without TLS, for probes that hold no certificate.
+
+    `healthy` gives the answer.
+    """
     listener = Listener(address, None, "health")
     serve_health(listener, healthy)
     listener.server.start()

@@ -34,7 +34,7 @@ class Outbox:
         self._closed = False
 
     def put(self, frame: Frame) -> bool:
-        """Queue a frame. Return False if the connection has closed or is too far behind."""
+        """Queue `frame`. Return False if the connection has closed or is too far behind."""
         with self._lock:
             if self._closed or self._backlog + len(frame.payload) > limits.BACKLOG_BYTES:
                 return False

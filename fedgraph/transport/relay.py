@@ -73,7 +73,7 @@ class Relay:
             threading.Thread(target=self._review_certificates, daemon=True).start()
 
     def call(self, to: str, payload: bytes) -> Future[bytes]:
-        """Call the client at the address `to`. See `Channel.call`."""
+        """Send `payload` to the client at the address `to`. See `Channel.call`."""
         member = self._members.get(to)
         return self._calls.start(member.outbox if member else None, to, SERVER, payload)
 
@@ -88,7 +88,10 @@ class Relay:
             return self._changed.wait_for(lambda: len(self._members) >= count, seconds)
 
     def end_run(self, ending: End) -> None:
-        """Tell the connected clients that the run is over. The relay goes on, and clients that stay up are kept."""
+        """Send the connected clients `ending`: the run is over.
+
+        The relay goes on, and clients that stay up are kept.
+        """
         with self._changed:
             for member in self._members.values():
                 member.outbox.put(control_frame(Kind.END, ending))

@@ -78,11 +78,11 @@ class RelayClient:
         return self._outbox is not None
 
     def signed_key_of(self, peer: str) -> SignedKey | None:
-        """Return a connected peer's signed key as the server gave it, unverified, or None if there is none."""
+        """Return the signed key of a connected `peer` as the server gave it, unverified, or None if there is none."""
         return self._peer_keys.get(peer) if peer in self.members else None
 
     def call(self, to: str, payload: bytes) -> Future[bytes]:
-        """Call the peer at the address `to` through the relay. See `Channel.call`."""
+        """Send `payload` to the peer at the address `to` through the relay. See `Channel.call`."""
         return self._calls.start(self._outbox, to, to, payload)
 
     def serve(

@@ -67,14 +67,14 @@ class PeerCipher:
         self._seen: set[int] = set()
 
     def seal_call(self, payload: bytes) -> tuple[bytes, bytes]:
-        """Encrypt a call. Return its number, and the bytes to send."""
+        """Encrypt a call's `payload`. Return its number, and the bytes to send."""
         with self._lock:
             self._sent += 1
             number = self._sent.to_bytes(_NUMBER_BYTES, "little")
         return number, number + self._own_calls.encrypt(_nonce(Kind.CALL, number), payload, None)
 
     def open_call(self, sealed: bytes) -> tuple[bytes, bytes]:
-        """Decrypt a peer's call, and return its number and payload. Raise `WireError` if it is altered or replayed."""
+        """Decrypt a peer's `sealed` call to its number and payload. Raise `WireError` if it is altered or replayed."""
         number = sealed[:_NUMBER_BYTES].ljust(_NUMBER_BYTES)
         try:
             payload = self._their_calls.decrypt(_nonce(Kind.CALL, number), memoryview(sealed)[_NUMBER_BYTES:], None)
@@ -90,11 +90,14 @@ class PeerCipher:
         return number, payload
 
     def seal_answer(self, number: bytes, answer: Frame) -> bytes:
-        """Encrypt the REPLY or FAULT frame that answers the peer's call of this `number`."""
+        """Encrypt `answer`, the REPLY or FAULT frame for the peer's call of this `number`."""
         return self._own_replies.encrypt(_nonce(answer.kind, number), answer.payload, None)
 
     def open_answer(self, number: bytes, sealed: bytes) -> bytes:
-        """Decrypt the answer to the call of this `number`. Return the reply, or raise the callee's `CallError`."""
+        """Decrypt the `sealed` answer to the call of this `number`.
+
+        Return the reply, or raise the callee's `CallError`.
+        """
         for kind in (Kind.REPLY, Kind.FAULT):
             with suppress(InvalidTag):
                 return Frame(kind, self._their_replies.decrypt(_nonce(kind, number), sealed, None)).result()
@@ -185,6 +188,7 @@ class SealedChannel:
     key_of: KeyLookup
 
     def call(self, to: str, payload: bytes) -> Future[bytes]:
+        """Encrypt `payload` for the peer `to`, send it, and decrypt the reply. See `Channel.call`."""
         if (size := len(payload) + _NUMBER_BYTES + _TAG_BYTES) > limits.MESSAGE_BYTES:
             return failed(Fault.REFUSED, str(oversized(size, "the call")))
         try:
@@ -223,6 +227,7 @@ class SealedDispatcher:
     key_of: KeyLookup
 
     def submit(self, sender: str, payload: bytes) -> Future[bytes]:
+        """Decrypt the `payload` of `sender`, handle it, and encrypt the answer. The server's calls pass as they are."""
         if sender == SERVER:
             return self.inner.submit(sender, payload)
         try:

@@ -5,7 +5,8 @@ import ipaddress
 import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass, field
+from typing import Any, Self
 from urllib.parse import unquote, urlsplit
 
 import grpc
@@ -26,7 +27,10 @@ _OPTIONS = [
 
 
 def split_address(address: str, setting: str = "address") -> tuple[str, int]:
-    """Split HOST:PORT into the host, without IPv6 brackets, and the port. An `InputError` names `setting`."""
+    """Split a HOST:PORT `address` into the host, without IPv6 brackets, and the port.
+
+    An `InputError` names `setting`.
+    """
     host, _, port = address.rpartition(":")
     if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
         raise InputError(f"{setting}={address} is not HOST:PORT, such as 127.0.0.1:9090.")
@@ -40,7 +44,8 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-class Proxy(NamedTuple):
+@dataclass(frozen=True)
+class Proxy:
     """An HTTP CONNECT proxy.
 
     Attributes:
@@ -49,7 +54,7 @@ class Proxy(NamedTuple):
     """
 
     address: str
-    authorization: str | None
+    authorization: str | None = field(repr=False)
 
     @classmethod
     def to(cls, address: str, url: str | None) -> Self | None:

@@ -54,12 +54,12 @@ class Packet:
 
 
 def narrow(counts: np.ndarray) -> np.ndarray:
-    """Cast non-negative integers to the smallest type that holds them, to send fewer bytes."""
+    """Cast the non-negative integers `counts` to the smallest type that holds them, to send fewer bytes."""
     return counts.astype(np.min_scalar_type(counts.max(initial=0)))
 
 
 def encode(packet: Packet) -> bytes:
-    """Serialise a packet. Each array starts at a multiple of 8 bytes, so that `decode` need not copy it."""
+    """Serialise `packet`. Each array starts at a multiple of 8 bytes, so that `decode` need not copy it."""
     table = [[name, _NAMES[array.dtype], array.shape] for name, array in packet.arrays.items()]
     header = json.dumps([packet.fields, table], separators=(",", ":")).encode()
     parts: list[Any] = [_LENGTH.pack(len(header)), header]
@@ -72,7 +72,7 @@ def encode(packet: Packet) -> bytes:
 
 
 def load_json(data: bytes | str) -> Any:
-    """Parse JSON from another party. Any failure is a `WireError`."""
+    """Parse the JSON `data` from another party. Any failure is a `WireError`."""
     try:
         return json.loads(data)
     except (ValueError, RecursionError):

@@ -30,7 +30,6 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 EMBEDDING = "embedding"
 
-_BETAS = (0.9, 0.999)
 _EPS = 1e-8
 _FIRST_DEVIATION = 0.1
 
@@ -92,7 +91,9 @@ class EmbeddingTable:
 
     @classmethod
     def open(cls, folder: Path, config: EmbeddingSpec, keys: np.ndarray, fsync: bool, counters: Counters) -> Self:
-        """Open the table in `folder`, or make it there for `config` and `keys`. The other arguments are the class's.
+        """Open the table in `folder`, or make it there for `config` and `keys`.
+
+        `fsync` and `counters` go to the constructor.
 
         Raises:
             InputError: The folder holds another table.
@@ -123,7 +124,7 @@ class EmbeddingTable:
             return self._version(self._at(round_number))["rows"]
 
     def peek(self, round_number: int) -> np.ndarray:
-        """Return what `after(round_number)` would, with nothing written."""
+        """Return the rows that `after` would give for `round_number`, with nothing written."""
         with self._lock:
             state = self._version(self._at(round_number))
             for number in sorted({push[0] for push in self._waiting if push[0] <= round_number}):
@@ -172,7 +173,7 @@ class EmbeddingTable:
             touched[arrays["places"]] = True
         new = {name: np.array(state.get(name, np.zeros_like(total))) for name in ("rows", "mean", "square")}
         gradients = total[touched]
-        first, second = _BETAS
+        first, second = 0.9, 0.999  # Adam's betas
         new["mean"][touched] = mean = first * new["mean"][touched] + (1 - first) * gradients
         new["square"][touched] = square = second * new["square"][touched] + (1 - second) * gradients**2
         size = self.config.lr * math.sqrt(1 - second**number) / (1 - first**number)
@@ -234,7 +235,10 @@ class EmbeddingTables:
 
     @classmethod
     def attach(cls, run: RunContext, folder: Path, fsync: bool, counters: Counters) -> "EmbeddingTables":
-        """Return the tables of `run`, which peers reach from now on. The other arguments are the class's."""
+        """Return the tables of `run`, which peers reach from now on.
+
+        The first call makes them from `folder`, `fsync` and `counters`.
+        """
         if cls not in run.state:
             run.state[cls] = tables = cls(folder, fsync, counters)
             run.get(TensorRegistry).finders[EMBEDDING] = tables.find

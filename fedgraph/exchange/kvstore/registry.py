@@ -57,12 +57,15 @@ class RegisteredTensor:
 
     @property
     def spec(self) -> TensorSpec:
+        """The spec of the tensor's shard."""
         return self.shard.spec
 
     def read(self, places: np.ndarray, fields: dict[str, Any]) -> np.ndarray:
+        """Return a copy of the rows at `places`. The request's `fields` make no difference."""
         return self.shard.read(places)
 
     def write(self, sender: str, places: np.ndarray, values: np.ndarray, fields: dict[str, Any]) -> None:
+        """Apply `values` at `places` by the kind of push in `fields`, if the owner has opened that kind to `sender`."""
         if not isinstance(how := fields.get("how"), str) or sender not in self.opened.get(how, ()):
             raise CallError(
                 Fault.FORBIDDEN,

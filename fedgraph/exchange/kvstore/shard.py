@@ -110,7 +110,7 @@ def id_vector(ids: Any) -> np.ndarray:
 
 
 def assign(rows: np.ndarray, places: np.ndarray, values: np.ndarray) -> None:
-    """The handler that sets `rows[places]` to `values`. Of repeated places, the last one wins."""
+    """The handler that sets `rows` at `places` to `values`. Of repeated places, the last one wins."""
     distinct, from_end = np.unique(places[::-1], return_index=True)
     rows[distinct] = values[len(places) - 1 - from_end]
 
@@ -166,12 +166,12 @@ class Shard:
         self.write(places, self.spec.fit(values, len(places)), BUILT_IN[how] if isinstance(how, str) else how)
 
     def read(self, places: np.ndarray) -> np.ndarray:
-        """Return a copy of `rows[places]`, under a shared lock."""
+        """Return a copy of the rows at `places`, under a shared lock."""
         with self._locked(fcntl.LOCK_SH):
             return self.rows.take(places, axis=0)
 
     def write(self, places: np.ndarray, values: np.ndarray, handler: Handler) -> None:
-        """Call `handler(rows, places, values)` under the exclusive lock."""
+        """Have `handler` apply `values` to the rows at `places`, under the exclusive lock."""
         with self._locked(fcntl.LOCK_EX):
             handler(self.rows, places, values)
 

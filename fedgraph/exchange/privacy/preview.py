@@ -119,12 +119,12 @@ def mark_reach(partition: Partition, first: Marks, others: Marks, hops: int) -> 
 
 
 def count_marks(marks: Marks) -> int:
-    """Return the number of marked nodes."""
+    """Return the number of nodes that `marks` selects, over all types."""
     return sum(int(marked.sum()) for marked in marks.values())
 
 
 def row_bytes(partition: Partition, node_type: str, rows: np.ndarray) -> int:
-    """Return the size of the features of the own nodes of `node_type` with the local ids `rows`."""
+    """Return the size of the features of the own `node_type` nodes of `partition` with the local ids `rows`."""
     column = partition.nodes[node_type].columns.get(FEATURES)
     if isinstance(column, SparseRows):
         return int(np.diff(column.indptr)[rows].sum()) * (4 + np.min_scalar_type(column.width).itemsize)

@@ -229,7 +229,7 @@ class RpcClient:
         return None
 
     def settled(self, call: Call) -> bool:
-        """Whether `finish(call)` would return without waiting. A call that is worth another try is sent again."""
+        """Whether `finish` would return for `call` without waiting. A call that is worth another try is sent again."""
         if call.future is None or not call.future.done():
             return call.future is None
         error = call.future.exception()

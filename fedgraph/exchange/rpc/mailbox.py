@@ -92,7 +92,7 @@ class Mailbox:
 
 
 def receive_message(context: RequestContext, request: Packet) -> Packet:
-    """The service that stores a peer's message, and replies with the mailbox's token."""
+    """The service that stores the message `request` from `context.peer`, and replies with the mailbox's token."""
     if context.peer not in context.partition.clients:
         raise WireError(f"{context.peer} is not among the clients")
     mailbox = context.run.get(Mailbox)
@@ -101,7 +101,10 @@ def receive_message(context: RequestContext, request: Packet) -> Packet:
 
 
 def resend_message(context: RequestContext, request: Packet) -> Packet:
-    """The service that returns the next of a round's messages that went to an earlier process of the peer, if any."""
+    """The service that returns a round's next message that went to an earlier process of `context.peer`, if any.
+
+    `request` gives the round, the new process's token and how many messages to skip.
+    """
     mailbox = context.run.get(Mailbox)
     wanted = Tag.read(request.fields)
     if type(skip := request.fields.get("skip")) is not int or skip < 0:

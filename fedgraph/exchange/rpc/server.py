@@ -49,7 +49,7 @@ class RequestContext:
         return self.sender.name
 
     def own_rows(self, request: Packet) -> dict[str, np.ndarray]:
-        """Return, by node type, the local ids of the nodes in a request that `request_for` made."""
+        """Return, by node type, the local ids of the nodes in a `request` that `request_for` made."""
         types = enumerate(self.partition.schema.nodes)
         keys = {name: request.integers(str(i)) for i, name in types if str(i) in request.arrays}
         check_count(sum(map(len, keys.values())))
@@ -204,9 +204,6 @@ class RpcServer:
         except InputError:
             raise WireError("the view is malformed") from None
         context = RequestContext(peer, kind, self.viewed(view), self._stored, self.gate, self.run)
-        return self.gate.release(kind, peer, encode(SERVICES[kind].answer(context, request)), _round_of(request))
-
-
-def _round_of(request: Packet) -> int | None:
-    number = request.fields.get("round")
-    return number if type(number) is int and 0 <= number < 2**31 else None
+        reply = encode(SERVICES[kind].answer(context, request))
+        number = request.fields.get("round")
+        return self.gate.release(kind, peer, reply, number if type(number) is int and 0 <= number < 2**31 else None)

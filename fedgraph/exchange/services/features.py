@@ -30,7 +30,6 @@ PULL = "pull"
 # All that an owner ever serves of its partition. Labels, splits and the user's other columns are not among them.
 SERVED = (FEATURES, DEGREE, TIME, UNRESOLVED)
 
-_DEGREE_SPEC = ColumnSpec(layout="dense", dtype="int64", shape=())
 
 Rows = dict[str, dict[str, Column]]  # node type -> column name -> one row for each key
 
@@ -50,7 +49,7 @@ def _size(column: Column, rows: np.ndarray) -> int:
 
 def served_specs(schema: Schema, node_type: str, columns: Sequence[str]) -> dict[str, ColumnSpec]:
     """Return the specs of those of `columns` that nodes of `node_type` have in `schema`. All have a degree."""
-    known = schema.nodes[node_type] | {DEGREE: _DEGREE_SPEC}
+    known = schema.nodes[node_type] | {DEGREE: ColumnSpec(layout="dense", dtype="int64", shape=())}
     return {name: known[name] for name in columns if name in known}
 
 
@@ -193,7 +192,7 @@ class RowCache:
         self.bytes = 0
 
     def find(self, node_type: str, keys: np.ndarray) -> np.ndarray:
-        """Return the row in `columns(node_type)` of each of `keys`, or -1."""
+        """Return the row of each of `keys` in the `columns` of `node_type`, or -1."""
         return self._keys.setdefault(node_type, KeyTable()).find(keys)
 
     def columns(self, node_type: str) -> dict[str, Column]:

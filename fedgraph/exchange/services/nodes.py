@@ -15,7 +15,7 @@ import numpy as np
 from fedgraph.errors import InputError, RunError
 from fedgraph.exchange.rpc.client import NodeRefs, RpcClient
 from fedgraph.exchange.rpc.server import RequestContext, array_in, check_size, service
-from fedgraph.graph.neighbors import dense
+from fedgraph.graph.columns import dense
 from fedgraph.graph.partition import NodePart, Partition
 from fedgraph.graph.schema import TIME
 from fedgraph.kernels.hashing import KeyTable

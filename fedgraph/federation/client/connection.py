@@ -99,7 +99,14 @@ class Connection:
         self._channel = SealedChannel(channel, self._keyring, self._relay_client.signed_key_of)
 
     def make_client(self, consent: Consent, hardware: Hardware, folder: Path, results: ResultSink | None) -> Client:
-        """Return the restartable, verbose client that calls its peers through this connection. See `Client`."""
+        """Return the restartable, verbose client that calls its peers through this connection.
+
+        Args:
+            consent: What its owner allows.
+            hardware: Its device, threads and cache size.
+            folder: Its state folder.
+            results: Takes the finished model and the predictions. With None, it makes no predictions.
+        """
         parts = (self._partition, consent, hardware, folder, self._channel, self._counters)
         return Client(*parts, restartable=True, verbose=True, results=results)
 

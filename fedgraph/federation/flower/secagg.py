@@ -215,7 +215,10 @@ class ServerWorkflow:
         return None
 
     def send_and_receive(self, messages: Iterable[Message], timeout: float | None = None) -> list[Message]:
-        """Carry one stage's messages, as Flower's `Grid.send_and_receive` would. The round's own timeout applies."""
+        """Carry one stage's `messages`, as Flower's `Grid.send_and_receive` would.
+
+        `timeout` is ignored, because the round's own applies.
+        """
         by_name = {self.names[message.metadata.dst_node_id]: message for message in messages}
         records = {name: {RECORD_KEY_CONFIGS: message.content[RECORD_KEY_CONFIGS]} for name, message in by_name.items()}
         stage = stage_of(next(iter(by_name.values())))
@@ -226,11 +229,15 @@ class ServerWorkflow:
         return [Message(content, reply_to=by_name[name]) for name, content in contents.items()]
 
     def configure_fit(self, round_number: int, parameters: Any, _: Any) -> list[Any]:
-        """Choose all of `names`, in the form of Flower's legacy `Strategy.configure_fit`."""
+        """Give `parameters` to all of `names` in any `round_number`, like Flower's legacy `Strategy.configure_fit`."""
         return [(SimpleNamespace(node_id=node), legacy.FitIns(parameters, {})) for node in self.names]
 
     def aggregate_fit(self, round_number: int, results: list[Any], _: Any) -> tuple[None, dict[str, Any]]:
-        """Keep the unmasked sum. The workflow gives Flower's legacy `Strategy.aggregate_fit` the mean once a client."""
+        """Keep the unmasked sum.
+
+        As for Flower's legacy `Strategy.aggregate_fit`, `results` holds the mean once for each client. `round_number`
+        is not used.
+        """
         (mean,) = legacy.parameters_to_ndarrays(results[0][1].parameters)
         self._digits = mean * len(results)
         return None, {}

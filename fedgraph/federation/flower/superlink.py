@@ -197,7 +197,7 @@ class SuperLinkRun:
         self._grid.set_run(run_from_proto(task.run))
 
     def register(self, public_key: str) -> int:
-        """Register a SuperNode's public key, given as PEM, and return the node's id."""
+        """Register a SuperNode's `public_key`, given as PEM, and return the node's id."""
         with self._endpoint.translating_errors():
             request = control_pb2.RegisterNodeRequest(public_key=public_key.encode())
             return int(self._control.RegisterNode(request).node_id)
@@ -225,7 +225,7 @@ class SuperLinkRun:
             return next(iter(self._grid.push_messages([make_message(metadata, content)])), "")
 
     def pull(self, message_id: str) -> Message | None:
-        """Return the reply to a message, or None if it has not come yet."""
+        """Return the reply to the message `message_id`, or None if it has not come yet."""
         with self._endpoint.translating_errors():
             replies = self._grid.pull_messages([message_id])
         return next((reply for reply in replies if reply.metadata.reply_to_message_id == message_id), None)

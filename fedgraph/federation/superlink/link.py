@@ -154,7 +154,7 @@ class SuperLinkChannel:
         return {name for name, member in self._members.copy().items() if not member.ended.done()}
 
     def call(self, to: str, payload: bytes) -> Future[bytes]:
-        """Call the client `to` through its SuperNode. See `Channel.call`."""
+        """Send `payload` to the client `to` through its SuperNode. See `Channel.call`."""
         if (member := self._members.get(to)) is None:
             return failed(Fault.UNREACHABLE, "it has no SuperNode")
         return self._calls.submit(self._call, member, payload)

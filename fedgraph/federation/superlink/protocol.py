@@ -58,7 +58,10 @@ class NodeAssignment(Settings):
         return RecordDict({"payload": ArrayRecord({"bytes": array}), "seal": seal})
 
     def unseal(self, content: RecordDict, answering: bytes = b"") -> bytes:
-        """Return the payload in a message's `content`, or raise `WireError` if its tag is wrong. It undoes `seal`."""
+        """Return the payload in a message's `content`, or raise `WireError` if its tag is wrong.
+
+        It undoes `seal`, which must have had the same `answering`.
+        """
         try:
             payload = content.array_records["payload"]["bytes"].data
             tag: Any = content.config_records["seal"]["tag"]

@@ -45,7 +45,7 @@ class HomogeneousNodes:
         return sum(map(len, self.graph.nodes.values()))
 
     def values(self, by_type: dict[str, np.ndarray]) -> np.ndarray:
-        """Arrange per-node values, given by type and in the order of the input, as one array in this numbering."""
+        """Arrange the per-node values in `by_type`, which are in the input's order, as one array in this numbering."""
         return np.concatenate([by_type[name][order] for name, order in self.graph.key_orders.items()])
 
     def numbers(self) -> dict[str, np.ndarray]:
@@ -127,7 +127,13 @@ class Partitioner(Component):
         return Assignment(whole.clients, whole.owners | {NODE: whole.owners[GRAPH][graph_of_each_node(graph)]})
 
     def assign_nodes(self, graph: Graph, clients: int | None, seed: int) -> Assignment:
-        """Do the work of `assign`, with the same arguments, for nodes that need not stay together."""
+        """Do the work of `assign` for nodes that need not stay together.
+
+        Args:
+            graph: The whole graph.
+            clients: The number of clients, or None for the partitioner's default.
+            seed: The seed of any random choice.
+        """
         nodes = HomogeneousNodes(graph)
         clients = clients or DEFAULT_CLIENTS
         if clients > len(nodes) and holds_small_graphs(graph):
@@ -147,7 +153,13 @@ class Partitioner(Component):
         return Assignment(names, {name: owners[numbers] for name, numbers in nodes.numbers().items()})
 
     def split(self, graph: Graph, clients: int | None, seed: int) -> Iterator[Partition]:
-        """Yield each client's partition. The arguments are those of `assign`."""
+        """Yield each client's partition.
+
+        Args:
+            graph: The whole graph.
+            clients: The number of clients, or None for the partitioner's default.
+            seed: The seed of any random choice.
+        """
         return split(graph, self.assign(graph, clients, seed), self.halo_hops)
 
 

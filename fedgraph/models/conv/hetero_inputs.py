@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from fedgraph.exchange.rpc.client import NodeRefs
-from fedgraph.graph.columns import Column, SparseRows
+from fedgraph.graph.columns import dense
 from fedgraph.graph.schema import FEATURES, TIME, EdgeType
 from fedgraph.kernels.segments import segment_ids
 from fedgraph.models.conv.stack import Block
@@ -58,15 +58,6 @@ class TypedInputs(NamedTuple):
     features: dict[str, Input]
     blocks: list[dict[EdgeType, Block]]
     keys: list[dict[str, np.ndarray]]
-
-
-def dense(column: Column) -> np.ndarray:
-    """Return a column as a dense array.
-
-    Args:
-        column: Dense or sparse rows.
-    """
-    return column.dense() if isinstance(column, SparseRows) else np.asarray(column)
 
 
 def age_features(ages: np.ndarray) -> np.ndarray:

@@ -19,7 +19,6 @@ Group = Literal["atoms", "bonds", Extra]
 
 OF_NODES = ("laplacian", "random_walk", "degree")
 OF_EDGES = ("differences", "bond_lengths")
-OF_PAIRS = ("shortest_paths", "distances")
 SPATIAL = ("bond_lengths", "distances")
 
 
@@ -68,7 +67,7 @@ class GraphModel(Model):
 
     def __post_init__(self) -> None:
         for name in self.inputs:
-            if name in OF_PAIRS and not self.reads_pairs:
+            if name in ("shortest_paths", "distances") and not self.reads_pairs:
                 raise InputError(f"model={self.name} has no attention, so it cannot read {name}. Use model=gps.")
         wanted = {"bonds", *OF_EDGES} & {*self.inputs, *self.masked} | ({"noisy_edges"} if self.noisy_edges else set())
         if wanted and not self.reads_edges:

@@ -22,6 +22,9 @@ class FeatureEncoder(nn.Module):
     Args:
         form: The kind and sizes of the features. Without any, every row gets one learned vector.
         hidden: The output channels.
+
+    Attributes:
+        firsts: The row of `weight` at which each categorical feature's embeddings begin.
     """
 
     firsts: Tensor

@@ -18,6 +18,10 @@ class MaskedBatchNorm(nn.Module):
 
     Args:
         width: The number of channels.
+
+    Attributes:
+        running_mean: The moving average of each channel's mean, which evaluation uses.
+        running_var: The same for its variance.
     """
 
     momentum = 0.1

@@ -94,7 +94,7 @@ class GinModule(GraphModule):
     """GIN, GINE or GPS. Each layer adds its result to the nodes' rows.
 
     Args:
-        model: The config.
+        model: The model's settings, which are kept as `config`.
         forms: The kinds and sizes of the graphs' features.
         outputs: The output channels.
     """

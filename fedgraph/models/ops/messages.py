@@ -1,7 +1,7 @@
-"""Message passing in DGL's style, with autograd: generalised SpMM, SDDMM, segment reduction and edge softmax.
+"""Message passing in DGL's style, with autograd: generalised SpMM, SDDMM and edge softmax.
 
 A tensor has a row for each source, edge or target of a `CSR`, and rows broadcast against each other. On the CPU no row
-is held per edge, unless it is the result. Empty neighbourhoods and segments give zeros. Among equal messages, the first
+is held per edge, unless it is the result. Empty neighbourhoods give zeros. Among equal messages, the first
 gets the gradient of a maximum or minimum.
 """
 
@@ -83,17 +83,6 @@ def sddmm(
     if op == "dot" and shape:
         return contract(csr, Role("edge", (*shape[:-1], 1)), a, a_at, b, b_at).squeeze(-1)
     return _combined(csr, Role("edge", shape), a, a_at, op, b, b_at)
-
-
-def segment_reduce(indptr: np.ndarray, x: Tensor, reduce: Reduction = "sum") -> Tensor:
-    """Reduce runs of rows: row i of the result combines `x[indptr[i]:indptr[i + 1]]`.
-
-    Args:
-        indptr: [segments + 1] offsets.
-        x: The rows.
-        reduce: How they are combined.
-    """
-    return spmm(CSR(indptr, np.arange(len(x)), len(x), x.device), x, reduce=reduce)
 
 
 def _check_choice(name: str, given: str, *choices: str) -> None:

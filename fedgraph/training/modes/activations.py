@@ -17,10 +17,9 @@ from fedgraph.exchange.privacy.gate import Policy
 from fedgraph.exchange.privacy.preview import CutSurvey, Disclosure, Marks, count_marks, mark_ends
 from fedgraph.exchange.services.activations import ACTIVATIONS, CUT, GRADIENTS, RESEND
 from fedgraph.exchange.services.join import MEET
-from fedgraph.graph.columns import ColumnSpec, take
+from fedgraph.graph.columns import ColumnSpec, dense, take
 from fedgraph.graph.schema import FEATURES, Schema
 from fedgraph.models.base import Network
-from fedgraph.models.conv.hetero_inputs import dense
 from fedgraph.models.conv.stack import LayeredModel
 from fedgraph.models.encoded import EncodedModule, EncodedNetwork
 from fedgraph.models.heads import PairNetwork, Pairs

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fedgraph.graph.columns import dense
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import DEGREE, FEATURES, EdgeType, Schema
 from fedgraph.models.base import Network
 from fedgraph.models.conv.hetero import RelationalModule, RelationalNetwork, Rows
-from fedgraph.models.conv.hetero_inputs import dense
 from fedgraph.models.conv.stack import Block, Conv
 from fedgraph.models.encoded import EncodedModule
 from fedgraph.models.ops.linear import Dropout, as_input, project

@@ -79,15 +79,29 @@ class Objective:
     alert_budget: float | None = None
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """Return the training loss, summed over the examples."""
+        """Return the training loss, summed over the examples.
+
+        Args:
+            outputs: The network's outputs, with a row for each example.
+            labels: The examples' labels, a row each.
+        """
         raise NotImplementedError
 
     def weight(self, labels: Tensor) -> float:
-        """Return what `loss` is divided by for a mean: the number of known labels, or their class weights' sum."""
+        """Return what `loss` is divided by for a mean: the number of known labels, or their class weights' sum.
+
+        Args:
+            labels: The examples' labels, a row each.
+        """
         raise NotImplementedError
 
     def sums(self, outputs: Tensor, labels: Tensor) -> Sums:
-        """Return what a client reports of one split. No entry but a histogram's scores is negative."""
+        """Return what a client reports of one split. No entry but a histogram's scores is negative.
+
+        Args:
+            outputs: The network's outputs, with a row for each example.
+            labels: The examples' labels, a row each.
+        """
         raise NotImplementedError
 
     def empty_sums(self) -> Sums:

@@ -8,13 +8,12 @@ import numpy as np
 from fedgraph.data.relations import unordered_keys
 from fedgraph.data.splits import labelled
 from fedgraph.errors import InputError
-from fedgraph.graph.columns import Text, take
+from fedgraph.graph.columns import Text, dense, take
 from fedgraph.graph.keys import node_keys
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import EDGE_ID, FEATURES, LABEL, SPLIT, SPLITS, EdgeType, Schema, Target
 from fedgraph.kernels.hashing import combine
 from fedgraph.models.base import Network
-from fedgraph.models.conv.hetero_inputs import dense
 from fedgraph.models.heads import LabelHead
 from fedgraph.training.interfaces import ClientContext, TaskData, TrainConfig, tasks
 from fedgraph.training.objectives.base import Objective
@@ -70,7 +69,12 @@ class EdgeTask(PairTask):
 
 
 class EdgeData(PairData):
-    """A client's labelled edges. It takes the arguments of `TaskData`.
+    """A client's labelled edges.
+
+    Args:
+        run: The run's config.
+        context: The client.
+        network: The `PairNetwork` to run.
 
     Attributes:
         features: The features of each stored edge, if edges have any.
@@ -104,7 +108,10 @@ class EdgeData(PairData):
     def prediction_table(
         self, edges: np.ndarray, scores: PairScores, objective: Objective, val: dict[str, Any]
     ) -> Predictions:
-        """The table of predictions for the stored `edges` with these `scores`. See `predict` for the rest."""
+        """The table of predictions for the stored `edges` with these `scores`.
+
+        `objective` turns the outputs into columns, given the model's validation scores `val`.
+        """
         partition = self.partition
         rows = self.stored.joined(lambda name: partition.edges[name].rows[: partition.own_edges(name)])[edges]
         given = self.stored.column(EDGE_ID)

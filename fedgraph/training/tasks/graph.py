@@ -68,12 +68,15 @@ class PackingTrainer(Trainer):
             raise InputError("trainer.strategy=pad_to_max puts one graph in a pack, so leave out trainer.graphs.")
 
     def needs(self, sizes: np.ndarray) -> dict[str, int]:
-        """The budgets that some graph exceeds, with the least that holds each of them."""
+        """The budgets that some graph's nodes or edges in `sizes` exceed, each with the least that would do."""
         largest = zip(("nodes", "edges"), (self.nodes, self.edges), sizes.max(axis=0, initial=0).tolist(), strict=True)
         return {f"trainer.{name}": size for name, budget, size in largest if budget is not None and size > budget}
 
     def pack(self, sizes: np.ndarray, parts: list[np.ndarray]) -> tuple[Budget, list[Packing]]:
-        """Pack the graphs of each of `parts` apart, under one budget. It grows for a graph that would not fit."""
+        """Pack the graphs of each of `parts` apart, under one budget.
+
+        It grows for a graph that would not fit. `sizes` is [graphs, 2], each graph's nodes and edges.
+        """
         nodes, edges = sizes[np.concatenate(parts)].max(axis=0, initial=1).tolist()
         least_nodes = self.nodes or (1 if self.strategy == "pad_to_max" else _LEAST_NODES)
         limit = Budget(max(nodes, least_nodes), max(edges, self.edges or _UNLIMITED), self.graphs or _UNLIMITED)
@@ -130,11 +133,16 @@ class GraphTask(Task):
 
 
 class GraphData(TaskData):
-    """A client's small graphs, with each split packed once. It takes the arguments of `TaskData`.
+    """A client's small graphs, with each split packed once.
+
+    Args:
+        run: The run's config.
+        context: The client.
+        network: The `GraphNetwork` to run.
 
     Attributes:
         graph_nodes: The nodes that stand for the graphs, and hold their labels.
-        stock: Collates packs into the network's inputs.
+        collator: Collates packs into the network's inputs.
         sizes: [graphs, 2], each graph's nodes and edges.
         budget: The slots of every pack.
         packings: The packs of each split.

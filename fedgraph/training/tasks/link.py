@@ -84,7 +84,7 @@ class LinkTask(PairTask):
         return types[0]
 
     def is_labelled(self, schema: Schema) -> bool:
-        """Whether the links' labels are learned, in place of their existence."""
+        """Whether the links' labels in `schema` are learned, in place of their existence."""
         has_labels = schema.target is not None and schema.target.edge_type == self.relation(schema)
         if self.negatives == "none" and not has_labels:
             raise InputError("task.negatives=none needs labels on the links, and these have none. Set data.label.")
@@ -103,7 +103,10 @@ class LinkTask(PairTask):
         return LinkHead(width, relation.reverse() in schema.edge_columns or relation.source != relation.target)
 
     def edge_split(self, run: TrainConfig, schema: Schema) -> EdgeSplit:
-        """Which links are for training, validation and test. Both owners of a cut edge find the same."""
+        """The train, validation and test links that `run` takes from `schema`.
+
+        Both owners of a cut edge find the same.
+        """
         if self.split and not self.data_split and SPLIT in schema.edge_columns[self.relation(schema)]:
             raise InputError(
                 "task.split is for links that the data does not split, and these have times, labels or a split of "
@@ -153,7 +156,13 @@ class LinkTask(PairTask):
 
 
 class LinkData(PairData):
-    """A client's links, with negatives unless their labels are learned. It takes the arguments of `TaskData`."""
+    """A client's links, with negatives unless their labels are learned.
+
+    Args:
+        run: The run's config.
+        context: The client.
+        network: The `PairNetwork` to run.
+    """
 
     hides_held_out = True
 

@@ -60,7 +60,12 @@ class NodeTask(SampledTask):
 
 
 class NodeData(SampledData):
-    """A client's labelled nodes. It takes the arguments of `TaskData`.
+    """A client's labelled nodes.
+
+    Args:
+        run: The run's config.
+        context: The client.
+        network: The network to run.
 
     Attributes:
         node_type: The type that has the labels.

@@ -10,13 +10,12 @@ from torch import Tensor, nn
 
 from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.rpc.client import NodeRefs
-from fedgraph.graph.columns import Column, concatenate, take
+from fedgraph.graph.columns import Column, concatenate, dense, take
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import REVERSED, TIME, EdgeType, Schema
 from fedgraph.kernels.hashing import combine
 from fedgraph.kernels.segments import segment_ids
 from fedgraph.models.base import Network
-from fedgraph.models.conv.hetero_inputs import dense
 from fedgraph.models.heads import LabelHead, LinkHead, PairInputs, PairModule, PairNetwork, Pairs
 from fedgraph.models.ops.spmm import tensor
 from fedgraph.models.ops.torch_modes import seeded
@@ -139,11 +138,11 @@ class PairTask(SampledTask):
     """A task whose network is an encoder of nodes, and a head that scores a pair from the rows of its ends."""
 
     def relation(self, schema: Schema) -> EdgeType:
-        """The edge type of the examples."""
+        """The edge type of the examples, among those of `schema`."""
         raise NotImplementedError
 
     def head(self, schema: Schema, width: int) -> LinkHead | LabelHead:
-        """A new head for rows of `width` numbers."""
+        """A new head for rows of `width` numbers, with the outputs that the target in `schema` needs."""
         raise NotImplementedError
 
     def has_times(self, schema: Schema) -> bool:
@@ -179,7 +178,12 @@ class PairTask(SampledTask):
 
 
 class PairData(SampledData):
-    """A client's examples that are edges. It takes the arguments of `TaskData`.
+    """A client's examples that are edges.
+
+    Args:
+        run: The run's config.
+        context: The client.
+        network: The `PairNetwork` to run.
 
     Attributes:
         hides_held_out: Whether held-out examples carry no message, and so are scored as of the last edge that does.
@@ -273,7 +277,14 @@ class PairData(SampledData):
         return PairInference(self, self.candidates(examples, None), self.dist_graph, self.hides_held_out).run
 
     def score_pairs(self, pairs: Candidates, dist_graph: DistGraph, embed: bool, mark_incomplete: bool) -> PairScores:
-        """Run a `PairInference` with these arguments once. There may be no `pairs` at all."""
+        """Score pairs with a `PairInference` that is run once.
+
+        Args:
+            pairs: The pairs. There may be none.
+            dist_graph: The graph to sample from.
+            embed: Whether to give embeddings too.
+            mark_incomplete: Whether to mark the rows whose neighbourhood lacks a peer's part.
+        """
         if not len(pairs.sources.keys):
             return PairScores(torch.empty(0, len(self.target.names)), None, None)
         return PairInference(self, pairs, dist_graph).run(embed, mark_incomplete)

@@ -83,15 +83,20 @@ class SampledTask(Task):
         return View(window=self.window or (None, None))
 
     def has_times(self, schema: Schema) -> bool:
-        """Whether each example has a time."""
+        """Whether each example has a time in a graph with `schema`."""
         raise NotImplementedError
 
     def usual_timing(self, schema: Schema) -> str | None:
-        """What `timing` is under `trainer.temporal=auto`."""
+        """What `timing` is for `schema` under `trainer.temporal=auto`."""
         return "uniform" if self.has_times(schema) else None
 
     def timing(self, run: TrainConfig, schema: Schema) -> str | None:
-        """How a seed's earlier edges are chosen: `uniform` or `last`. None if seeds have no times, and see all."""
+        """How a seed's earlier edges are chosen: `uniform` or `last`. None if seeds have no times, and see all.
+
+        Args:
+            run: The run's config.
+            schema: The graph's schema.
+        """
         asked = getattr(run.trainer, "temporal", "none")
         if asked == "auto":
             return self.usual_timing(schema) if run.exchange.samples_batches else None
@@ -104,10 +109,16 @@ class SampledTask(Task):
         return None if asked == "none" else asked
 
     def model_spec(self, run: TrainConfig, schema: Schema, types: tuple[str, ...], outputs: int) -> ModelSpec:
-        """What the model reads, if it is to give `outputs` numbers for each node of `types`."""
+        """What the model reads and gives.
+
+        Args:
+            run: The run's config.
+            schema: The graph's schema.
+            types: The node types that get outputs.
+            outputs: How many numbers each of their nodes gets.
+        """
         timed = self.timing(run, schema) is not None
-        view = self.view(run, schema)
-        sees_all = not timed and view.hidden is None and self.window is None
+        sees_all = not timed and self.view(run, schema).hidden is None and self.window is None
         return ModelSpec(types, outputs, timed, dict.fromkeys(self._embedded(schema), self.embedding.size), sees_all)
 
     def _embedded(self, schema: Schema) -> list[str]:
@@ -125,7 +136,7 @@ class SampledTask(Task):
         return list(self.embedding.types or featureless) if self.embedding.size else []
 
     def embeddings(self, run: TrainConfig, context: ClientContext) -> Embeddings | None:
-        """Open the client's learnable embeddings, if the run has any."""
+        """Open the learnable embeddings of the client `context`, if `run` has any."""
         if not (types := self._embedded(context.partition.schema)):
             return None
         return Embeddings(context, run.seed, types, self.embedding.size, self.embedding.lr)

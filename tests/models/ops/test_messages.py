@@ -10,7 +10,7 @@ import torch
 
 from fedgraph.kernels import runtime
 from fedgraph.models.ops.linear import Dropout
-from fedgraph.models.ops.messages import attention, sddmm, segment_reduce, softmax, spmm
+from fedgraph.models.ops.messages import attention, sddmm, softmax, spmm
 from fedgraph.models.ops.spmm import CSR, count_flops, product
 
 CPU = torch.device("cpu")
@@ -69,7 +69,8 @@ def test_spmm_and_segments(case, reduce):
         x, e = rows("source", left), rows("edge", right)
         assert_alike(spmm(csr, x, reduce=reduce), reduced(x[SOURCES], reduce), x)
         assert_alike(spmm(csr, edge=e, reduce=reduce), reduced(e, reduce), e)
-        assert_alike(segment_reduce(csr.indptr, e, reduce), reduced(e, reduce), e)
+        segments = CSR(csr.indptr, np.arange(len(e)), len(e), e.device)
+        assert_alike(spmm(segments, e, reduce=reduce), reduced(e, reduce), e)
         for op, function in OPERATIONS.items():
             expected = reduced(edge_by_edge(function, (x, "source"), (e, "edge")), reduce)
             assert_alike(spmm(csr, x, e, op, reduce), expected, x, e)

@@ -17,7 +17,6 @@ _SAMPLE_ROWS = 200
 _SAMPLE_BYTES = 1 << 20
 _NUMERIC = re.compile(r"[-+(]?[$€£]?[.,]?\d[\d.,:/ +-]*([eET][-+]?\d[\d.:+-]*Z?)?[%)]?")
 _BLANK = {"", "\\n", "na", "n/a", "null", "nan", "none"}
-_NEVER_VALUES = {"id", "label", "labels", "class"}
 
 
 def fold(name: str) -> str:
@@ -130,7 +129,7 @@ def _is_header(cells: list[str], body: list[list[str]], hints: Hints) -> bool | 
         elif fold(cell) in hints.names and len(cell) > 1:
             named += 1
             over_values = any(_NUMERIC.fullmatch(value) or hints.is_value(value) for value in below)
-            surely_named |= fold(cell) in _NEVER_VALUES or over_values
+            surely_named |= fold(cell) in {"id", "label", "labels", "class"} or over_values
         elif below and (all(map(_NUMERIC.fullmatch, below)) or all(map(hints.is_value, below[:3]))):
             unlike += 1
         elif re.search(r"\d", cell):

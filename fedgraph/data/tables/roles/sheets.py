@@ -56,7 +56,7 @@ class Sheet:
         return self if marks.all() else replace(self, table=self.table.keep(marks), rows=self.rows[marks])
 
     def with_columns(self, **roles: object) -> Self:
-        """Return the sheet with the given fields of `columns` replaced."""
+        """Return the sheet with the fields of `columns` that `roles` names replaced."""
         return replace(self, columns=replace(self.columns, **roles))  # type: ignore[arg-type]
 
     def is_empty_in(self, columns: Iterable[str]) -> bool:
