@@ -49,7 +49,10 @@ def read_groups(file: str, setting: str, ids: Ids) -> dict[str, np.ndarray]:
     node_ids = list(map(str, ids.tolist()))
     try:
         groups = _positions(path, _members(path, node_ids), node_ids)
-        _check_disjoint(groups, node_ids)
+        counts = np.bincount(np.concatenate([np.empty(0, np.int64), *groups.values()]), minlength=len(node_ids))
+        if counts.max(initial=0) > 1:
+            first, second, *_ = (name for name, places in groups.items() if counts.argmax() in places)
+            raise _Malformed(f"the node {node_ids[counts.argmax()]} is in both {first} and {second}. Keep it in one.")
     except _Malformed as error:
         raise InputError(f"{setting}={path}: {error}") from None
     except (OSError, EOFError, ValueError, RecursionError, csv.Error, zipfile.BadZipFile, zlib.error) as error:
@@ -179,10 +182,3 @@ def _positions(path: Path, members: Members, node_ids: list[str]) -> dict[str, n
             raise _Malformed(f"the graph has no node {strays[0]!r:.80}. Give its ids, or positions counted from 0.")
         log.warning("%s names nodes such as %s that are not ids, so it is read as positions from 0.", path, strays[0])
     return {name: np.unique(np.array([places[node] for node in group], np.int64)) for name, group in members.items()}
-
-
-def _check_disjoint(groups: dict[str, np.ndarray], node_ids: list[str]) -> None:
-    counts = np.bincount(np.concatenate([np.empty(0, np.int64), *groups.values()]), minlength=len(node_ids))
-    if counts.max(initial=0) > 1:
-        first, second, *_ = (name for name, places in groups.items() if counts.argmax() in places)
-        raise _Malformed(f"the node {node_ids[counts.argmax()]} is in both {first} and {second}. Keep it in one.")

@@ -71,6 +71,11 @@ def render(title: str, summary: Json, lines: list[Json], ledgers: Sequence[RunLe
     names = sorted(summary["clients"], key=_naturally)
     summary = summary | {"clients": {name: summary["clients"][name] for name in names}}
     clients = summary["clients"]
+    withheld = {
+        what: [name for name in clients if what in clients[name].get("withheld", ())] for what in ("labels", "metrics")
+    }
+    # The table of clients has room for these few test metrics beside the main one.
+    usual = _OTHER_METRICS if summary["labels"]["positive"] is None else _BINARY_METRICS
     # [the target's owner, the source's owner]
     edges = np.array([[stats["edges_from"].get(source, 0) for source in clients] for stats in clients.values()])
     return template("report.html").render(
@@ -79,13 +84,13 @@ def render(title: str, summary: Json, lines: list[Json], ledgers: Sequence[RunLe
         names=names,
         learning=_learning_curves(summary, lines),
         costs=_cost_curves(lines),
-        client_metrics=_client_metrics(summary),
+        client_metrics=[name for name in usual if name in summary["test"] and name != summary["metric"]],
         mix=_label_mix(summary),
         edges=edges.tolist(),
         cut=edges - np.diag(edges.diagonal()),
         ledgers=[(ledger, by_kind(ledger), by_recipient(ledger) if len(names) <= 12 else []) for ledger in ledgers],
         meanings=MEANINGS,
-        withheld={what: _withholding(summary, what) for what in ("labels", "metrics")},
+        withheld=withheld,
         faults=_fault_rows(summary),
     )
 
@@ -133,17 +138,6 @@ def _cost_curves(lines: list[Json]) -> list[charts.LineChart]:
     titled = {"Seconds a round": seconds, "MB a round": sent}
     curves = [charts.line_chart(title, series, from_zero=True) for title, series in titled.items()]
     return [chart for chart in curves if chart]
-
-
-def _client_metrics(summary: Json) -> list[str]:
-    """Return the few test metrics, beside the main one, that the table of clients has room for."""
-    usual = _OTHER_METRICS if summary["labels"]["positive"] is None else _BINARY_METRICS
-    return [name for name in usual if name in summary["test"] and name != summary["metric"]]
-
-
-def _withholding(summary: Json, what: str) -> list[str]:
-    """Return the clients that keep `what`, which is "labels" or "metrics", from the server."""
-    return [name for name, stats in summary["clients"].items() if what in stats.get("withheld", ())]
 
 
 def _label_mix(summary: Json) -> LabelMix:

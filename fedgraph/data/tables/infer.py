@@ -16,18 +16,8 @@ from fedgraph.data.tables.io.dialect import fold
 from fedgraph.data.tables.io.table import is_position, some
 from fedgraph.data.tables.roles.inputs import InputTables, read_inputs
 from fedgraph.data.tables.roles.sheets import Sheet, missing_column, split_column
-from fedgraph.data.tables.schema.model import (
-    FORMAT,
-    Columns,
-    Cuts,
-    Feature,
-    FeatureType,
-    Kind,
-    Label,
-    Part,
-    TableSchema,
-    type_name,
-)
+from fedgraph.data.tables.schema import model
+from fedgraph.data.tables.schema.model import Columns, Cuts, Feature, FeatureType, Kind, Label, Part, TableSchema
 from fedgraph.data.tables.schema.scaling import sums_of, with_scaling
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import SPARSE_BELOW
@@ -109,7 +99,7 @@ def draft(inputs: Sequence[InputTables]) -> TableSchema:
         raise InputError("data.reverse=false does not go with labels on edges, which need both ends. Leave it out.")
     wanted = described or len(parts) > 2 or label is None or traits_of(config.task).holds_out_edges
     blank = TableSchema(
-        format=FORMAT,
+        format=model.FORMAT,
         directed=directed,
         reverse=(one_way and wanted) if config.reverse is None else config.reverse,
         ids=config.ids or "per_owner",
@@ -201,7 +191,9 @@ def _draft_features(
     names, types, left_out = _candidates(own[0], chosen, of_edges, columns.weight, config)
     features = []
     inputs_set = 0
-    for name in _ordered(names):
+    by_key = {f"{fold(name)} {name}": name for name in names}  # so case and punctuation do not change the order
+    for key in in_name_order(by_key):
+        name = by_key[key]
         parts = [(sheet.table, found) for sheet in own if (found := sheet.table.find(name))]
         asked = chosen is not None or name in types
         if len(parts) < len(own):
@@ -227,15 +219,9 @@ def _draft_features(
         left_out |= {name: "not in every owner's table" for name in sheet.table.names if not first.find(name)}
     if left_out:
         reasons = some((f"{name} ({reason})" for name, reason in left_out.items()), 20)
-        whose = {NODE: "", EDGE: " of the edges"}.get(kind, f" of {type_name(kind)}")
+        whose = {NODE: "", EDGE: " of the edges"}.get(kind, f" of {model.type_name(kind)}")
         log.warning("Left out of the features%s: %s. data.types brings a column in.", whose, reasons)
     return tuple(features), inputs_set
-
-
-def _ordered(names: set[str]) -> list[str]:
-    """The names in an order that their case and punctuation do not change."""
-    by_key = {f"{fold(name)} {name}": name for name in names}
-    return [by_key[key] for key in in_name_order(by_key)]
 
 
 def _draft_label(sheets: Sheets, config: TableConfig) -> Label | None:

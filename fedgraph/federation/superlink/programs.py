@@ -53,12 +53,6 @@ def private_folder() -> Iterator[Path]:
         yield Path(folder)
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((LOOPBACK, 0))
-        return int(probe.getsockname()[1])
-
-
 @contextmanager
 def running(name: str, arguments: Sequence[str], folder: Path, extra: Mapping[str, str]) -> Iterator[Program]:
     """Start one of Flower's programs, and stop it when the `with` block ends.
@@ -69,7 +63,9 @@ def running(name: str, arguments: Sequence[str], folder: Path, extra: Mapping[st
         folder: Its home, which is removed if this process dies.
         extra: Environment variables to add. It inherits no other proxy, and no other setting of Flower's.
     """
-    port = _free_port()
+    with socket.socket() as probe:  # finds a free port
+        probe.bind((LOOPBACK, 0))
+        port = probe.getsockname()[1]
     secret = secrets.token_bytes(32)
     log = folder / "log"
     write_file(folder / "secret", secret, mode=0o600, sync=False)

@@ -25,18 +25,8 @@ from fedgraph.models.encoded import EncodedModule, EncodedNetwork
 from fedgraph.models.heads import PairNetwork, Pairs
 from fedgraph.models.ops.spmm import is_counting, tensor
 from fedgraph.models.ops.torch_modes import seeded
-from fedgraph.training.interfaces import (
-    HELD_OUT,
-    BatchLoader,
-    CallingExchange,
-    ClientContext,
-    EvalOutput,
-    Loss,
-    TaskData,
-    TrainBatch,
-    TrainConfig,
-    register_exchange,
-)
+from fedgraph.training import interfaces
+from fedgraph.training.interfaces import HELD_OUT, ClientContext, EvalOutput, Loss, TaskData, TrainBatch, TrainConfig
 from fedgraph.training.modes.distributed_forward import DistributedForward, read_types
 from fedgraph.training.modes.halo_exchange import HaloExchange
 from fedgraph.training.objectives.base import Objective
@@ -90,7 +80,7 @@ class _InStepData(TaskData):
         """Run one forward pass. Return a row for each example and, with `embed`, what the last layer read."""
         raise NotImplementedError
 
-    def loader(self) -> BatchLoader:
+    def loader(self) -> interfaces.BatchLoader:
         examples = self.examples["train"]
         return _FullBatchLoader(TrainBatch(None, examples, tensor(self.labels[examples], self.device)))
 
@@ -209,8 +199,8 @@ def _encodes(run: TrainConfig) -> bool:
 _MODELS = ("sage", "gcn", "gat")
 
 
-@register_exchange("activations")
-class ActivationExchange(CallingExchange):
+@interfaces.register_exchange("activations")
+class ActivationExchange(interfaces.CallingExchange):
     """The exchange in which hidden rows and their gradients cross cut edges, and feature rows stay with their owners.
 
     Attributes:

@@ -5,16 +5,9 @@ from typing import ClassVar
 
 import numpy as np
 
+from fedgraph.exchange.privacy import preview
 from fedgraph.exchange.privacy.gate import Policy
-from fedgraph.exchange.privacy.preview import (
-    CutSurvey,
-    Disclosure,
-    Marks,
-    count_marks,
-    mark_ends,
-    mark_reach,
-    row_bytes,
-)
+from fedgraph.exchange.privacy.preview import CutSurvey, Disclosure, Marks
 from fedgraph.exchange.services.features import PULL
 from fedgraph.exchange.services.join import MEET
 from fedgraph.exchange.services.neighbors import SAMPLE
@@ -44,13 +37,15 @@ class FeatureExchange(CallingExchange):
         partition = survey.partition
         # Negatives and walks can land anywhere.
         if survey.blind or run.task.traits.holds_out_edges or run.trainer.reaches_any_node:
-            marks = mark_ends(partition, [], everything=True)
+            marks = preview.mark_ends(partition, [], everything=True)
         else:
-            others = mark_ends(partition, [cut for name, cuts in survey.cuts.items() if name != peer for cut in cuts])
+            others = preview.mark_ends(
+                partition, [cut for name, cuts in survey.cuts.items() if name != peer for cut in cuts]
+            )
             hops = run.model.layers + run.task.traits.on_edges
-            marks = mark_reach(partition, mark_ends(partition, survey.cuts[peer]), others, hops)
-        size = sum(row_bytes(partition, name, np.flatnonzero(marked)) for name, marked in marks.items())
+            marks = preview.mark_reach(partition, preview.mark_ends(partition, survey.cuts[peer]), others, hops)
+        size = sum(preview.row_bytes(partition, name, np.flatnonzero(marked)) for name, marked in marks.items())
         return [
-            Disclosure(peer, "feature rows, as they are", "once if cached", count_marks(marks), size),
+            Disclosure(peer, "feature rows, as they are", "once if cached", preview.count_marks(marks), size),
             Disclosure(peer, "neighbour lists, with any edge features and times", "each round"),
         ], marks

@@ -21,18 +21,8 @@ from fedgraph.models.graph_level.module import GraphNetwork
 from fedgraph.models.ops.spmm import tensor
 from fedgraph.sampling.packing import Budget, Packing, Packs, Strategy
 from fedgraph.settings import Count
-from fedgraph.training.interfaces import (
-    HELD_OUT,
-    ClientContext,
-    EvalOutput,
-    Loss,
-    Task,
-    TaskData,
-    TrainBatch,
-    TrainConfig,
-    Trainer,
-    tasks,
-)
+from fedgraph.training import interfaces
+from fedgraph.training.interfaces import HELD_OUT, ClientContext, EvalOutput, Loss, TaskData, TrainBatch, TrainConfig
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.prediction import Predictions, node_predictions
 
@@ -40,7 +30,7 @@ _LEAST_NODES = 64  # of a pack for several graphs, unless trainer.nodes is set
 _UNLIMITED = 2**62
 
 
-class PackingTrainer(Trainer):
+class PackingTrainer(interfaces.Trainer):
     """The kind of trainer that this task needs: one that says how graphs are packed, for evaluation too.
 
     A pack has a fixed number of slots for nodes, edges and graphs, its budget, and a batch a fixed number of packs.
@@ -91,8 +81,8 @@ class PackingTrainer(Trainer):
         return self.packs or max(1, math.ceil(count / max(1, math.ceil(count / nearest))))
 
 
-@tasks.register("graph")
-class GraphTask(Task):
+@interfaces.tasks.register("graph")
+class GraphTask(interfaces.Task):
     """Graph classification or regression. An example's number is the local id of the node that stands for its graph."""
 
     def check_with(self, run: TrainConfig) -> None:

@@ -26,7 +26,6 @@ from fedgraph.training.tasks.pairs import Candidates, PairData, PairTask, Stored
 
 _SHARES = (0.85, 0.05, 0.10)
 _RANKED = 20
-_HITS = (1, 3, 10)
 
 
 @tasks.register("link")
@@ -147,7 +146,7 @@ class LinkTask(PairTask):
         for setting in ("class_weight", "positive", "alert_budget"):
             if getattr(self, setting) is not None:
                 raise InputError(f"task.{setting} needs labels, and these links have none. Leave it out.")
-        usual = tuple(k for k in _HITS if k <= (self.ranked or _RANKED))
+        usual = tuple(k for k in (1, 3, 10) if k <= (self.ranked or _RANKED))
         hits = usual if self.hits is None else tuple(dict.fromkeys(self.hits))
         return LinkExistence(self.negatives == "triplet", hits)
 
