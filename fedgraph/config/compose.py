@@ -132,7 +132,7 @@ def alternatives(overrides: Sequence[str]) -> dict[str, list[str]]:
 
 
 def as_overrides(settings: dict[str, Any]) -> list[str]:
-    """Turn the keywords in `settings` into overrides: `model={"name": "gat", "heads": 2}` is `model=gat model.heads=2`."""
+    """Turn keyword `settings` into overrides: `model={"name": "gat", "heads": 2}` is `model=gat model.heads=2`."""
     return [
         f"{key if key == 'data.name' else key.removesuffix('.name')}={_as_text(value)}"
         for key, value in flatten(settings).items()

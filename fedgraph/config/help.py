@@ -47,7 +47,7 @@ def keys(command: str) -> set[str]:
 
 
 def describe(command: str) -> str:
-    """The part of the `--help` of `command` that lists its groups, and its settings with their defaults and comments."""
+    """The part of `--help` for `command` that lists its groups, and its settings with their defaults and comments."""
     groups, body = _outline(command)
     listed = "".join(
         f"  {group}: {', '.join([default, *(name for name in options(group) if name != default)])}\n"

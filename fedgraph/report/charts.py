@@ -103,7 +103,7 @@ def line_chart(
 
 
 def shades(counts: np.ndarray) -> np.ndarray:
-    """Return the shade of each of `counts` in a heat map: 0 for none, then 1 to `SHADES` in proportion to the largest."""
+    """Return the heat map shade of each of `counts`: 0 for none, then 1 to `SHADES` in proportion to the largest."""
     return np.ceil(counts / max(counts.max(initial=0), 1) * SHADES).astype(int)
 
 

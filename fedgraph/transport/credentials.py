@@ -47,7 +47,7 @@ def client_host(name: str) -> str:
 
 
 def caller_certificate(context: Any) -> x509.Certificate | None:
-    """Return the certificate that the caller of the gRPC call `context` showed in the handshake, or None without TLS."""
+    """Return the certificate that the caller in a gRPC `context` showed in the handshake, or None without TLS."""
     shown = context.auth_context().get("x509_pem_cert")
     return x509.load_pem_x509_certificate(shown[0]) if shown else None
 

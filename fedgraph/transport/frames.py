@@ -60,7 +60,7 @@ class Frame:
             yield self.payload[start : start + limits.CHUNK_BYTES]
 
     def answer(self, outcome: Future[bytes] | CallError) -> "Frame":
-        """Return the REPLY or FAULT frame that answers this call, given its `outcome`: a finished future or an error."""
+        """Return the REPLY or FAULT frame that answers this call, given its `outcome`: a finished future or error."""
         error = outcome if isinstance(outcome, CallError) else outcome.exception()
         if error is None and isinstance(outcome, Future):
             return Frame(Kind.REPLY, outcome.result(), self.party, self.call)
