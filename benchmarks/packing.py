@@ -21,7 +21,7 @@ from torch_geometric.nn import GINConv, GINEConv, global_add_pool
 
 from fedgraph.config.compose import expand
 from fedgraph.data.base import sources
-from fedgraph.data.graphs.importing import single_partition
+from fedgraph.data.graphs.importing import partition_of_graphs
 from fedgraph.federation.config import ClientRunConfig
 from fedgraph.graph.small import GRAPH, SmallGraphs, small_graphs
 from fedgraph.kernels.hashing import stream
@@ -80,7 +80,7 @@ def main(root: str, *arguments: str) -> None:
     (job,) = expand("simulate", ["data=tox21", f"data.root={root}", "trainer.nodes=256", *overrides])
     config, partition = (
         pick(ClientRunConfig, job.config),
-        single_partition(sources.parse(job.config["data"]).load(0), "pooled"),
+        partition_of_graphs(sources.parse(job.config["data"]).load(0), "pooled"),
     )
     graphs, labels = small_graphs(partition), np.array(config.task.labels(config, partition))
     train, sizes = config.task.examples(config, partition, "train"), graphs.sizes

@@ -11,7 +11,7 @@ import yaml
 from torch_geometric.data import Data
 
 from fedgraph.config.compose import expand
-from fedgraph.data.graphs.importing import single_partition
+from fedgraph.data.graphs.importing import partition_of_graphs
 from fedgraph.data.graphs.sources import from_list
 from fedgraph.exchange.privacy.gate import Gate
 from fedgraph.exchange.rpc.client import Counters
@@ -62,7 +62,7 @@ def run_config_of(*overrides):
 
 
 def task_data_of(graphs, run, shares=(1, 0, 0)):
-    partition = single_partition(from_list(graphs, shares, 0), "lab")
+    partition = partition_of_graphs(from_list(graphs, shares, 0), "lab")
     hardware = pick(Hardware, config_of())
     context = ClientContext(
         partition,

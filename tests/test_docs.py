@@ -42,7 +42,7 @@ SETTINGS = {
     "import": (tables._Import,),
     "predict": (Hardware,),
     "server": (OutputConfig, RunConfig, HostConfig, ServerRuntime),
-    "client": (ConnectionConfig, Hardware, ClientRuntime, Consent, client._Keeping),
+    "client": (ConnectionConfig, Hardware, ClientRuntime, Consent, client._ResultsConfig),
     "certs": (certs._Certs,),
     "compose": (docker._Compose,),
     "audit": (audit.AuditConfig, RunConfig, Consent),
@@ -105,7 +105,7 @@ def _validate_cells(job):
 
 def _validate_prediction(job, overrides):
     """`predict` lays its settings over those of a stored run, for which a default run on tables stands in."""
-    pick(client._Keeping, job.config | {"predictions": job.config["out"]})
+    pick(client._ResultsConfig, job.config | {"predictions": job.config["out"]})
     stored = ["data=smiles"] if "data.file" in job.given else ["data=tables", "data.edges=edges.csv"]
     laid_over = [one for one in overrides if one.startswith(("data.", "eval.", "round.", "exchange."))]
     validate("simulate", *stored, *laid_over)

@@ -207,12 +207,12 @@ class TrainLoop:
         self._hooks = [make_hook(name) for name in data.run.hooks]
         self.flops: int | None = None
 
-    def fit(self, round_number: int, slots: Tensors | None, options: FitOptions) -> FitResult:
+    def fit(self, round_number: int, optimizer_state: Tensors | None, options: FitOptions) -> FitResult:
         """Train the network in place.
 
         Args:
             round_number: Seeds the batches and dropout.
-            slots: The optimiser's state, which is updated. With None the weights stay, and gradients are averaged.
+            optimizer_state: It is updated. With None the weights stay, and gradients are averaged.
             options: What differs from the run's config.
 
         Raises:
@@ -260,10 +260,10 @@ class TrainLoop:
                     state.loss = float(backward())
                 call_hooks("on_gradients")
 
-                if slots is None:
+                if optimizer_state is None:
                     _accumulate(gradients, parameters, share)
                 else:
-                    data.run.optimizer.step(parameters, slots, state.lr)
+                    data.run.optimizer.step(parameters, optimizer_state, state.lr)
                 total_loss += state.loss * share
                 total_share += share
                 call_hooks("on_batch_end")

@@ -62,7 +62,7 @@ def stores():
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int16", np.int32, torch.int64, "float16", torch.float32, float])
 def test_pushes_with_repeated_ids_match_a_loop(stores, dtype, monkeypatch):
-    monkeypatch.setattr(limits, "IDS_A_REQUEST", 7)
+    monkeypatch.setattr(limits, "IDS_PER_REQUEST", 7)
     stores.create("t", (2, 3), dtype, 1)
     rng, expected = np.random.default_rng(1), np.ones((COUNT, 2, 3), stores[0].describe("t").dtype)
     for store, how in zip(stores, ("add", "assign", "add"), strict=True):

@@ -114,7 +114,7 @@ def test_the_bytes_that_a_client_counts_are_what_left_the_gates():
 
 
 def test_a_frontier_past_the_limit_is_asked_for_in_portions(monkeypatch):
-    monkeypatch.setattr(limits, "IDS_A_REQUEST", 3)
+    monkeypatch.setattr(limits, "IDS_PER_REQUEST", 3)
     graph, owners, ids = random_graph(np.random.default_rng(0), 40, 600), np.arange(40) % 3, np.array([0, 3, 6])
     with Network(partitions_of(graph, owners)) as network:
         batch = fetch_columns(network.dist_graphs[0], batch_at(network.dist_graphs[0], ids, [-1, 4]))

@@ -172,7 +172,7 @@ def sample_neighbors(
     """Sample the incoming edges of `nodes`, here where they are stored, and otherwise at their owners.
 
     The halo's stored edges save the RPC, unless a draw needs a column, which only the owner has. Only the edges' own
-    times count here. `DistGraph.neighbours` adds those of their sources.
+    times count here. `DistGraph.neighbors` adds those of their sources.
 
     Args:
         partition: This client's partition.

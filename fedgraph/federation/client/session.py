@@ -71,7 +71,7 @@ class Session:
         objective: The loss and the metrics.
         loop: Trains, evaluates and predicts with `module`.
         module: The model.
-        blank: The weights that the seed gives.
+        initial_weights: The weights that the seed gives.
     """
 
     def __init__(

@@ -91,7 +91,7 @@ class Rounds:
         self._scorers = [name for name, stats in clients.items() if any(map(stats.examples.get, HELD_OUT))]
         self._evaluators = set(clients if in_step or self.personal else self._scorers)
 
-        count = len(self._choose_trainers(1, []))
+        count = len(self._choose_clients(1, []))
         method.check(count)
         self._codec = make_codec(config)
         self._codec.check_run(method.name, shared, count)
@@ -149,7 +149,7 @@ class Rounds:
             return checkpoint.weights
         return checkpoint.weights.updated(unflatten(checkpoint.held[EVERYONE], self._aggregator.weights.parameters))
 
-    def _choose_trainers(self, round_number: int, absent: list[str]) -> list[str]:
+    def _choose_clients(self, round_number: int, absent: list[str]) -> list[str]:
         """A seeded choice among the clients with training labels, of those present first."""
         count = max(1, round(self._config.strategy.fraction * len(self._examples)))
         seed = self._config.seed
@@ -160,43 +160,43 @@ class Rounds:
         """The round's replies, and the updates that the strategy may see."""
         node_ids = self._client_manager.node_ids
         absent = self._client_manager.absent(list(node_ids))
-        trainers = self._choose_trainers(progress.round + 1, absent) if training else []
-        if trainers and set(trainers) <= set(absent):
+        chosen = self._choose_clients(progress.round + 1, absent) if training else []
+        if chosen and set(chosen) <= set(absent):
             absent = []
         request = replace(self._request, round=progress.round + 1, evaluate=progress.open, absent=tuple(absent))
-        if not trainers:
+        if not chosen:
             return self._send(progress, request, {}), {}
-        train_config = {messages.CONFIG: self._aggregator.train_config([node_ids[name] for name in trainers])}
+        train_config = {messages.CONFIG: self._aggregator.train_config([node_ids[name] for name in chosen])}
 
         def send(request: RoundRequest, added: Mapping[str, Records]) -> CheckedReplies:
-            return self._send(progress, request, {name: train_config | added.get(name, {}) for name in trainers})
+            return self._send(progress, request, {name: train_config | added.get(name, {}) for name in chosen})
 
-        collector = Collector(self._client_manager, request, {name: self._examples[name] for name in trainers}, send)
+        collector = Collector(self._client_manager, request, {name: self._examples[name] for name in chosen}, send)
         updates = self._codec.collect(collector, self._aggregator.weights, self._config.strategy.gradients)
         return collector.replies, updates
 
-    def _send(self, progress: Progress, request: RoundRequest, trainers: Mapping[str, Records]) -> CheckedReplies:
-        """Send the model, and check the replies. `trainers` are the clients that train, with their records for it."""
+    def _send(self, progress: Progress, request: RoundRequest, chosen: Mapping[str, Records]) -> CheckedReplies:
+        """Send the model, and check the replies. `chosen` are the clients that train, with their records for it."""
         node_ids = self._client_manager.node_ids
 
         def message(name: str, whole: bool = False) -> Message:
             last_trained = progress.last_trained.get(name, 0)
             best_round = progress.best.round_of(name) if progress.best else 0
-            records = self._downlink.records(name, whole) | trainers.get(name, {})
+            records = self._downlink.records(name, whole) | chosen.get(name, {})
             records |= messages.optional_record(messages.LOCAL, {} if last_trained else self._first_local)
-            records |= messages.optional_record(messages.PAYLOAD, self._aggregator.payload_for(name, name in trainers))
+            records |= messages.optional_record(messages.PAYLOAD, self._aggregator.payload_for(name, name in chosen))
             records |= messages.note(replace(request, last_trained=last_trained, best_round=best_round))
-            kind = messages.TRAIN if name in trainers else messages.EVALUATE
+            kind = messages.TRAIN if name in chosen else messages.EVALUATE
             return Message(RecordDict(records), node_ids[name], kind)
 
         evaluators = self._evaluators if request.evaluate else ()
-        outgoing = {name: message(name) for name in node_ids if name in trainers or name in evaluators}
-        when = f"Round {request.round}" if trainers else "The last evaluation"
+        outgoing = {name: message(name) for name in node_ids if name in chosen or name in evaluators}
+        when = f"Round {request.round}" if chosen else "The last evaluation"
         replies = self._client_manager.ask(outgoing, request.absent, when, whole=partial(message, whole=True))
         for name in replies.answers:
             self._downlink.confirm(name)
         decode = partial(self._codec.decode, is_gradient=self._config.strategy.gradients)
-        decoders = {name: partial(decode, sent=self._downlink.model_for(name)) for name in trainers}
+        decoders = {name: partial(decode, sent=self._downlink.model_for(name)) for name in chosen}
         return check_replies(replies, decoders, self._objective.empty_sums() if request.evaluate else None, when)
 
     def _score(self, checkpoint: Checkpoint, replies: CheckedReplies) -> tuple[Checkpoint, dict[str, Any]]:

@@ -7,7 +7,7 @@ from torch_geometric.datasets import TUDataset
 from torch_geometric.utils import from_smiles
 
 from fedgraph.data.graphs.atoms import molecules
-from fedgraph.data.graphs.importing import single_partition
+from fedgraph.data.graphs.importing import partition_of_graphs
 from fedgraph.data.graphs.lists import to_small_graphs
 from fedgraph.data.graphs.sources import from_list
 from fedgraph.errors import InputError
@@ -48,7 +48,7 @@ def test_a_tu_set_is_that_of_pyg(real_data, tmp_path):
     (tmp_path / "MUTAG/raw").symlink_to(real_data / "tu/MUTAG/raw")
     graph = splitting("data=mutag", f"data.root={tmp_path}").graph()
     assert [path.name for path in (tmp_path / "MUTAG").iterdir()] == ["raw"]
-    theirs, partition = TUDataset(tmp_path, "MUTAG"), single_partition(graph, "lab")
+    theirs, partition = TUDataset(tmp_path, "MUTAG"), partition_of_graphs(graph, "lab")
     same(small_graphs(partition).take(partition.nodes[GRAPH].rows.argsort()), to_small_graphs(list(theirs), None)[0])
     assert graph.nodes[GRAPH].columns["y"].tolist() == theirs.y.tolist()
     assert np.bincount(graph.nodes[GRAPH].columns["split"]).tolist() == [0, 150, 19, 0, 19]
