@@ -3,6 +3,19 @@
     FEDGRAPH_DATA=DIR python benchmarks/accuracy.py [--seeds 3] [--out runs/results] [compare fedgcn fedpub recipes]
 
 A rerun with the same --out skips the runs that have finished. It exits with 1 if one fails.
+
+Single runs with seed 0 that the page's tables leave out:
+
+- With the default optimiser and trainer, `model=gcn clients=10 partition=random exchange=aggregates
+  exchange.min_group=1` reaches 0.788 on Cora and 0.693 on CiteSeer.
+- With `experiment=benchmark`, `task=link` reaches an AUC of 0.940 on Cora. On Photo, `trainer=saint` reaches 0.949 and
+  `trainer=layer` 0.948.
+- Under `experiment=fedpub`, scoring FedAvg after a local epoch, as the authors do, does not close the gap to their
+  figure: `strategy=finetune strategy.epochs=1` gives 0.628. The clients' classes differ widely, and each takes one step
+  per round.
+
+In the table of data sets, `cs`, `cora-linqs`, `openflights` and `bbbp` add `patience=10`, and `cs` adds
+`trainer=full_batch`. The pooled runs add `clients=1`.
 """
 
 import argparse

@@ -3,6 +3,10 @@
     python -m benchmarks.activations [--edges N] [MODEL ...]
 
 Prints the figures for docs/performance.md. It needs 10 GB of memory.
+
+It runs one round of a 2-layer GraphSAGE of width 64 over 4 clients. The graph has 500,000 nodes, 100 features and
+random owners, which cut 7,502,384 of its 10,000,000 edges. The bytes cover set-up, one step and one evaluation. Peak
+resident memory includes the final predictions.
 """
 
 import argparse

@@ -3,6 +3,11 @@
     python benchmarks/federation.py
 
 All traffic stays on loopback. The slow network is a forwarder that holds every segment for 25 ms each way.
+
+Resident memory is read after a fifth of the run and near its end. The added latency is per round trip to the server, so
+a relayed RPC pays it twice.
+
+With 100 clients, a round makes thousands of small RPCs.
 """
 
 import asyncio

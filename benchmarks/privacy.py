@@ -4,6 +4,15 @@
 
 Prints the table in docs/privacy.md, or its rows that hold every WORD. The peer is client-0.
 It follows the protocol, and uses only the payloads that it gets and the models that the server sends it.
+
+Each row is one run of a GCN with seed 0. `activations` uses `rounds=60`, and the other rows `experiment=fedgcn
+rounds=30 eval.every=5`. The attacks are:
+
+- Least squares solves the sums, or all rounds' first-layer activations, as linear equations. It guesses unsent rows
+  as the mean of the attacker's own. Under `features`, those are the rows that no example needs.
+- For sparse rows inverts the first layer's weights, keeps the active ReLU units, and solves for a non-negative row.
+  It reads 8 rounds, and was tried on 50 rows.
+- Labels counts the neighbouring training nodes whose label the attacker reads from the first gradient.
 """
 
 import os

@@ -3,6 +3,34 @@
     python -m benchmarks.scale [--size 0.1] [--partition metis] [CLIENT SETTING ...]
 
 Prints the figures for the table in docs/performance.md. The whole size needs 16 GB of memory and 15 GB of disk.
+
+Times are CPU time over all processes. Memory is the peak resident size, including mapped files.
+Batches in flight are about half of a client's peak. The default cache holds nearly every remote row here. Under a
+random partition, the halo is nearly the whole graph, at about 50 bytes per node.
+
+The page's estimate for 100 million nodes:
+
+This is a calculation for 5 billion edges, 4 clients on a wide-area network, a random partition and the same model. An
+epoch over 8% of the nodes has 7,813 batches, or 1,953 per client.
+
+A batch makes 9 RPCs in 3 waves, and reaches up to 938,000 nodes, three quarters of them remote. A 1 GB cache holds only
+3% of the remote rows, so we ignore it. At 408 bytes per row and about 11 per neighbour, a batch fetches 287 MB of rows
+and 8 MB of structure. We assume 3 s of CPU time per batch, scaled from the measured 1.9 s.
+
+| an epoch | float32 | `compression.features=half` |
+| --- | --- | --- |
+| bytes into each client | 0.58 TB | 0.30 TB |
+| direct routes at 1 Gbit/s per client | 77 min | 40 min |
+| a relay at 1 Gbit/s each way | 5.1 h | 2.7 h |
+
+Each client also needs 1.6 h of CPU time. Round trips of 50 ms add only 5 minutes, which prefetching overlaps, so
+bandwidth matters more than latency.
+
+A 32 GB cache would hold all 75 million remote rows. Each client would then fetch 31 GB once, and 16 GB of structure (2
+minutes) per epoch. Fewer cut edges save proportionally. A client would store about 27 GB, and hold about 5 GB for its
+halo.
+
+The measured epoch covers 8% of the nodes, and evaluation 4% with `eval.fanout=[15,10,5]`.
 """
 
 import argparse

@@ -9,6 +9,19 @@ from tests.processes import REPOSITORY
 
 PAGE = REPOSITORY / "docs" / "settings.md"
 _GROUPS = ("data", "partition", "task", "model", "trainer", "optimizer", "exchange", "strategy", "experiment")
+# These come first in their section, so that the options after them need not repeat a description.
+_FIRST = ("data/object", "data/pyg", "data/moleculenet", "data/tu", "task/node")
+_SHARES = "[train, val, test] shares"
+# For an option, the page that explains some of its settings in full, and the last parts of their keys.
+_EXPLAINED = {
+    "**predict**": ("predictions.md", "out embeddings pairs"),
+    "**certs**": ("deployment.md#certificates", "names request days"),
+    "**audit**": ("privacy.md", "folder allow"),
+    "**tables**": ("tables.md", "nodes edges schema time edge_id node_type edge_type exclude types split directed"),
+    "**gin**": ("graphs.md#models", "inputs walk_steps mask_groups"),
+    "**neighbor**": ("sampling.md", "disjoint weight subgraph"),
+    "**aggregates**": ("exchanges.md#aggregates", "min_group clip noise"),
+}
 _HEAD = """# Settings
 
 This page lists every setting with its default. Change a setting with `key=value`, and choose an option of a group with
@@ -18,7 +31,8 @@ This page lists every setting with its default. Change a setting with `key=value
 fedgraph simulate model=gat model.heads=2 --cfg job
 ```
 
-`???` marks a required setting. A setting that several options have is described once, above its repeats.
+`???` marks a required setting. A setting that several options have is described once, above its repeats,
+or on the page that its option links to. `data.split` takes [train, val, test] shares.
 `python -m tests.reference` generates this page from [conf/](../conf).
 """
 
@@ -41,7 +55,10 @@ def _settings(name, prefix):
     for indent, key, value, comment in re.findall(r"^( *)(\w+):(?: +([^#\n]*?))? *(?:# (.*))?$", text, re.MULTILINE):
         path[len(indent) // 2 :] = [key]
         if value and key not in ("defaults", "reader") and (key != "name" or value != name.rpartition("/")[2]):
-            yield Setting(prefix + ".".join(path), value, comment.replace("<", "&lt;").replace("*", r"\*"))
+            key = prefix + ".".join(path)
+            if key == "data.split":
+                comment = re.sub(rf"^{re.escape(_SHARES)}[,;] ", "", comment)
+            yield Setting(key, value, comment.replace("<", "&lt;").replace("*", r"\*"))
 
 
 def _inherited(name):
@@ -57,12 +74,14 @@ def _entry(titles, settings, described, bases=(), picks=()):
 
     `described` holds the latest description of each key, which is not repeated.
     """
+    link, explained = _EXPLAINED.get(titles[0], (None, ""))
     new = [one for one in settings if one.comment and described.get(one.key) != one.comment]
+    new = [one for one in new if one.key.rpartition(".")[2] not in explained.split()]
     described.update((one.key, one.comment) for one in new)
     include, select, have = ("include", "select", "have") if len(titles) > 1 else ("includes", "selects", "has")
     parts = {include: bases, select: picks, have: [str(one) for one in settings if one not in new]}
     line = "; ".join(f"{verb} {', '.join(items)}" for verb, items in parts.items() if items)
-    title = ", ".join(titles)
+    title = f"[{titles[0]}]({link})" if link else ", ".join(titles)
     if not new:
         return [f"{title} {line or f'{have} no further settings'}.\n"]
     return [f"{title} {line}.\n" if line else f"{title}\n", "".join(f"- {one}: {one.comment}\n" for one in new)]
@@ -70,7 +89,7 @@ def _entry(titles, settings, described, bases=(), picks=()):
 
 def _section(title, names, prefix, described):
     """What all the files share comes first, and files with the same content get one entry."""
-    found = {name: list(_settings(name, prefix)) for name in names}
+    found = {name: list(_settings(name, prefix)) for name in sorted(names, key=lambda name: name not in _FIRST)}
     common = [one for one in found[names[0]] if all(one in settings for settings in found.values())]
     alike = {}
     for name, settings in found.items():
