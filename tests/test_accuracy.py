@@ -14,12 +14,14 @@ def run(real_data, tmp_path):
     return simulate
 
 
+@pytest.mark.slow
 def test_the_fedgcn_recipe_on_cora(run):
     summary = run("cora", "experiment=fedgcn")
     assert summary["test"]["accuracy"] >= 0.79 and summary["bytes"]["exchange"] < 5e6
     assert (summary["graph"]["nodes"], summary["graph"]["edges"]) == (2708, 10556)
 
 
+@pytest.mark.slow
 def test_sampling_across_ten_random_clients_learns_cora_in_a_few_rounds(run):
     summary = run("cora", "clients=10", "partition=random", "rounds=25", "eval.every=5")
     assert summary["test"]["accuracy"] >= 0.77 and summary["graph"]["cut_edges"] > 0.89 * 10556

@@ -211,6 +211,7 @@ def quick_libraries(monkeypatch):
         monkeypatch.setattr(importlib.metadata, name, cache(getattr(importlib.metadata, name)))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("quick_libraries")
 @pytest.mark.parametrize("task", GROUPS["task"])
 def test_every_other_pair_trains(task, tmp_path):

@@ -163,6 +163,7 @@ def test_a_broken_link_is_caught(tmp_path):
     assert list(broken_links(page)) == ["#c", "page.md#d", "other.md"]
 
 
+@pytest.mark.slow
 @each_page
 def test_commands_that_cannot_run_have_valid_settings(page):
     for block in blocks(page, "bash"):
@@ -174,6 +175,7 @@ def test_every_command_can_be_validated():
     assert SETTINGS.keys() == main.COMMANDS.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "reason"),
     [

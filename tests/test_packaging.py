@@ -16,6 +16,7 @@ def git_url(tmp_path):
     return Installation.of(f"git+{clone.as_uri()}", tmp_path / "environment")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git_url"])
 def test_simulate_runs_from_an_installation(source, request, tmp_path):
     installed = request.getfixturevalue(source)

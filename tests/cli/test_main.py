@@ -49,6 +49,7 @@ def test_a_preset_yields_to_overrides_and_to_other_options(command):
     assert settings(command, "partition", "experiment=fedgcn")["partition"]["beta"] == 10000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -132,6 +133,7 @@ def test_the_python_call_takes_keywords_and_raises(tmp_path):
         fedgraph.simulate([1], out=tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_bar_and_ctrl_c_stops_cleanly(tmp_path):
     ours, theirs = pty.openpty()
     arguments = [sys.executable, "-m", "fedgraph", "simulate", "data.nodes=60", "rounds=100000", "out=a"]

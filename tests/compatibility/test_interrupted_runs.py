@@ -48,6 +48,7 @@ def losses_of(folder):
     return [[line[part]["loss"] for part in ("train", "val", "test")] for line in lines_of(folder)]
 
 
+@pytest.mark.slow
 def test_it_opens(expected, command):
     assert summary_of("run")["status"] == "stopped"
     model = fedgraph.load_model("run", client="a" if expected.name in PERSONAL else None)
@@ -56,6 +57,7 @@ def test_it_opens(expected, command):
     assert "round" in command("audit", "run=run", "json=true")
 
 
+@pytest.mark.slow
 def test_it_resumes(expected, command):
     printed = command("simulate", "resume=true", "plugins=[interrupt.py]", "out=run")
     assert "after round 2" in printed

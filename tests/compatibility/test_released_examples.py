@@ -20,6 +20,7 @@ def distance(first, second):
     return torch.cat([(one[name] - other[name]).flatten() for name in one]).norm()
 
 
+@pytest.mark.slow
 def test_the_own_loop_learns(release):
     assert runpy.run_path(str(release / "examples/own_loop.py"))["accuracy"] > 0.7
 

@@ -20,6 +20,7 @@ def project(wheel, processes, tmp_path):
     return ComposeProject(wheel, processes)
 
 
+@pytest.mark.slow
 def test_a_lone_server_and_a_lone_client_and_a_second_up(project, command, tmp_path):
     """It comes first, so that one client compiles the wheel's kernels and not three at once."""
     command("partition", "data.nodes=200", "clients=1", "out=parts")
@@ -36,6 +37,7 @@ def test_a_lone_server_and_a_lone_client_and_a_second_up(project, command, tmp_p
     assert lines_of(tmp_path / "docker/runs/run") == lines
 
 
+@pytest.mark.slow
 def test_up_trains_and_leaves_the_run_on_the_host(project, tmp_path):
     overrides = {"FEDGRAPH_ARGS": "rounds=2 model.hidden=8", "FEDGRAPH_PARTITION_ARGS": "data.nodes=300"}
     project.up(resolve(tmp_path / "docker/compose.yaml", **OWNER, **overrides))
@@ -48,6 +50,7 @@ def test_up_trains_and_leaves_the_run_on_the_host(project, tmp_path):
     assert (tmp_path / "volumes/state-client-0/predictions.csv").is_file()
 
 
+@pytest.mark.slow
 def test_the_superlink_profile_of_a_written_file(project, command, tmp_path):
     command("partition", "data.nodes=200", "clients=1", "out=parts")
     command("compose", "parts=parts")

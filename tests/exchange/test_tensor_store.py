@@ -181,6 +181,7 @@ def test_a_push_whose_reply_is_lost_applies_once(stores):
     assert len(calls) == 4 and stores[1].pull("t", [1]) == [2]
 
 
+@pytest.mark.slow
 def test_processes_share_a_shard_and_their_pushes_add_up_with_the_peers(stores):
     stores.create("t", 50, "int64")
     shard, context = stores[1].shard("t"), multiprocessing.get_context("spawn")

@@ -40,6 +40,7 @@ def gradient_errors(tmp_path, data, model, *overrides, rounds, layers=2, weights
     return [float((w.detach() - after[name] - w.grad).norm() / w.grad.norm()) for name, w in module.named_parameters()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "clients", "layers", "density"),
     [
@@ -72,6 +73,7 @@ def test_unsampled_mini_batches_of_one_add_up_to_that_gradient(tmp_path):
     assert max(gradient_errors(tmp_path, random_data(), "gcn", *batches, rounds=0)) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", REFERENCES)
 def test_evaluation_and_predictions_are_exact_in_chunks_of_any_size(tmp_path, model):
     data, settings = random_data(edges=150), (f"model={model}", "model.hidden=8", "partition=random")

@@ -53,6 +53,7 @@ def scrape(port):
         return page.read().decode()
 
 
+@pytest.mark.slow
 def test_processes_give_the_simulations_weights_and_bytes(start, command, processes, parts, certs, tmp_path):
     """A third party's model with dropout, over mutual TLS, with one peer called directly. Clients start first."""
     settings = ("model=third_party", "rounds=4", "trainer.batch_size=16", "trainer.fanout=[4,3]", "hooks=[pause]")
@@ -99,6 +100,7 @@ def test_a_client_that_does_not_consent_stops_the_run(command, processes):
         assert "Traceback" not in printed
 
 
+@pytest.mark.slow
 def test_kills_and_restarts_leave_no_trace_in_the_weights(start, command, parts, tmp_path):
     settings = ("rounds=40", "strategy=fedadam", "trainer.batch_size=32", "hooks=[pause]")
     (first, first_flag), (second, second_flag), (third, third_flag) = (
@@ -161,6 +163,7 @@ class Cable:
         self.cut = False
 
 
+@pytest.mark.slow
 def test_frozen_cut_off_and_dead_clients_are_missed_and_named(start, command, processes, parts, tmp_path):
     command("simulate", "data=partitions", f"data.root={parts}", "rounds=1")  # compiles the kernels, in no deadline
     rules = ("round.quorum=0.6", "round.timeout=10", "exchange.timeout=2", "exchange.on_failure=skip")

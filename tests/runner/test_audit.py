@@ -64,6 +64,7 @@ def test_the_sample_ledger_opens(command):
     assert recorded["entries"] == [{"kind": "pull", "recipient": "client-1", **counts}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", ["exchange=features", "exchange=aggregates", "exchange=activations"])
 def test_the_preview_bounds_what_the_run_sends(settings, command, tmp_path):
     data = marked_data()

@@ -17,6 +17,7 @@ from tests.processes import REPOSITORY, summary_of
 QUICK = ["trainer=full_batch", "rounds=3", "model.hidden=8"]
 
 
+@pytest.mark.slow
 def test_the_arms_are_the_runs_that_they_stand_for(command):
     given = ["data.nodes=150", "partition=random", "partition_seed=7", *QUICK]
     command("compare", *given, "seeds=[1]", "out=c")
@@ -49,6 +50,7 @@ def test_the_arms_are_the_runs_that_they_stand_for(command):
     assert "client-2" in Path("c/compare.html").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["link", "graph"])
 def test_other_tasks(task, tmp_path):
     """The link model has learnable embeddings, which must reach the clients for them to score the pooled run."""
@@ -68,6 +70,7 @@ def test_other_tasks(task, tmp_path):
         assert f"{gain:+.3f}" in (tmp_path / "compare.md").read_text().splitlines()[4]
 
 
+@pytest.mark.slow
 def test_real_clients_stay_for_every_arm_and_see_their_own_gain(command, processes):
     command("partition", "data.nodes=150", "partition=random", "clients=2", "out=parts")
     clients = [

@@ -20,6 +20,7 @@ TABLE = [
 ]
 
 
+@pytest.mark.slow
 def test_a_table_is_tuned_on_validation_data_and_a_rerun_only_adds_to_it(command):
     printed = command(*TABLE, "seeds=[4]", status=1)
     assert "Broken on Small failed" in printed and "1 of 3 cells failed" in printed

@@ -111,6 +111,7 @@ def test_typed_triplets_see_only_what_is_earlier(typed):
     assert sorted(seen) == list(range(150)) and len(drawn & real) < 0.02 * len(drawn)
 
 
+@pytest.mark.slow
 def test_node_times_and_weights_come_from_the_pyg_graph():
     data = random_data()
     data.time, data.edge_weight = torch.arange(60) * 7 % 61, torch.arange(240.0) % 2
@@ -161,6 +162,7 @@ def test_mistakes_are_named(plain, call, message):
         call(plain[1][0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failing", [None, "client-1"])
 def test_joined_clients_get_the_same_batches_over_sockets(parts, certs, tmp_path, failing):
     address, workers = f"127.0.0.1:{free_port()}", DaemonThreadPool(4, "party")
@@ -190,5 +192,6 @@ def test_joined_clients_get_the_same_batches_over_sockets(parts, certs, tmp_path
     assert relay.result(120) is None
 
 
+@pytest.mark.slow
 def test_the_example_learns():
     assert runpy.run_path(str(REPOSITORY / "examples/own_loop.py"))["accuracy"] > 0.7

@@ -122,6 +122,7 @@ def check_bidirectional(graph, batch, directional):
         assert sorted(triples(graph, batch, name)) == sorted(own + mirrors)
 
 
+@pytest.mark.slow
 @GRAPHS
 def test_every_combination(typed, node_times, edge_times):
     rng = np.random.default_rng([typed, node_times, edge_times])

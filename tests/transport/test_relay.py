@@ -181,6 +181,7 @@ def test_a_revoked_client_is_dismissed_and_stays_out(federation):
             assert reply.kind == Kind.FAULT
 
 
+@pytest.mark.slow
 def test_an_expired_certificate_is_refused(federation):
     federation.authority.renew("a", 4 / 86400)
     credentials = federation.credentials("a")
@@ -191,6 +192,7 @@ def test_an_expired_certificate_is_refused(federation):
     assert federation.join("a").relay_client.connected
 
 
+@pytest.mark.slow
 def test_another_federations_certificate_is_refused(federation, tmp_path):
     Authority.open(tmp_path / "other", None, create=True).issue("a", 30)
     stranger = tmp_path / "other" / "a"
@@ -219,6 +221,7 @@ def test_failures_are_told_apart(federation):
         assert cause in str(diagnose(*route, 10))
 
 
+@pytest.mark.slow
 def test_a_peer_that_listens_is_called_directly(federation, caplog):
     a, counted, large = federation.join("a"), [], os.urandom(5 * 2**20)
     federation.join("b", listen=True)
@@ -237,6 +240,7 @@ def test_a_peer_that_listens_is_called_directly(federation, caplog):
     assert counted == ["direct_calls", "direct_failures"]
 
 
+@pytest.mark.slow
 def test_an_authenticated_proxy_with_keep_alives(federation, tmp_path, caplog):
     """The proxy drops a tunnel that is idle for 13 s, and pings come every 10."""
     if not shutil.which("tinyproxy"):

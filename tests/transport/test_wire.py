@@ -28,6 +28,7 @@ packets = st.builds(
 )
 
 
+@pytest.mark.slow
 @seeded
 @given(packets)
 def test_a_packet_comes_back_whole_and_no_part_of_one_passes(packet):

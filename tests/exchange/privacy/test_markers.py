@@ -41,6 +41,7 @@ def ledgers(command, folder):
     return json.loads(command("audit", f"run={folder}", "json=true"))["ledgers"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_markers_leave_only_where_rows_do_and_the_ledger_has_every_byte(mode, command, tmp_path):
     with tapped() as sent:
@@ -78,6 +79,7 @@ def test_labels_of_edges_never_leave_and_their_features_only_as_rows(exchange, t
     assert not shown(LABEL_MARKERS, everything)
 
 
+@pytest.mark.slow
 def test_the_relay_carries_the_rows_and_sees_none(command, processes, certs, monkeypatch, tmp_path):
     """The server runs in this process, with a tap on its relay. The clients are processes of their own."""
     names, frames, route = ["client-0", "client-1"], [], Relay._route

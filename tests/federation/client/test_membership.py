@@ -76,6 +76,7 @@ def assert_as_joined(run):
         np.testing.assert_allclose(load_file(f"{run}/last.safetensors")[name], array, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_owners_who_import_apart_train_as_on_the_joined_tables(imported, command):
     command("simulate", "data=partitions", "data.root=parts", *FEDSGD, "out=apart")
     assert_as_joined("apart")
@@ -93,6 +94,7 @@ def test_owners_who_import_apart_train_as_on_the_joined_tables(imported, command
     assert not any(text.startswith("=") for row in joined for text in (*row, *row.values()))
 
 
+@pytest.mark.slow
 def test_new_tables_are_scored_with_the_frozen_scaling(imported, command, tmp_path):
     nodes, edges = tables(0)
     newcomer = pl.DataFrame({"id": ["new"], "owner": ["north bank"], "size": [1e6], "kind": ["unseen"]})
@@ -105,6 +107,7 @@ def test_new_tables_are_scored_with_the_frozen_scaling(imported, command, tmp_pa
     np.testing.assert_allclose(probabilities(after[:-1]), probabilities(read("before.csv")), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_deployment_and_its_daily_job(imported, command, processes, tmp_path):
     def client(i, folder):
         return processes.client(f"{folder}/{i}", "insecure=true", "allow=features", f"out=state-{i}")
@@ -134,6 +137,7 @@ def test_a_deployment_and_its_daily_job(imported, command, processes, tmp_path):
     assert len(list(tmp_path.glob("state-0/run-*/predictions.csv"))) == 2
 
 
+@pytest.mark.slow
 def test_cora_as_tables(real_data, command):
     files = [
         f"data.{key}={real_data}/tables/cora-linqs/cora.{end}"
@@ -143,6 +147,7 @@ def test_cora_as_tables(real_data, command):
     assert summary_of("run")["test"]["accuracy"] >= 0.84
 
 
+@pytest.mark.slow
 def test_airports_with_countries_as_owners(real_data, command):
     folder = real_data / "tables/openflights"
     files = (f"data.nodes={folder}/airports.dat", f"data.edges={folder}/routes.dat", "data.label=10")

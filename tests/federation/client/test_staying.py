@@ -44,6 +44,7 @@ def start_client(folder, state, port):
     return client, DaemonThreadPool(1, client.name).submit(connection.serve, client, dispatcher, True)
 
 
+@pytest.mark.slow
 def test_two_runs_follow_each_other_and_the_first_leaves_nothing_behind(command, parts, tmp_path):
     for name, settings in RUNS.items():
         command("simulate", "data=partitions", f"data.root={parts}", *settings, f"out=simulated-{name}")

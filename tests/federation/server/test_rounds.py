@@ -35,6 +35,7 @@ def simulate(command, parts):
     return run
 
 
+@pytest.mark.slow
 def test_cut_edges_matter_on_the_demo_graph(command):
     for exchange in ("features", "none"):
         command("simulate", "data.nodes=1500", "rounds=25", f"exchange={exchange}", f"out={exchange}")
@@ -86,6 +87,7 @@ def test_clients_that_sit_a_round_out_answer_peers_and_evaluate(simulate):
     assert len({path.parent.parent.name for path in Path("run").glob("clients/*/*/*")}) > 1
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_run_and_leaves_global_generators_alone(tmp_path):
     def run(seed, out):
         settings = (PLUGIN, "model=third_party", "trainer.batch_size=4", "trainer.fanout=2", "rounds=2")
@@ -149,6 +151,7 @@ def test_hooks_run_around_rounds_epochs_and_batches(simulate):
     ]
 
 
+@pytest.mark.slow
 def test_a_client_that_never_answers_is_named_at_the_deadline(simulate):
     release = threading.Event()
 
@@ -166,6 +169,7 @@ def test_a_client_that_never_answers_is_named_at_the_deadline(simulate):
         release.set()
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint_whole(simulate, tmp_path):
     """A limit on the size of files makes the kernel fail a write partway, as a full disk does."""
     simulate("rounds=2", "strategy=fedsgd")

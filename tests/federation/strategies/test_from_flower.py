@@ -30,6 +30,7 @@ EXPECTED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_strategy_steps_the_parameters_and_only_averages_the_buffers(name):
     (job,) = expand("simulate", [f"strategy={name}"])
@@ -52,6 +53,7 @@ def test_a_strategy_steps_the_parameters_and_only_averages_the_buffers(name):
     assert result.buffers["variance"] == pytest.approx(0.065) and result.buffers["batches"] == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fedavg", "fedavgm", "fedadam", "fedsgd", "krum"])
 def test_a_resumed_run_ends_as_an_undisturbed_one(command, tmp_path, parts, strategy):
     run = ("simulate", "data=partitions", f"data.root={parts}", f"strategy={strategy}", PLUGIN, "hooks=[interrupt]")
@@ -68,6 +70,7 @@ def test_a_resumed_run_ends_as_an_undisturbed_one(command, tmp_path, parts, stra
     assert [(line["round"], "val" in line) for line in lines_of("resumed")] == [(r, r % 3 == 0) for r in range(1, 7)]
 
 
+@pytest.mark.slow
 def test_fedprox_holds_clients_near_the_model(command, parts):
     def weights(*overrides):
         command(

@@ -47,6 +47,7 @@ def gradient(model, weights, data, nodes):
     return {name: parameter.grad.clone() for name, parameter in model.named_parameters()}
 
 
+@pytest.mark.slow
 def test_scaffold_follows_the_papers_option_two(simulate, data):
     from fedgraph.data.conversion import from_pyg
 
@@ -124,6 +125,7 @@ class Everything(fedgraph.Method):
         return {"history": server.state.get(client, {}).get("history", [])}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", ["none", "int8"])
 def test_a_personalised_run_resumes_alike_and_predicts_with_each_clients_model(simulate, data, tmp_path, compression):
     settings = (PLUGIN, "hooks=[interrupt]", "strategy=everything", "rounds=6", "optimizer.lr=0.2", "task.metric=loss")

@@ -71,6 +71,7 @@ def have_ended(started):
     return eventually(lambda: not any(map(alive, started)), 20)
 
 
+@pytest.mark.slow
 def test_a_run_on_programs_of_its_own_survives_a_killed_client(processes, pair, certs, tmp_path):
     port, home, scratch = free_port(), tmp_path / "home", tmp_path / "scratch"
     home.mkdir()
@@ -113,6 +114,7 @@ def test_a_run_on_programs_of_its_own_survives_a_killed_client(processes, pair, 
     assert not list(scratch.glob("fedgraph-*"))
 
 
+@pytest.mark.slow
 def test_programs_that_already_run(processes, command, pair, certs, tmp_path):
     """client-0 has a SuperNode that runs, and client-1 starts one. A third is not registered."""
     own, port, node_port = certs / "server", free_port(), free_port()
@@ -161,6 +163,7 @@ def test_programs_that_already_run(processes, command, pair, certs, tmp_path):
     assert "SuperNode ID" not in stranger.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("at_server", "at_clients"), [("superlink", "grpc"), ("grpc", "superlink")])
 def test_a_mismatch_of_runtime_stops_both_sides(processes, command, pair, certs, at_server, at_clients):
     common = (f"certs={certs}", f"address={processes.address}", "wait=60")

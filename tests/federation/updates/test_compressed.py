@@ -20,6 +20,7 @@ def simulate(command, parts):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fedavg", "fedsgd"])
 def test_compressed_runs_stay_close_and_send_less(simulate, strategy):
     settings = (f"strategy={strategy}", "eval.every=10")

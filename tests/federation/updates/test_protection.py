@@ -61,6 +61,7 @@ def vector(weights):
     return np.concatenate([array.ravel() for array in weights.values()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [("model=third_party", "optimizer=sgd", "strategy=fedavgm"), ("strategy=fedsgd",)])
 def test_the_masked_sum_is_the_plain_one_and_no_update_is_seen(simulate, tap, settings):
     start, plain = simulate("start", *settings, "rounds=0"), simulate("plain", *settings)
@@ -145,6 +146,7 @@ def test_masks_depend_on_their_whole_seed_and_digits_add_up_exactly():
     np.testing.assert_allclose(secagg.from_digits(15 * digits, base), 15 * values, rtol=0, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_secure_aggregation_across_processes_outlives_a_client(processes, simulate, parts, tmp_path):
     settings = (PLUGIN, "trainer=full_batch", "exchange=none", "rounds=3", "round.quorum=0.6", "optimizer=sgd")
     (tmp_path / "pause-client-1-2").touch()

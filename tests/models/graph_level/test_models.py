@@ -58,6 +58,7 @@ def in_plain_pyg(module, batch, readout):
     return module.head(module.hidden(pool(x, batch.batch) / (16 if readout == "sum" else 1)).relu())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "norm", "readout"),
     [("gin", "batch", "sum"), ("gine", "batch", "mean"), ("gine", "layer", "max"), ("gin", "none", "max")],

@@ -62,6 +62,7 @@ def assert_alike(found, expected, *inputs):
     torch.testing.assert_close(*(torch.autograd.grad(out, inputs, grad) for out in (found, expected)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reduce", REDUCTIONS)
 def test_spmm_and_segments(case, reduce):
     csr, rows = case
@@ -102,6 +103,7 @@ def test_a_maximum_keeps_nan_and_infinity(case):
     assert_alike(spmm(csr, edge=e.requires_grad_(), reduce="max"), reduced(e, "max"), e)
 
 
+@pytest.mark.slow
 def test_softmax_and_attention(case):
     csr, rows = case
 

@@ -35,6 +35,7 @@ def assert_gradients(found, weights):
         assert (found[name] - weight.grad).norm() <= 1e-4 * weight.grad.norm() + 1e-7 * weight.norm(), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "encoder", "clients", "layers", "density"),
     [
@@ -83,6 +84,7 @@ def test_several_labels_with_gaps_under_secure_aggregation(tmp_path):
     assert_gradients(found, dict(model.named_parameters()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["sage", "gat"])
 def test_edge_labels_with_edge_features_in_a_window(tmp_path, model):
     data, generator = random_data(edges=200), torch.Generator().manual_seed(0)
@@ -164,6 +166,7 @@ def test_least_squares_finds_the_features_behind_a_linear_encoder_only(tmp_path,
     assert error("linear") < 1e-3 and error("nonlinear") > 0.3
 
 
+@pytest.mark.slow
 def test_a_peer_that_stalls_in_mid_step_is_named(tmp_path):
     release = threading.Event()
 
@@ -182,6 +185,7 @@ def test_a_peer_that_stalls_in_mid_step_is_named(tmp_path):
         release.set()
 
 
+@pytest.mark.slow
 def test_processes_give_the_simulated_weights_though_one_is_killed_in_mid_step(processes, command, tmp_path):
     command("partition", "data.nodes=100", "clients=2", "partition=random", "out=parts")
     settings = ("exchange=activations", "rounds=3", "trainer.steps=2", "hooks=[pause]", PLUGIN)

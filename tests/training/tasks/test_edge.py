@@ -20,6 +20,7 @@ def transfers(tmp_path):
     return (f"data.edges={tmp_path / 'transfers.csv'}", *named)
 
 
+@pytest.mark.slow
 def test_the_amounts_and_directions_of_cut_edges_are_learned(tmp_path, transfers):
     settings = (*transfers, "clients=4", "rounds=20", "eval.every=10", "trainer=full_batch", "trainer.epochs=2")
     summary = fedgraph.simulate("tables", *settings, out=tmp_path / "run", quiet=True)

@@ -80,6 +80,7 @@ def test_a_table_of_molecules_in_the_users_units(command):
     assert first == pytest.approx(own["prediction"][9]) and broken is None and np.isfinite(large)
 
 
+@pytest.mark.slow
 def test_labs_import_their_own_molecules_and_train_over_sockets(command, processes):
     for lab, column, labels in (("a", "Toxic", "01"), ("b", "toxic", "00")):
         rows = [f"{smiles},{labels[i % 2]}" for i, smiles in enumerate(FAMILIES)]

@@ -72,6 +72,7 @@ def test_many_clients_give_the_pooled_model_and_its_predictions(tmp_path):
     assert pl.read_csv(tmp_path / "top.csv")["target"].to_list() == best.flatten().tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("groups", "negatives", "least", "most"), [(1, "binary", 0.42, 0.58), (10, "triplet", 0.85, 1)]
 )
@@ -86,6 +87,7 @@ def test_embeddings_learn_structure_and_nothing_leaks(tmp_path, groups, negative
     assert least < summary["test"]["auc"] < most
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temporal", ["uniform", "last"])
 def test_later_events_change_no_prediction(tmp_path, temporal):
     rng = np.random.default_rng(0)

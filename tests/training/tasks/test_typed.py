@@ -26,6 +26,7 @@ def trained(folder, *overrides):
     return fedgraph.load_model(folder / "last.safetensors")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["sage", "gat"])
 def test_many_clients_train_and_predict_as_the_pooled_graph_does(tmp_path, model):
     same = (f"model={model}", "strategy=fedsgd", "optimizer=sgd", "trainer=full_batch")

@@ -56,6 +56,7 @@ def banks(folder, unique, cities=3, **settings):
     return apart, joined
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("unique", "settings"),
     [

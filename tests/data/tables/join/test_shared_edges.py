@@ -61,6 +61,7 @@ def banks(folder, typed, **settings):
     return {bank: tables_of(bank, {bank}) for bank in BANKS}, tables_of("all", set(BANKS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("typed", "settings"),
     [
