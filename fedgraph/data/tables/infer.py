@@ -47,7 +47,7 @@ def draft_schema(owners: Sequence[TableConfig], *, scaling: bool = False) -> Tab
         return schema
     sheets = _sheets_by_type(inputs)
     sums = [
-        sum(sums_of(read_features(sheet.table, part, schema.nulls).numbers) for sheet in sheets[kind])
+        sum(sums_of(read_features(sheet.table, part, schema.nulls).numbers, part) for sheet in sheets[kind])
         for kind, part in schema.parts.items()
         if part.numeric
     ]

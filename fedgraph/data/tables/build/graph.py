@@ -186,12 +186,12 @@ def encode(
         if part.features
     }
     if not schema.scaled:
-        numbers = [
-            links[kind][NUMBERS] if isinstance(kind, EdgeType) else unscaled[kind].numbers
+        sums = [
+            sums_of(links[kind][NUMBERS] if isinstance(kind, EdgeType) else unscaled[kind].numbers, part)
             for kind, part in schema.parts.items()
             if part.numeric
         ]
-        schema = with_scaling(schema, np.hstack([sums_of(of_type) for of_type in numbers]))
+        schema = with_scaling(schema, np.hstack(sums))
     structural = tuple(name for name in nodes if name not in unscaled)
     graph = Graph(nodes, {}, schema.target, schema.encoding(), structural)
     drawn = False

@@ -11,6 +11,7 @@ from fedgraph.data.tables.columns.features import READERS, read_values
 from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.table import Table, note_look_alikes, some
 from fedgraph.data.tables.schema.model import Feature, Label, LabelKind
+from fedgraph.data.tables.schema.tails import choose_log_unit
 from fedgraph.errors import InputError
 from fedgraph.graph.partition import in_name_order
 
@@ -78,7 +79,8 @@ def guess_feature(
             return "an id"
         absent = len(read.values) - len(known)
         count = np.count_nonzero(known) + absent if kind == "boolean" else len(read.values) + absent
-        return Feature(column=name, type=kind, missing=absent > 0), int(count)
+        log_unit = choose_log_unit(known) if kind == "number" else None
+        return Feature(column=name, type=kind, missing=absent > 0, log_unit=log_unit), int(count)
     cells = column.names() if kind == "category" else column.raw()
     known_cells = cells.drop_nulls()
     default = " " if kind else None

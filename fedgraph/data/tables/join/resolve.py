@@ -175,10 +175,10 @@ def scaling_sums(imported: Partition) -> np.ndarray:
             cut = pending.cut[name]
             outgoing = cut.sources < imported.nodes[name.source].own
             share = 0.5 if pending.schema.symmetric(name) else 1
-            listed = share * sums_of(cut[NUMBERS][outgoing]) + _FAINT * sums_of(cut[NUMBERS][~outgoing])
-            sums.append(sums_of(pending.local[name][NUMBERS]) + listed)
+            listed = share * sums_of(cut[NUMBERS][outgoing], part) + _FAINT * sums_of(cut[NUMBERS][~outgoing], part)
+            sums.append(sums_of(pending.local[name][NUMBERS], part) + listed)
         elif part.numeric:
-            sums.append(sums_of(pending.numbers[str(name)]))
+            sums.append(sums_of(pending.numbers[str(name)], part))
     return np.hstack(sums) * np.array([feature.mean is None for feature in pending.schema.numeric], bool)
 
 

@@ -25,7 +25,10 @@ def _merge_separator(ours: str | None, theirs: str | None, column: str) -> str |
 
 
 def _merge_feature(ours: Feature, theirs: Feature) -> Feature:
-    """Counts that are all 0 or 1 look like booleans, and lists of one item like categories."""
+    """Counts that are all 0 or 1 look like booleans, and lists of one item like categories.
+
+    A tail that one owner sees is a tail of all the rows together, so its logarithm wins.
+    """
     kind = ours.type if ours.type == theirs.type else _WIDER.get(tuple(sorted((ours.type, theirs.type))))
     if kind is None:
         raise _disagreement(f"the type of {ours.column}", ours.type, theirs.type, "data.types")
@@ -35,13 +38,19 @@ def _merge_feature(ours: Feature, theirs: Feature) -> Feature:
         separator=_merge_separator(ours.separator, theirs.separator, ours.column),
         values=in_name_order({*ours.values, *theirs.values}),
         missing=ours.missing or theirs.missing,
+        log_unit=min(filter(None, (ours.log_unit, theirs.log_unit)), default=None),
     )
-    return merged if (ours.mean, ours.scale) == (theirs.mean, theirs.scale) else replace(merged, mean=None, scale=None)
+    same_scaling = (ours.log_unit, ours.mean, ours.scale) == (theirs.log_unit, theirs.mean, theirs.scale)
+    return merged if same_scaling else replace(merged, mean=None, scale=None)
 
 
 def _merge_label(ours: Label | None, theirs: Label | None) -> Label | None:
     if ours is None or theirs is None:
         return ours or theirs
+    if ours.rule != theirs.rule:
+        raise _disagreement("the label's rule", ours.rule or "none", theirs.rule or "none", "data.label_rule")
+    if ours.rule:
+        return ours
     if all(label.kind == "class" or label.separator for label in (ours, theirs)):
         separator = _merge_separator(ours.separator, theirs.separator, "the label")
         names = in_name_order({*ours.names, *theirs.names})

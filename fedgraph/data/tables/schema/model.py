@@ -10,12 +10,15 @@ from typing import Any, Literal
 import yaml
 
 from fedgraph.data.splits import Shares
+from fedgraph.data.tables.schema.label_rule import LabelRule
 from fedgraph.errors import InputError
 from fedgraph.files import check_format, make_folder, write_file
 from fedgraph.graph.schema import EDGE, NODE, EdgeType, Target
 from fedgraph.settings import Positive, Settings, parse
 
-FORMAT = 1
+FORMAT = 2
+# The fields that format 2 added, at any depth. Each is None or () by default, so that `encoding` leaves it out.
+_FORMAT_2_FIELDS = frozenset({"log_unit", "rule"})
 ENCODING_KEY = "tables"
 
 FeatureType = Literal["number", "boolean", "date", "category", "tokens"]
@@ -131,6 +134,7 @@ class Feature(Settings):
         column: The column's name.
         type: What it holds.
         missing: Whether one more input marks its empty cells.
+        log_unit: If set, a number first becomes `sign(value) * log(1 + |value| / log_unit)`, to shorten a heavy tail.
         mean: A number or a date becomes `(value - mean) / scale`. None until the schema is scaled.
         scale: The standard deviation, or 1 for a constant column. It is set together with `mean`.
         values: The categories or tokens, each of which gets an input.
@@ -140,6 +144,7 @@ class Feature(Settings):
     column: str
     type: FeatureType
     missing: bool = False
+    log_unit: Positive | None = None
     mean: float | None = None
     scale: Positive | None = None
     values: tuple[str, ...] = ()
@@ -148,6 +153,8 @@ class Feature(Settings):
     def __post_init__(self) -> None:
         if (self.mean is None) != (self.scale is None) or (self.mean is not None and not self.numeric):
             raise ValueError("mean and scale go together, and with a number or a date only")
+        if self.log_unit is not None and self.type != "number":
+            raise ValueError("log_unit goes with a number only")
         if bool(self.values) != (self.type in ("category", "tokens")):
             raise ValueError("a category or tokens need values, and other types take none")
         if bool(self.separator) != (self.type == "tokens"):
@@ -172,17 +179,21 @@ class Label(Settings):
         kind: `class`, `multilabel` or `regression`.
         names: The classes, or the label columns.
         separator: What cuts one column into several labels.
+        rule: What makes a column of numbers the two classes. Those that meet it are the second.
     """
 
     kind: LabelKind
     names: tuple[str, ...]
     separator: str | None = None
+    rule: LabelRule | None = None
 
     def __post_init__(self) -> None:
         if not self.names:
             raise ValueError("names is empty")
         if self.separator is not None and (self.kind != "multilabel" or not self.separator):
             raise ValueError("only multilabel takes a separator, which is not empty")
+        if self.rule is not None and (self.kind != "class" or len(self.names) != 2):
+            raise ValueError("a rule goes with kind class and two names")
         _require_distinct(self.names, "names")
 
     @property
@@ -238,7 +249,7 @@ class TableSchema(Settings):
     Code reads `parts`, which covers both.
 
     Attributes:
-        format: The version of the file's format.
+        format: The lowest version of the format that holds this schema. It is worked out, whatever is given.
         columns: The columns with a role.
         directed: Whether edges between nodes of one type keep their direction.
         reverse: Whether a directed relation is stored from its other end too.
@@ -288,6 +299,7 @@ class TableSchema(Settings):
             raise ValueError(f"types lacks the node type {stray.pop()}")
         if labelled and isinstance(labelled.type, EdgeType) and not (self.symmetric(labelled.type) or self.reverse):
             raise ValueError("labels on directed edges need reverse: true")
+        object.__setattr__(self, "format", FORMAT if _needs_format_2(self) else 1)
 
     @cached_property
     def parts(self) -> dict[Kind, Part]:
@@ -383,6 +395,15 @@ class TableSchema(Settings):
         return {ENCODING_KEY: _without_blanks(self.plain())}
 
 
+def _needs_format_2(value: object) -> bool:
+    """Whether a schema, or a piece of one, holds something that a reader of format 1 does not know."""
+    if isinstance(value, Settings):
+        fields = {name: getattr(value, name) for name in value.__dataclass_fields__}
+        used = (name for name, item in fields.items() if item not in (None, ()))
+        return not _FORMAT_2_FIELDS.isdisjoint(used) or any(map(_needs_format_2, fields.values()))
+    return isinstance(value, tuple) and any(_needs_format_2(item) for item in value if isinstance(item, Settings))
+
+
 def _without_blanks(value: Any) -> Any:
     if isinstance(value, dict):
         items = ((key, _without_blanks(item)) for key, item in value.items())
@@ -394,7 +415,8 @@ def _parse_schema(content: Any, what: object) -> TableSchema:
     """Check plain data as a schema. `what` says where it came from, for messages."""
     if not isinstance(content, dict) or "format" not in content:
         raise InputError(f"{what} is not a table schema: it has no format. Draft one from the tables.")
-    check_format(content["format"], FORMAT, what)
+    if content["format"] != 1:
+        check_format(content["format"], FORMAT, what)
     try:
         return parse(TableSchema, content)
     except InputError as error:

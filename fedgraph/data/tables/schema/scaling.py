@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from fedgraph.data.tables.schema.model import Part, TableSchema
+from fedgraph.data.tables.schema.tails import compress_tails
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import SparseRows
 
@@ -25,13 +26,16 @@ class Unscaled(NamedTuple):
     flags: "csr_array"
 
 
-def sums_of(numbers: np.ndarray) -> np.ndarray:
+def sums_of(numbers: np.ndarray, part: Part) -> np.ndarray:
     """Return each column's count, sum and sum of squares as float64 [3, columns]. Those of several tables add up.
+
+    A column with a `log_unit` gives the sums of its logarithms.
 
     Args:
         numbers: float64 [rows, numeric features], unscaled, with NaN where missing.
+        part: The schema of this type of node or edge.
     """
-    known = np.nan_to_num(numbers.T.copy())
+    known = np.nan_to_num(compress_tails(numbers, part.numeric).T.copy())
     return np.stack([(~np.isnan(numbers)).sum(axis=0), known.sum(axis=1), np.square(known).sum(axis=1)])
 
 
@@ -68,7 +72,8 @@ def scaled_numbers(numbers: np.ndarray, part: Part) -> np.ndarray:
         part: The scaled schema of this type of node or edge.
     """
     means, scales = (np.array([getattr(f, name) for f in part.numeric]) for name in ("mean", "scale"))
-    return np.nan_to_num(((numbers - means) / scales).astype(np.float32), copy=False)
+    scaled = (compress_tails(numbers, part.numeric) - means) / scales
+    return np.nan_to_num(scaled.astype(np.float32), copy=False)
 
 
 def node_inputs(unscaled: Unscaled, part: Part) -> np.ndarray | SparseRows:
