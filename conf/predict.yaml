@@ -18,7 +18,7 @@ pairs: null         # for task=link, a table of node pairs to score
 top: null           # for task=link, the links to suggest per node; null is 10
 window: null        # [first, last] replaces the run's task.window; [null, null] scores all edges
 eval:
-  fanout: -1        # neighbours per hop, as a number or a list; any value but -1 makes the scores estimates
+  fanout: auto      # neighbours per hop, as a number or a list; -1 is all; auto is all, or 100 if examples have times
   chunk_mb: 256
 round:
   timeout: 3600     # seconds allowed for scoring

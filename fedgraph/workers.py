@@ -1,15 +1,21 @@
-"""A pool of daemon threads, and a prefetching pipeline for batches that runs on it.
+"""Running long work: a pool of daemon threads, a prefetching pipeline on it, and a log of slow progress.
 
 `ThreadPoolExecutor` joins its threads at exit, so one call that never returns would defeat every deadline. This
 pool never holds the process open.
 """
 
+import logging
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
+
+log = logging.getLogger(__name__)
+
+PROGRESS_SECONDS = 10.0
 
 T = TypeVar("T")
 A = TypeVar("A")
@@ -101,3 +107,21 @@ def prefetched(jobs: Sequence[A], sample: Callable[[A], B], fill: Callable[[B], 
         filler.close()
         # After an error, nothing may still be using the cache when the next round begins.
         wait([filled for _, filled in ahead if not filled.cancel()])
+
+
+class SlowProgress:
+    """Logs how far some work is, every `PROGRESS_SECONDS`. Work that ends sooner stays silent.
+
+    Args:
+        sentence: What to log, with its last `%d` standing for the count.
+    """
+
+    def __init__(self, sentence: str) -> None:
+        self._before, _, self._after = sentence.rpartition("%d")
+        self._shown = time.monotonic()
+
+    def at(self, count: int) -> None:
+        """Note that `count` items are done."""
+        if (now := time.monotonic()) - self._shown >= PROGRESS_SECONDS:
+            self._shown = now
+            log.info("%s%d%s", self._before, count, self._after)

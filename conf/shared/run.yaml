@@ -4,7 +4,7 @@ seed: 0             # the seed for initial weights, dropout and sampling
 patience: null      # stop at the first evaluation that is this many rounds after the best one
 eval:
   every: 1          # rounds between evaluations; the last round is always evaluated
-  fanout: -1        # neighbours per hop, as a number or a list; any value but -1 makes the scores estimates
+  fanout: auto      # neighbours per hop, as a number or a list; -1 is all; auto is all, or 100 if examples have times
   chunk_mb: 256     # working memory for one chunk of an evaluation
 round:
   timeout: 600      # seconds that a round waits for its clients

@@ -40,6 +40,7 @@ from fedgraph.settings import Count, parse, pick
 from fedgraph.training.hardware import Hardware
 from fedgraph.training.interfaces import exchanges
 from fedgraph.training.prediction import LinkQuery, Predictions
+from fedgraph.training.tasks.sampled import TIMED_FANOUT
 
 log = logging.getLogger(__name__)
 
@@ -120,6 +121,8 @@ class _InMemoryResults:
 def _scoring_config(job: Job, model: ModelFile) -> ClientRunConfig:
     """The settings of the model's run, with this command's `eval` (exact by default), window and waits for peers."""
     config: Config = model.plan | {"eval": {"every": 1, **job.config["eval"]}, "hooks": []}
+    if config["eval"]["fanout"] == "auto" and model.plan["eval"]["fanout"] != TIMED_FANOUT:
+        config["eval"]["fanout"] = -1  # the run did not read a bounded history, so its model does not either
     if job.config["window"] is not None:
         if config["task"].get("window") is None:
             raise InputError("window= replaces a run's task.window, and this run had none. Leave it out.")

@@ -219,6 +219,8 @@ class SamplerOptions:
             edges among the sampled nodes (`induced`).
         edge_columns: The edge columns to fetch. Each type gives those that it has.
         edge_ids: Whether to fetch the edges' positions in the input.
+        independent: Whether disjoint subgraphs draw independently. If not, a node's draw depends on nothing but its
+            key and the seed time, and so not on which seeds share a subgraph.
     """
 
     fanout: Sequence[int] | Mapping[Any, Sequence[int]]
@@ -229,6 +231,7 @@ class SamplerOptions:
     subgraph: Subgraph = "directional"
     edge_columns: Sequence[str] = ()
     edge_ids: bool = False
+    independent: bool = True
 
     def __post_init__(self) -> None:
         lists = list(self.fanout.values()) if isinstance(self.fanout, Mapping) else [self.fanout]
@@ -325,6 +328,8 @@ def all_edges(schema: Schema, edge_columns: Sequence[str], edge_ids: bool = Fals
         schema: The graph's schema.
         edge_columns: The edge columns to fetch.
         edge_ids: Whether to fetch the edges' positions in the input.
+        independent: Whether disjoint subgraphs draw independently. If not, a node's draw depends on nothing but its
+            key and the seed time, and so not on which seeds share a subgraph.
     """
     options = SamplerOptions((-1,), edge_columns=edge_columns, edge_ids=edge_ids)
     return {name: options.draw(schema, name, -1, np.uint64(0)) for name in schema.edge_columns}

@@ -203,7 +203,8 @@ class SubgraphBuilder:
         streams = times = None
         if self._groups is not None:
             groups = {name: self.nodes[name].groups(at) for name, at in rows.items()}
-            streams = {name: self._groups.streams[at] for name, at in groups.items()}
+            if self._options.independent:
+                streams = {name: self._groups.streams[at] for name, at in groups.items()}
             if self._groups.times is not None:
                 times = {name: self._groups.times[at] for name, at in groups.items()}
         among = {name: KeyTable(refs.keys).keys for name, refs in targets.items()} if whole else None

@@ -29,6 +29,7 @@ from fedgraph.sampling.base import MiniBatch, SamplerOptions, Seeds, per_hop
 from fedgraph.sampling.neighbor import BatchNeighborSource, fetch_columns, sample, sample_from
 from fedgraph.training.chunks import ChunkPlanner, LayerRows
 from fedgraph.training.interfaces import TaskData
+from fedgraph.workers import SlowProgress
 
 _EDGE_BYTES = 128  # indices, weights and attention scores
 _EDGE_BYTES_WITH_FEATURES = 512
@@ -90,7 +91,7 @@ class LayerwiseInference:
         self._data = data
         self._seeds = seeds
         self._type = data.target.node_type
-        self._fanout = per_hop(data.run.eval.fanout, data.hops, "eval.fanout")
+        self._fanout = per_hop(data.run.eval_fanout(data.partition.schema), data.hops, "eval.fanout")
         self._structure: MiniBatch | None = None
         self._inputs: Any = None
         features = data.dist_graph.partition.nodes[self._type].columns[FEATURES]
@@ -275,7 +276,9 @@ class BatchInference:
         kept = [] if mark_incomplete else self._kept
         yield from ((chunk, None) for chunk in kept)
         rest = slice(kept[-1].end if kept else 0, len(self))
+        progress = SlowProgress(f"{self._data.partition.name} has scored %d of {len(self)} neighbourhoods.")
         for rows, batch in self._planner.seed_chunks(self._sample, rest, self._first_size(), adaptive=True):
+            progress.at(rows.start)
             batch = fetch_columns(self._dist_graph, batch)
             inputs = self._encoder.inputs(batch, self._data.device)
             chunk = _Chunk(rows.stop, inputs, batch.places[self._type], self._planner.cost(batch))

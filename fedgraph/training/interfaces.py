@@ -7,9 +7,9 @@ holds one of each, and `ClientContext` is what the client lends them.
 
 import threading
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 import torch
@@ -245,6 +245,10 @@ class Task(ObjectiveConfig):
         flags = np.asarray(partition.nodes[self.target(partition.schema).node_type].columns[SPLIT])
         return np.flatnonzero((flags & SPLITS[split] > 0) & labelled(self.labels(run, partition)))
 
+    def eval_fanout(self, run: "TrainConfig", schema: Schema) -> int:
+        """What `eval.fanout=auto` stands for in `run`, on graphs of this `schema`."""
+        return -1
+
     def needs(self, run: "TrainConfig", partition: Partition) -> dict[str, int]:
         """The settings that are too low for this client's examples, each with the least value that would do.
 
@@ -468,17 +472,20 @@ class EvalConfig(Settings):
 
     Attributes:
         every: The rounds between evaluations.
-        fanout: The neighbours per hop, as one number or one for each layer. -1 takes all.
+        fanout: The neighbours per hop, as one number or one for each layer. -1 takes all, and so does `auto` unless
+            examples have times; see `TrainConfig.eval_fanout`.
         chunk_mb: The working memory for one chunk of an evaluation.
     """
 
     every: Count
-    fanout: Fanout
+    fanout: Fanout | Literal["auto"]
     chunk_mb: Positive
 
     @property
     def estimate(self) -> bool:
-        """Whether neighbours are sampled, which makes the scores estimates."""
+        """Whether the user asked for sampled neighbours, which makes the scores estimates of the predictions'."""
+        if self.fanout == "auto":
+            return False
         return self.fanout != -1 if isinstance(self.fanout, int) else set(self.fanout) != {-1}
 
 
@@ -511,12 +518,21 @@ class TrainConfig(Settings):
         for setting in list(vars(self).values()):
             if isinstance(setting, Component):
                 setting.check_with(self)
-        per_hop(self.eval.fanout, self.model.layers, "eval.fanout")
+        if self.eval.fanout != "auto":
+            per_hop(self.eval.fanout, self.model.layers, "eval.fanout")
 
     @property
     def held_out_seed(self) -> int:
         """The seed for the split of edges, and for the negatives that they are scored against."""
         return self.seed if self.split_seed is None else self.split_seed
+
+    def eval_fanout(self, schema: Schema) -> Fanout:
+        """The fan-out of evaluation and prediction on graphs of this `schema`, with `auto` filled in."""
+        return self.task.eval_fanout(self, schema) if self.eval.fanout == "auto" else self.eval.fanout
+
+    def for_schema(self, schema: Schema) -> Self:
+        """This config with what depends on `schema` filled in, as clients are sent it and a model file keeps it."""
+        return replace(self, eval=replace(self.eval, fanout=self.eval_fanout(schema)))
 
     def network(self, schema: Schema) -> Network:
         """The network for graphs of this `schema`, with the run's first weights."""

@@ -18,6 +18,7 @@ from fedgraph.training.objectives.base import Objective, Sums
 from fedgraph.training.optimizers import Tensors
 from fedgraph.training.prediction import Predictions
 from fedgraph.training.weights import Weights, trained_parameters
+from fedgraph.workers import SlowProgress
 
 
 @dataclass
@@ -235,11 +236,13 @@ class TrainLoop:
         parameters = trained_parameters(self._module) | {f"extra:{name}": x for name, x in options.extra.items()}
         gradients: Tensors = {}
         total_loss = total_share = 0.0
+        progress = SlowProgress(f"Round {round_number}: {data.partition.name} has taken %d of {steps} steps.")
         call_hooks("on_round_start")
         with closing(self._loader.batches(round_number, steps)) as batches:
             for step, batch in enumerate(batches):
                 if data.context.stopping.is_set():
                     raise RunError(f"{data.partition.name} is shutting down.")
+                progress.at(step)
                 state.step = step
                 state.epoch = step // per_epoch
                 state.batch = batch.batch

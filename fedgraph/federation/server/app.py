@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -83,6 +84,10 @@ class Server:
     start: Checkpoint | ModelFile | None
     delivering: bool = False
     arm: Arm | None = None
+
+    @cached_property
+    def _client_config(self) -> dict[str, Any]:
+        return self.config.for_schema(self.introduction.schema).plan()
 
     def run(self, client_manager: ClientManager) -> None:
         """Take the run to its end, as a Flower `ServerApp`.
@@ -183,7 +188,7 @@ class Server:
         return checkpoint, module
 
     def _request(self, run: str, **fields: Any) -> RoundRequest:
-        return RoundRequest(run=run, plan=self.config.plan(), method=self.config.strategy._client_settings(), **fields)
+        return RoundRequest(run=run, plan=self._client_config, method=self.config.strategy._client_settings(), **fields)
 
     def _schema(self, joint: JoinSpec | None) -> Schema:
         """For imported tables, with the scaling that the run settled on."""
@@ -193,7 +198,7 @@ class Server:
         """The best model and the last."""
         progress = checkpoint.progress
         clients = progress.introduction.clients
-        header = (self.config.plan(), clients, self._schema(progress.joint), progress.label_sums)
+        header = (self._client_config, clients, self._schema(progress.joint), progress.label_sums)
         own = dict.fromkeys(clients, progress.round) if rounds.personal else None
         last = ModelFile(*header, progress.round, {}, state_of(module, rounds.as_held(checkpoint)), progress.run, own)
         if (best := progress.best) is None:

@@ -84,7 +84,9 @@ def predict_only(
         raise InputError(f"{', '.join(sorted(absent))} is away. To score without it, set exchange.on_failure=skip.")
     needed = 1 if config.exchange.skips else len(client_manager.node_ids)
     weights = model.weights_for(config.network(model.schema).module, config.model.name, model.schema)
-    request = RoundRequest(run=secrets.token_hex(8), plan=config.plain(), absent=tuple(sorted(absent)))
+    request = RoundRequest(
+        run=secrets.token_hex(8), plan=config.for_schema(model.schema).plain(), absent=tuple(sorted(absent))
+    )
     joint = JoinSpec(clients=introduction.clients, encoding=model.schema.encoding) if introduction.imported else None
     described = describe(client_manager, replace(request, joint=joint, source=model.source()), needed)
     request = replace(request, absent=tuple(name for name in client_manager.node_ids if name not in described))

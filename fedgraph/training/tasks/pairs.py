@@ -16,6 +16,7 @@ from fedgraph.graph.schema import REVERSED, TIME, EdgeType, Schema
 from fedgraph.kernels.hashing import combine
 from fedgraph.kernels.segments import segment_ids
 from fedgraph.models.base import Network
+from fedgraph.models.conv.hetero import RelationalNetwork
 from fedgraph.models.heads import LabelHead, LinkHead, PairInputs, PairModule, PairNetwork, Pairs
 from fedgraph.models.ops.spmm import tensor
 from fedgraph.models.ops.torch_modes import seeded
@@ -170,7 +171,10 @@ class PairTask(SampledTask):
 
     def network(self, run: TrainConfig, schema: Schema) -> Network:
         spec, head, ends = self._parts(run, schema)
-        return PairNetwork(spec.network(run.model, schema, run.seed), head, ends)
+        encoder = spec.network(run.model, schema, run.seed)
+        if isinstance(head, LinkHead) and isinstance(encoder, RelationalNetwork):
+            encoder.module.centre()
+        return PairNetwork(encoder, head, ends)
 
     def standalone(self, run: TrainConfig, schema: Schema) -> nn.Module:
         spec, head, ends = self._parts(run, schema)

@@ -27,6 +27,9 @@ log = logging.getLogger(__name__)
 
 _WIDTH = 32
 
+# Each timed example has a subgraph of its own, so reading all of a hub's earlier edges would cost their square.
+TIMED_FANOUT = 100
+
 
 def _seconds(value: Any) -> Any:
     """A date in ISO format as seconds since 1970, in UTC unless it has a zone. Other values pass through."""
@@ -107,6 +110,9 @@ class SampledTask(Task):
                 f"of the {of} table in data.time, or leave trainer.temporal out."
             )
         return None if asked == "none" else asked
+
+    def eval_fanout(self, run: TrainConfig, schema: Schema) -> int:
+        return TIMED_FANOUT if self.timing(run, schema) == "uniform" else -1
 
     def model_spec(self, run: TrainConfig, schema: Schema, types: tuple[str, ...], outputs: int) -> ModelSpec:
         """What the model reads and gives.
@@ -220,10 +226,10 @@ class SampledData(TaskData):
         if seeds.times is not None and (late := ~np.isfinite(seeds.times) | capped).any():
             last = horizon(dist_graph.partition, dist_graph.peers)
             seeds = seeds._replace(times=np.where(late, np.fmin(seeds.times, last), seeds.times))
-        fanout = self.run.eval.fanout
+        fanout = self.run.eval_fanout(self.partition.schema)
         if self.timing == "last" and not self.run.eval.estimate:
             fanout = self.run.trainer.fanout  # type: ignore[attr-defined]  # the latest few are all that it reads
-        options = self.sampling(per_hop(fanout, self.hops, "eval.fanout"))
+        options = self.sampling(per_hop(fanout, self.hops, "eval.fanout"), independent=False)
         return BatchInference(self, self.encoder, dist_graph, options, node_type, seeds)
 
     def begin(self, round_number: int, best_round: int) -> None:
