@@ -166,17 +166,21 @@ class SubgraphBuilder:
         graph: Where neighbours come from.
         seeds: The seed nodes by type. The first type becomes the batch's `seed_type`.
         disjoint: Whether each seed, or group of seeds, gets a subgraph of its own.
+        independent: See `SamplerOptions`.
 
     Attributes:
         nodes: The nodes so far, by type.
     """
 
-    def __init__(self, graph: NeighborSource, seeds: Mapping[str, Seeds], disjoint: bool = False) -> None:
+    def __init__(
+        self, graph: NeighborSource, seeds: Mapping[str, Seeds], disjoint: bool = False, independent: bool = True
+    ) -> None:
         partition = graph.partition
         if not seeds or not seeds.keys() <= partition.nodes.keys():
             raise InputError(f"Give seeds of the graph's types of node: {', '.join(partition.nodes)}.")
         self._graph = graph
         self._short = False
+        self._independent = independent
         self._groups = groups = DisjointGroups.of(seeds) if disjoint else None
         self.nodes = {node_type: NodeSetBuilder(disjoint) for node_type in partition.nodes}
         self._places = {
@@ -203,7 +207,7 @@ class SubgraphBuilder:
         streams = times = None
         if self._groups is not None:
             groups = {name: self.nodes[name].groups(at) for name, at in rows.items()}
-            if self._options.independent:
+            if self._independent:
                 streams = {name: self._groups.streams[at] for name, at in groups.items()}
             if self._groups.times is not None:
                 times = {name: self._groups.times[at] for name, at in groups.items()}
@@ -311,7 +315,7 @@ def sample_from(
     timed = any(of_type.times is not None for of_type in seeds.values())
     options.check(schema, timed)
     fanouts = options.fanouts(schema)
-    builder = SubgraphBuilder(graph, seeds, options.disjoint or timed)
+    builder = SubgraphBuilder(graph, seeds, options.disjoint or timed, options.independent)
     # An induced subgraph discards the hops' edges, so their columns and ids are not fetched.
     hop_options = replace(options, edge_columns=(), edge_ids=False) if options.subgraph == "induced" else options
     for hop in range(options.hops):
