@@ -14,9 +14,9 @@ _DEFAULT_BUDGET = 0.01
 
 
 def has_rare_class(counts: np.ndarray) -> bool:
-    """Return whether the class `counts` are so uneven that accuracy would mislead.
+    """Return whether, by the class `counts`, one of many classes has under 5% of an even share.
 
-    That is so if the smaller of two classes has under 10% of the labels, or one of more has under 5% of an even share.
+    Of two classes, one is rare under 10%. That matters only to the models of the first release: see `Classification`.
     """
     if len(counts) == 2:
         return bool(counts.min() < 0.1 * counts.sum())
@@ -45,14 +45,17 @@ def _log_odds(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 class Classification(Objective):
     """Cross-entropy over classes. Of two classes one is ranked, and of more, each is ranked against the rest.
 
+    Two classes are judged by average precision and predicted by the validation threshold, whatever their shares. A
+    model of the first release, whose validation scores count no alerts, keeps its rule: the likelier class, unless one
+    is rare.
+
     Labels are class indices. In training they may also be float [examples, classes]: how many times each example
     counts for each class.
 
     Args:
         classes: The classes' names, or their number.
         class_weights: Each class's weight in the training loss, or None for equal ones.
-        rare: Whether a class is rare. Average precision is then the default metric, and a prediction between two
-            classes uses the validation threshold.
+        rare: Whether a class is rare, which among more than two makes average precision the default metric.
         positive: With two classes, the index of the one that is ranked.
         alert_budget: As in `Objective`. With two classes it defaults to 1%.
     """
@@ -73,7 +76,7 @@ class Classification(Objective):
         self._ranked = np.array([positive]) if self._binary else np.arange(len(self._names))
         self.alert_budget = alert_budget or (_DEFAULT_BUDGET if self._binary else None)
         self.positive = self._names[positive] if self._binary else None
-        self.metrics = ("ap", "accuracy") if rare else ("accuracy", "ap")
+        self.metrics = ("ap", "accuracy") if rare or self._binary else ("accuracy", "ap")
         self.metrics += ("auc", "macro_f1", "loss")
         self.metrics += ranking.AT_THRESHOLD if self._binary else ()
         self.metrics += ranking.AT_BUDGET if self.alert_budget else ()
@@ -126,7 +129,7 @@ class Classification(Objective):
         logits = outputs.detach().cpu().double().numpy()
         odds, log_probabilities = _log_odds(logits)
         chosen = logits.argmax(axis=1)
-        if self._binary and self._rare:
+        if self._binary and (self._rare or ranking.ALERTS in val_scores):
             (positive,) = self._ranked
             alerted = odds[:, positive].astype(np.float32) > ranking.threshold_of(val_scores)
             chosen = np.where(alerted, positive, 1 - positive)

@@ -15,7 +15,7 @@ from fedgraph.registry import Component
 from fedgraph.settings import Positive, suggest
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.objectives.classification import Classification, has_rare_class
-from fedgraph.training.objectives.multilabel import Multilabel, has_rare_label
+from fedgraph.training.objectives.multilabel import Multilabel
 from fedgraph.training.objectives.regression import Regression, moments
 
 _SUMS_PER_NAME = {"class": 1, "multilabel": 2, "regression": 3}
@@ -87,8 +87,7 @@ class ObjectiveConfig(Component):
         if target.kind == "multilabel":
             positives, known = rows
             weights = self._weights(np.maximum(known - positives, 1) / np.maximum(positives, 1))
-            rare = has_rare_label(positives, known)
-            return Multilabel(target.names, weights, rare=rare, alert_budget=self.alert_budget)
+            return Multilabel(target.names, weights, alert_budget=self.alert_budget)
         (counts,) = rows
         return Classification(
             target.names,

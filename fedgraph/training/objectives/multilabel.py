@@ -13,23 +13,12 @@ from fedgraph.training.objectives import histograms, ranking
 from fedgraph.training.objectives.base import Columns, Objective, Scores, Sums, probability_columns
 
 
-def has_rare_label(positives: np.ndarray, known: np.ndarray) -> bool:
-    """Return whether some label is positive in more than none but under 10% of its known entries.
-
-    Args:
-        positives: Each label's number of positive entries.
-        known: Each label's number of known entries.
-    """
-    return bool(((positives > 0) & (positives < 0.1 * known)).any())
-
-
 class Multilabel(Objective):
     """Binary cross-entropy for each label. Labels are float [examples, names]: 1, 0, or NaN where not known.
 
     Args:
         names: The labels' names.
         positive_weights: The weight of each label's positive entries, or None for 1. Negative entries weigh 1.
-        rare: Whether a label is rare, which makes average precision the default metric.
         alert_budget: As in `Objective`.
     """
 
@@ -38,14 +27,12 @@ class Multilabel(Objective):
         names: Sequence[str],
         positive_weights: np.ndarray | None,
         *,
-        rare: bool = False,
         alert_budget: float | None = None,
     ) -> None:
         self._names = names
         self.alert_budget = alert_budget
         self._weights = torch.tensor(np.ones(len(names)) if positive_weights is None else positive_weights).float()
-        self.metrics = ("ap", "auc") if rare else ("auc", "ap")
-        self.metrics += ("accuracy", "macro_f1", "loss", *ranking.AT_THRESHOLD)
+        self.metrics = ("ap", "auc", "accuracy", "macro_f1", "loss", *ranking.AT_THRESHOLD)
         self.metrics += ranking.AT_BUDGET if alert_budget else ()
 
     def _entry_weights(self, labels: Tensor) -> Tensor:

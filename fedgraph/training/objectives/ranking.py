@@ -13,6 +13,7 @@ from fedgraph.training.objectives.histograms import Ranking
 
 # A probability cannot tell large log-odds apart, so the threshold is applied in this form.
 LOG_ODDS = "threshold_log_odds"
+ALERTS = "alerts"
 AT_BUDGET = ("precision_at_budget", "recall_at_budget")
 AT_THRESHOLD = ("f1",)
 
@@ -66,7 +67,7 @@ def threshold_of(val_scores: Mapping[str, Any]) -> np.float64:
 
 
 def threshold_scores(ranking: Ranking, val_scores: Mapping[str, Any] | None) -> Scores:
-    """Return precision, recall and F1 at a decision threshold, and that threshold.
+    """Return precision, recall, F1 and the number of alerts at a decision threshold, and that threshold.
 
     Args:
         ranking: The pooled scores of one column.
@@ -83,6 +84,7 @@ def threshold_scores(ranking: Ranking, val_scores: Mapping[str, Any] | None) -> 
         "precision": hits / alerts if alerts else None,
         "recall": hits / positives if positives else None,
         "f1": 2 * hits / (alerts + positives) if alerts + positives else None,
+        ALERTS: int(alerts),
         "threshold": float(np.exp(-np.logaddexp(0, -threshold))),
         LOG_ODDS: float(threshold),
     }

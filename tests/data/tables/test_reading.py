@@ -185,8 +185,8 @@ def test_schema_file(tmp_path):
         tables(tmp_path, nodes, EDGES, schema=str(path), directed=True).load(0)
     with pytest.raises(InputError, match="line 3, column label: 'theft' is not among"):
         tables(tmp_path, nodes.replace("fraud", "theft"), EDGES, schema=str(path)).load(0)
-    path.write_text(path.read_text().replace("format: 1", "format: 2"))
-    with pytest.raises(InputError, match="has format 2"):
+    path.write_text(path.read_text().replace("format: 1", "format: 3"))
+    with pytest.raises(InputError, match="has format 3"):
         load_schema(path)
 
 

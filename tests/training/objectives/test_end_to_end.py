@@ -34,7 +34,7 @@ def test_several_labels_with_missing_entries(tmp_path):
     labels = (X[:, :3] > 0.5).float()
     labels[::3, 0] = labels[::7] = torch.nan
     summary = simulate(labels, tmp_path, "task.class_weight=balanced")
-    assert summary["metric"] == "auc" and summary["test"]["auc"] > 0.95
+    assert summary["metric"] == "ap" and summary["test"]["auc"] > 0.95
 
 
 def test_regression_far_from_unit_scale(tmp_path):

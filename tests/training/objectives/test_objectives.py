@@ -203,7 +203,9 @@ def test_a_constant_regression_label_keeps_its_units():
     [
         ([998, 2], "ap", "1"),
         ([2, 998], "ap", "0"),
-        ([45, 55], "accuracy", "1"),
+        ([901, 99], "ap", "1"),
+        ([899, 101], "ap", "1"),
+        ([45, 55], "ap", "1"),
         ([500, 495, 5], "ap", None),
         ([500, 495, 0], "accuracy", None),
         ([369, 1686, 703, 915, 882, 823, 1941, 331], "accuracy", None),
@@ -279,3 +281,14 @@ def test_counts_without_a_histogram_give_no_ranking_score():
     objective = make("class", "ab", [1, 1])
     scores = objective.pool([objective.empty_sums() | {"outcomes": np.ones((3, 2), np.int64)}])
     assert (scores["accuracy"], scores["ap"]) == (0.5, None)
+
+
+@pytest.mark.parametrize("positives", [10, 99, 100, 101, 500])
+def test_two_classes_are_predicted_by_the_threshold_at_any_share(positives):
+    objective = make("class", ("no", "yes"), [1000 - positives, positives])
+    labels = (torch.arange(1000) < positives).long()
+    outputs = torch.stack([torch.zeros(1000), labels - 3.0], 1)  # ranked perfectly, and all under a half
+    val = objective.pool([objective.sums(outputs, labels)])
+    assert val["alerts"] == objective.predictions(outputs, val)["prediction"].count("yes") == positives
+    del val["alerts"]  # as the first release stored them
+    assert objective.predictions(outputs, val)["prediction"].count("yes") == (positives if positives < 100 else 0)
