@@ -23,6 +23,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from fedgraph.config.help import CONF, default_options, keys, options
 from fedgraph.config.presets import Presets
+from fedgraph.data.tables.io.location import hide_passwords
 from fedgraph.errors import InputError
 from fedgraph.registry import REGISTRIES, load_plugins
 from fedgraph.settings import suggest
@@ -183,7 +184,7 @@ def _as_text(value: Any) -> str:
 def _parse(overrides: Sequence[str]) -> list[Override]:
     parser = OverridesParser.create()
     parsed = []
-    for text in overrides:
+    for text in map(hide_passwords, overrides):
         try:
             parsed += parser.parse_overrides([text])
         except OverrideParseException:
@@ -263,7 +264,7 @@ def _compose(command: str, overrides: list[str], folders: list[Path]) -> dict[st
         _repeat_overrides(overrides, config, OmegaConf.create({group: node}))
     for unused in set(config) - keys(command):  # Hydra's own section, and a preset's values for other commands
         del config[unused]
-    settings: Any = OmegaConf.to_container(config, resolve=True)
+    settings = hide_passwords(OmegaConf.to_container(config, resolve=True))
     groups = {group: settings.pop(group) for group in sorted(chosen) if group in settings}
     return settings | groups
 

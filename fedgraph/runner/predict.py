@@ -20,6 +20,7 @@ from fedgraph.data.graphs.sources import GivenGraphs
 from fedgraph.data.pairs import read_pairs
 from fedgraph.data.partitions import Partitions
 from fedgraph.data.pyg import GivenGraph
+from fedgraph.data.tables.io.location import covers
 from fedgraph.data.tables.source import TableSource
 from fedgraph.errors import InputError
 from fedgraph.federation.client.policy import SimulatedConsent
@@ -83,7 +84,7 @@ def run_prediction(job: Job, data: Any = None) -> None:
     stored = stored_config(path) or {}  # a bare model file has none
     data_settings = _data_settings(job, stored.get("data", {}), model)
     inputs = (*flatten(data_settings).values(), job.config["pairs"])
-    if out.resolve() in {Path(str(value)).resolve() for value in inputs}:
+    if any(covers(value, out) for value in inputs):
         raise InputError(f"out={out} is one of the input tables. Choose another out=.")
     embeddings = parse(bool, job.config["embeddings"], "embeddings")
     query = _link_query(job, config, stored)

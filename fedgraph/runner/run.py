@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fedgraph.config.compose import Job, flatten, output_folder
+from fedgraph.data.tables.io.location import absolute
 from fedgraph.errors import InputError
 from fedgraph.federation.config import RunConfig
 from fedgraph.federation.model_file import ModelFile
@@ -34,6 +35,7 @@ _CHANGEABLE = (
     "eval.chunk_mb",
     "trainer.prefetch",
     "data.root",
+    "data.encoding",
     *_CONSENT,
     *_HARDWARE,
 )
@@ -80,12 +82,6 @@ class Run:
     start: Checkpoint | ModelFile | None
 
 
-def _absolute(path: Any) -> Any:
-    if isinstance(path, dict):  # a table for each type
-        return {name: _absolute(table) for name, table in path.items()}
-    return str(Path(path).expanduser().absolute()) if isinstance(path, str) else path
-
-
 def _resumed(job: Job, stored: dict[str, Any], path: Path) -> dict[str, Any]:
     """The stored settings, with those that the user may change and did."""
     config = job.config | {key: stored[key] for key in _KEPT if key in stored and key in job.config}
@@ -124,7 +120,7 @@ def open_run(job: Job) -> Iterator[Run]:
     # So that the run can be resumed, and can predict, from any folder.
     for group, keys in _PATHS.items():
         section = (job.config.get(group) or {}) if group else job.config
-        section |= {key: _absolute(section[key]) for key in keys if key in section}
+        section |= {key: absolute(section[key]) for key in keys if key in section}
     if job.config["strategy"]["name"] == "alone" and not job.mentions("exchange"):
         job.config["exchange"] = {"name": "none"}  # Hydra cannot say it: an exchange's config may choose the strategy
     path = output_folder(output.out)

@@ -5,6 +5,7 @@ from typing import Literal
 
 from fedgraph.data.base import Source
 from fedgraph.data.splits import Shares
+from fedgraph.data.tables.io.location import Files
 from fedgraph.data.tables.schema.model import FeatureType, IdScope, LabelKind
 from fedgraph.settings import Count
 
@@ -19,8 +20,9 @@ class TableConfig(Source):
     value for each type of node or relation.
 
     Attributes:
-        nodes: The node table. Without it, the nodes are the edges' ends.
-        edges: The edge table.
+        nodes: The node table: a file, a folder, glob or list of parts, or a database, as `locate` takes them.
+            Without it, the nodes are the edges' ends.
+        edges: The edge table, likewise.
         schema: A schema file that fixes columns, categories, classes and scaling.
         task: The task's name, which decides in which table a label is sought.
         id: The column of node ids.
@@ -58,8 +60,8 @@ class TableConfig(Source):
         dates: The order of day, month and year.
     """
 
-    nodes: str | dict[str, str] | None
-    edges: str | dict[str, str]
+    nodes: Files | dict[str, Files] | None
+    edges: Files | dict[str, Files]
     schema: str | None
     task: str | None = None
 

@@ -13,6 +13,8 @@ import numpy as np
 import polars as pl
 
 from fedgraph.data.tables.io.dialect import SEPARATORS, Hints, Layout, detect
+from fedgraph.data.tables.io.location import Files, Location, locate
+from fedgraph.data.tables.io.parts import group, stack, with_keys
 from fedgraph.data.tables.io.table import Table, mask, some
 from fedgraph.data.tables.io.text import read_bytes, to_utf8
 from fedgraph.errors import InputError
@@ -40,19 +42,53 @@ class FormatConfig(Protocol):
         """The order of day, month and year: `dmy`, `mdy` or `ymd`."""
 
 
-def read_table(file: str, setting: str, config: FormatConfig, hints: Hints) -> Table:
-    """Read a file, whose format is told from its content and not from its name.
+def read_parts(files: Files, setting: str, config: FormatConfig, hints: Hints) -> list[Table]:
+    """Read each file that a setting names into a table of its own.
 
     Args:
-        file: The file's path.
-        setting: The setting that names the file, for messages.
+        files: A file, a folder, a glob or a database, or a list of them.
+        setting: The setting that names them, for messages.
         config: The settings `encoding`, `decimal` and `dates`.
-        hints: What is known of the file's header and separator.
+        hints: What is known of the files' header and separator.
 
     Raises:
-        InputError: The file cannot be read, or not without a gamble.
+        InputError: A file cannot be read, or not without a gamble.
     """
-    path = Path(file).expanduser()
+    return [with_keys(_read(location, setting, config, hints), location) for location in locate(files, setting)]
+
+
+def read_tables(files: Files, setting: str, config: FormatConfig, hints: Hints) -> list[Table]:
+    """Like `read_parts`, but files with the same columns are one table.
+
+    Args:
+        files: A file, a folder, a glob or a database, or a list of them.
+        setting: The setting that names them, for messages.
+        config: The settings `encoding`, `decimal` and `dates`.
+        hints: What is known of the files' header and separator.
+    """
+    return [stack(parts) for parts in group(read_parts(files, setting, config, hints))]
+
+
+def read_table(files: Files, setting: str, config: FormatConfig, hints: Hints) -> Table:
+    """Like `read_tables`, where all files must be parts of one table.
+
+    Args:
+        files: A file, a folder, a glob or a database, or a list of them.
+        setting: The setting that names them, for messages.
+        config: The settings `encoding`, `decimal` and `dates`.
+        hints: What is known of the files' header and separator.
+    """
+    first, *others = read_tables(files, setting, config, hints)
+    if others:
+        raise InputError(
+            f"{first.path} has the columns {some(first.names)}, and {others[0].path} has {some(others[0].names)}. "
+            f"Give {setting} only parts of one table, as in 'folder/part-*.csv', each with the same header or none."
+        )
+    return first
+
+
+def _read(location: Location, setting: str, config: FormatConfig, hints: Hints) -> Table:
+    path = Path(location.place)
     data = read_bytes(path, setting)
     if data.startswith(b"PAR1") and (data.endswith(b"PAR1") or b"\0" in data):
         frame = _read_parquet(path, data)

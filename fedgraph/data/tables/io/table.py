@@ -2,8 +2,9 @@
 
 import logging
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -33,11 +34,15 @@ class Table:
     Attributes:
         path: The file, for messages.
         frame: The cells. They are stripped, and empty ones are null.
-        lines: [rows], each row's line in the file. The rows of a Parquet file count from 1.
-        separator: The character between cells, or None for a Parquet file.
+        lines: [rows], each row's line in the file. The rows of a format without lines count from 1.
+        separator: The character between cells, or None for a format whose values have types, such as Parquet.
         unnamed: The columns that have no name, and go by their position.
         decimal: The user's setting `data.decimal`.
         dates: The user's setting `data.dates`.
+        parts: For a table in several files, the number that was added to each file's `lines`, and the file.
+        aliases: Further names of columns, such as `source` for Neo4j's `:START_ID`.
+        id_spaces: For columns of ids, the type of node that the file declares them to name.
+        undirected: Whether the file declares that its edges have no direction.
     """
 
     path: Path
@@ -47,6 +52,10 @@ class Table:
     unnamed: frozenset[str]
     decimal: str | None
     dates: str | None
+    parts: tuple[tuple[int, Path], ...] = ()
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    id_spaces: Mapping[str, str] = field(default_factory=dict)
+    undirected: bool = False
 
     def __len__(self) -> int:
         return self.frame.height
@@ -64,7 +73,7 @@ class Table:
         folded: dict[str, list[str]] = {}
         for name in self.names:
             folded.setdefault(fold(name), []).append(name)
-        return folded
+        return {fold(alias): [name] for alias, name in self.aliases.items() if name in self.names} | folded
 
     @property
     def headerless(self) -> bool:
@@ -134,7 +143,9 @@ class Table:
         Args:
             row: The row's position in this table.
         """
-        return f"{'line' if self.separator else 'row'} {self.lines[row]}"
+        line = self.lines[row]
+        start, part = self.parts[bisect_left(self.parts, line, key=lambda part: part[0]) - 1] if self.parts else (0, "")
+        return f"{'line' if self.separator else 'row'} {line - start}{part and f' of {part}'}"
 
     def error(self, column: str, bad: pl.Series | np.ndarray, problem: str, remedy: str) -> InputError:
         """Return an error about a column's first bad cell, with its place and the count of others.

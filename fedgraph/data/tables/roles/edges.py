@@ -50,7 +50,7 @@ def read_edges(finder: ColumnFinder, names: frozenset[str], nodes: dict[str, She
     )
     files = config.edges
     column = config.edge_type
-    if isinstance(files, str):
+    if not isinstance(files, dict):
         relations = {name.relation for name in schema.edges} if schema else set()
         files = {relations.pop() if len(relations) == 1 else EDGE.relation: files}
         if schema is not None:

@@ -55,7 +55,7 @@ def read_inputs(config: TableConfig, schema: TableSchema | None = None) -> Input
     kinds = [*nodes, *edges, *(schema.parts if schema else ())]
     type_names = {name for kind in kinds for name in ((kind,) if isinstance(kind, str) else kind)}
     finder.check({"nodes", "edges", *type_names})
-    if isinstance(config.nodes, str) and NODE in nodes and edges and not any(NODE in name[::2] for name in edges):
+    if not isinstance(config.nodes, dict) and NODE in nodes and edges and not any(NODE in name[::2] for name in edges):
         example = next(iter(edges)).target
         raise InputError(f"The edges' ends have types, so name the node table's: data.nodes={{{example}:FILE}}.")
     edges = {name: _labelled_if_filled(name, sheet, schema, len(edges) > 1) for name, sheet in edges.items()}

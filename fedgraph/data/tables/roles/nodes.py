@@ -38,16 +38,16 @@ def read_nodes(finder: ColumnFinder, names: frozenset[str]) -> dict[str, Sheet]:
             if getattr(config, name):
                 raise InputError(f"data.{name} concerns the node table. Give that table with data.nodes.")
         return {}
-    files = {NODE: config.nodes} if isinstance(config.nodes, str) else config.nodes
+    files = config.nodes if isinstance(config.nodes, dict) else {NODE: config.nodes}
     column = config.node_type
-    if column and not isinstance(config.nodes, str):
+    if column and isinstance(config.nodes, dict):
         raise InputError("data.nodes names each file's type, so leave data.node_type out.")
-    if schema is not None and isinstance(config.nodes, str):
+    if schema is not None and not isinstance(config.nodes, dict):
         column = column or next(filter(None, (part.columns.type for part in schema.nodes.values())), None)
     sheets: dict[str, Sheet] = {}
     for name, file in files.items():
         table = read_table(file, "data.nodes", config, Hints("data.", config.header, config.separator, names))
-        if not len(table) and isinstance(config.nodes, str):
+        if not len(table) and not isinstance(config.nodes, dict):
             raise InputError(f"{table.path} holds no nodes. Give a table with a row for each.")
         sheets |= by_type(table, name, column and table.require(column, "data.node_type"), finder.nulls)
     for name, sheet in sheets.items():
