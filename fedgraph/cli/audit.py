@@ -33,6 +33,7 @@ def _ledger_json(run: RunLedger) -> dict[str, Any]:
             "kind": kind,
             "recipient": recipient or None,
             "nodes": ledger.count_nodes([entry]),
+            "edges": ledger.count_edges(run, [entry]),
             "columns": sorted(entry.columns),
             "bytes": entry.bytes,
             "payloads": entry.payloads,
@@ -44,15 +45,19 @@ def _ledger_json(run: RunLedger) -> dict[str, Any]:
     return {"client": run.client, "run": run.run, "nodes": run.own, **totals, "entries": entries}
 
 
+def _count(count: int | None) -> str:
+    return "unknown" if count is None else f"{count:,}"
+
+
 def _ledger_lines(runs: list[RunLedger]) -> Iterator[str]:
     for run in runs:
         began = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.started))
         yield f"{run.client}, run {run.run or 'not known'}, from {began}"
-        rows = [["kind", "to", "nodes", "bytes", "payloads", "rounds", "columns"]]
+        rows = [["kind", "to", "nodes", "edges", "bytes", "payloads", "rounds", "columns"]]
         for line in ledger.by_recipient(run):
-            counts = (f"{count:,}" for count in (line.nodes, line.bytes, line.payloads))
+            counts = (_count(count) for count in (line.nodes, line.edges, line.bytes, line.payloads))
             rows.append([line.kind, line.to, *counts, line.rounds, ", ".join(line.columns)])
-        yield from ledger.table(rows, right=(2, 3, 4))
+        yield from ledger.table(rows, right=(2, 3, 4, 5))
         told = ledger.count_nodes(run.entries.values())
         yield f"  Its peers got {ledger.bytes_to_peers(run):,} bytes, about {told:,} of its {run.own:,} nodes.\n"
     if len(runs) > 1 and len({run.client for run in runs}) == 1:

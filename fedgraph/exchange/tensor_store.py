@@ -73,6 +73,7 @@ def _serve_locate(context: RequestContext, request: Packet) -> Packet:
                 raise CallError(Fault.WITHHELD, f"{partition.name} confirms no ids (policy.confirm_ids)")
             places = _edge_places(partition, of, request.integers(label))
             context.disclose(of.target, np.searchsorted(partition.edges[of].indptr, places[places >= 0], "right") - 1)
+            context.show_edges(of, places[places >= 0])
             found[label] = narrow(np.flatnonzero(places >= 0))
     return Packet({}, found)
 

@@ -53,6 +53,15 @@ def load_arrays(path: Path, version: int) -> tuple[dict[str, Any], Arrays]:
         raise InputError(f"{path} is truncated, damaged or not from fedgraph ({error}).") from None
 
 
+def load_header(path: Path) -> dict[str, Any]:
+    """Read only the header of the file at `path`, whatever its format. Raises `InputError` if that fails."""
+    try:
+        with safe_open(path, "numpy") as file:
+            return json.loads((file.metadata() or {})[_HEADER])
+    except (OSError, SafetensorError, ValueError, KeyError) as error:
+        raise InputError(f"Cannot read the header of {path}: {error}.") from None
+
+
 def grouped(groups: Mapping[str, Arrays]) -> Arrays:
     """Flatten the dicts of arrays in `groups` into one whose keys are `<group>/<name>`, to store them in one file."""
     return {f"{group}/{name}": array for group, arrays in groups.items() for name, array in arrays.items()}

@@ -5,7 +5,7 @@ of the seed and the node's key, so it does not depend on who makes it.
 """
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Self
 from weakref import WeakKeyDictionary
 
@@ -251,6 +251,7 @@ def sample_local_neighbors(
     context: DrawContext = PLAIN,
     order: EdgeOrder | None = None,
     choice: EligibleEdges | None = None,
+    on_drawn: Callable[[np.ndarray], None] | None = None,
 ) -> Neighbors:
     """Sample the incoming edges of nodes whose edges this partition holds.
 
@@ -262,6 +263,7 @@ def sample_local_neighbors(
         context: The streams and times of `rows`.
         order: The index to draw from, if the caller has it already. The default is `stored_order`.
         choice: The result of `order.choice` for `rows`, if the caller has it already.
+        on_drawn: Called with the positions in storage of the edges that are returned.
     """
     edges = partition.edges[edge_type]
     book = partition.nodes[edge_type.source].book
@@ -275,6 +277,8 @@ def sample_local_neighbors(
         keep = KeyTable(context.among[edge_type.source]).find(book.keys.take(sources)) >= 0
         counts = np.diff(filter_offsets(offsets(counts), keep))
         chosen, sources = chosen[keep], sources[keep]
+    if on_drawn is not None:
+        on_drawn(chosen)
     ids = edges.rows[chosen].astype(np.int64) if draw.ids else None
     columns = {name: dense(take(edges.columns[name], chosen)) for name in draw.columns}
     return Neighbors(counts, pick(book.keys, sources), pick(book.owners, sources), choice.degrees, ids, columns)

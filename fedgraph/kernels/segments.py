@@ -102,6 +102,28 @@ def pick(values: np.ndarray, positions: np.ndarray) -> np.ndarray:
     return out
 
 
+@kernel
+def _mark(bits: np.ndarray, numbers: np.ndarray, new: np.ndarray) -> int:
+    count = 0
+    for number in numbers:
+        if 0 <= number < 8 * len(bits) and not bits[number >> 3] >> (number & 7) & 1:
+            bits[number >> 3] |= 1 << (number & 7)
+            new[count] = number
+            count += 1
+    return count
+
+
+def mark(bits: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """Add numbers to a set, and return those that were not in it, each once.
+
+    Args:
+        bits: uint8, the set as a bit for each number, the lowest first. It is changed.
+        numbers: The numbers to add. Any for which there is no bit are ignored.
+    """
+    new = np.empty(len(numbers), np.int64)
+    return new[: _mark(bits, frozen(numbers, np.int64), new)]
+
+
 def copy_segments(
     source: np.ndarray, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray, places: np.ndarray
 ) -> None:

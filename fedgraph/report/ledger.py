@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from jinja2.filters import do_filesizeformat
 
-from fedgraph.exchange.privacy import ledger_file
+from fedgraph.exchange.privacy import edge_numbers, ledger_file
 from fedgraph.exchange.privacy.ledger_file import LedgerEntry, RunLedger
 from fedgraph.graph.partition import in_name_order
 from fedgraph.transport.channel import SERVER
@@ -40,6 +40,7 @@ class LedgerRow:
         kind: The kind of payload. See `MEANINGS`.
         recipients: Who received it.
         nodes: How many of the sender's own nodes the payloads told about, each counted once.
+        edges: How many edges they showed, each counted once. None if the ledger does not tell.
         columns: The columns that they disclosed.
         bytes: Their total size.
         payloads: Their number.
@@ -49,20 +50,22 @@ class LedgerRow:
     kind: str
     recipients: tuple[str, ...]
     nodes: int
+    edges: int | None
     columns: tuple[str, ...]
     bytes: int
     payloads: int
     rounds: str
 
     @classmethod
-    def of(cls, kind: str, entries: dict[str, LedgerEntry]) -> "LedgerRow":
-        """Sum the `entries` of one `kind`, which are keyed by recipient."""
+    def of(cls, kind: str, entries: dict[str, LedgerEntry], ledger: RunLedger) -> "LedgerRow":
+        """Sum some `entries` of `ledger`, which are of one `kind` and keyed by recipient."""
         total = LedgerEntry()
         for entry in entries.values():
             total.add_counts(entry)
         columns = tuple(sorted(total.columns))
         rounds = spans(sorted(total.rounds))
-        return cls(kind, tuple(entries), count_nodes(entries.values()), columns, total.bytes, total.payloads, rounds)
+        counts = count_nodes(entries.values()), count_edges(ledger, entries.values())
+        return cls(kind, tuple(entries), *counts, columns, total.bytes, total.payloads, rounds)
 
     @property
     def to(self) -> str:
@@ -75,6 +78,12 @@ def count_nodes(entries: Iterable[LedgerEntry]) -> int:
     return sum(map(len, ledger_file.distinct(entry.nodes for entry in entries).values()))
 
 
+def count_edges(ledger: RunLedger, entries: Iterable[LedgerEntry]) -> int | None:
+    """Count the distinct edges that some `entries` of one kind showed. None if `ledger` did not record edges."""
+    bits = edge_numbers.union(entry.edges for entry in entries)
+    return int(np.bitwise_count(bits).sum()) if ledger.counts_edges else None
+
+
 def _grouped(ledger: RunLedger) -> dict[str, dict[str, LedgerEntry]]:
     """The entries by kind and then by recipient, both sorted."""
     kinds: dict[str, dict[str, LedgerEntry]] = {}
@@ -85,12 +94,13 @@ def _grouped(ledger: RunLedger) -> dict[str, dict[str, LedgerEntry]]:
 
 def by_kind(ledger: RunLedger) -> list[LedgerRow]:
     """Return a row for each kind of payload in `ledger`, summed over its recipients."""
-    return [LedgerRow.of(kind, entries) for kind, entries in _grouped(ledger).items()]
+    return [LedgerRow.of(kind, entries, ledger) for kind, entries in _grouped(ledger).items()]
 
 
 def by_recipient(ledger: RunLedger) -> list[LedgerRow]:
     """Return a row for each kind of payload and recipient in `ledger`."""
-    return [LedgerRow.of(kind, {to: entry}) for kind, found in _grouped(ledger).items() for to, entry in found.items()]
+    kinds = _grouped(ledger).items()
+    return [LedgerRow.of(kind, {to: entry}, ledger) for kind, found in kinds for to, entry in found.items()]
 
 
 def bytes_to_peers(ledger: RunLedger) -> int:

@@ -1,13 +1,17 @@
 """`fedgraph audit`: its settings, and finding the ledgers to show. `preview.py` has the part that imports torch."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from fedgraph.config.compose import Job
 from fedgraph.errors import InputError
 from fedgraph.exchange.privacy import ledger_file
+from fedgraph.files import folder_name
+from fedgraph.graph.array_files import load_header
+from fedgraph.graph.schema import Schema
 from fedgraph.graph.storage import MANIFEST
 from fedgraph.report.ledger import of_simulation
-from fedgraph.settings import Settings, pick
+from fedgraph.settings import Settings, parse, pick
 
 _UNUSED = ("resume", "overwrite", "init", "tensorboard")
 
@@ -64,4 +68,14 @@ def load_ledgers(config: AuditConfig) -> list[ledger_file.RunLedger]:
     clients = list(dict.fromkeys(ledger.client for ledger in ledgers))
     if config.client not in (None, *clients):
         raise InputError(f"{path} has no ledger of {config.client}. Choose from {', '.join(clients[:20])}.")
-    return [ledger for ledger in ledgers if config.client in (None, ledger.client)]
+    return [_named(ledger, path) for ledger in ledgers if config.client in (None, ledger.client)]
+
+
+def _named(ledger: ledger_file.RunLedger, path: Path) -> ledger_file.RunLedger:
+    """A ledger of version 0.1.0 gets the user's names for its columns, if the folder `path` holds its run's model."""
+    simulated = [run for run in (path, path.resolve().parent.parent) if (run / "clients").is_dir()]
+    for folder in () if ledger.named else (path / folder_name(f"run-{ledger.run:.64}"), *simulated):
+        with suppress(InputError, KeyError):
+            schema = parse(Schema, load_header(folder / "model.safetensors")["schema"])
+            return ledger_file.with_table_columns(ledger, schema)
+    return ledger

@@ -5,6 +5,7 @@ from pathlib import Path
 from fedgraph.config.compose import Job
 from fedgraph.data.pairs import read_pairs
 from fedgraph.errors import InputError
+from fedgraph.federation.client import state_folder
 from fedgraph.federation.client.connection import Connection, ConnectionConfig, DialConfig, check_connection
 from fedgraph.federation.client.policy import Consent
 from fedgraph.federation.model_file import CONFIG
@@ -42,7 +43,7 @@ class _ResultsConfig(Settings):
 
 
 def open_folders(job: Job) -> tuple[Partition, Path]:
-    """Open the partition that `job` names, and make the state folder. Returns both."""
+    """Open the partition that `job` names, and make the state folder. Returns both. Use it in `state_folder.hold`."""
     folder = Path(str(job.config["folder"])).expanduser()
     partition = open_partition(folder)
     state = Path(str(job.config["out"] or Path("runs", folder_name(partition.name)))).expanduser()
@@ -65,15 +66,16 @@ def run_client(job: Job) -> None:
     sink = ClientResults(results.predictions, results.embeddings, query)
     partition, state = open_folders(job)
     connection = Connection(partition, config)
-    client = connection.make_client(consent, hardware, state, sink)
-    dispatcher = Dispatcher(client.name, client.owner.answer, client.handle)
-    if job.config["metrics"]:
-        serve_client_metrics(str(job.config["metrics"]), client)
-    if runtime.runtime == "superlink":
-        from fedgraph.federation.superlink.node import NodeDispatcher  # takes a second to import
+    with state_folder.hold(state, partition.name):
+        client = connection.make_client(consent, hardware, state, sink)
+        dispatcher = Dispatcher(client.name, client.owner.answer, client.handle)
+        if job.config["metrics"]:
+            serve_client_metrics(str(job.config["metrics"]), client)
+        if runtime.runtime == "superlink":
+            from fedgraph.federation.superlink.node import NodeDispatcher  # takes a second to import
 
-        dispatcher = NodeDispatcher(client.name, dispatcher, runtime.supernode, config)
-    connection.serve(client, dispatcher)
+            dispatcher = NodeDispatcher(client.name, dispatcher, runtime.supernode, config)
+        connection.serve(client, dispatcher)
 
 
 def check_client(job: Job) -> None:

@@ -19,6 +19,7 @@ from fedgraph.exchange.privacy.gate import Gate
 from fedgraph.exchange.rpc.client import Counters, RpcClient
 from fedgraph.exchange.rpc.server import RpcServer
 from fedgraph.exchange.tensor_store import TensorStore
+from fedgraph.federation.client import state_folder
 from fedgraph.federation.client.app import Client
 from fedgraph.federation.client.connection import Connection, ConnectionConfig
 from fedgraph.federation.client.policy import Consent
@@ -99,10 +100,11 @@ def join(*overrides: str, seed: int = 0, timeout: float = _DAY, **settings: Any)
     if consent.policy.demands or not consent.policy.confirm_ids:
         raise InputError("A loop of your own cannot keep to policy.require or policy.confirm_ids=false. Drop them.")
     connection = Connection(partition, config)
-    client = connection.make_client(consent, hardware, state, None)
-    client.enforcer.begin_custom_run(exchange)
-    with _serving(client, connection, timeout):
-        yield _sampler(client.owner, client.channel, exchange, hardware, seed)
+    with state_folder.hold(state, partition.name):
+        client = connection.make_client(consent, hardware, state, None)
+        client.enforcer.begin_custom_run(exchange)
+        with _serving(client, connection, timeout):
+            yield _sampler(client.owner, client.channel, exchange, hardware, seed)
 
 
 def relay(*overrides: str, timeout: float = _DAY, **settings: Any) -> None:

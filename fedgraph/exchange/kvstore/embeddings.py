@@ -7,7 +7,9 @@ import logging
 import math
 import re
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from enum import IntEnum
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,7 +21,7 @@ from fedgraph.exchange.kvstore.shard import TensorSpec, Type
 from fedgraph.exchange.rpc.client import Counters
 from fedgraph.exchange.run_context import RunContext
 from fedgraph.files import folder_name, make_folder
-from fedgraph.graph.array_files import Arrays, load_arrays, save_arrays
+from fedgraph.graph.array_files import Arrays, load_arrays, load_header, save_arrays
 from fedgraph.kernels.hashing import combine, stream
 from fedgraph.settings import Count, Natural, Positive, Settings, parse
 from fedgraph.transport.channel import CallError, Fault
@@ -32,6 +34,30 @@ EMBEDDING = "embedding"
 
 _EPS = 1e-8
 _FIRST_DEVIATION = 0.1
+
+
+class TableStage(IntEnum):
+    """How far a table has come. It is stored with the table, so that one that was made anew is told from the real one.
+
+    Attributes:
+        NEW: It was just made.
+        SET_UP: It was there when the server set the run up, or resumed it.
+        BEGUN: Its owner has begun a round with it. Tables of version 0.1.0 count as this.
+        TRAINED: It has stored a version.
+    """
+
+    NEW = 0
+    SET_UP = 1
+    BEGUN = 2
+    TRAINED = 3
+
+
+def lost_embeddings(what: str) -> InputError:
+    """Return the refusal to go on with fresh embeddings. `what` names the ones that are gone."""
+    return InputError(
+        f"{what} are gone, and with new ones the run's scores would not hold. Restore the state folder and give it "
+        "as the client's out=, or train a new run."
+    )
 
 
 class EmbeddingSpec(Settings):
@@ -73,6 +99,10 @@ class EmbeddingTable:
         config: What the table was made with.
         keys: The keys of the own nodes, one for each row.
         spec: The table as a tensor.
+        stage: How far it has come.
+
+    Raises:
+        InputError: The files of its trained rows are gone.
     """
 
     def __init__(self, folder: Path, fsync: bool, counters: Counters) -> None:
@@ -88,6 +118,9 @@ class EmbeddingTable:
         self._waiting = {push for push in self._numbered("push") if push[0] > self._versions[-1]}
         self._loaded: tuple[int, Arrays] | None = None
         self._best = 0
+        self.stage = TableStage(int(arrays.get("stage", TableStage.BEGUN)))
+        if self.stage == TableStage.TRAINED and not self._versions[-1]:
+            raise lost_embeddings(f"The learned embeddings in {folder}")
 
     @classmethod
     def open(cls, folder: Path, config: EmbeddingSpec, keys: np.ndarray, fsync: bool, counters: Counters) -> Self:
@@ -100,11 +133,17 @@ class EmbeddingTable:
         """
         if not (folder / "table.safetensors").exists():
             make_folder(folder)
-            save_arrays(folder / "table.safetensors", FORMAT, config.plain(), {"keys": keys}, fsync)
+            arrays = {"keys": keys, "stage": np.array(TableStage.NEW, np.int64)}
+            save_arrays(folder / "table.safetensors", FORMAT, config.plain(), arrays, fsync)
         table = cls(folder, fsync, counters)
         if table.config != config or not np.array_equal(table.keys, keys):
             raise InputError(f"{folder} holds embeddings of other nodes or settings. Give this client another out=.")
         return table
+
+    def advance(self, stage: TableStage) -> None:
+        """Store that the table has come as far as `stage`, unless it is further."""
+        with self._lock:
+            self._advance(stage)
 
     def replace_first(self, rows: np.ndarray) -> None:
         """Start from these [keys, width] `rows` in place of the random ones."""
@@ -151,6 +190,12 @@ class EmbeddingTable:
             self._save("push", push, {"places": places, "gradients": values})
             self._waiting.add(push)
 
+    def _advance(self, stage: TableStage) -> None:
+        if stage > self.stage:
+            arrays = {"keys": self.keys, "stage": np.array(stage, np.int64)}
+            save_arrays(self._folder / "table.safetensors", FORMAT, self.config.plain(), arrays, self._fsync)
+            self.stage = stage
+
     def _at(self, round_number: int) -> int:
         """The latest version that is not after this round."""
         return max(number for number in self._versions if number <= round_number)
@@ -183,6 +228,8 @@ class EmbeddingTable:
     def _commit(self, number: int, state: Arrays) -> None:
         """Store a version, and delete the pushes that made it and the versions that are no longer kept."""
         self._save("rows", (number,), state)
+        if self.stage >= TableStage.BEGUN:  # a peer's push must not make a lost table look whole
+            self._advance(TableStage.TRAINED)
         self._versions.append(number)
         self._loaded = number, state
         kept = {0, *self._versions[-2:], self._at(self._best)}
@@ -255,6 +302,24 @@ class EmbeddingTables:
                 self._tables[config.node_type] = EmbeddingTable.open(folder, config, keys, self.fsync, self.counters)
             return self._tables[config.node_type]
 
+    def set_up(self) -> None:
+        """Note that the open tables were there when the server set the run up."""
+        for table in list(self._tables.values()):
+            table.advance(TableStage.SET_UP)
+
+    def begin(self, owner: str, trained: bool, under_way: bool) -> None:
+        """Note that a round begins with the open tables, or raise `InputError` if one has replaced a lost table.
+
+        Args:
+            owner: The client's name.
+            trained: Whether the client has trained in this run.
+            under_way: Whether the run has had a round, so that peers may have trained the client's rows.
+        """
+        for table in list(self._tables.values()):
+            if (trained and table.stage < TableStage.BEGUN) or (under_way and table.stage < TableStage.SET_UP):
+                raise lost_embeddings(f"The embeddings that {owner} learned in this run")
+            table.advance(TableStage.BEGUN)
+
     def find(self, node_type: Type, fields: dict[str, Any]) -> EmbeddingTable:
         """Return the table of `node_type` in the run that a request's `fields` name.
 
@@ -272,3 +337,18 @@ class EmbeddingTables:
             if node_type not in self._tables:
                 self._tables[node_type] = EmbeddingTable(folder, self.fsync, self.counters)
             return self._tables[node_type]
+
+
+def require_all_owners(run_folders: Iterable[Path]) -> None:
+    """Raise `InputError` if `run_folders`, which are those of all a run's clients, lack some clients' embeddings."""
+    tables: dict[str, list[Path]] = {}
+    for folder in run_folders:
+        for path in folder.glob("embeddings/*/table.safetensors"):
+            tables.setdefault(path.parent.name, []).append(path)
+    for paths in tables.values():
+        owners = len(load_header(paths[0])["clients"])
+        if len(paths) < owners:
+            raise InputError(
+                f"The learned embeddings of {owners - len(paths)} of the run's {owners} clients are gone, and with new "
+                "ones the run's scores would not hold. Restore the run's folder clients, or train a new run."
+            )

@@ -11,6 +11,7 @@ from fedgraph.errors import InputError
 from fedgraph.exchange.privacy.ledger import Ledger
 from fedgraph.exchange.run_context import RunContext
 from fedgraph.graph.partition import Partition
+from fedgraph.graph.schema import EdgeType
 from fedgraph.settings import Count, Natural, NonNegative, Settings
 from fedgraph.transport.channel import CallError, Fault, Party
 
@@ -137,6 +138,10 @@ class Gate:
         """From now on, hold payloads to `run`. Calls that are being answered finish in the earlier one."""
         self.run = run
 
+    def serve(self, partition: Partition) -> None:
+        """From now on, the edges that payloads show are those of `partition`."""
+        self._ledger.serve(partition)
+
     def require(self, consent: str, *alternatives: str) -> None:
         """Check that the owner allows the exchange `consent`, or one of the `alternatives`."""
         if {consent, *alternatives}.isdisjoint(self.allowed):
@@ -189,6 +194,26 @@ class Gate:
         self.permit(node_type, columns)
         if not self._ledger.tell((kind, peer.name), node_type, rows, columns):
             raise self._withheld(f"tells its peers about at most {self.policy.max_rows} nodes (policy.max_rows)")
+
+    def show_edges(self, kind: str, peer: Party, view: Partition, edge_type: EdgeType, positions: np.ndarray) -> None:
+        """Check and record that a payload will show some stored edges. Call it before the payload leaves.
+
+        Args:
+            kind: The kind of RPC.
+            peer: The recipient.
+            view: The served partition, or a view of it.
+            edge_type: The type of the edges.
+            positions: Where `view` stores them.
+        """
+        if len(positions):
+            self.admit(kind, peer)
+            self._ledger.show((kind, peer.name), view, edge_type, positions)
+
+    def show_listed(self, kind: str, peer: Party, count: int) -> None:
+        """Check and record that an offer, in a payload of the kind `kind`, will show `count` cut edges to `peer`."""
+        if count:
+            self.admit(kind, peer)
+            self._ledger.show_listed((kind, peer.name), count)
 
     def release(self, kind: str, recipient: Party, payload: bytes, round_number: int | None = None) -> bytes:
         """Check and count a payload that is about to leave, and return it.

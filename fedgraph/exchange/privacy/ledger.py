@@ -1,21 +1,25 @@
-"""The ledger of what has left a client, and for whom. It takes one bit a node for each recipient and kind."""
+"""The ledger of what has left a client, and for whom. It takes one bit a node or edge for each recipient and kind."""
 
 import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from fedgraph.errors import RunError
-from fedgraph.exchange.privacy import ledger_file
+from fedgraph.exchange.privacy import edge_numbers, ledger_file
+from fedgraph.exchange.privacy.column_names import table_columns
 from fedgraph.exchange.privacy.ledger_file import Address, LedgerEntry, RunLedger
 from fedgraph.files import make_folder, write_file, writing
-from fedgraph.graph.partition import Partition
+from fedgraph.graph.partition import EdgePart, Partition
+from fedgraph.graph.schema import EdgeType
+from fedgraph.kernels.segments import mark, pick
 
 _RECORDS = 200_000  # appended before the file is written anew, with one for each address
 _SAVE_SECONDS = 10
@@ -62,21 +66,42 @@ class _NodeSet:
         return here + sum(map(len, self._gone.values()))
 
 
+class _EdgeNumbers:
+    """The numbers of a partition's edges, in any view of it. They are worked out on first use."""
+
+    def __init__(self, whole: Partition) -> None:
+        self._whole = whole
+        self._numbers: dict[EdgeType, np.ndarray] = {}
+        self._viewed: WeakKeyDictionary[EdgePart, np.ndarray] = WeakKeyDictionary()
+        self.bound = sum(len(edges.sources) for edges in whole.edges.values())
+
+    def of(self, view: Partition, edge_type: EdgeType) -> np.ndarray:
+        if (numbers := self._viewed.get(view.edges[edge_type])) is None:
+            self._numbers = self._numbers or edge_numbers.number_edges(self._whole)
+            numbers = edge_numbers.numbers_in_view(self._whole, self._numbers[edge_type], view, edge_type)
+            self._viewed[view.edges[edge_type]] = numbers
+        return numbers
+
+
 @dataclass(eq=False)
 class Ledger:
-    """Counts the bytes, and marks the nodes, that a client sends to each recipient in a run. Safe for many threads.
+    """Counts the bytes, and marks the nodes and edges, that a client sends to each recipient in a run.
+
+    It is safe for many threads.
 
     Attributes:
         partition: The client's partition.
         folder: Where each run's file goes. With None, nothing is written.
         write_ahead: Whether each record is written before its payload leaves. Otherwise `flush` and `save` write.
         cap: The most nodes that are ever told about. With `write_ahead`, that counts all the runs in `folder`.
+        listed: The owner's `policy.columns`. Other features leave as zeros, so they are not recorded.
     """
 
     partition: Partition
     folder: Path | None = None
     write_ahead: bool = False
     cap: int | None = None
+    listed: Collection[str] | None = None
 
     def __post_init__(self) -> None:
         self._lock = threading.Lock()
@@ -90,7 +115,14 @@ class Ledger:
                     self._ever_told.add_keys(entry.nodes)
         self._entries: dict[Address, LedgerEntry] = defaultdict(LedgerEntry)
         self._nodes: dict[Address, _NodeSet] = defaultdict(partial(_NodeSet, self.partition))
+        self._edges = _EdgeNumbers(self.partition)
+        self._names: dict[tuple[str, ...], frozenset[str]] = {}
         self._open("")
+
+    def serve(self, partition: Partition) -> None:
+        """Number the edges of `partition` from now on. An imported one gains its cut edges on joining."""
+        with self._lock:
+            self._edges = _EdgeNumbers(partition)
 
     def begin(self, run: str) -> None:
         """Record under the id `run` from now on. What left while no run was named is counted with the next."""
@@ -115,15 +147,18 @@ class Ledger:
             address: The payload's kind and recipient.
             node_type: The type of the nodes.
             rows: Their local ids.
-            columns: The columns that the payload draws on.
+            columns: The stored columns that the payload draws on. They are recorded under the user's names.
 
         Returns:
             False, with nothing recorded, if they would pass the cap.
         """
         with self._lock:
             entry = self._entries[address]
+            if (key := (address[0], node_type, *columns)) not in self._names:
+                self._names[key] = table_columns(self.partition.schema, address[0], node_type, columns, self.listed)
+            names = self._names[key]
             new = self._nodes[address].lacking(node_type, rows)
-            if not len(new) and entry.columns.issuperset(columns):
+            if not len(new) and entry.columns.issuperset(names):
                 return True
             unseen = new[:0] if self.cap is None else np.unique(self._ever_told.lacking(node_type, new))
             if self.cap is not None and len(unseen):
@@ -133,10 +168,27 @@ class Ledger:
                 self._count += len(unseen)
             if self.write_ahead:
                 keys = self.partition.nodes[node_type].book.keys[new]
-                self._append(address, LedgerEntry(columns=set(columns), nodes={node_type: keys}), sync=len(unseen) > 0)
+                self._append(address, LedgerEntry(columns=set(names), nodes={node_type: keys}), sync=len(unseen) > 0)
             self._nodes[address].add(node_type, new)
-            entry.columns.update(columns)
+            entry.columns.update(names)
             return True
+
+    def show(self, address: Address, view: Partition, edge_type: EdgeType, positions: np.ndarray) -> None:
+        """Record the stored edges that a payload will show.
+
+        Args:
+            address: The payload's kind and recipient.
+            view: The served partition, or a view of it.
+            edge_type: The type of the edges.
+            positions: Where `view` stores them.
+        """
+        with self._lock:
+            self._mark(address, pick(self._edges.of(view, edge_type), positions), self._edges.bound)
+
+    def show_listed(self, address: Address, count: int) -> None:
+        """Record that an offer of cut edges, of the kind and to the recipient in `address`, lists `count` edges."""
+        with self._lock:
+            self._mark(address, np.arange(count), count)
 
     def count(self, address: Address, size: int, round_number: int) -> None:
         """Record a payload of `size` bytes, of the kind and to the recipient in `address`, in round `round_number`."""
@@ -167,15 +219,26 @@ class Ledger:
         with self._lock:
             self._write()
 
+    def _mark(self, address: Address, numbers: np.ndarray, bound: int) -> None:
+        """Add the edges with these `numbers`, which are below `bound`, to an entry."""
+        entry = self._entries[address]
+        if 8 * len(entry.edges) < bound:
+            entry.edges = edge_numbers.union([entry.edges, np.zeros(bound // 8 + 1, np.uint8)])
+        if len(new := mark(entry.edges, numbers)) and self.write_ahead:
+            self._append(address, LedgerEntry(), new_edges=new)
+
     def _open(self, run: str) -> None:
         """Record under `run` from now on, and add what an earlier process wrote of it."""
         self._run = run
         self._started = time.time()
+        self._counts_edges = True
         if self.folder is not None and (path := ledger_file.path_of(self.folder, run)).exists():
-            stored = ledger_file.load(path)
+            stored = ledger_file.with_table_columns(ledger_file.load(path), self.partition.schema)
             self._started = stored.started
+            self._counts_edges = stored.counts_edges
             for address, entry in stored.entries.items():
                 self._entries[address].add_counts(entry)
+                self._entries[address].edges = edge_numbers.union([self._entries[address].edges, entry.edges])
                 self._nodes[address].add_keys(entry.nodes)
                 self._ever_told.add_keys(entry.nodes)
         self._count = len(self._ever_told)
@@ -184,10 +247,10 @@ class Ledger:
         entries = {
             address: replace(entry, nodes=self._nodes[address].keys())
             for address, entry in self._entries.items()
-            if entry.payloads or len(self._nodes[address])
+            if entry.payloads or len(self._nodes[address]) or entry.edges.any()
         }
         own = sum(nodes.own for nodes in self.partition.nodes.values())
-        return RunLedger(self.partition.name, self._run, own, self._started, entries)
+        return RunLedger(self.partition.name, self._run, own, self._started, entries, self._counts_edges)
 
     def _write(self, even_empty: bool = False) -> None:
         self._close()
@@ -198,11 +261,13 @@ class Ledger:
         self._appended = 0
         self._saved = time.monotonic()
 
-    def _append(self, address: Address, entry: LedgerEntry, sync: bool = False) -> None:
+    def _append(
+        self, address: Address, entry: LedgerEntry, sync: bool = False, new_edges: np.ndarray | None = None
+    ) -> None:
         if self.folder is None:
             return
         path = ledger_file.path_of(self.folder, self._run)
-        content = ledger_file.record(address, entry)
+        content = ledger_file.record(address, entry, new_edges)
         try:
             with writing(path):
                 if self._file is None:

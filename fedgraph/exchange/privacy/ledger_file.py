@@ -5,14 +5,18 @@ import struct
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from fedgraph.errors import InputError
+from fedgraph.exchange.privacy.column_names import table_columns
+from fedgraph.exchange.privacy.edge_numbers import bits_of, union
 from fedgraph.files import check_format, folder_name
-from fedgraph.transport.wire import Packet, WireError, decode, encode
+from fedgraph.graph.schema import Schema
+from fedgraph.transport.wire import Packet, WireError, decode, encode, narrow
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +40,7 @@ class LedgerEntry:
         rounds: The rounds in which they left.
         columns: The columns that they drew on.
         nodes: The keys of the sender's nodes that they told about, by node type.
+        edges: The edges that they showed, as a bit for each of the numbers in `edge_numbers.py`.
     """
 
     bytes: int = 0
@@ -43,9 +48,10 @@ class LedgerEntry:
     rounds: set[int] = field(default_factory=set)
     columns: set[str] = field(default_factory=set)
     nodes: dict[str, np.ndarray] = field(default_factory=dict)
+    edges: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint8))
 
     def add_counts(self, other: "LedgerEntry") -> None:
-        """Add everything in `other` but its nodes."""
+        """Add everything in `other` but its nodes and edges."""
         self.bytes += other.bytes
         self.payloads += other.payloads
         self.rounds |= other.rounds
@@ -62,6 +68,8 @@ class RunLedger:
         own: The number of nodes that the client owns.
         started: When the record began, in seconds since the epoch.
         entries: What left, by kind and recipient.
+        counts_edges: Whether the entries' edges are known. Version 0.1.0 did not record them.
+        named: Whether the entries' columns have the user's names. Version 0.1.0 recorded the stored columns.
     """
 
     client: str
@@ -69,6 +77,8 @@ class RunLedger:
     own: int
     started: float
     entries: dict[Address, LedgerEntry]
+    counts_edges: bool = True
+    named: bool = True
 
 
 def path_of(folder: Path, run: str) -> Path:
@@ -90,18 +100,22 @@ def _framed(packet: Packet) -> bytes:
     return _PREFIX.pack(len(body), zlib.crc32(len(body).to_bytes(4, "little")), zlib.crc32(body)) + body
 
 
-def record(address: Address, entry: LedgerEntry) -> bytes:
-    """Encode `entry` under `address`, as bytes to append to a ledger's file."""
+def record(address: Address, entry: LedgerEntry, new_edges: np.ndarray | None = None) -> bytes:
+    """Encode `entry` under `address`, with the numbers of any `new_edges`, as bytes to append to a ledger's file."""
     fields = {"kind": address[0], "to": address[1], "bytes": entry.bytes, "payloads": entry.payloads}
     fields |= {"columns": sorted(entry.columns), "types": list(entry.nodes)}
     arrays = {str(i): keys for i, keys in enumerate(entry.nodes.values())}
+    if len(entry.edges):
+        arrays["edges"] = entry.edges
+    if new_edges is not None:
+        arrays["new_edges"] = narrow(new_edges)
     return _framed(Packet(fields, arrays | {"rounds": np.array(sorted(entry.rounds), np.uint32)}))
 
 
 def dump(ledger: RunLedger) -> bytes:
     """Encode the whole file of `ledger`."""
     header = {"format": FORMAT, "client": ledger.client, "run": ledger.run}
-    header |= {"own": ledger.own, "started": ledger.started}
+    header |= {"own": ledger.own, "started": ledger.started, "counts_edges": ledger.counts_edges, "named": ledger.named}
     return b"".join([_MAGIC, _framed(Packet(header)), *(record(*item) for item in ledger.entries.items())])
 
 
@@ -130,6 +144,7 @@ def load(path: Path) -> RunLedger:
     """Read the file at `path` and add up its records. Raises `InputError` if it is damaged."""
     entries: dict[Address, LedgerEntry] = defaultdict(LedgerEntry)
     nodes: dict[Address, list[dict[str, np.ndarray]]] = defaultdict(list)
+    new_edges: dict[Address, list[np.ndarray]] = defaultdict(list)
     try:
         packets = _packets(path.read_bytes(), path)
         header = next(packets).fields
@@ -141,10 +156,22 @@ def load(path: Path) -> RunLedger:
             columns = set(map(str, fields["columns"]))
             entries[address].add_counts(LedgerEntry(int(fields["bytes"]), int(fields["payloads"]), rounds, columns))
             nodes[address].append({name: packet.integers(str(i)) for i, name in enumerate(fields["types"])})
+            if "edges" in packet.arrays:
+                entries[address].edges = union([entries[address].edges, packet.arrays["edges"]])
+            if "new_edges" in packet.arrays:
+                new_edges[address].append(packet.integers("new_edges"))
+        for address, numbers in new_edges.items():
+            entries[address].edges = union([entries[address].edges, bits_of(np.concatenate(numbers))])
         for address, entry in entries.items():
             entry.nodes = distinct(nodes[address])
         return RunLedger(
-            str(header["client"]), str(header["run"]), int(header["own"]), float(header["started"]), dict(entries)
+            str(header["client"]),
+            str(header["run"]),
+            int(header["own"]),
+            float(header["started"]),
+            dict(entries),
+            bool(header.get("counts_edges")),
+            bool(header.get("named")),
         )
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
@@ -158,3 +185,23 @@ def load(path: Path) -> RunLedger:
 def load_all(folder: Path) -> list[RunLedger]:
     """Read every ledger in `folder`, the oldest run first."""
     return sorted(map(load, folder.glob(f"*{SUFFIX}")), key=lambda ledger: ledger.started)
+
+
+def clients_in(folder: Path) -> list[str]:
+    """Return the clients that the ledgers in `folder` name, sorted. A file whose header is damaged names none."""
+    names = set()
+    for path in folder.glob(f"*{SUFFIX}"):
+        with suppress(OSError, WireError, StopIteration, KeyError):
+            names.add(str(next(_packets(path.read_bytes(), path)).fields["client"]))
+    return sorted(names)
+
+
+def with_table_columns(ledger: RunLedger, schema: Schema) -> RunLedger:
+    """Return `ledger` with the user's names for its columns, which the `schema` of its run tells if it lacks them."""
+    if ledger.named:
+        return ledger
+    entries = {}
+    for (kind, recipient), entry in ledger.entries.items():
+        names = (table_columns(schema, kind, node_type, entry.columns) for node_type in entry.nodes)
+        entries[kind, recipient] = replace(entry, columns=set().union(*names))
+    return replace(ledger, entries=entries, named=True)

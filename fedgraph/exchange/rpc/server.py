@@ -16,6 +16,7 @@ from fedgraph.errors import InputError
 from fedgraph.exchange.privacy.gate import CONSENT, Gate
 from fedgraph.exchange.run_context import RunContext
 from fedgraph.graph.partition import Partition
+from fedgraph.graph.schema import EdgeType
 from fedgraph.graph.views import WHOLE, View
 from fedgraph.settings import parse
 from fedgraph.transport import limits
@@ -81,6 +82,10 @@ class RequestContext:
             columns: The columns that it draws on.
         """
         self.gate.disclose_rows(self.kind, self.sender, node_type, rows, columns)
+
+    def show_edges(self, edge_type: EdgeType, positions: np.ndarray) -> None:
+        """Pass the gate with the edges of `edge_type` that the reply will show, by their `positions` in `partition`."""
+        self.gate.show_edges(self.kind, self.sender, self.partition, edge_type, positions)
 
 
 _BORDERS: WeakKeyDictionary[Partition, dict[tuple[str, str], np.ndarray]] = WeakKeyDictionary()
@@ -175,6 +180,7 @@ class RpcServer:
         with self._lock:
             self._partition = partition
             self._viewed = (WHOLE, partition)
+            self.gate.serve(partition)
 
     def viewed(self, view: View) -> Partition:
         """Return the served partition in `view`. The latest view is cached."""

@@ -75,6 +75,8 @@ def _serve(context: RequestContext, request: Packet) -> Packet:
         cut = _cut_from(partition, edges.type, partition.clients.index(context.peer))
         if cut.targets is not None and len(cut):
             context.disclose(edges.type.target, cut.targets)
+            sources = partition.edges[edges.type].sources[: partition.own_edges(edges.type)]
+            context.show_edges(edges.type, np.flatnonzero(np.isin(sources, cut.sources)))
             arrays[f"{i}.keys"] = partition.nodes[edges.type.source].book.keys[cut.sources]
             arrays[f"{i}.counts"] = narrow(np.diff(cut.indptr))
             arrays[f"{i}.indices"] = narrow(cut.indices)

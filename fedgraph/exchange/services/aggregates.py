@@ -6,6 +6,7 @@ Yao et al., FedGCN: Convergence-Communication Tradeoffs in Federated Training of
 import json
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,7 +23,7 @@ from fedgraph.kernels.hashing import combine, hash_text, stream
 from fedgraph.kernels.segments import offsets, segment_ids
 from fedgraph.settings import Count, NonNegative, Positive, Settings, parse
 from fedgraph.transport import limits
-from fedgraph.transport.channel import CallError, Fault
+from fedgraph.transport.channel import CallError, Fault, Party
 from fedgraph.transport.wire import Packet, WireError, narrow
 
 if TYPE_CHECKING:
@@ -202,7 +203,7 @@ def ask_sums(partition: Partition, peers: RpcClient, options: SumOptions) -> Ite
         options: How the sums are to be formed.
     """
     (nodes,) = partition.nodes.values()
-    (edges,) = partition.edges.values()
+    ((edge_type, edges),) = partition.edges.items()
     width = own_features(partition).shape[1]
     targets = segment_ids(edges.indptr[: nodes.own + 1])
     sources = edges.sources[: len(targets)]
@@ -216,7 +217,10 @@ def ask_sums(partition: Partition, peers: RpcClient, options: SumOptions) -> Ite
         for start in range(0, len(all_rows), size):
             rows = all_rows[start : start + size]
             counts = all_counts[start : start + size]
-            members = sources[theirs[starts[start] : starts[start + len(rows)]]]
+            positions = theirs[starts[start] : starts[start + len(rows)]]
+            members = sources[positions]
+            with suppress(CallError):  # the call reports that the gate refuses it
+                peers.gate.show_edges(SUMS, Party(name), partition, edge_type, positions)
             groups = {"targets": nodes.book.keys[rows], "counts": narrow(counts), "sources": nodes.book.keys[members]}
             call = peers.start(name, Packet({"kind": SUMS, "terms": options.plain()}, groups))
             if (reply := peers.finish(call, partial(_unpack, len(rows), width))) is None:

@@ -11,6 +11,7 @@ import numpy as np
 from fedgraph.data.tables.join import protocol
 from fedgraph.data.tables.join.pending import PendingJoin
 from fedgraph.errors import FedgraphError, InputError
+from fedgraph.exchange.privacy.column_names import OFFERED_FEATURES, OFFERED_IDS
 from fedgraph.exchange.privacy.gate import Gate
 from fedgraph.exchange.rpc.client import RpcClient
 from fedgraph.exchange.rpc.server import RequestContext, service
@@ -23,7 +24,6 @@ Arrays = dict[str, np.ndarray]
 
 
 MEET = "meet"
-EDGE_FEATURES = "edge features"
 
 _ANSWER = "unknown"
 
@@ -34,10 +34,18 @@ def _offer(imported: Partition, peer: str, gate: Gate) -> Arrays:
     # The gate lets nothing go to a peer that the policy excludes.
     for way, _, near, _ in protocol.listed_with(imported, peer) if gate.policy.admits("peers", peer) else ():
         part = edges[way.edge_type]
-        shown = {"id": True, TIME: part.columns.time, WEIGHT: part.columns.weight, EDGE_FEATURES: part.features}
+        shown = {
+            OFFERED_IDS: True,
+            TIME: part.columns.time,
+            WEIGHT: part.columns.weight,
+            OFFERED_FEATURES: part.features,
+        }
         columns = [name for name, present in shown.items() if present]
         gate.disclose_rows(MEET, Party(peer), way.near_type, np.unique(near), columns)
-    return protocol.make_offer(imported, peer)
+    offer = protocol.make_offer(imported, peer)
+    if gate.policy.admits("peers", peer):
+        gate.show_listed(MEET, Party(peer), protocol.offered_edges(offer))
+    return offer
 
 
 @service(MEET, needs_cut_edges=False)

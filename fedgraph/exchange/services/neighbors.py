@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from fedgraph.errors import InputError
+from fedgraph.exchange.privacy.column_names import SAMPLED_FEATURES
 from fedgraph.exchange.rpc.client import NodeRefs, Places, RpcClient, request_for
 from fedgraph.exchange.rpc.server import RequestContext, array_in, check_size, service
 from fedgraph.graph import neighbors
 from fedgraph.graph.neighbors import PLAIN, SERVED, DrawContext, DrawOptions, Neighbors, by_time, sample_local_neighbors
 from fedgraph.graph.partition import Partition
-from fedgraph.graph.schema import TIME, EdgeSchema, EdgeType, Schema
+from fedgraph.graph.schema import FEATURES, TIME, EdgeSchema, EdgeType, Schema
 from fedgraph.kernels.segments import copy_segments, offsets
 from fedgraph.transport import limits
 from fedgraph.transport.wire import Packet, WireError, narrow
@@ -117,7 +118,9 @@ def _serve(context: RequestContext, request: Packet) -> Packet:
         timed = [TIME] if by_time(partition, edge_type, draw, draw_context) else []
         drawn_on = [*draw.columns, *filter(None, [draw.weight]), *timed]
         if drawn_on:
-            context.disclose(edge_type.target, asked, [name if name != "x" else "edge x" for name in drawn_on])
+            context.disclose(
+                edge_type.target, asked, [name if name != FEATURES else SAMPLED_FEATURES for name in drawn_on]
+            )
         try:
             order = neighbors.stored_order(partition, edge_type, draw, draw_context)
         except InputError:
@@ -127,7 +130,8 @@ def _serve(context: RequestContext, request: Packet) -> Packet:
         width = _BYTES_A_NEIGHBOUR + 8 * draw.ids + sum(8 * math.prod(specs[name].shape) for name in draw.columns)
         size += width * int(choice.counts.sum())
         check_size(size)
-        found[edge_type] = sample_local_neighbors(partition, edge_type, asked, draw, draw_context, order, choice)
+        show = partial(context.show_edges, edge_type)
+        found[edge_type] = sample_local_neighbors(partition, edge_type, asked, draw, draw_context, order, choice, show)
         if context.gate.policy.node_types is not None and (found[edge_type].owners == partition.index).any():
             context.gate.permit(edge_type.source)
     return _pack(partition.schema, found)

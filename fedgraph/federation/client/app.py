@@ -16,7 +16,7 @@ from flwr.clientapp import ClientApp
 
 from fedgraph.data.tables.join.resolve import scaling_sums
 from fedgraph.errors import FedgraphError, InputError, RunError
-from fedgraph.exchange.kvstore.embeddings import EmbeddingTables
+from fedgraph.exchange.kvstore.embeddings import EmbeddingTables, require_all_owners
 from fedgraph.exchange.rpc.client import Counters, RpcClient
 from fedgraph.exchange.rpc.server import RpcServer
 from fedgraph.federation import messages
@@ -210,6 +210,7 @@ class Client:
         partition = self._joined(request)
         counts = zip(partition.clients, partition.edges_by_owner().tolist(), strict=True)
         config.task.open(config, self._context(request, config))
+        self.gate.run.state[EmbeddingTables].set_up()
         nodes, graphs = own_counts(partition)
         description = PartitionStats(
             nodes=nodes,
@@ -306,7 +307,10 @@ class Client:
         own, readable = self.earlier or (self.folder, (self.folder,))
         states = (own,) if source.own else readable
         number = (source.own or {}).get(self.name, source.round)
-        return ModelOrigin(tuple(run_folder(state, source.run) for state in states), number)
+        folders = tuple(run_folder(state, source.run) for state in states)
+        if self.earlier and not source.own:
+            require_all_owners(folders)
+        return ModelOrigin(folders, number)
 
     def _session_for(self, request: RoundRequest, config: ClientRunConfig) -> Session:
         state = self.gate.run.state
@@ -315,4 +319,6 @@ class Client:
             context = self._context(request, config)
             self.hardware.use_threads(len(context.partition.clients))
             state[Session] = Session(request, config, context, self.enforcer)
+        ending = bool(request.delivery and request.delivery.run == request.run and request.delivery.round)
+        state[EmbeddingTables].begin(self.name, trained=ending or request.last_trained > 0, under_way=request.round > 1)
         return state[Session]

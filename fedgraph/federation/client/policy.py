@@ -158,7 +158,8 @@ class PolicyEnforcer:
         check_names(self.consent, self.partition)
         self._policy = policy = self.consent.policy
         self.partition = partition = blanked(self.partition, policy.listed("columns"))
-        self.ledger = Ledger(partition, self.folder / ledger_file.FOLDER, self.restartable, policy.max_rows)
+        ledgers = self.folder / ledger_file.FOLDER
+        self.ledger = Ledger(partition, ledgers, self.restartable, policy.max_rows, policy.listed("columns"))
         members = None if partition.pending else frozenset(map(Party, partition.clients))
         withheld = withheld_columns(partition.schema, policy.listed("columns"))
         self.gate = Gate(partition, self.consent.allowed, policy, self.ledger, members, withheld, self._new_run(""))

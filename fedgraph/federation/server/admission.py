@@ -8,6 +8,7 @@ from fedgraph.errors import InputError
 from fedgraph.federation.messages import Introduction
 from fedgraph.federation.model_file import ModelFile
 from fedgraph.federation.server.checkpoint import Checkpoint
+from fedgraph.federation.server.refusals import Refusals
 from fedgraph.graph.partition import in_name_order
 from fedgraph.graph.schema import Schema
 from fedgraph.graph.small import holds_small_graphs
@@ -34,6 +35,7 @@ class Admission:
 
     Attributes:
         settled: Whether the run's clients are fixed.
+        refusals: The clients that were refused, which whoever calls `admit` keeps up to date.
     """
 
     def __init__(self, clients: int | None, start: Checkpoint | ModelFile | None, names: tuple[str, ...] = ()) -> None:
@@ -42,6 +44,7 @@ class Admission:
         self._names = self._reference.clients if self._reference else names
         self._count = len(self._names) or clients
         self.settled = self._reference is not None
+        self.refusals = Refusals()
 
     def admit(self, party: Party, introduction: object, connected: Collection[str], trial: bool = False) -> None:
         """Raise `InputError`, with the reason, unless a party may join.
@@ -82,6 +85,14 @@ class Admission:
             return len(away), ", ".join(away)
         count = (self._count or 1) - len(connected)
         return count, f"{count} of {self._count} clients" if self._count else "The clients"
+
+    def refused_all(self, at_once: bool) -> bool:
+        """Return whether all awaited clients were refused. Unless `at_once`, they first get time to come back."""
+        return self.refusals.leave_nobody(self._expected(), self._count, at_once)
+
+    def why_refused(self) -> str:
+        """Return a line with the reason for each awaited client that was refused, or "" if there is none."""
+        return self.refusals.reasons(self._expected())
 
     def settle(self, connected: Collection[str]) -> Introduction:
         """Fix the run's clients, and return what they have in common. From now on only they are admitted.

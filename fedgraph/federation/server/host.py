@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
-from fedgraph.errors import FedgraphError, RunError
+from fedgraph.errors import FedgraphError, InputError, RunError
 from fedgraph.federation.config import ClientRunConfig, RoundConfig, RunConfig
 from fedgraph.federation.flower.grid import ChannelGrid
 from fedgraph.federation.messages import Introduction
@@ -17,6 +17,7 @@ from fedgraph.federation.server.client_manager import ClientManager
 from fedgraph.federation.server.delivery import predict_only
 from fedgraph.kernels.runtime import keep_freed_memory
 from fedgraph.settings import Count, Seconds, Settings
+from fedgraph.transport.channel import Party
 from fedgraph.transport.credentials import SERVER_NAME, Credentials, credentials_for
 from fedgraph.transport.frames import End, Hello
 from fedgraph.transport.health import health_port
@@ -149,7 +150,15 @@ def hosted(hosting: HostConfig, admission: Admission) -> Iterator[Relay]:
     """
 
     def admit(hello: Hello, connected: set[str]) -> None:
-        admission.admit(hello.party, hello.introduction, connected, hello.trial)
+        counts = not hello.trial and hello.party == Party(hello.name)
+        try:
+            admission.admit(hello.party, hello.introduction, connected, hello.trial)
+        except InputError as error:
+            if counts:
+                admission.refusals.refused(hello.name, str(error))
+            raise
+        if counts:
+            admission.refusals.admitted(hello.name)
 
     keep_freed_memory()
     with ExitStack() as stack:
@@ -180,6 +189,7 @@ def gather(
             may be missing.
 
     Raises:
+        InputError: All the clients were refused.
         RunError: Too few have joined.
     """
     deadline = time.monotonic() + wait
@@ -189,6 +199,10 @@ def gather(
         missing, who = admission.missing(connected)
         if not missing or (late and enough and enough(missing, len(connected))):
             return admission.settle(connected)
+        if not connected and admission.refused_all(at_once=late):
+            raise InputError(f"The server refused all its clients, so it stops waiting.{admission.why_refused()}")
         if late:
-            raise RunError(f"{who} did not join within wait={wait:g} s. Try `fedgraph check` at each client.")
+            refused = admission.why_refused()
+            hint = f"The server refused:{refused}" if refused else "Try `fedgraph check` at each client."
+            raise RunError(f"{who} did not join within wait={wait:g} s. {hint}")
         relay.wait_for(len(connected) + 1, min(0.5, max(0, deadline - time.monotonic())))
