@@ -9,21 +9,26 @@ import platform
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from fedgraph.data.checks.telling import collecting, tell
 from fedgraph.errors import InputError, RunError
 from fedgraph.federation.config import RunConfig
 from fedgraph.federation.model_file import BEST, CLIENTS, CONFIG, LAST, ModelFile
 from fedgraph.federation.server.checkpoint import Checkpoint
 from fedgraph.federation.state_files import run_folder
 from fedgraph.files import check_format, make_folder, write_file, write_json, writing
+from fedgraph.graph.array_files import group
 from fedgraph.report import ledger, page, tensorboard
 from fedgraph.report.progress import ProgressDisplay, outcome
 from fedgraph.report.summary import graph_counts, summarise
+from fedgraph.report.verdict import result_warnings
 from fedgraph.settings import parse
+from fedgraph.training.interfaces import HELD_OUT
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +81,7 @@ class RunFolder:
     """Writes a run to its folder as it goes. It implements the server's `Journal`.
 
     Entering it locks and checks the folder. Nothing in the folder changes until the run has passed its checks and
-    calls `begin`.
+    calls `begin`. From entering on, it collects the warnings about the data.
 
     Args:
         path: The folder.
@@ -103,6 +108,7 @@ class RunFolder:
         if self._tensorboard:
             tensorboard.require_library()
         self._stack = ExitStack()
+        self._warnings: list[str] = []
         self._display: ProgressDisplay | None = None
         self.checkpoint: Checkpoint | None = None
 
@@ -112,6 +118,9 @@ class RunFolder:
                 stack.callback(self._remove_if_empty)
             stack.enter_context(locked(self.path))
             self._inspect()
+            self._warnings = stack.enter_context(collecting())
+            for sentence in self.checkpoint.warnings if self.checkpoint else ():
+                tell(sentence)
             if not (self.path / CLIENTS).exists():
                 stack.callback(self._remove_clients_unless_begun)
             self._stack = stack.pop_all()
@@ -176,7 +185,7 @@ class RunFolder:
             file.write("".join(json.dumps(line, allow_nan=False) + "\n" for line in lines).encode())
             file.flush()
             os.fsync(file.fileno())
-        checkpoint.save(self.path / CHECKPOINT)
+        replace(checkpoint, warnings=tuple(self._warnings)).save(self.path / CHECKPOINT)
         for line in lines:
             for watch in self.watchers:
                 watch(line)
@@ -193,7 +202,13 @@ class RunFolder:
         if self._display is not None:
             self._display.close()
         progress = checkpoint.progress
-        self.summary = summarise(progress, self._settings, problem)
+        pooled = {split: sums for split in HELD_OUT if (sums := group(checkpoint.pooled_sums, split))}
+        self.summary = summarise(progress, pooled, self._settings, problem)
+        lines = []
+        with suppress(InputError, OSError):  # the report says so if they are damaged
+            lines = self._lines(progress.lines)
+        about_result = result_warnings(self.summary, lines, pooled)
+        self.summary["warnings"] = [*self._warnings, *about_result]
         # After a failure the disk may be full, and that failure is the one to report.
         with suppress(RunError) if problem else nullcontext():
             if (self.path / CHECKPOINT).exists():
@@ -205,6 +220,11 @@ class RunFolder:
             log.info("%s\nThe run is in %s.", outcome(self.summary), self.path)
         elif not isinstance(problem, Exception):
             log.info("Stopped after round %d. resume=true out=%s continues the run.", progress.round, self.path)
+        for sentence in about_result:
+            log.warning("%s", sentence)
+        if count := len(self._warnings):
+            plural = "s" if count > 1 else ""
+            log.info("It had %d warning%s about its data, above and in %s.", count, plural, REPORT)
 
     def _remove_stale_files(self, run_id: str) -> None:
         """Remove a resumed run's final outputs, or all that an earlier run left."""

@@ -6,6 +6,8 @@ from fedgraph.federation.config import RunConfig
 from fedgraph.federation.messages import PartitionStats
 from fedgraph.federation.server.checkpoint import Progress
 from fedgraph.federation.updates.dp import spent
+from fedgraph.report.decisions import chance_section, input_columns, precision_recall
+from fedgraph.training.objectives.base import Sums
 
 FORMAT = 1
 
@@ -52,16 +54,21 @@ def _protection(progress: Progress, config: RunConfig) -> dict[str, Any]:
     return sections | config.exchange.protection(sum(progress.totals.get("withheld_edges", {}).values()))
 
 
-def summarise(progress: Progress, config: RunConfig, problem: BaseException | None) -> dict[str, Any]:
-    """Return the content of `summary.json` (docs/formats.md).
+def summarise(
+    progress: Progress, pooled: dict[str, Sums], config: RunConfig, problem: BaseException | None
+) -> dict[str, Any]:
+    """Return the content of `summary.json` (docs/formats.md), without its `warnings`.
 
     Args:
         progress: The server's record of the run.
+        pooled: The best round's metric sums over all clients, by split.
         config: The run's config.
         problem: The error or interrupt that ended the run early, if any.
     """
     best = progress.best
     totals = progress.totals
+    labels = _labels(progress, config)
+    curve = precision_recall(pooled, labels["kind"])
     status = "finished"
     if problem is not None:
         status = "failed" if isinstance(problem, Exception) else "stopped"
@@ -81,6 +88,9 @@ def summarise(progress: Progress, config: RunConfig, problem: BaseException | No
         "seconds": totals["seconds"],
         "val": best.val if best else {},
         "test": best.test if best else {},
+        "chance": chance_section(pooled, labels["kind"]),
+        **({"precision_recall": curve} if curve else {}),
+        "inputs": input_columns(progress.introduction.schema),
         "graph": graph_counts(progress.descriptions),
         **({"packing": _packing(totals["packed"])} if "packed" in totals else {}),
         "bytes": totals["bytes"],
@@ -98,5 +108,5 @@ def summarise(progress: Progress, config: RunConfig, problem: BaseException | No
             for name, stats in progress.descriptions.items()
         },
         **_protection(progress, config),
-        "labels": _labels(progress, config),
+        "labels": labels,
     }

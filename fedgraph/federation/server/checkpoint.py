@@ -98,6 +98,8 @@ class Checkpoint:
         strategy_state: `Aggregator.state`.
         held: `Downlink.held`.
         best_sums: Each client's metric sums in its own best round, for a method with `own_best`.
+        pooled_sums: The best round's metric sums over all clients, as `grouped` by split.
+        warnings: The warnings about the data so far.
     """
 
     progress: Progress
@@ -106,6 +108,8 @@ class Checkpoint:
     strategy_state: Arrays
     held: Arrays = field(default_factory=dict)
     best_sums: Arrays = field(default_factory=dict)
+    pooled_sums: Arrays = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
 
     def with_progress(self, **changes: Any) -> Self:
         """Return a copy with some fields of `progress` replaced.
@@ -122,9 +126,11 @@ class Checkpoint:
             path: The file.
         """
         groups = {"strategy": self.strategy_state, "held": self.held, "best_sums": self.best_sums}
+        groups["pooled_sums"] = self.pooled_sums
         for name, weights in (("last", self.weights), ("best", self.best_weights)):
             groups |= {f"{name}.parameters": weights.parameters, f"{name}.buffers": weights.buffers}
         header = {"progress": self.progress.plain(), "parameters": list(self.weights.parameters)}
+        header["warnings"] = list(self.warnings)
         save_arrays(path, FORMAT, header, grouped(groups))
 
     @classmethod
@@ -141,5 +147,13 @@ class Checkpoint:
             parameters = {key: arrays[f"{name}.parameters/{key}"] for key in header["parameters"]}
             return Weights(parameters, group(arrays, f"{name}.buffers"))
 
-        others = (group(arrays, name) for name in ("strategy", "held", "best_sums"))
-        return cls(parse(Progress, header["progress"]), weights("last"), weights("best"), *others)
+        return cls(
+            parse(Progress, header["progress"]),
+            weights("last"),
+            weights("best"),
+            strategy_state=group(arrays, "strategy"),
+            held=group(arrays, "held"),
+            best_sums=group(arrays, "best_sums"),
+            pooled_sums=group(arrays, "pooled_sums"),
+            warnings=parse(tuple[str, ...], header.get("warnings", ())),
+        )

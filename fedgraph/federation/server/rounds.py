@@ -212,10 +212,11 @@ class Rounds:
             line["evaluated_without"] = without
         best = progress.best
         if self._config.strategy.own_best:
-            best, sums = selection.own_bests(scored, progress, checkpoint.best_sums, self._scorers)
-            checkpoint = replace(checkpoint, best_sums=sums)
+            best, pooled, sums = selection.own_bests(scored, progress, checkpoint.best_sums, self._scorers)
+            checkpoint = replace(checkpoint, best_sums=sums, pooled_sums=pooled)
         elif selection.leads(scored, best, progress.metric):
             best = selection.best_of(scored, progress.round, progress.metric, self._scorers)
+            checkpoint = replace(checkpoint, pooled_sums=scored.pooled())
         if best is not None and best.round == progress.round:
             checkpoint = replace(checkpoint, best_weights=self.as_held(checkpoint))
         return checkpoint.with_progress(open=False, evaluated=progress.round, best=best), line

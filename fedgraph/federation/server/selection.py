@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedgraph.federation.server.checkpoint import Best, Progress
+from fedgraph.graph.array_files import grouped
 from fedgraph.training.interfaces import HELD_OUT
-from fedgraph.training.objectives.base import Objective, Scores, Sums, is_better
+from fedgraph.training.objectives.base import Objective, Scores, Sums, add_sums, is_better
 from fedgraph.training.weights import Arrays
 
 
@@ -32,6 +33,11 @@ class RoundScores:
             name: {split: self.objective.scores(sums[split], self.val) for split in HELD_OUT}
             for name, sums in self.sums.items()
         }
+
+    def pooled(self) -> Arrays:
+        """Return the sums of all clients together, for `Checkpoint.pooled_sums`."""
+        empty = self.objective.empty_sums()
+        return grouped({split: add_sums([empty, *(sums[split] for sums in self.sums.values())]) for split in HELD_OUT})
 
 
 def score_round(objective: Objective, sums_by_client: dict[str, dict[str, Sums]]) -> RoundScores:
@@ -94,7 +100,9 @@ def best_of(
     )
 
 
-def own_bests(latest: RoundScores, progress: Progress, kept: Arrays, expected: list[str]) -> tuple[Best, Arrays]:
+def own_bests(
+    latest: RoundScores, progress: Progress, kept: Arrays, expected: list[str]
+) -> tuple[Best, Arrays, Arrays]:
     """Pool each client's own best round, for a method with `own_best`.
 
     Args:
@@ -104,7 +112,7 @@ def own_bests(latest: RoundScores, progress: Progress, kept: Arrays, expected: l
         expected: The clients that have validation or test examples.
 
     Returns:
-        The pooled best, and `kept` with this round taken in.
+        The pooled best, its `RoundScores.pooled` sums, and `kept` with this round taken in.
     """
     objective = latest.objective
     metric = progress.metric
@@ -121,9 +129,10 @@ def own_bests(latest: RoundScores, progress: Progress, kept: Arrays, expected: l
             rounds[client] = progress.round
     scored = score_round(objective, {name: sums[name] for name in progress.descriptions if name in sums})
     judged = [rounds[name] for name, scores in scored.clients().items() if scores["val"].get(metric) is not None]
-    return best_of(scored, max(judged, default=progress.round), metric, expected, rounds), {
+    kept = {
         json.dumps([client, split, name]): array
         for client, splits in sums.items()
         for split, arrays in splits.items()
         for name, array in arrays.items()
     }
+    return best_of(scored, max(judged, default=progress.round), metric, expected, rounds), scored.pooled(), kept
