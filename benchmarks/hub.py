@@ -2,8 +2,8 @@
 
     python -m benchmarks.hub [--rows 20000] [--tasks edge link]
 
-For each task it trains at the defaults on a table of `rows` transfers and on one of ten times as many, with as many more
-accounts, and prints the CPU seconds of the whole run. A small run comes first, so that no import or compilation counts.
+For each task it trains at the defaults on a table of `rows` transfers and on one of ten times as many, with as many
+more accounts, and prints the CPU seconds of the whole run. A small run comes first, to keep imports out of the figures.
 """
 
 import argparse
@@ -47,9 +47,7 @@ def main() -> None:
     for task in options.tasks:
         seconds(task, 1000, 1)
         small, large = (seconds(task, rows, options.rounds) for rows in (options.rows, 10 * options.rows))
-        print(
-            f"task={task}: {small:.1f} s at {options.rows:,} rows, {large:.1f} s at ten times that: {large / small:.1f}x"
-        )
+        print(f"task={task}: {small:.1f} s, and {large:.1f} s at ten times the rows: {large / small:.1f}x")
 
 
 if __name__ == "__main__":
