@@ -7,7 +7,7 @@ task: ${oc.select:task.name,null}  # mirrors task, which decides where labels ar
 
 # Columns, by name or by position from 0 (-1 is the last), in whichever table has them. null takes the
 # schema's, or guesses. id, label, time, source and target also take {type or relation: column, ...}.
-id: null
+id: null             # also rows_from_0 or rows_from_1, if the edges name nodes by their row
 label: null          # one column, or a list of them
 owner: ${oc.select:partition.column,null}
 time: null           # the time column
@@ -28,9 +28,9 @@ target_type: null
 features: null       # a list of columns; [] is none
 edge_features: null  # a list of columns, or all
 exclude: []          # columns to leave out of the features
-types: null          # {column: number | boolean | date | category | tokens} overrides inferred types
+types: null          # {column: number | boolean | date | category | tokens | vector | text} overrides the guess
 label_kind: null     # class, multilabel or regression; null infers it
-split: null          # a column, or [train, val, test] shares
+split: null          # a column, a mask such as train_mask, or [train, val, test] shares
 directed: null       # whether edges keep their direction; null is true if they have labels or features
 reverse: null        # whether to add a reverse type for directed edges; null decides from the graph
 ids: null            # per_owner or global; null is per_owner

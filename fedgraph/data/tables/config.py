@@ -6,7 +6,7 @@ from typing import Literal
 from fedgraph.data.base import Source
 from fedgraph.data.splits import Shares
 from fedgraph.data.tables.io.location import Files
-from fedgraph.data.tables.schema.model import FeatureType, IdScope, LabelKind
+from fedgraph.data.tables.schema.model import ColumnType, IdScope, LabelKind
 from fedgraph.settings import Count
 
 Names = str | tuple[str, ...]
@@ -25,7 +25,7 @@ class TableConfig(Source):
         edges: The edge table, likewise.
         schema: A schema file that fixes columns, categories, classes and scaling.
         task: The task's name, which decides in which table a label is sought.
-        id: The column of node ids.
+        id: The column of node ids, or `rows_from_0` or `rows_from_1` if the edges name nodes by their row.
         label: The label column, or several.
         owner: The column that names each node's owner.
         time: The column of times, by which the data is split.
@@ -84,7 +84,7 @@ class TableConfig(Source):
     features: Names | None
     edge_features: Names | None = None
     exclude: Names
-    types: dict[str, FeatureType] | None
+    types: dict[str, ColumnType] | None
     label_kind: LabelKind | None
     split: Shares | str | None
     directed: bool | None

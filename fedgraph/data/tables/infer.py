@@ -9,15 +9,16 @@ import numpy as np
 
 from fedgraph.data.splits import DEFAULT_SHARES, EVENT_SHARES, labelled, time_cuts
 from fedgraph.data.tables.columns.features import read_features
-from fedgraph.data.tables.columns.kinds import PooledColumn, guess_feature, guess_label
+from fedgraph.data.tables.columns.kinds import PooledColumn, guess_features, guess_label
 from fedgraph.data.tables.columns.labels import read_labels
 from fedgraph.data.tables.config import TableConfig, listed
 from fedgraph.data.tables.io.dialect import fold
-from fedgraph.data.tables.io.table import is_position, some
+from fedgraph.data.tables.io.table import is_position, some, vector_name
 from fedgraph.data.tables.roles.inputs import InputTables, read_inputs
+from fedgraph.data.tables.roles.masks import mask_columns
 from fedgraph.data.tables.roles.sheets import Sheet, missing_column, split_column
 from fedgraph.data.tables.schema import model
-from fedgraph.data.tables.schema.model import Columns, Cuts, Feature, FeatureType, Kind, Label, Part, TableSchema
+from fedgraph.data.tables.schema.model import Columns, ColumnType, Cuts, Feature, Kind, Label, Part, TableSchema
 from fedgraph.data.tables.schema.scaling import sums_of, with_scaling
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import SPARSE_BELOW
@@ -28,7 +29,6 @@ from fedgraph.task_traits import traits_of
 log = logging.getLogger(__name__)
 
 ALL = "all"
-_MAX_EDGE_VALUES = 100  # Edge features are stored densely.
 
 Sheets = dict[Kind, list[Sheet]]
 
@@ -82,7 +82,8 @@ def draft(inputs: Sequence[InputTables]) -> TableSchema:
         raise InputError("The edge tables hold no edges, so their types are unknown. Check data.edges.")
     _require_named(config, sheets)
     parts = [_draft_part(kind, sheets, config) for kind in sheets]
-    features = {fold(feature.column) for part in parts for feature in part.features}
+    columns = [feature.column for part in parts for feature in part.features]
+    features = set(map(fold, [*columns, *map(vector_name, columns)]))
     if unused := [name for name in config.types or () if not is_position(name) and fold(name) not in features]:
         raise InputError(f"data.types names {unused[0]}, which is not a feature. Add it to data.features.")
     on_edges = [part for part in parts if isinstance(part.type, EdgeType)]
@@ -118,7 +119,7 @@ def _require_named(config: TableConfig, sheets: Sheets) -> None:
         names = tuple(config.types or ()) if setting == "types" else listed(getattr(config, setting))
         among = [table for kind, table in tables.items() if setting != "edge_features" or isinstance(kind, EdgeType)]
         for name in () if (setting, names) == ("edge_features", (ALL,)) else names:
-            if not any(table.find(name) for table in among):
+            if not any(table.find_all([name]) for table in among):
                 raise missing_column(among, name, f"data.{setting}")
 
 
@@ -144,32 +145,38 @@ def _named_features(kind: Kind, sheets: Sheets, labelled_here: bool, config: Tab
     return tuple(
         name
         for name in listed(config.features)
-        if (labelled_here and not is_position(name)) or not any(table.find(name) for table in nodes)
+        if (labelled_here and not is_position(name)) or not any(table.find_all([name]) for table in nodes)
     )
 
 
 def _candidates(
     sheet: Sheet, chosen: tuple[str, ...] | None, of_edges: bool, weight: str | None, config: TableConfig
-) -> tuple[set[str], dict[str, FeatureType], dict[str, str]]:
+) -> tuple[set[str], dict[str, ColumnType], dict[str, str]]:
     """The columns that may become features, the types that `data.types` sets, and reasons for those left out."""
     table = sheet.table
 
-    def find(name: str) -> str | None:
+    def find(name: str) -> tuple[str, ...]:
         """A position is one in the node table, if there is one."""
         nodes_first = of_edges and is_position(name) and config.nodes is not None
-        return None if nodes_first else table.find(name)
+        return () if nodes_first else table.find_all([name])
 
-    types = {column: given for name, given in (config.types or {}).items() if (column := find(name))}
+    types = {column: given for name, given in (config.types or {}).items() for column in find(name)}
     roles = (value for role, value in vars(sheet.columns).items() if role not in ("time", "weight"))
-    reserved = {split_column(table), *(name for value in roles for name in listed(value))}
-    excluded = set(map(find, listed(config.exclude)))
-    spare = set(table.names) - reserved - excluded - {sheet.columns.time}
+    used = [name for value in roles for name in listed(value)]
+    masks = mask_columns(table)
+    reserved = ({split_column(table)} - masks) | {*used, *(place[0] for place in map(table.place_of, used) if place)}
+    excluded = {column for name in listed(config.exclude) for column in find(name)}
+    spare = set(table.names) - reserved - excluded - {sheet.columns.time} - (masks - types.keys())
     named = set(table.find_all(chosen or ()))
     if clash := reserved.intersection([*named, *(() if of_edges else types)]):
         raise InputError(
             f"{clash.pop()} is an id, end, owner, type, label or split column, so it cannot be a feature. "
             "Take it out of data.features and data.types."
         )
+    lone = masks - named - excluded - types.keys()
+    if lone and sheet.columns.label and not sheet.columns.split and config.split is None:
+        message = "%s: %s is no feature, and the split ignores it without masks for both training and test."
+        log.warning(message, table.path, some(sorted(lone)))
     left_out = {}
     if chosen is None:
         named = spare - (set(sheet.withheld) - types.keys())
@@ -197,21 +204,23 @@ def _draft_features(
         parts = [(sheet.table, found) for sheet in own if (found := sheet.table.find(name))]
         asked = chosen is not None or name in types
         if len(parts) < len(own):
-            guess: tuple[Feature, int] | str = "not in every owner's table"
+            guess: list[tuple[Feature, int]] | str = "not in every owner's table"
         elif name in first.unnamed and not first.headerless and not asked:
             guess = "no name"
         else:
-            most = _MAX_EDGE_VALUES if of_edges and not asked else None
-            guess = guess_feature(name, PooledColumn(parts, own[0].nulls), types.get(name), asked, most)
-        if isinstance(guess, tuple):
-            features.append(guess[0])
-            inputs_set += guess[1]
+            given = types.get(name)
+            if given == "vector" and vector_name(name) != name:
+                given = None  # The file gave each place a column.
+            guess = guess_features(name, PooledColumn(parts, own[0].nulls), given, asked, of_edges)
+        if isinstance(guess, list):
+            features += [feature for feature, _ in guess]
+            inputs_set += sum(count for _, count in guess)
         elif guess == "empty" and (columns.type or columns.source_type or columns.target_type):
             continue  # It belongs to another type in the same file.
         elif asked:
             raise InputError(
                 f"{first.path}, column {name} cannot be a feature: {guess}. Take it out of data.features, "
-                f"or set data.types={{{name}:category}} or data.types={{{name}:tokens}}."
+                f"or set data.types={{{name}:TYPE}} with category, tokens, or text for hashed words."
             )
         else:
             left_out[name] = guess
@@ -220,7 +229,9 @@ def _draft_features(
     if left_out:
         reasons = some((f"{name} ({reason})" for name, reason in left_out.items()), 20)
         whose = {NODE: "", EDGE: " of the edges"}.get(kind, f" of {model.type_name(kind)}")
-        log.warning("Left out of the features%s: %s. data.types brings a column in.", whose, reasons)
+        text = next((name for name, reason in left_out.items() if reason.startswith("free text")), None)
+        example = f", as data.types={{{text}:text}} does with hashed words" if text else ""
+        log.warning("Left out of the features%s: %s. data.types brings a column in%s.", whose, reasons, example)
     return tuple(features), inputs_set
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import polars as pl
 
 from fedgraph.data.tables.build.links import Links
-from fedgraph.data.tables.config import TableConfig
 from fedgraph.data.tables.io import values
-from fedgraph.data.tables.io.table import Table, mask, to_text
+from fedgraph.data.tables.io.table import Table, mask, some, to_text
+from fedgraph.data.tables.roles.ids import find_other_ids, loses_little
 from fedgraph.data.tables.roles.inputs import InputTables
 from fedgraph.data.tables.roles.sheets import Sheet
 from fedgraph.data.tables.schema.model import TableSchema
@@ -18,7 +18,7 @@ from fedgraph.graph.columns import Text, take
 from fedgraph.graph.graph import Nodes
 from fedgraph.graph.keys import node_keys
 from fedgraph.graph.partition import in_name_order
-from fedgraph.graph.schema import OWNER, EdgeType
+from fedgraph.graph.schema import NODE, OWNER, EdgeType
 from fedgraph.kernels.hashing import KeyTable
 
 log = logging.getLogger(__name__)
@@ -163,31 +163,63 @@ def locate(end: EdgeEnd, ids: Text, owners: Text | None) -> np.ndarray:
 
 
 def known_rows(
-    sheet: Sheet, ends: tuple[EdgeEnd, EdgeEnd], places: list[np.ndarray], config: TableConfig, hint: str
+    name: EdgeType, inputs: InputTables, ends: tuple[EdgeEnd, EdgeEnd], places: list[np.ndarray], hint: str
 ) -> np.ndarray:
     """Mark the rows whose ends were both found. Others are an error, or are dropped with a count.
 
     Args:
-        sheet: The rows of one type of edge.
-        ends: Their sources and targets.
+        name: The type of edge.
+        inputs: The tables, as `read_inputs` returns them.
+        ends: The sources and targets of that type's rows.
         places: The positions of both among the nodes, or -1.
-        config: The settings, for `unknown_nodes`.
         hint: Text to add to the error.
     """
+    sheet = inputs.edges[name]
+    config = inputs.config
     unknown = (places[0] < 0) | (places[1] < 0)
     if unknown.any():
         examples = []
         for row in np.flatnonzero(unknown)[:3].tolist():
             end = ends[0] if places[0][row] < 0 else ends[1]
-            name = "no id" if end.ids[row] is None else repr(end.ids[row])
+            cell = "no id" if end.ids[row] is None else repr(end.ids[row])
             owner = f" of {end.owners[row]}" if end.owners is not None and end.owners[row] else ""
-            examples.append(f"{name}{owner} ({sheet.table.place(row)}, column {end.ids.name})")
+            examples.append(f"{cell}{owner} ({sheet.table.place(row)}, column {end.ids.name})")
         count = f"{unknown.sum()} of {len(sheet)} edges"
         problem = f"{sheet.table.path}: {count} name an unknown node: {', '.join(examples)}."
+        few = loses_little(int(unknown.sum()), len(sheet))
+        advice = _id_advice(name, inputs, ends, places)
+        if advice and (config.unknown_nodes == "error" or not (few or config.id)):
+            raise InputError(f"{problem} {advice}")
         if config.unknown_nodes == "error":
-            raise InputError(f"{problem} Add the nodes, or set data.unknown_nodes=drop to drop these edges.{hint}")
-        log.warning("%s Dropped them.", problem)
+            drop = "Add the nodes, or set data.unknown_nodes=drop to drop these edges."
+            raise InputError(f"{problem} {drop if few else _mismatch(name, inputs, places)}{hint}")
+        log.warning("%s Dropped them.%s", problem, f" {advice}" if advice else "")
     return ~unknown
+
+
+def _id_advice(name: EdgeType, inputs: InputTables, ends: tuple[EdgeEnd, EdgeEnd], places: list[np.ndarray]) -> str:
+    """Name another column of the node table, or its row numbers, if the ends match that. Otherwise empty."""
+    for node_type in dict.fromkeys(name[::2]):
+        sides = [(end, found) for of, end, found in zip(name[::2], ends, places, strict=True) if of == node_type]
+        if (nodes := inputs.nodes.get(node_type)) is None or not any((found < 0).any() for _, found in sides):
+            continue
+        # Places past the table's are those of other owners' nodes.
+        own = pl.concat([end.ids.filter(found < len(nodes)).alias("") for end, found in sides])
+        if other := find_other_ids(nodes.table, str(nodes.columns.id), nodes.columns.owner, own):
+            return other.advice(nodes.table, None if node_type == NODE else node_type)
+    return ""
+
+
+def _mismatch(name: EdgeType, inputs: InputTables, places: list[np.ndarray]) -> str:
+    """The remedy where most edges name an unknown node, with some ids for comparison."""
+    node_type = name.source if (places[0] < 0).sum() >= (places[1] < 0).sum() else name.target
+    if (nodes := inputs.nodes.get(node_type)) is None:
+        return "Check data.source and data.target, and that data.nodes holds these nodes."
+    ids = some(map(repr, nodes.table[str(nodes.columns.id)].head(3)))
+    return (
+        f"The nodes' ids, in the column {nodes.columns.id}, are such as {ids}. "
+        "Check data.id, data.source and data.target, spell the ids alike in both tables, or add the nodes."
+    )
 
 
 def owners_wanted(inputs: InputTables) -> bool:

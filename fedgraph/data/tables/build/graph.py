@@ -1,7 +1,7 @@
 """The whole path from one set of tables to a graph whose columns a model can read."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import combinations
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from fedgraph.data.tables.columns.labels import blank_labels, describe_labels, d
 from fedgraph.data.tables.config import TableConfig, listed
 from fedgraph.data.tables.infer import ALL, draft
 from fedgraph.data.tables.io.dialect import fold
-from fedgraph.data.tables.io.table import some
+from fedgraph.data.tables.io.table import some, vector_name
 from fedgraph.data.tables.roles.inputs import InputTables, read_inputs
 from fedgraph.data.tables.roles.sheets import Sheet
 from fedgraph.data.tables.schema.model import TableSchema, load_schema, schema_of, type_name
@@ -82,7 +82,7 @@ def _read_pooled(config: TableConfig, schema: TableSchema | None, seed: int, *, 
     links = {name: no_links(part, schema) for name, part in schema.edges.items()}
     for relation, sheet in inputs.edges.items():
         places = [locate(end, *found[of]) for of, end in zip(relation[::2], ends[relation], strict=True)]
-        known = known_rows(sheet, ends[relation], places, config, "")
+        known = known_rows(relation, inputs, ends[relation], places, "")
         links[relation] = read_links(relation, sheet, schema, places, known, scoring=scoring)
     if owners_wanted(inputs):
         give_owners(nodes, ends, links)
@@ -116,6 +116,20 @@ def given_schema(config: TableConfig, schema: TableSchema | None = None) -> Tabl
     types = {fold(feature.column): feature.type for part in schema.parts.values() for feature in part.features}
     of_edges = {fold(feature.column) for part in schema.edges.values() for feature in part.features}
     of_nodes = {fold(feature.column) for part in schema.nodes.values() for feature in part.features}
+    places: dict[str, set[str]] = {}
+    for column in (feature.column for part in schema.parts.values() for feature in part.features):
+        places.setdefault(fold(vector_name(column)), set()).add(fold(column))
+
+    def named(names: Iterable[str]) -> set[str]:
+        """The folded names, with a vector's places in its stead."""
+        return {
+            column for name in map(fold, names) for column in ({name} if name in types else places.get(name, {name}))
+        }
+
+    def has_type(name: str, kind: str) -> bool:
+        found = {types.get(column) for column in named([name])}
+        return found == {kind} or (kind == "vector" and fold(name) in places.keys() - types.keys())
+
     edge_features = listed(config.edge_features)
     features = set(types) if config.edge_features is None else of_nodes
     split_column = any(columns.split for columns in roles)
@@ -124,10 +138,10 @@ def given_schema(config: TableConfig, schema: TableSchema | None = None) -> Tabl
     else:
         split_agrees = config.split == schema.shares and not split_column
     agrees = {
-        "features": set(map(fold, listed(config.features))) == features,
-        "edge_features": bool(of_edges) if edge_features == (ALL,) else set(map(fold, edge_features)) == of_edges,
-        "exclude": not types.keys() & set(map(fold, listed(config.exclude))),
-        "types": all(types.get(fold(name)) == kind for name, kind in (config.types or {}).items()),
+        "features": named(listed(config.features)) == features,
+        "edge_features": bool(of_edges) if edge_features == (ALL,) else named(edge_features) == of_edges,
+        "exclude": not types.keys() & named(listed(config.exclude)),
+        "types": all(has_type(name, kind) for name, kind in (config.types or {}).items()),
         "label": schema.label is not None,
         "label_kind": schema.label is not None and schema.label.kind == config.label_kind,
         "split": split_agrees,

@@ -5,6 +5,8 @@ import logging
 import numpy as np
 from scipy import sparse
 
+from fedgraph.data.tables.columns.vectors import check_vectors
+from fedgraph.data.tables.columns.words import hashed_words
 from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.table import Table, mask, some
 from fedgraph.data.tables.schema.model import Feature, Part, type_name
@@ -48,13 +50,14 @@ def read_features(table: Table, part: Part, nulls: tuple[str, ...]) -> Unscaled:
         part: The schema of this type of node or edge.
         nulls: The spellings of a missing value.
     """
+    check_vectors(table, (feature.column for feature in part.features), nulls)
     numbers = np.empty((len(part.numeric), len(table)))
     rows, places = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
     width = done = 0  # the flags and the numbers so far
     gaps = []
     for feature in part.features:
         column = table.require(feature.column, "a feature in the schema")
-        if feature.values:
+        if feature.values or feature.buckets:
             absent, found, at = _members(table, column, feature, nulls)
             rows.append(found)
             places.append(width + at)
@@ -82,7 +85,10 @@ def read_features(table: Table, part: Part, nulls: tuple[str, ...]) -> Unscaled:
 def _members(
     table: Table, column: str, feature: Feature, nulls: tuple[str, ...]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Which cells are empty, then the row and the place in `feature.values` of each known item."""
+    """Which cells are empty, then the row and the input of each known item or hashed word."""
+    if feature.buckets:
+        text = values.without(table[column], nulls)
+        return mask(text.is_null()), *hashed_words(text, feature.buckets)
     cells = values.without(table[column], nulls) if feature.separator else values.categories(table, column, nulls)
     rows, items = values.items(cells, feature.separator)
     places = values.positions(items, feature.values)

@@ -1,15 +1,19 @@
 """Guessing what kind of feature or label a column holds."""
 
 import logging
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
 from fedgraph.data.tables.columns.features import READERS, read_values
+from fedgraph.data.tables.columns.vectors import vector_length
+from fedgraph.data.tables.columns.words import EDGE_BUCKETS, NODE_BUCKETS, hashed_words
 from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.table import Table, note_look_alikes, some
+from fedgraph.data.tables.roles.ids import named_like_id
 from fedgraph.data.tables.schema.model import Feature, Label, LabelKind
 from fedgraph.data.tables.schema.tails import choose_log_unit
 from fedgraph.errors import InputError
@@ -20,6 +24,11 @@ log = logging.getLogger(__name__)
 _MAX_CATEGORIES = 1000
 _MAX_TOKENS = 20_000
 _MAX_NUMBERED_CLASSES = 50
+_MAX_EDGE_VALUES = 100  # Edge features are stored densely.
+_NO_LABEL = re.compile(
+    r"(?i:unknown|unk|unlabell?ed|no.?label|not.?(labell?ed|known|available|set)|unclassified|unassigned|unspecified"
+    r"|undefined|undetermined|missing|tbd|n\.?[/.]?a\.?|nan|null|unbekannt|inconnu|desconocido)|None|[-?\u2013\u2014]+"
+)
 _FEW = 10  # So few distinct values are categories, however short the table.
 _MOSTLY = 0.8  # A column with this share of numbers is one of numbers, and the rest are mistakes.
 
@@ -53,21 +62,42 @@ class PooledColumn(NamedTuple):
         return pl.concat([values.categories(table, name, self.nulls).alias("") for table, name in self.parts])
 
 
-def guess_feature(
-    name: str, column: PooledColumn, kind: Any, asked: bool, most: int | None = None
-) -> tuple[Feature, int] | str:
-    """Decide how a column becomes a feature.
+def guess_features(
+    name: str, column: PooledColumn, kind: Any, asked: bool, of_edges: bool
+) -> list[tuple[Feature, int]] | str:
+    """Decide how a column becomes features: one for each place of a vector, and one for any other column.
 
     Args:
         name: The column's name.
         column: Its cells.
-        kind: Its `FeatureType` in `data.types`, or None to guess it.
+        kind: Its `ColumnType` in `data.types`, or None to guess it.
         asked: Whether the settings name the column. Then numbers are not taken for ids.
-        most: A lower limit than the usual one on a guessed column's distinct values.
+        of_edges: Whether it is a column of edges, whose features are stored densely.
 
     Returns:
-        The feature and its count of inputs that are not zero, or the reason to leave the column out.
+        Each feature with its count of inputs that are not zero, or the reason to leave the column out.
     """
+    if kind == "text":
+        buckets = EDGE_BUCKETS if of_edges else NODE_BUCKETS
+        return [(Feature(column=name, type=kind, buckets=buckets), len(hashed_words(column.raw(), buckets)[0]))]
+    if (length := vector_length(column.parts, column.nulls, kind)) is None:
+        most = _MAX_EDGE_VALUES if of_edges and not asked else None
+        guess = _guess_feature(name, column, None if kind == "vector" else kind, asked, most)
+        return guess if isinstance(guess, str) else [guess]
+    features = []
+    for i in range(length):
+        place = PooledColumn([(table, f"{own}.{i}") for table, own in column.parts], column.nulls)
+        place_kind = "number" if kind == "number" or place.read(values.booleans).bad.any() else "boolean"
+        guess = _guess_feature(f"{name}.{i}", place, place_kind, True, None)
+        empty = Feature(column=f"{name}.{i}", type="boolean"), 0
+        features.append(empty if isinstance(guess, str) else guess)
+    return features
+
+
+def _guess_feature(
+    name: str, column: PooledColumn, kind: Any, asked: bool, most: int | None
+) -> tuple[Feature, int] | str:
+    """As `guess_features`, for a column with one feature. `most` lowers the limit on its distinct values."""
     kind, read = _scalar_type(column) if kind is None else (kind, None)
     if kind in READERS:
         if read is None or read.bad.any():
@@ -75,7 +105,7 @@ def guess_feature(
         known = read.values[~np.isnan(read.values)]
         if not len(known):
             return "empty"
-        if not asked and name.casefold().endswith(("_id", " id")) and _FEW < len(np.unique(known)) == len(known):
+        if not asked and named_like_id(name) and _FEW < len(np.unique(known)) == len(known):
             return "an id"
         absent = len(read.values) - len(known)
         count = np.count_nonzero(known) + absent if kind == "boolean" else len(read.values) + absent
@@ -100,6 +130,7 @@ def guess_feature(
         if not separator:
             distinct = column.names().drop_nulls().unique()
             _note_mixed(column, "categories")
+    note_look_alikes(distinct, f"{column.parts[0][0].path}, column {name}", "tokens" if separator else "categories")
     kind = "tokens" if separator else "category"
     return Feature(column=name, type=kind, values=in_name_order(distinct), separator=separator), len(items)
 
@@ -165,22 +196,40 @@ def guess_label(names: tuple[str, ...], columns: list[PooledColumn], kind: Label
             f"{where} has {len(classes)} different values in {len(cells)} rows, such as {some(classes, 3)}. "
             "Name another column with data.label, or set data.label_kind=class if these are classes."
         )
-    if kind is None:
-        _note_mixed(columns[0], "classes")
+    if kind is None and not _note_mixed(columns[0], "classes"):
+        _note_no_label(classes, where)
     note_look_alikes(classes, where, "classes")
     return Label(kind="class", names=classes)
 
 
-def _note_mixed(column: PooledColumn, what: str) -> None:
-    """A word for "missing" can make a column of numbers look like one of names."""
+def _note_no_label(classes: tuple[str, ...], where: str) -> None:
+    """Warn of classes that probably mark the rows without a label, as `unknown` does, or -1 beside 0 and 1."""
+    suspects = [name for name in classes if _NO_LABEL.fullmatch(name)]
+    if {"0", "1"} <= {*classes}:
+        negative = [name for name in classes if re.fullmatch(r"-\d+", name)]
+        suspects += negative if len(negative) == 1 else []
+    if suspects:
+        message = "%s has the class %s; if that marks rows without a label, set data.nulls=[%s]."
+        log.warning(message, where, some(map(repr, suspects)), _as_setting(suspects))
+
+
+def _as_setting(names: Iterable[str]) -> str:
+    return ",".join(name if re.fullmatch(r"[\w-]+", name) and name.lower() != "null" else repr(name) for name in names)
+
+
+def _note_mixed(column: PooledColumn, what: str) -> bool:
+    """Warn where a word for "missing" may make numbers look like names, and return whether it did."""
     cells = column.raw().drop_nulls()
     words = cells.filter(~cells.str.contains(r"^[-+]?[\d.,]*\d$"))
-    if 0 < len(words) <= len(cells) / 2:
-        table, name = column.parts[0]
-        log.warning(
-            "%s, column %s mixes numbers with %s, so its values are %s. Add to data.nulls those that mean missing.",
-            *(table.path, name, some(map(repr, words.unique(maintain_order=True).head(3))), what),
-        )
+    if not 0 < len(words) <= len(cells) / 2:
+        return False
+    table, name = column.parts[0]
+    first = words.unique(maintain_order=True).head(3)
+    log.warning(
+        "%s, column %s mixes numbers with %s, so its values are %s; if that means missing, set data.nulls=[%s].",
+        *(table.path, name, some(map(repr, first)), what, _as_setting(first)),
+    )
+    return True
 
 
 def _is_quantity(column: PooledColumn) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 from fedgraph.data.splits import PARTS, labelled, time_split
 from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.table import Table, mask, some
+from fedgraph.data.tables.roles.masks import read_masks
 from fedgraph.data.tables.roles.sheets import Sheet
 from fedgraph.data.tables.schema.model import TableSchema
 from fedgraph.errors import InputError
@@ -80,13 +81,15 @@ def _quantity(table: Table, column: str, schema: TableSchema) -> np.ndarray:
 
 
 def read_split(table: Table, column: str, nulls: tuple[str, ...]) -> np.ndarray:
-    """Read a split column as uint8 flags, with 0 for an empty cell.
+    """Read a split column, or a mask with the others of its set, as uint8 flags, with 0 for an empty cell.
 
     Args:
         table: The table that holds the column.
         column: The column's name, as the table spells it.
         nulls: The spellings of a missing value.
     """
+    if (flags := read_masks(table, column, nulls)) is not None:
+        return flags
     cells = values.without(table[column], nulls).str.to_lowercase()
     places = values.positions(cells, tuple(PARTS))
     if (bad := (places < 0) & mask(cells.is_not_null())).any():

@@ -14,6 +14,7 @@ import numpy as np
 import polars as pl
 
 from fedgraph.data.tables.io.dialect import fold
+from fedgraph.data.tables.io.vectors import Vectors, read_vectors
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import Text
 from fedgraph.kernels.segments import offsets
@@ -21,6 +22,11 @@ from fedgraph.settings import suggest
 
 log = logging.getLogger(__name__)
 
+# Columns that every table has without holding them, and the number of the first row in each.
+ROW_NUMBERS = {"rows_from_0": 0, "rows_from_1": 1}
+
+# Signs and the marks between digits have a meaning, as in `A-`, `C++` and `1.5`, and stay.
+_SPELLING = re.compile(r"[\u0300-\u036f]|(?<=[^\W\d_])[\s_.'/-]+(?=\w)|(?<=\d)[\s_]+(?=[^\W\d])|[.,;:!]+$|\s(?=\s)")
 _DECIMALS = {
     "point": r"^[-+]?(\d+\.(\d{1,2}|\d{4,})|(0|\d{4,})\.\d+|[\d,]+,\d{3}\.\d+)$",
     "comma": r"^[-+]?(\d+,(\d{1,2}|\d{4,})|(0|\d{4,}),\d+|[\d.]+\.\d{3},\d+)$",
@@ -61,6 +67,10 @@ class Table:
         return self.frame.height
 
     def __getitem__(self, column: str) -> pl.Series:
+        if column in ROW_NUMBERS and column not in self.names:
+            return pl.Series(column, np.arange(len(self)) + ROW_NUMBERS[column]).cast(pl.String)
+        if (numbers := self.place_values(column)) is not None:
+            return pl.Series(column, numbers, nan_to_null=True).cast(pl.String)
         return self.frame.get_column(column)
 
     @cached_property
@@ -74,6 +84,54 @@ class Table:
         for name in self.names:
             folded.setdefault(fold(name), []).append(name)
         return {fold(alias): [name] for alias, name in self.aliases.items() if name in self.names} | folded
+
+    @cached_property
+    def _vectors(self) -> dict[str, Vectors | None]:
+        return {}
+
+    def vectors(self, column: str) -> Vectors | None:
+        """Return a column's cells as vectors, or None if they are no lists of numbers. Each column is parsed once.
+
+        Args:
+            column: The column's name, as the table spells it.
+        """
+        if column not in self._vectors:
+            self._vectors[column] = read_vectors(self[column])
+        return self._vectors[column]
+
+    def places(self, column: str) -> list[str]:
+        """Return the names of a vector's places, such as `feat.0` and `feat.1`, or none if it is no vector.
+
+        Args:
+            column: The column's name, as the table spells it.
+        """
+        vectors = self.vectors(column)
+        return [f"{column}.{place}" for place in range(0 if vectors is None else vectors.length)]
+
+    def place_of(self, name: str) -> tuple[str, int] | None:
+        """Return the column and the position that a name such as `feat.3` stands for, unless a column has that name.
+
+        Args:
+            name: A feature's name, in any case and spacing.
+        """
+        stem, _, place = name.rpartition(".")
+        column = self.guess([fold(stem)]) if stem and place.isdecimal() and name not in self.names else None
+        if column is None or (fold(name) in self._folded and self.vectors(column) is None):
+            return None
+        return column, int(place)
+
+    def place_values(self, name: str) -> np.ndarray | None:
+        """Return one place of a column of vectors as float64, with NaN where missing. None if the name is no place.
+
+        Args:
+            name: A name such as `feat.3`.
+        """
+        if (found := self.place_of(name)) is None:
+            return None
+        vectors = self.vectors(found[0])
+        if vectors is None or found[1] >= vectors.length:
+            return np.full(len(self), np.nan)
+        return vectors.values[:, found[1]]
 
     @property
     def headerless(self) -> bool:
@@ -105,23 +163,33 @@ class Table:
             raise InputError(f"{self.path}: {name} could be {' or '.join(matches)}. Spell it as the file does.")
         if not matches and is_position(name) and -len(self.names) <= int(name) < len(self.names):
             return self.names[int(name)]
+        if not matches and name in ROW_NUMBERS:
+            return name
         return matches[0] if matches else None
 
     def find_all(self, names: Iterable[str]) -> tuple[str, ...]:
-        """Return the table's spelling of those columns that it has.
+        """Return the table's spelling of those columns that it has. `feat` also stands for columns `feat.0` and so on.
 
         Args:
             names: Names or positions, as `find` takes them.
         """
-        return tuple(filter(None, map(self.find, names)))
+        found: list[str] = []
+        for name in names:
+            if column := self.find(name):
+                found.append(column)
+            else:
+                found += [column for column in self.names if fold(vector_name(column)) == fold(name)]
+        return tuple(found)
 
     def require(self, name: str, setting: str) -> str:
         """Like `find`, but raise an `InputError` that lists the columns if there is no such column.
 
         Args:
-            name: A column's name in any case and spacing, or its position.
+            name: A column's name in any case and spacing, its position, or a vector's place such as `feat.3`.
             setting: What asks for the column, for the message.
         """
+        if place := self.place_of(name):
+            return f"{place[0]}.{place[1]}"
         if (found := self.find(name)) is None:
             raise InputError(
                 f"{self.path} has no column {name!r} ({setting}).{suggest(name, self.names)} "
@@ -171,6 +239,15 @@ class Table:
         return replace(self, frame=self.frame.filter(rows), lines=self.lines[rows])
 
 
+def vector_name(name: str) -> str:
+    """Return the name of the vector of which a feature such as `feat.3` is a place. Any other name stays as it is.
+
+    Args:
+        name: The feature's name.
+    """
+    return re.sub(r"(?<=.)\.\d+$", "", name)
+
+
 def is_position(name: str) -> bool:
     """Whether a column is given by its position, which may be negative.
 
@@ -212,7 +289,7 @@ def some(values: Iterable[object], limit: int = 8) -> str:
 
 
 def note_look_alikes(names: Iterable[str], where: object, what: str) -> None:
-    """Warn of names that differ only in case or punctuation.
+    """Warn of names that differ only in case, accents, or the punctuation between and after words.
 
     Args:
         names: Distinct names.
@@ -221,6 +298,6 @@ def note_look_alikes(names: Iterable[str], where: object, what: str) -> None:
     """
     groups: dict[str, list[str]] = {}
     for name in sorted(names):
-        groups.setdefault(normalize("NFKC", name).casefold().rstrip("."), []).append(name)
+        groups.setdefault(_SPELLING.sub("", normalize("NFKD", name).casefold()), []).append(name)
     if alike := [name for group in groups.values() if len(group) > 1 for name in group]:
         log.warning("%s: some %s differ only in case or punctuation, and stay apart: %s.", where, what, some(alike))

@@ -127,6 +127,8 @@ def numbers(table: Table, column: str, nulls: tuple[str, ...]) -> Parsed:
     Raises:
         InputError: The decimal mark could be a point or a comma.
     """
+    if (place := table.place_values(column)) is not None:
+        return Parsed(place, np.zeros(len(place), bool))
     cells = table[column] if set(nulls) <= set(NULLS) else without(table[column], nulls)
     values = _plain(cells)
     if values is not None and not _points_in_doubt(table, cells):
@@ -189,7 +191,9 @@ def booleans(table: Table, column: str, nulls: tuple[str, ...]) -> Parsed:
         column: The column's name, as the table spells it.
         nulls: The spellings of a missing value.
     """
-    values = _plain(table[column]) if set(nulls) <= set(NULLS) else None
+    values = table.place_values(column)
+    if values is None and set(nulls) <= set(NULLS):
+        values = _plain(table[column])
     if values is not None:
         bad = (values != 0) & (values != 1) & ~np.isnan(values)
         return Parsed(np.where(bad, np.nan, values), bad)

@@ -17,6 +17,7 @@ from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.table import mask, some, to_text
 from fedgraph.data.tables.join.pending import FarNodes, PendingJoin
 from fedgraph.data.tables.join.protocol import listed_with
+from fedgraph.data.tables.roles.ids import loses_little
 from fedgraph.data.tables.roles.inputs import InputTables, read_inputs
 from fedgraph.data.tables.schema.model import TableSchema
 from fedgraph.errors import InputError
@@ -85,7 +86,7 @@ def import_tables(
         if (sheet := inputs.edges.get(edge_type)) is not None:
             source, target = sides.pop(edge_type)
             places = [source.places, target.places]
-            known = known_rows(sheet, (source.end, target.end), places, config, _HINT)
+            known = known_rows(edge_type, inputs, (source.end, target.end), places, _HINT)
             links = read_links(edge_type, sheet, schema, places, known, scoring=scoring)
         is_cut = (links.sources >= len(nodes[edge_type.source])) | (links.targets >= len(nodes[edge_type.target]))
         local[edge_type], cut[edge_type] = links.where(~is_cut), links.where(is_cut)
@@ -142,7 +143,9 @@ def _sides(name: str, edge_type: EdgeType, inputs: InputTables) -> tuple[_Side, 
 
     source, target = map(side_of, edge_type[::2], read_ends(sheet))
     if (neither := source.far & target.far).any() and inputs.config.unknown_nodes == "error":
-        remedy = "Check name=, or set data.unknown_nodes=drop to drop such edges."
+        remedy = "Check name=, and give an owner only the edges that touch its nodes."
+        if loses_little(int(neither.sum()), len(sheet)):
+            remedy = "Check name=, or set data.unknown_nodes=drop to drop such edges."
         problem = f"is not {name}, and neither is the owner of the other end"
         raise sheet.table.error(str(sheet.columns.source_owner), neither, problem, remedy)
     named = [side.end.owners for side in (source, target) if side.end.owners is not None]

@@ -3,10 +3,14 @@
 import logging
 from dataclasses import dataclass, replace
 
+import polars as pl
+
 from fedgraph.data.tables.config import TableConfig, listed
+from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.dialect import fold
-from fedgraph.data.tables.io.table import note_look_alikes, some
+from fedgraph.data.tables.io.table import mask, note_look_alikes, some
 from fedgraph.data.tables.roles.edges import END_SUFFIXES, ENDS, read_edges
+from fedgraph.data.tables.roles.ids import note_rival_ids
 from fedgraph.data.tables.roles.nodes import IDS, read_nodes
 from fedgraph.data.tables.roles.sheets import LABELS, ColumnFinder, Sheet
 from fedgraph.data.tables.schema.model import Kind, TableSchema, type_name
@@ -16,6 +20,8 @@ from fedgraph.graph.schema import EDGE, NODE, EdgeType
 log = logging.getLogger(__name__)
 
 _COMMON = ("split", "name", "type", "owner", "weight", "amount", "time", "date", "timestamp")
+_FLAGS = r"^\W*([01](\.0*)?[\s,;|]+){2,}[01](\.0*)?\W*$|^\[[01]\W+[01]\]$"
+_FRACTIONS = r"\d\.\d*[1-9]\d*[\s,;|]+-?\d+\.\d"
 _NAMING = ("id", "label", "owner", "time", "source", "target", "edge_id", "weight", "features", "edge_features")
 
 
@@ -59,6 +65,9 @@ def read_inputs(config: TableConfig, schema: TableSchema | None = None) -> Input
         example = next(iter(edges)).target
         raise InputError(f"The edges' ends have types, so name the node table's: data.nodes={{{example}:FILE}}.")
     edges = {name: _labelled_if_filled(name, sheet, schema, len(edges) > 1) for name, sheet in edges.items()}
+    if config.label_kind != "class":
+        nodes = {name: _with_label_places(sheet, schema, name) for name, sheet in nodes.items()}
+        edges = {name: _with_label_places(sheet, schema, name) for name, sheet in edges.items()}
     inputs = InputTables(config, nodes, edges)
     if len(found := [kind for kind, sheet in inputs.sheets.items() if sheet.columns.label]) > 1:
         key = found[0] if isinstance(found[0], str) else found[0].relation
@@ -68,6 +77,8 @@ def read_inputs(config: TableConfig, schema: TableSchema | None = None) -> Input
             "data.node_type or data.edge_type, so that the type is a feature."
         )
     _note_owners(inputs)
+    if config.id is None and schema is None:
+        _note_rival_ids(inputs)
     for kind, sheet in list(inputs.sheets.items())[:20]:
         roles = (f"{name}={some(listed(column))}" for name, column in vars(sheet.columns).items() if column)
         whose = {NODE: "the nodes", EDGE: "the edges"}.get(kind, type_name(kind))
@@ -82,6 +93,34 @@ def _note_owners(inputs: InputTables) -> None:
         for column in filter(None, (sheet.columns.owner, sheet.columns.source_owner, sheet.columns.target_owner)):
             owners.update(sheet.table[column].unique().drop_nulls())
     note_look_alikes(owners, "The tables", "owners")
+
+
+def _note_rival_ids(inputs: InputTables) -> None:
+    """Warn of a guessed id column beside another that the edges' ends match as well."""
+    ends: dict[str, list[pl.Series]] = {}
+    for name, sheet in inputs.edges.items():
+        for node_type, column in zip(name[::2], (sheet.columns.source, sheet.columns.target), strict=True):
+            ends.setdefault(node_type, []).append(sheet.table[str(column)].alias(""))
+    for node_type in inputs.nodes.keys() & ends.keys():
+        sheet = inputs.nodes[node_type]
+        note_rival_ids(sheet.table, str(sheet.columns.id), pl.concat(ends[node_type], rechunk=False))
+
+
+def _with_label_places(sheet: Sheet, schema: TableSchema | None, kind: Kind) -> Sheet:
+    """Make each place of a vector a label column, if the schema does, or the vector holds flags or fractions."""
+    table = sheet.table
+    label = sheet.columns.label
+    if schema is not None:
+        places = schema.parts[kind].columns.label
+        if places and all(place and label in ((), place[:1]) for place in map(table.place_of, places)):
+            return sheet.with_columns(label=tuple(table.require(name, "data.label") for name in places))
+    elif len(label) == 1 and (vectors := table.vectors(label[0])) is not None:
+        cells = values.present(table, label[0], sheet.nulls)
+        first = cells.drop_nulls().head(1000)
+        flags_or_fractions = first.str.contains(_FLAGS).all() or first.str.contains(_FRACTIONS).any()
+        if flags_or_fractions and not (vectors.bad & mask(cells.is_not_null())).any():
+            return sheet.with_columns(label=tuple(table.places(label[0])))
+    return sheet
 
 
 def _labelled_if_filled(name: EdgeType, sheet: Sheet, schema: TableSchema | None, several: bool) -> Sheet:

@@ -10,6 +10,7 @@ from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.dialect import Hints
 from fedgraph.data.tables.io.read import read_table
 from fedgraph.data.tables.io.table import Table, is_position, some, to_text
+from fedgraph.data.tables.roles.ids import BY_ROW, loses_little, named_like_id, other_id_advice
 from fedgraph.data.tables.roles.sheets import LABELS, ColumnFinder, Sheet, by_type, split_column
 from fedgraph.data.tables.schema.model import Columns
 from fedgraph.errors import InputError
@@ -120,7 +121,7 @@ def _guess_id(table: Table, taken: set[str | None]) -> str:
     """A free column with a usual name for ids, else a unique one whose name ends in id, else the first."""
     free = [name for name in table.names if name not in taken]
     if not free:
-        raise InputError(f"{table.path} has no column left for the ids. Set data.id.")
+        raise InputError(f"{table.path} has no column left for the ids. Name one with data.id, or set {BY_ROW}.")
     if (named := table.guess(IDS)) in free:
         return str(named)
     free = [name for name in free if name not in table.unnamed] or free
@@ -147,7 +148,9 @@ def _with_distinct_ids(sheet: Sheet, finder: ColumnFinder) -> Sheet:
     ids = values.ids(table, roles.id)
     owners = values.names(table, roles.owner) if roles.owner else None
     if ids.has_nulls():
-        raise table.error(roles.id, ids.is_null(), "is no id", "Give each node one, or correct data.id.")
+        raise table.error(
+            roles.id, ids.is_null(), "is no id", f"Give each node one. {other_id_advice(table, roles.id)}"
+        )
     if owners is not None and owners.has_nulls():
         raise table.error(owners.name, owners.is_null(), "names no owner", "Give each node an owner.")
     scoped = (finder.schema or finder.config).ids != "global"
@@ -162,10 +165,23 @@ def _with_distinct_ids(sheet: Sheet, finder: ColumnFinder) -> Sheet:
         )
         problem = f"{table.path}, column {roles.id}: {len(table) - len(firsts)} rows repeat an id: {examples}."
         if finder.config.repeated_ids == "error":
-            hint = "" if owners is not None else " If ids are per owner, set data.owner."
-            raise InputError(f"{problem} Set data.repeated_ids=drop to keep the first row of each.{hint}")
+            raise InputError(f"{problem} {_repeats_remedy(sheet, len(firsts))}")
         log.warning("%s Dropped them.", problem)
         sheet = sheet.keep(keep)
         ids = ids.filter(keep)
         owners = None if owners is None else owners.filter(keep)
     return replace(sheet, ids=to_text(ids), owners=None if owners is None else to_text(owners))
+
+
+def _repeats_remedy(sheet: Sheet, distinct: int) -> str:
+    """What to do about repeated ids, of which `distinct` differ. Dropping is advised only where it loses little."""
+    table = sheet.table
+    column = str(sheet.columns.id)
+    different_rows = table.frame.n_unique()
+    drop = loses_little(different_rows - distinct, different_rows)
+    remedies = ["Set data.repeated_ids=drop to keep the first row of each." if drop else "Give each node one row."]
+    if sheet.columns.owner is None:
+        remedies.append("If ids are per owner, set data.owner.")
+    if not (drop and named_like_id(column)):
+        remedies.append(other_id_advice(table, column))
+    return " ".join(remedies)

@@ -12,13 +12,14 @@ from fedgraph.data.tables.config import TableConfig, listed
 from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.dialect import fold
 from fedgraph.data.tables.io.table import Table, mask, note_look_alikes, some
+from fedgraph.data.tables.roles.masks import training_mask
 from fedgraph.data.tables.schema.model import Columns, TableSchema
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import Text
 from fedgraph.settings import suggest
 
 LABELS = ("label", "labels", "class", "isfraud", "fraud")
-_SPLITS = ("split", "set", "subset", "fold", "stage")
+_SPLITS = ("split", "set", "subset", "fold", "stage", "mask", "phase", "partition", "dataset", "datasplit", "splits")
 _MAX_TYPES = 500
 
 
@@ -200,7 +201,7 @@ def by_type(table: Table, name: str, column: str | None, nulls: tuple[str, ...])
 
 
 def split_column(table: Table) -> str | None:
-    """Return a column that says by its name and its values that it holds a split, if there is one.
+    """Return a column that says by its name and its values that it holds a split, else a training mask, else None.
 
     Args:
         table: The table to search.
@@ -208,4 +209,4 @@ def split_column(table: Table) -> str | None:
     for column in filter(None, (table.guess([name]) for name in _SPLITS)):
         if fold(column) == "split" or table[column].str.contains(r"(?i)^train(ing)?$").any():
             return column
-    return None
+    return training_mask(table)

@@ -32,6 +32,10 @@ def _merge_feature(ours: Feature, theirs: Feature) -> Feature:
     kind = ours.type if ours.type == theirs.type else _WIDER.get(tuple(sorted((ours.type, theirs.type))))
     if kind is None:
         raise _disagreement(f"the type of {ours.column}", ours.type, theirs.type, "data.types")
+    if ours.buckets != theirs.buckets:
+        raise _disagreement(f"the buckets of {ours.column}", ours.buckets, theirs.buckets, "data.types")
+    if kind == "category" and not {*ours.values} >= {*theirs.values}:
+        note_look_alikes({*ours.values, *theirs.values}, f"The drafts, column {ours.column}", "categories")
     merged = replace(
         ours,
         type=kind,

@@ -18,10 +18,12 @@ from fedgraph.settings import Positive, Settings, parse
 
 FORMAT = 2
 # The fields that format 2 added, at any depth. Each is None or () by default, so that `encoding` leaves it out.
-_FORMAT_2_FIELDS = frozenset({"log_unit", "rule"})
+_FORMAT_2_FIELDS = frozenset({"buckets", "log_unit", "rule"})
 ENCODING_KEY = "tables"
+_MAX_BUCKETS = 2**16
 
-FeatureType = Literal["number", "boolean", "date", "category", "tokens"]
+FeatureType = Literal["number", "boolean", "date", "category", "tokens", "text"]
+ColumnType = Literal[FeatureType, "vector"]  # A vector's places are features, each with a type of its own.
 LabelKind = Literal["class", "multilabel", "regression"]
 IdScope = Literal["per_owner", "global"]
 Kind = str | EdgeType
@@ -131,7 +133,7 @@ class Feature(Settings):
     """How one column becomes inputs of the model.
 
     Attributes:
-        column: The column's name.
+        column: The column's name, or one place of a column of vectors, as in `feat.3`.
         type: What it holds.
         missing: Whether one more input marks its empty cells.
         log_unit: If set, a number first becomes `sign(value) * log(1 + |value| / log_unit)`, to shorten a heavy tail.
@@ -139,6 +141,7 @@ class Feature(Settings):
         scale: The standard deviation, or 1 for a constant column. It is set together with `mean`.
         values: The categories or tokens, each of which gets an input.
         separator: What separates the tokens in a cell.
+        buckets: The number of inputs to which the words of a text are hashed.
     """
 
     column: str
@@ -149,6 +152,7 @@ class Feature(Settings):
     scale: Positive | None = None
     values: tuple[str, ...] = ()
     separator: str | None = None
+    buckets: int | None = None
 
     def __post_init__(self) -> None:
         if (self.mean is None) != (self.scale is None) or (self.mean is not None and not self.numeric):
@@ -159,6 +163,8 @@ class Feature(Settings):
             raise ValueError("a category or tokens need values, and other types take none")
         if bool(self.separator) != (self.type == "tokens"):
             raise ValueError("tokens need a separator, and other types take none")
+        if self.buckets not in (range(1, _MAX_BUCKETS + 1) if self.type == "text" else (None,)):
+            raise ValueError(f"text needs from 1 to {_MAX_BUCKETS} buckets, and other types take none")
         _require_distinct(self.values, "values")
 
     @property
@@ -169,7 +175,7 @@ class Feature(Settings):
     @property
     def flag_count(self) -> int:
         """The number of inputs that are 0 or 1. That for `missing` is the last of them."""
-        return (1 if self.type == "boolean" else len(self.values)) + self.missing
+        return (1 if self.type == "boolean" else self.buckets or len(self.values)) + self.missing
 
 
 class Label(Settings):

@@ -1,0 +1,128 @@
+"""Doubts about the id column: finding what else the edges' ends could name, and advice that loses little data."""
+
+import logging
+import re
+from typing import NamedTuple
+
+import polars as pl
+
+from fedgraph.data.tables.io.table import ROW_NUMBERS, Table, some
+
+log = logging.getLogger(__name__)
+
+_SAMPLE = 1000
+_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|idx)$|^(index|node|vertex)$)|[a-z]I[dD]$")
+
+BY_ROW = "data.id=rows_from_0 or data.id=rows_from_1"
+
+
+def named_like_id(column: str) -> bool:
+    """Whether a column's name says that it holds ids, as `id`, `new_id` and `userId` do.
+
+    Args:
+        column: The column's name.
+    """
+    return _ID_NAME.search(column) is not None
+
+
+def loses_little(dropped: int, total: int) -> bool:
+    """Whether a message may advise dropping some rows.
+
+    Args:
+        dropped: The number of rows that would go.
+        total: The number of all rows.
+    """
+    return dropped < total / 2
+
+
+class OtherIds(NamedTuple):
+    """A column of the node table, or its row numbers, that holds more of the edges' ends than the id column.
+
+    Attributes:
+        column: Its name, as `data.id` takes it.
+        found: How many distinct ends it holds.
+        ends: The number of distinct ends.
+    """
+
+    column: str
+    found: int
+    ends: int
+
+    def advice(self, table: Table, node_type: str | None) -> str:
+        """Return a sentence that names the setting.
+
+        Args:
+            table: The node table.
+            node_type: The nodes' type, if the graph has several.
+        """
+        holder = f"The column {self.column} of {table.path} holds"
+        if self.column in ROW_NUMBERS:
+            holder = f"The row numbers of {table.path}, from {ROW_NUMBERS[self.column]}, match"
+        count = f"all {self.ends}" if self.found == self.ends else f"{self.found} of the {self.ends}"
+        column = self.column if re.fullmatch(r"[\w.-]+", self.column) else table.names.index(self.column)
+        setting = f"{{{node_type}:{column}}}" if node_type else column
+        return f"{holder} {count} ids that the edges name: set data.id={setting}."
+
+
+def find_other_ids(table: Table, id_column: str, owner: str | None, ends: pl.Series) -> OtherIds | None:
+    """Return what matches the edges' ends clearly better than the id column, if anything does.
+
+    Args:
+        table: The nodes of one type.
+        id_column: The column that was taken for their ids.
+        owner: The column of their owners, within each of which ids are distinct, if there is one.
+        ends: The ids by which the edges name these nodes.
+    """
+    ends = ends.drop_nulls().unique()
+    missed = len(ends) - _count_in(ends, table[id_column])
+    others = [name for name in table.names if name != id_column and _could_be_ids(table, name, owner)]
+    others += [name for name in ROW_NUMBERS if name != id_column]
+    counts = {name: _count_in(ends, table[name]) for name in others}
+    best = max(counts, key=lambda name: counts[name])
+    clearly = missed and len(ends) - counts[best] <= missed / 10
+    return OtherIds(best, counts[best], len(ends)) if clearly else None
+
+
+def note_rival_ids(table: Table, id_column: str, ends: pl.Series) -> None:
+    """Warn where a second column of ids would match the edges' ends too, and give another graph.
+
+    Args:
+        table: The nodes of one type.
+        id_column: The column that was guessed to hold their ids.
+        ends: The ids by which the edges name these nodes.
+    """
+    for name in filter(named_like_id, table.names):
+        if name == id_column or table[name].equals(table[id_column]) or not _could_be_ids(table, name, None):
+            continue
+        both = table[id_column], table[name]
+        if len(ends) and all(_count_in(tried, ids) == len(tried) for tried in (ends[:_SAMPLE], ends) for ids in both):
+            message = "%s: the edges' ends match both %s, which is taken as the id, and %s; set data.id to choose."
+            log.warning(message, table.path, id_column, name)
+
+
+def other_id_advice(table: Table, id_column: str) -> str:
+    """Return a sentence on what to do if a column with gaps or repeats is not the id at all.
+
+    Args:
+        table: The nodes of one type.
+        id_column: The column that was taken for their ids.
+    """
+    distinct = [name for name in table.names if name != id_column and _could_be_ids(table, name, None)]
+    examples = f" (no value repeats in {some(distinct, 3)})" if distinct else ""
+    return (
+        f"If {id_column} is not the id, name that with data.id{examples}, "
+        f"or set {BY_ROW} if the edges name nodes by their row."
+    )
+
+
+def _could_be_ids(table: Table, column: str, owner: str | None) -> bool:
+    """Whether a column is filled, distinct within each owner, and holds no fractions."""
+    cells = table[column]
+    if cells.has_nulls() or cells.head(_SAMPLE).str.contains(r"^-?\d*\.\d*[1-9]").any():
+        return False
+    keys = pl.DataFrame({"id": cells, "owner": table[owner] if owner else None})
+    return keys.head(_SAMPLE).n_unique() == min(len(keys), _SAMPLE) and keys.n_unique() == len(keys)
+
+
+def _count_in(ends: pl.Series, ids: pl.Series) -> int:
+    return int(ends.is_in(ids.str.replace(r"\.0$", "").implode()).sum())
