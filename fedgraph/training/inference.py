@@ -29,6 +29,7 @@ from fedgraph.sampling.base import MiniBatch, SamplerOptions, Seeds, per_hop
 from fedgraph.sampling.neighbor import BatchNeighborSource, fetch_columns, sample, sample_from
 from fedgraph.training.chunks import ChunkPlanner, LayerRows
 from fedgraph.training.interfaces import TaskData
+from fedgraph.training.recording import BatchRows
 from fedgraph.workers import SlowProgress
 
 _EDGE_BYTES = 128  # indices, weights and attention scores
@@ -94,6 +95,7 @@ class LayerwiseInference:
         self._fanout = per_hop(data.run.eval_fanout(data.partition.schema), data.hops, "eval.fanout")
         self._structure: MiniBatch | None = None
         self._inputs: Any = None
+        self._rows: Any = data.dist_graph
         features = data.dist_graph.partition.nodes[self._type].columns[FEATURES]
         if isinstance(data.network, LayeredNetwork):
             row_bytes = size_of(features) / max(len(features), 1) + 8 * data.network.hidden
@@ -115,6 +117,9 @@ class LayerwiseInference:
                 data.dist_graph, self._type, self._seeds, self._fanout, seed=data.seed, step="eval"
             )
         structure = self._structure
+        if data.recording is not None and data.recording.batches is not None:
+            data.recording.batches.append(fetch_columns(data.dist_graph, structure))
+            self._rows = BatchRows(data.recording.batches[-1])
         lost = structure.nodes[self._type].lost.copy()  # each method below adds the nodes whose owner it skipped
         hidden = marks = None
         if self._planner.cost(structure) <= self._planner.budget and not embed:
@@ -131,7 +136,7 @@ class LayerwiseInference:
     def _at_once(self, structure: MiniBatch, lost: np.ndarray) -> Tensor:
         inputs = self._inputs
         if inputs is None:
-            batch = fetch_columns(self._data.dist_graph, structure)
+            batch = fetch_columns(self._rows, structure)
             lost[:] = batch.nodes[self._type].lost
             inputs = self._data.network.inputs(batch, self._data.device)
             self._inputs = inputs if batch.complete else None
@@ -146,7 +151,7 @@ class LayerwiseInference:
 
         outputs = []
         for _, batch in self._planner.seed_chunks(around, slice(0, len(self._seeds)), len(self._seeds), adaptive=False):
-            batch = fetch_columns(data.dist_graph, batch)
+            batch = fetch_columns(self._rows, batch)
             if not batch.complete:
                 nodes = batch.nodes[self._type]
                 lost |= np.isin(structure.nodes[self._type].keys, nodes.keys[nodes.lost])
@@ -170,7 +175,7 @@ class LayerwiseInference:
                 layers.append(stack.enter_context(closing(LayerRows(targets, budget, data.context.folder))))
                 for rows, chunk in self._planner.layer_chunks(self._type, edges, targets, sources):
                     if layer == 0:
-                        fetched, missing = data.dist_graph.rows({self._type: nodes.refs(rows)})
+                        fetched, missing = self._rows.rows({self._type: nodes.refs(rows)})
                         lost[rows[missing.get(self._type, [])]] = True
                         x = as_input(fetched[self._type][FEATURES], data.device)
                         if degrees is not None:
@@ -271,6 +276,10 @@ class BatchInference:
         all_marks = np.concatenate(marks) if marks else None
         return NodeOutputs(torch.cat(outputs), torch.cat(hidden) if hidden else None, all_marks)
 
+    def subgraph(self) -> MiniBatch:
+        """Sample all the seeds as one batch, with its columns."""
+        return fetch_columns(self._dist_graph, self._sample(slice(0, len(self))))
+
     def _chunks(self, mark_incomplete: bool) -> Iterator[tuple[_Chunk, dict[str, np.ndarray] | None]]:
         """The kept chunks, then new ones. Marks need a chunk's structure, so with them all chunks are new."""
         kept = [] if mark_incomplete else self._kept
@@ -280,6 +289,8 @@ class BatchInference:
         for rows, batch in self._planner.seed_chunks(self._sample, rest, self._first_size(), adaptive=True):
             progress.at(rows.start)
             batch = fetch_columns(self._dist_graph, batch)
+            if (recording := self._data.recording) is not None and recording.batches is not None:
+                recording.batches.append(batch)
             inputs = self._encoder.inputs(batch, self._data.device)
             chunk = _Chunk(rows.stop, inputs, batch.places[self._type], self._planner.cost(batch))
             is_next = rows.start == (self._kept[-1].end if self._kept else 0)

@@ -35,6 +35,7 @@ from fedgraph.training.objectives.base import Objective
 from fedgraph.training.objectives.label_sums import ObjectiveConfig, sum_labels
 from fedgraph.training.optimizers import Optimizer, optimizers
 from fedgraph.training.prediction import LinkQuery, Predictions
+from fedgraph.training.recording import Recording
 
 HELD_OUT = ("val", "test")
 
@@ -129,7 +130,10 @@ class TaskData:
         dist_graph: What is sampled from. Its partition is only the part that carries messages.
         labels: See `Task.labels`.
         examples: `Task.examples` for each split.
+        recording: If it is set, inference notes there what it reads.
     """
+
+    recording: Recording | None = None
 
     def __init__(self, run: "TrainConfig", context: ClientContext, network: Network) -> None:
         self.run = run

@@ -44,6 +44,8 @@ class GatConv(Conv):
             alpha = alpha * tensor(block.looped_scales, alpha.device).unsqueeze(1)
             totals = alpha.new_zeros(block.targets, alpha.shape[1]).index_add(0, edges.rows, alpha)
             alpha = alpha / totals.index_select(0, edges.rows)
+        if block.looped_mask is not None:
+            alpha = alpha * block.looped_mask.unsqueeze(1)
         if dropout.rate:
             alpha = dropout(alpha, block.looped_keys, "attention")
         return spmm(edges, messages, alpha.unsqueeze(2))

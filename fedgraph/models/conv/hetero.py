@@ -52,9 +52,12 @@ class EdgeSummary(nn.Module):
         Args:
             block: The edges, with their features.
         """
-        parts = [block.candidates.log1p()]
+        mask = None if block.mask is None else block.mask.unsqueeze(1)
+        counts = block.candidates if mask is None else block.candidates * spmm(block.csr, edge=mask, reduce="mean")
+        parts = [counts.log1p()]
         if self.encode is not None:
             rows = self.encode(block.features).relu()
+            rows = rows if mask is None else rows * mask
             mean, largest = (spmm(block.csr, edge=rows, reduce=how) for how in ("mean", "max"))
             parts += [mean, largest, (mean * block.candidates).log1p()]
         return self.out(torch.cat(parts, 1))
@@ -108,7 +111,10 @@ class AttentionConv(Conv):
         scores = nn.functional.leaky_relu(scores, 0.2)
         if block.edges.scales is not None:
             scores = scores + tensor(np.log(block.edges.scales, dtype=np.float32), block.device).unsqueeze(1)
-        return spmm(block.csr, messages, softmax(block.csr, scores).unsqueeze(2)).flatten(1)
+        alpha = softmax(block.csr, scores)
+        if block.mask is not None:
+            alpha = alpha * block.mask.unsqueeze(1)
+        return spmm(block.csr, messages, alpha.unsqueeze(2)).flatten(1)
 
 
 class RelationalLayer(nn.Module):

@@ -29,7 +29,7 @@ class SageConv(Conv):
 
     def forward(self, x: Input, block: Block, dropout: Dropout) -> Tensor:
         # Fused, so that the mean comes before the projection where that is cheaper.
-        weights = None if block.edges.scales is None else block.mean_weights
+        weights = None if block.edges.scales is None and block.mask is None else block.mean_weights
         if weights is None and isinstance(x, Tensor) and aggregates_first(block.csr, x, self.lin_l.weight):
             means, own = mean_and_head(block.csr, x)
             return project(own, self.lin_r.weight, onto=project(means, self.lin_l.weight)).add_(self.lin_l.bias)

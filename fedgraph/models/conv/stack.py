@@ -36,6 +36,8 @@ class Block:
             distributed forward pass they cover only the client's own nodes, which come first.
         device: Where the layer runs.
         features: [edges, F] edge features, for a model that reads them.
+        mask: [edges] factors from 0 to 1 on the edges' messages, like PyG's `edge_mask`. Attribution takes their
+            gradient. They leave the normalisation of a mean or of attention as it is.
     """
 
     edges: SampledEdges
@@ -43,6 +45,7 @@ class Block:
     degrees: np.ndarray | None
     device: torch.device
     features: Tensor | None = None
+    mask: Tensor | None = None
 
     @property
     def targets(self) -> int:
@@ -59,7 +62,8 @@ class Block:
         """[edges] weights that average each target's messages, times the sampler's scales."""
         counts = np.diff(self.edges.indptr)
         weights = np.repeat(1 / np.maximum(counts, 1).astype(np.float32), counts)
-        return tensor(weights if self.edges.scales is None else weights * self.edges.scales, self.device)
+        scaled = tensor(weights if self.edges.scales is None else weights * self.edges.scales, self.device)
+        return scaled if self.mask is None else scaled * self.mask
 
     @cached_property
     def inverse_counts(self) -> Tensor:
@@ -94,6 +98,15 @@ class Block:
         return np.insert(self.edges.scales[keep], filter_offsets(self.edges.indptr, keep)[1:], 1)
 
     @cached_property
+    def looped_mask(self) -> Tensor | None:
+        """`mask` for the entries of `looped`, with 1 for the self-loops."""
+        if self.mask is None:
+            return None
+        keep = self.edges.sources != segment_ids(self.edges.indptr)
+        entries = np.insert(np.flatnonzero(keep), filter_offsets(self.edges.indptr, keep)[1:], len(keep))
+        return torch.cat([self.mask, self.mask.new_ones(1)])[tensor(entries, self.device)]
+
+    @cached_property
     def looped_keys(self) -> np.ndarray:
         """A key for each entry of `looped`."""
         return combine(self.keys[self.looped.indices], self.keys[segment_ids(self.looped.indptr)])
@@ -109,7 +122,8 @@ class Block:
         weights[self.looped.indptr[1:] - 1] = roots[: self.targets] ** 2
         if self.looped_scales is not None:
             weights *= self.looped_scales
-        return tensor(weights.astype(np.float32), self.device)
+        scaled = tensor(weights.astype(np.float32), self.device)
+        return scaled if self.looped_mask is None else scaled * self.looped_mask
 
     def _column(self, values: np.ndarray) -> Tensor:
         return tensor(values.astype(np.float32), self.device).unsqueeze(1)

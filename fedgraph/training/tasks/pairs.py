@@ -291,6 +291,9 @@ class PairData(SampledData):
         """
         if not len(pairs.sources.keys):
             return PairScores(torch.empty(0, len(self.target.names)), None, None)
+        if self.recording is not None:
+            self.recording.pairs = pairs
+            self.recording.dist_graph = dist_graph
         return PairInference(self, pairs, dist_graph).run(embed, mark_incomplete)
 
 
