@@ -217,18 +217,15 @@ class RelationalModule(nn.Module):
         self.out = nn.ModuleList(nn.Linear(model.hidden, outputs) for _ in seed_types)
 
     @torch.no_grad()
-    def centre(self) -> None:
-        """Zero the first weights of all terms that nodes have in common, for a head that takes dot products.
+    def zero_edge_summaries(self) -> None:
+        """Start each `EdgeSummary` at zero, for a head that takes dot products.
 
-        Such terms make every pair's score large. The first steps then shrink the scores by switching off the ReLUs,
-        and training stalls at chance.
+        Its term is large and much the same for all nodes, so every pair's score is huge. The first steps then shrink
+        the scores by switching off the ReLUs, and training stalls at chance.
         """
         for part in self.modules():
             if isinstance(part, EdgeSummary):
                 part.out.weight.zero_()
-        layers: Any = self.layers
-        for linear in (*self.out, *(root for layer in layers for root in layer.roots)):
-            linear.bias.zero_()
 
     def first_rows(self, features: Rows, embeddings: Mapping[str, Tensor], keys: Mapping[str, np.ndarray]) -> Rows:
         """Return the first layer's input: features, embeddings or their sum. A node with neither has the constant 1.

@@ -173,7 +173,7 @@ class PairTask(SampledTask):
         spec, head, ends = self._parts(run, schema)
         encoder = spec.network(run.model, schema, run.seed)
         if isinstance(head, LinkHead) and isinstance(encoder, RelationalNetwork):
-            encoder.module.centre()
+            encoder.module.zero_edge_summaries()
         return PairNetwork(encoder, head, ends)
 
     def standalone(self, run: TrainConfig, schema: Schema) -> nn.Module:
