@@ -26,10 +26,11 @@ target_type: null
 
 # What the columns mean. A schema fixes these.
 features: null       # a list of columns; [] is none
-edge_features: null  # a list of columns, or all
+edge_features: null  # a list of columns, or all; for task=node, null is the numbers and dates, and [] is none
 exclude: []          # columns to leave out of the features
 types: null          # {column: number | boolean | date | category | tokens | vector | text} overrides the guess
 label_kind: null     # class, multilabel or regression; null infers it
+label_rule: null     # makes a number two classes, as {below: 0}; also above, at_least and at_most
 split: null          # a column, a mask such as train_mask, or [train, val, test] shares
 directed: null       # whether edges keep their direction; null is true if they have labels or features
 reverse: null        # whether to add a reverse type for directed edges; null decides from the graph

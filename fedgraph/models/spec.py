@@ -92,7 +92,10 @@ class ModelSpec:
         if model.name in RELATIONAL:
             return not any(needs.values()) and not any(widths.edges.values())
         if need := next((what for what, needed in needs.items() if needed), None):
-            raise InputError(f"model={model.name} cannot read {need}. Choose one of {', '.join(RELATIONAL)}.")
+            remedy = f"Choose one of {', '.join(RELATIONAL)}."
+            if any(widths.edges.values()):
+                remedy += " Tables that are read with data.edge_features=[] have no reverse type of edge."
+            raise InputError(f"model={model.name} cannot read {need}. {remedy}")
         if any(widths.edges.values()):
             log.warning("model=%s does not read the edges' features. %s do.", model.name, ", ".join(RELATIONAL))
         return True

@@ -30,6 +30,7 @@ from fedgraph.graph.schema import FEATURES, TIME
 from fedgraph.graph.views import View
 from fedgraph.runner.client import open_folders
 from fedgraph.runner.partition import SplitConfig
+from fedgraph.runner.run_tables import with_bare_edges
 from fedgraph.sampling.loader import Sampler
 from fedgraph.settings import Natural, Seconds, parse, pick
 from fedgraph.training.hardware import Hardware
@@ -57,7 +58,7 @@ def samplers(data: Any = None, *overrides: str, **settings: Any) -> list[Sampler
     named = [] if data is None else [f"data={data if isinstance(data, str) else 'object'}"]
     known = *SplitConfig.__dataclass_fields__, "cache_mb", "plugins"
     job = _job("simulate", [*named, *overrides, *as_overrides(settings)], *known)
-    splitting = pick(SplitConfig, job.config)
+    splitting = with_bare_edges(pick(SplitConfig, job.config), "A loop of your own")
     partitions = splitting.partitions(job, None if data is None or isinstance(data, str) else splitting.graph(data))
     exchange = _exchange()
     hardware = pick(Hardware, job.config)

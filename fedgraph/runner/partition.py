@@ -14,6 +14,7 @@ from fedgraph.data.graphs.sources import GivenGraphs
 from fedgraph.data.partitions import Partitions
 from fedgraph.data.pyg import GivenGraph
 from fedgraph.data.splits import apply_split_file
+from fedgraph.data.tables.source import TableSource
 from fedgraph.errors import InputError
 from fedgraph.files import folder_name, make_folder, writing
 from fedgraph.graph.graph import Graph
@@ -38,6 +39,7 @@ class SplitConfig(Settings):
         partition_seed: The seed that decides the owners. None is `seed`.
         split_seed: The seed of a random split into training, validation and test examples. None is `seed`.
         split_file: A file or folder that gives that split instead.
+        encoding: The encoding of an earlier run, by whose schema tables are read. It is no setting of a command.
     """
 
     data: Annotated[Source, PlainValidator(sources.parse)]
@@ -47,6 +49,7 @@ class SplitConfig(Settings):
     partition_seed: Natural | None = None
     split_seed: Natural | None = None
     split_file: str | None = None
+    encoding: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if self.split_file and self.split_seed is not None:
@@ -59,6 +62,8 @@ class SplitConfig(Settings):
         seed = self.seed if self.split_seed is None else self.split_seed
         if isinstance(self.data, GivenGraph | GivenGraphs) and data is not None:
             graph = self.data.graph_of(data, seed)
+        elif isinstance(self.data, TableSource):
+            graph = self.data.load(seed, self.encoding)
         else:
             graph = self.data.load(seed)
         if self.split_file:

@@ -10,6 +10,7 @@ from fedgraph.federation.simulation import simulate
 from fedgraph.graph.partition import Partition
 from fedgraph.runner.partition import SplitConfig
 from fedgraph.runner.run import Run, open_run
+from fedgraph.runner.run_tables import splitting_of
 from fedgraph.settings import pick
 from fedgraph.training.hardware import Hardware
 
@@ -25,7 +26,7 @@ def run_simulation(job: Job, data: Any = None) -> dict[str, Any]:
         The run's summary, with its folder under "out".
     """
     with open_run(job) as run:
-        splitting = pick(SplitConfig, run.config)
+        splitting = splitting_of(run.config, run.start)
         graph = None if data is None else splitting.graph(data)
         return train(run, splitting.partitions(Job(run.config, job.given), graph))
 

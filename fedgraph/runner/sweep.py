@@ -24,8 +24,8 @@ from fedgraph.files import folder_name
 from fedgraph.graph.partition import Partition
 from fedgraph.report.paper import Cell, write_table
 from fedgraph.report.spread import with_spread
-from fedgraph.runner.partition import SplitConfig
 from fedgraph.runner.run import Run
+from fedgraph.runner.run_tables import splitting_of
 from fedgraph.runner.series import INCIDENTAL, Seeds, Summary, listed_seeds, locked_folder, run_once
 from fedgraph.runner.simulate import train
 from fedgraph.settings import Count, Settings, pick, suggest
@@ -117,7 +117,7 @@ class _RunCache:
         return run_once(config, folder, lambda run: self._train(run, job))
 
     def _train(self, run: Run, job: Job) -> None:
-        splitting = pick(SplitConfig, run.config)
+        splitting = splitting_of(run.config, run.start)
         if self._latest is None or self._latest[0] != splitting:
             self._latest = (splitting, splitting.partitions(Job(run.config, job.given)))
         summary = train(run, self._latest[1])

@@ -6,8 +6,10 @@ from typing import Literal
 from fedgraph.data.base import Source
 from fedgraph.data.splits import Shares
 from fedgraph.data.tables.io.location import Files
+from fedgraph.data.tables.schema.label_rule import LabelRule
 from fedgraph.data.tables.schema.model import ColumnType, IdScope, LabelKind
 from fedgraph.settings import Count
+from fedgraph.task_traits import traits_of
 
 Names = str | tuple[str, ...]
 ByType = str | dict[str, str] | None
@@ -40,10 +42,11 @@ class TableConfig(Source):
         source_type: The sources' type of node, or a column of types.
         target_type: The targets' type of node, or a column of types.
         features: The feature columns. None takes all that have no other role.
-        edge_features: The edges' feature columns, or `all`. None leaves them to `features`.
+        edge_features: The edges' feature columns, or `all`. None leaves them to `features`, or else to the task.
         exclude: Columns to leave out of the features.
         types: The type of each feature column for which the guess is wrong.
         label_kind: `class`, `multilabel` or `regression`.
+        label_rule: Bounds that make a label column of numbers two classes.
         split: The split column, or the [train, val, test] shares.
         directed: Whether edges keep their direction. None is true if they have labels or features.
         reverse: Whether messages also pass against directed edges.
@@ -86,6 +89,7 @@ class TableConfig(Source):
     exclude: Names
     types: dict[str, ColumnType] | None
     label_kind: LabelKind | None
+    label_rule: LabelRule | None = None
     split: Shares | str | None
     directed: bool | None
     reverse: bool | None = None
@@ -102,6 +106,16 @@ class TableConfig(Source):
     encoding: str | None
     decimal: Literal["point", "comma"] | None
     dates: Literal["dmy", "mdy", "ymd"] | None
+
+
+def uses_edge_defaults(config: TableConfig) -> bool:
+    """Whether the task is on nodes, and no setting says which of the edges' columns it reads.
+
+    Args:
+        config: The settings of `data=tables`.
+    """
+    unlisted = config.features is None and config.edge_features is None
+    return unlisted and config.nodes is not None and traits_of(config.task).on_nodes
 
 
 def listed(setting: Names | Mapping[str, Names] | None) -> tuple[str, ...]:

@@ -8,16 +8,18 @@ from functools import reduce
 import numpy as np
 
 from fedgraph.data.splits import DEFAULT_SHARES, EVENT_SHARES, labelled, time_cuts
+from fedgraph.data.tables.columns.edge_defaults import default_edge_features, names_a_direction
 from fedgraph.data.tables.columns.features import read_features
 from fedgraph.data.tables.columns.kinds import PooledColumn, guess_features, guess_label
 from fedgraph.data.tables.columns.labels import read_labels
-from fedgraph.data.tables.config import TableConfig, listed
+from fedgraph.data.tables.config import TableConfig, listed, uses_edge_defaults
 from fedgraph.data.tables.io.dialect import fold
 from fedgraph.data.tables.io.table import is_position, some, vector_name
 from fedgraph.data.tables.roles.inputs import InputTables, read_inputs
 from fedgraph.data.tables.roles.masks import mask_columns
 from fedgraph.data.tables.roles.sheets import Sheet, missing_column, split_column
 from fedgraph.data.tables.schema import model
+from fedgraph.data.tables.schema.label_rule import CLASSES
 from fedgraph.data.tables.schema.model import Columns, ColumnType, Cuts, Feature, Kind, Label, Part, TableSchema
 from fedgraph.data.tables.schema.scaling import sums_of, with_scaling
 from fedgraph.errors import InputError
@@ -89,9 +91,12 @@ def draft(inputs: Sequence[InputTables]) -> TableSchema:
     on_edges = [part for part in parts if isinstance(part.type, EdgeType)]
     edge_labels = any(part.columns.label for part in on_edges)
     described = edge_labels or any(part.features for part in on_edges)
+    described |= uses_edge_defaults(config) and any(names_a_direction(part.columns.source) for part in on_edges)
     directed = described if config.directed is None else config.directed
     if described and config.directed is None:
-        log.info("The edges have labels or features, so they keep their direction; data.directed=false drops it.")
+        log.info(
+            "The edges have labels, features or a sender, so they keep their direction; data.directed=false drops it."
+        )
     label = _draft_label(sheets, config)
     one_way = directed or any(part.type[0] != part.type[2] for part in on_edges)
     if config.reverse is not None and not one_way:
@@ -140,7 +145,9 @@ def _named_features(kind: Kind, sheets: Sheets, labelled_here: bool, config: Tab
     if config.edge_features is not None:
         return None if listed(config.edge_features) == (ALL,) else listed(config.edge_features)
     if config.features is None:
-        return None if labelled_here else ()
+        if labelled_here:
+            return None
+        return default_edge_features(kind, sheets, config) if uses_edge_defaults(config) else ()
     nodes = [of_type[0].table for name, of_type in sheets.items() if isinstance(name, str) and of_type]
     return tuple(
         name
@@ -181,7 +188,7 @@ def _candidates(
     if chosen is None:
         named = spare - (set(sheet.withheld) - types.keys())
         left_out = {name: "a label or split" for name in spare - named if table[name].is_not_null().any()}
-    elif of_edges and config.features is config.edge_features is None and (unread := spare - {weight}):
+    elif of_edges and config.edge_features is None and (unread := spare - named - {weight}):
         log.info("%s: not read, unless data.edge_features lists them: %s.", table.path, some(sorted(unread)))
     return named - excluded, types, left_out
 
@@ -238,8 +245,9 @@ def _draft_features(
 def _draft_label(sheets: Sheets, config: TableConfig) -> Label | None:
     found = {kind: own for kind in sheets if (own := [sheet for sheet in sheets[kind] if sheet.columns.label])}
     if not found:
-        if config.label_kind is not None:
-            raise InputError("data.label_kind needs a label. Name its column with data.label.")
+        for setting in ("label_kind", "label_rule"):
+            if getattr(config, setting) is not None:
+                raise InputError(f"data.{setting} needs a label. Name its column with data.label.")
         if config.label:
             raise InputError(f"The column {listed(config.label)[0]} holds no labels. Name another with data.label.")
         return None
@@ -247,6 +255,10 @@ def _draft_label(sheets: Sheets, config: TableConfig) -> Label | None:
     names = own[0].columns.label
     if others or any(len(sheet.columns.label) != len(names) for sheet in own):
         raise InputError("The owners have different label columns. Give all the same data.label.")
+    if config.label_rule is not None:
+        if len(names) > 1 or config.label_kind not in (None, "class"):
+            raise InputError("data.label_rule makes two classes of one column. Give one data.label, and no label_kind.")
+        return Label(kind="class", names=CLASSES, rule=config.label_rule)
     columns = [
         PooledColumn([(sheet.table, sheet.columns.label[i]) for sheet in own], own[0].nulls) for i in range(len(names))
     ]

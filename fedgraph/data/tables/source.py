@@ -1,5 +1,8 @@
 """The registered source `data=tables`."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from fedgraph.data.base import sources
 from fedgraph.data.tables.config import TableConfig
 from fedgraph.graph.graph import Graph
@@ -9,7 +12,8 @@ from fedgraph.graph.graph import Graph
 class TableSource(TableConfig):
     """The user's node and edge tables, read as one graph. Only `load` imports polars."""
 
-    def load(self, seed: int) -> Graph:
+    def load(self, seed: int, encoding: Mapping[str, Any] | None = None) -> Graph:
+        """Read the graph, as `read_graph` does with this `seed` and `encoding`."""
         from fedgraph.data.tables.build.graph import read_graph
 
-        return read_graph(self, seed)
+        return read_graph(self, seed, encoding)

@@ -207,7 +207,7 @@ class AggregateExchange(CallingExchange):
         if not isinstance(whole, LayeredNetwork):
             raise InputError(
                 "exchange=aggregates needs one type of node with features, and one type of edge without features or "
-                "sampling by time. Choose exchange=activations or features."
+                "sampling by time. Choose exchange=activations or features, or read tables with data.edge_features=[]."
             )
         convs: Any = whole.module.convs
         first = _PreaggregatedConv(convs[0], aggregates.normalises(run.model.name))

@@ -32,14 +32,17 @@ from fedgraph.task_traits import traits_of
 log = logging.getLogger(__name__)
 
 
-def read_graph(config: TableConfig, seed: int) -> Graph:
+def read_graph(config: TableConfig, seed: int, encoding: Mapping[str, Any] | None = None) -> Graph:
     """Read the graph of `data=tables`. Its `encoding` holds the schema, scaling included.
 
     Args:
         config: The settings of `data=tables`.
         seed: The seed of a random split.
+        encoding: That of an earlier run on these tables, whose schema is used in place of a new draft. The scaling
+            comes from the tables, so that it differs from that run's if they have changed.
     """
-    graph = _read_pooled(config, given_schema(config), seed, scoring=False)
+    schema = schema_of(encoding).unscaled() if encoding else given_schema(config)
+    graph = _read_pooled(config, schema, seed, scoring=False)
     for first, second in combinations([name for name in graph.edges if not name.is_reverse], 2):
         swapped = first[::2] == second[::-2] and len(graph.edges[first])
         if swapped and mirror_rows(graph.edges[first], graph.edges[second], (TIME,)) is not None:
@@ -144,6 +147,7 @@ def given_schema(config: TableConfig, schema: TableSchema | None = None) -> Tabl
         "types": all(has_type(name, kind) for name, kind in (config.types or {}).items()),
         "label": schema.label is not None,
         "label_kind": schema.label is not None and schema.label.kind == config.label_kind,
+        "label_rule": schema.label is not None and schema.label.rule == config.label_rule,
         "split": split_agrees,
         "time": any(columns.time for columns in roles),
         "weight": any(columns.weight for columns in roles),

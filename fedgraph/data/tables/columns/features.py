@@ -121,5 +121,7 @@ def describe_features(part: Part) -> None:
         by_type.setdefault(feature.type, []).append(feature.column + size)
     for kind, columns in by_type.items():
         log.info("%s of type %s: %s.", whose, kind, some(columns))
+    if logarithmic := [feature.column for feature in part.features if feature.log_unit]:
+        log.info("%s with heavy tails, which take a signed logarithm: %s.", whose, some(logarithmic))
     if not by_type and isinstance(part.type, str):
         log.info("%s: there are no columns, so they come from the edges.", whose)

@@ -98,7 +98,7 @@ def _guess_feature(
     name: str, column: PooledColumn, kind: Any, asked: bool, most: int | None
 ) -> tuple[Feature, int] | str:
     """As `guess_features`, for a column with one feature. `most` lowers the limit on its distinct values."""
-    kind, read = _scalar_type(column) if kind is None else (kind, None)
+    kind, read = scalar_type(column) if kind is None else (kind, None)
     if kind in READERS:
         if read is None or read.bad.any():
             read = column.read(lambda *args: values.Parsed(read_values(kind, *args), np.zeros(0, bool)))
@@ -141,8 +141,8 @@ def _readable_share(read: values.Parsed) -> float:
     return float(good / (good + read.bad.sum())) if read.bad.any() else 1.0
 
 
-def _scalar_type(column: PooledColumn) -> tuple[str | None, values.Parsed | None]:
-    """`boolean`, `date` or `number` with the parsed cells, or two Nones for a column of text."""
+def scalar_type(column: PooledColumn) -> tuple[str | None, values.Parsed | None]:
+    """Return `boolean`, `date` or `number` with the parsed cells of `column`, or two Nones for a column of text."""
     flags = column.read(values.booleans)
     if not flags.bad.any():
         return "boolean", flags
@@ -187,7 +187,7 @@ def guess_label(names: tuple[str, ...], columns: list[PooledColumn], kind: Label
     if kind == "regression" or (kind is None and _is_quantity(columns[0])):
         return Label(kind="regression", names=names)
     separator = None if kind == "class" else _separator(cells) or ("," if kind else None)
-    if separator and (kind or _scalar_type(columns[0])[0] is None):
+    if separator and (kind or scalar_type(columns[0])[0] is None):
         found = in_name_order(values.tokens(cells, separator)[1].unique())
         return Label(kind="multilabel", names=found, separator=separator)
     classes = in_name_order(columns[0].names().drop_nulls().unique())
@@ -234,7 +234,7 @@ def _note_mixed(column: PooledColumn, what: str) -> bool:
 
 def _is_quantity(column: PooledColumn) -> bool:
     """Numbers are classes if they are whole and few."""
-    kind, read = _scalar_type(column)
+    kind, read = scalar_type(column)
     if kind != "number" or read is None:
         return False
     known = read.values[~np.isnan(read.values)]

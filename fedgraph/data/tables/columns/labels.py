@@ -9,6 +9,7 @@ from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.table import Table, mask, some
 from fedgraph.data.tables.roles.masks import read_masks
 from fedgraph.data.tables.roles.sheets import Sheet
+from fedgraph.data.tables.schema.label_rule import LabelRule
 from fedgraph.data.tables.schema.model import TableSchema
 from fedgraph.errors import InputError
 from fedgraph.graph.schema import SPLITS
@@ -47,6 +48,8 @@ def read_labels(sheet: Sheet, schema: TableSchema, *, scoring: bool = False) -> 
         return blank_labels(schema, len(table))
     if len(columns) != len(wanted):
         raise InputError(f"{table.path} needs the label columns {some(wanted)}. Check data.label.")
+    if label.rule is not None:
+        return _classes_by_rule(table, columns[0], label.rule, schema.nulls)
     if label.kind != "class" and not label.separator:
         return np.stack([_quantity(table, name, schema) for name in columns], axis=1).astype(np.float32)
     cells = values.categories(table, columns[0], schema.nulls)
@@ -68,6 +71,14 @@ def read_labels(sheet: Sheet, schema: TableSchema, *, scoring: bool = False) -> 
     flags[rows[~unseen], places[~unseen]] = 1
     flags[mask(cells.is_null())] = np.nan
     return flags
+
+
+def _classes_by_rule(table: Table, column: str, rule: LabelRule, nulls: tuple[str, ...]) -> np.ndarray:
+    read = values.numbers(table, column, nulls)
+    if read.bad.any():
+        remedy = "Correct it, add it to data.nulls if it means no label, or leave data.label_rule out."
+        raise table.error(column, read.bad, f"is not a number, so it cannot be {rule}", remedy)
+    return rule.classes(read.values)
 
 
 def _quantity(table: Table, column: str, schema: TableSchema) -> np.ndarray:
@@ -139,6 +150,11 @@ def describe_labels(schema: TableSchema, labels: np.ndarray, flags: np.ndarray, 
         counts = np.bincount(labels[known], minlength=len(names)) if labels.ndim == 1 else np.nansum(labels, 0)
         found = some((f"{name} ({count:.0f})" for name, count in zip(names, counts, strict=True)), 12)
     log.info("Labels of kind %s: %s; %d rows have none.", schema.label.kind, found, (~known).sum())
+    if rule := schema.label.rule:
+        log.info("A label that is %s has the class %s.", rule, names[1])
+        if len(present := np.unique(labels[known])) == 1:
+            share = "Every" if present[0] else "No"
+            log.warning("%s label here is %s, so these rows have only one class; check data.label_rule.", share, rule)
     if schema.label.kind == "class" and len(names) == 1:
         log.warning(
             "There is only one class, so there is nothing to learn. An empty cell is a row without a label: "
