@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fedgraph.config.compose import as_overrides, expand
+from fedgraph.machine import explaining_lack_of_memory
 from fedgraph.report.console import showing_log
 
 
@@ -72,7 +73,7 @@ def _run(command: str, runner: Callable[..., Any], data: Any, overrides: list[st
     elif data is not None:
         small_graphs = isinstance(data, list | tuple) or hasattr(data, "index_select")  # a PyG data set has that
         overrides = ["data=graphs" if small_graphs else "data=object", *overrides]
-    with showing_log(logging.WARNING if quiet else logging.INFO):
+    with showing_log(logging.WARNING if quiet else logging.INFO), explaining_lack_of_memory():
         (job,) = expand(command, overrides)
         job.require_complete()
         return runner(job, data)

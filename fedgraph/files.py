@@ -3,11 +3,12 @@
 The rules for the names and format numbers of stored files are here too.
 """
 
+import hashlib
 import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -89,6 +90,38 @@ def folder_name(name: str) -> str:
     """A file name for `name`, which may be any text, that no other text maps to."""
     quoted = quote(name, safe="")
     return "%2E" + quoted[1:] if quoted.startswith(".") else quoted
+
+
+def folder_names(names: Iterable[str], present: Collection[str] = ()) -> dict[str, str]:
+    """Return a file name for each name, such that no two differ only in case, which the disk of a Mac ignores.
+
+    It is the `folder_name`, unless that clashes with one that is present or comes earlier. Then it gets a suffix.
+
+    Args:
+        names: The names of owners, or of types.
+        present: The entries of the parent folder. A name that has one there keeps it.
+    """
+    present = set(present)
+    taken = {entry.lower() for entry in present}
+    folders = {}
+    for name in dict.fromkeys(names):
+        plain = folder_name(name)
+        marked = f"{plain}+{hashlib.sha256(plain.encode()).hexdigest()[:8]}"  # `folder_name` gives no plus
+        clashes = plain not in present and (marked in present or plain.lower() in taken)
+        folders[name] = marked if clashes else plain
+        taken.add(folders[name].lower())
+    return folders
+
+
+def folders_in(parent: Path, names: Iterable[str]) -> dict[str, Path]:
+    """Return the folder in `parent` that each of `names` has or is to get, by the rules of `folder_names`."""
+    present = [path.name for path in parent.glob("*")]
+    return {name: parent / folder for name, folder in folder_names(names, present).items()}
+
+
+def folder_in(parent: Path, name: str) -> Path:
+    """Return the folder in `parent` that `name` has or is to get, by the rules of `folder_names`."""
+    return folders_in(parent, [name])[name]
 
 
 def check_format(found: object, known: int, what: object) -> None:

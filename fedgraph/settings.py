@@ -16,6 +16,9 @@ T = TypeVar("T")
 
 Count = Annotated[int, Field(ge=1)]
 Natural = Annotated[int, Field(ge=0)]
+# The limit on every setting that memory grows with, however small the data is. docs/limits.md lists them.
+LARGEST_SIZE = 10_000_000
+Size = Annotated[int, Field(ge=1, le=LARGEST_SIZE)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Seconds = Annotated[float, Field(gt=0, le=30 * 86400)]
@@ -65,8 +68,17 @@ def parse(kind: type[T], data: Any, prefix: str = "") -> T:
     try:
         return _adapter(kind).validate_python(data)
     except ValidationError as error:
-        problems = dict.fromkeys(_explain(problem, prefix) for problem in error.errors()[:5])
+        problems = dict.fromkeys(_explain(problem, prefix) for problem in _telling(error.errors())[:5])
         raise InputError("\n".join(problems)) from None
+
+
+def _telling(problems: list[Any]) -> list[Any]:
+    """Pydantic's errors, or only those of limits, beside which each other branch of a union would complain too."""
+    return [problem for problem in problems if _is_over_limit(problem)] or problems
+
+
+def _is_over_limit(problem: Any) -> bool:
+    return problem["type"] == "less_than_equal" and isinstance(problem["ctx"]["le"], int) and problem["ctx"]["le"] > 1
 
 
 def _explain(problem: Any, prefix: str) -> str:
@@ -78,6 +90,8 @@ def _explain(problem: Any, prefix: str) -> str:
         return f"Unknown setting {key}. See the settings with --cfg job."
     if problem["type"] == "missing":
         return f"The setting {key} is missing."
+    if _is_over_limit(problem):
+        return f"{key}={problem['input']!r:.200} is above the limit of {problem['ctx']['le']:,}. Lower it."
     return f"{key}={problem['input']!r:.200}: {problem['msg'].removeprefix('Value error, ')}."
 
 

@@ -11,6 +11,7 @@ import traceback
 from typing import NoReturn
 
 from fedgraph.errors import FedgraphError, InputError
+from fedgraph.machine import explaining_lack_of_memory, fit_process
 
 # A command is conf/<name>.yaml and a function that takes a `Job`. Each entry has that function, as module:name below
 # `fedgraph`, and the command's line in the help.
@@ -112,7 +113,8 @@ def run(argv: list[str]) -> int:
         The exit status: 0, 1 for a failed run, 2 for a mistake, or 128 plus the number of a signal.
     """
     try:
-        _dispatch(argv)
+        with explaining_lack_of_memory():
+            _dispatch(argv)
     except FedgraphError as error:
         from fedgraph.report.console import printable
 
@@ -133,6 +135,7 @@ def main(*command: str) -> NoReturn:
     """
     signal.signal(signal.SIGTERM, _terminate)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    fit_process()
     gc.disable()  # until the command is imported: collecting among torch's modules takes a second
     argv = [*command, *sys.argv[1:]]
     try:

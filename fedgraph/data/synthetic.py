@@ -10,11 +10,15 @@ from fedgraph.data.preparation import DataSet
 from fedgraph.errors import InputError
 from fedgraph.graph.graph import Edges, Graph, Nodes
 from fedgraph.graph.schema import EDGE, FEATURES, LABEL, NODE, Target
-from fedgraph.settings import Count
+from fedgraph.machine import require_memory
+from fedgraph.settings import Size
 
 _CLASSES = 4
 _FEATURES = 16
 _LINKS_A_NODE = 5
+_BYTES_A_NODE = 500  # of the demo graph while it is made: its features, both ends of ten edges, and their votes
+_MOST_NODES = 2**31 - 1
+_MOST_EDGES = 10**12
 
 
 @sources.register("demo")
@@ -28,11 +32,12 @@ class Demo(DataSet):
         nodes: The number of nodes.
     """
 
-    nodes: Count
+    nodes: Annotated[int, Field(ge=1, le=_MOST_NODES)]
 
     def read(self) -> Graph:
         if self.nodes < 2:
             raise InputError("data.nodes must be at least 2.")
+        require_memory(self.nodes * _BYTES_A_NODE, f"The graph of data.nodes={self.nodes}", "data.nodes")
         generator = np.random.default_rng(0)
         features = generator.standard_normal((self.nodes, _FEATURES), dtype=np.float32)
         near = np.repeat(np.arange(self.nodes), _LINKS_A_NODE)
@@ -65,9 +70,9 @@ class Generated(DataSet):
         classes: The number of classes.
     """
 
-    nodes: Annotated[int, Field(ge=2, lt=2**31)]
-    edges: Count
-    features: Count
+    nodes: Annotated[int, Field(ge=2, le=_MOST_NODES)]
+    edges: Annotated[int, Field(ge=1, le=_MOST_EDGES)]
+    features: Size
     classes: Annotated[int, Field(ge=2)]
 
     def __post_init__(self) -> None:
@@ -77,15 +82,13 @@ class Generated(DataSet):
             raise InputError(f"data.nodes={self.nodes} must be at least twice data.classes={self.classes}.")
 
     def read(self) -> Graph:
+        size = 8 * self.edges + (20 + 4 * self.features) * self.nodes
+        require_memory(size, "This graph", "data.nodes, data.edges or data.features")
         generator = np.random.default_rng(0)
         by_rank = generator.permutation(self.nodes).astype(np.int32)
         labels = np.argsort(by_rank) % self.classes
-        try:
-            ends = np.empty((2, 2, self.edges // 2), np.int32)
-            features = generator.standard_normal((self.nodes, self.features), dtype=np.float32)
-        except (MemoryError, ValueError):
-            size = (8 * self.edges + 4 * self.nodes * self.features) / 1e9
-            raise InputError(f"This graph needs {size:,.0f} GB of memory. Lower data.nodes or data.edges.") from None
+        ends = np.empty((2, 2, self.edges // 2), np.int32)
+        features = generator.standard_normal((self.nodes, self.features), dtype=np.float32)
         for start in range(0, ends.shape[2], _BLOCK):
             pairs = by_rank[self._ranks(generator, min(_BLOCK, ends.shape[2] - start))]
             ends[:, 0, start : start + _BLOCK] = pairs

@@ -13,7 +13,7 @@ from fedgraph.errors import InputError
 from fedgraph.federation.config import ClientRunConfig
 from fedgraph.federation.messages import ModelSource
 from fedgraph.federation.state_files import own_model
-from fedgraph.files import folder_name
+from fedgraph.files import folder_in
 from fedgraph.graph.array_files import load_arrays, save_arrays
 from fedgraph.graph.schema import Schema
 from fedgraph.registry import load_plugins
@@ -170,7 +170,7 @@ def load_model(path: str | os.PathLike[str], client: str | None = None) -> nn.Mo
                 f"Each client of this run has a model of its own. Give client={stored.clients[0]!r} or another, "
                 "or in a deployment the client's state folder."
             )
-        state = stored.states / folder_name(client)
+        state = folder_in(stored.states, client)
         stored = replace(stored, arrays=own_model(state, client, stored.run, stored.round_of(client)))
     load_plugins()
     config = parse(ClientRunConfig, stored.plan)

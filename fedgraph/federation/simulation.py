@@ -23,9 +23,11 @@ from fedgraph.federation.server.app import Journal, Server
 from fedgraph.federation.server.checkpoint import Checkpoint
 from fedgraph.federation.server.client_manager import ClientManager
 from fedgraph.federation.server.delivery import predict_only
-from fedgraph.files import folder_name
+from fedgraph.federation.state_files import check_intact
+from fedgraph.files import folders_in
 from fedgraph.graph.partition import Partition
-from fedgraph.training.hardware import Hardware, cores
+from fedgraph.machine import cores
+from fedgraph.training.hardware import Hardware
 from fedgraph.transport.channel import SERVER, Dispatcher, LocalChannel, LocalDispatcher, Party
 
 # Work shorter than this is mostly Python, and a second thread would only fight the first for the GIL.
@@ -163,13 +165,19 @@ def _running(
     turns = threading.Semaphore(len(partitions)) if config.exchange.in_step else _Turns(max(2, cores()))
     states = start.states if isinstance(start, ModelFile) else None
     readable = tuple(sorted(states.glob("*"))) if states else ()
+    names = [partition.name for partition in partitions]
+    folders = folders_in(state, names)
+    earlier_folders = folders_in(states, names) if states else {}
+    if isinstance(start, Checkpoint):
+        for folder in folders.values():
+            check_intact(folder, start.progress.run)
     clients = []
     dispatchers: dict[str, Dispatcher] = {}
     for partition, own_consent in zip(partitions, consents, strict=True):
-        folder = folder_name(partition.name)
-        earlier = EarlierStates(states / folder, readable) if states else None
+        folder = folders[partition.name]
+        earlier = EarlierStates(earlier_folders[partition.name], readable) if states else None
         channel = LocalChannel(partition.name, dispatchers)
-        client = make_client(partition, own_consent, folder=state / folder, channel=channel, earlier=earlier)
+        client = make_client(partition, own_consent, folder=folder, channel=channel, earlier=earlier)
         clients.append(client)
         dispatchers[client.name] = LocalDispatcher(client.name, client.owner.answer, client.handle, turns)
     for client in clients:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fedgraph.errors import InputError
 from fedgraph.files import folder_name, make_folder
-from fedgraph.graph.array_files import load_arrays, save_arrays
+from fedgraph.graph.array_files import check_array_file, load_arrays, save_arrays
 from fedgraph.training.weights import Arrays
 
 log = logging.getLogger(__name__)
@@ -80,6 +80,17 @@ def run_folder(state: Path, run: str) -> Path:
         run: The run's id.
     """
     return state / folder_name(f"run-{run:.64}")
+
+
+def check_intact(state: Path, run: str) -> None:
+    """Raise `InputError` if a file that a client keeps for a run is damaged, before a peer's request runs into it.
+
+    Args:
+        state: The client's state folder.
+        run: The run's id.
+    """
+    for path in sorted(run_folder(state, run).rglob("*.safetensors")):
+        check_array_file(path)
 
 
 def own_model(state: Path, client: str, run: str, round_number: int) -> Arrays:

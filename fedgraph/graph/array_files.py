@@ -1,7 +1,8 @@
 """Safetensors files with a versioned JSON header: models, checkpoints and clients' state (docs/formats.md)."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -42,15 +43,29 @@ def load_arrays(path: Path, version: int) -> tuple[dict[str, Any], Arrays]:
     Raises:
         InputError: If the file is unreadable, damaged or of another format.
     """
+    with _opened(path) as file:
+        header = json.loads((file.metadata() or {})[_HEADER])
+        check_format(header.pop("format"), version, path)
+        return header, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
+def check_array_file(path: Path) -> None:
+    """Raise `InputError` if the file `path` is truncated or its header is damaged. No array is read."""
+    with _opened(path):
+        pass
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, "numpy") as file:
-            header = json.loads((file.metadata() or {})[_HEADER])
-            check_format(header.pop("format"), version, path)
-            return header, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            yield file
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error}.") from None
     except (SafetensorError, ValueError, KeyError) as error:
-        raise InputError(f"{path} is truncated, damaged or not from fedgraph ({error}).") from None
+        raise InputError(
+            f"{path} is truncated, damaged or not from fedgraph ({error}). Restore it from a copy, or train anew."
+        ) from None
 
 
 def load_header(path: Path) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import numpy as np
 from fedgraph.errors import InputError
 from fedgraph.files import check_format, new_folder, write_json
 from fedgraph.graph.columns import Column, ColumnSpec, Text, from_arrays, to_arrays
+from fedgraph.graph.mapping import map_array
 from fedgraph.graph.partition import EdgePart, NodePart, Partition, PartitionBook, in_name_order
 from fedgraph.graph.schema import Schema
 from fedgraph.settings import Count, Settings, parse
@@ -122,7 +123,7 @@ def _map(folder: Path, name: str, expected: _File) -> np.ndarray:
             raise _damaged(path, f"{how}: it has {size} bytes, not {expected.bytes}")
         if _checksum(path) != expected.crc32:
             raise _damaged(path, "is damaged: its checksum is wrong")
-        return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+        return map_array(path)
     except OSError as error:
         raise _damaged(path, f"cannot be read ({error.strerror})") from None
 

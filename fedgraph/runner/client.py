@@ -10,7 +10,7 @@ from fedgraph.federation.client.connection import Connection, ConnectionConfig, 
 from fedgraph.federation.client.policy import Consent
 from fedgraph.federation.model_file import CONFIG
 from fedgraph.federation.superlink.settings import ClientRuntime
-from fedgraph.files import folder_name, make_folder
+from fedgraph.files import folder_in, make_folder
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.storage import open_partition
 from fedgraph.report.predictions import ClientResults
@@ -46,7 +46,7 @@ def open_folders(job: Job) -> tuple[Partition, Path]:
     """Open the partition that `job` names, and make the state folder. Returns both. Use it in `state_folder.hold`."""
     folder = Path(str(job.config["folder"])).expanduser()
     partition = open_partition(folder)
-    state = Path(str(job.config["out"] or Path("runs", folder_name(partition.name)))).expanduser()
+    state = Path(str(job.config["out"] or folder_in(Path("runs"), partition.name))).expanduser()
     if state.resolve().is_relative_to(folder.resolve()):
         raise InputError(f"A partition is read-only, so the state folder {state} must lie outside it. Set out=.")
     if (state / CONFIG).exists() and (state / METRICS).exists():

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import PlainValidator
+from pydantic import Field, PlainValidator
 
 from fedgraph.config.compose import Job
 from fedgraph.data.base import Source, sources
@@ -16,13 +16,13 @@ from fedgraph.data.pyg import GivenGraph
 from fedgraph.data.splits import apply_split_file
 from fedgraph.data.tables.source import TableSource
 from fedgraph.errors import InputError
-from fedgraph.files import folder_name, make_folder, writing
+from fedgraph.files import folder_names, make_folder, writing
 from fedgraph.graph.graph import Graph
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.partitioners.base import Partitioner, partitioners
 from fedgraph.graph.splitting import Assignment, split
 from fedgraph.graph.storage import partition_folders, save_partition
-from fedgraph.settings import Count, Natural, Settings, pick
+from fedgraph.settings import Natural, Settings, pick
 from fedgraph.task_traits import traits_of
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class SplitConfig(Settings):
 
     data: Annotated[Source, PlainValidator(sources.parse)]
     partition: Annotated[Partitioner, PlainValidator(partitioners.parse)]
-    clients: Count | None
+    clients: Annotated[int, Field(ge=1, le=100_000)] | None
     seed: Natural
     partition_seed: Natural | None = None
     split_seed: Natural | None = None
@@ -122,8 +122,8 @@ def write_partitions(job: Job) -> None:
         raise InputError(f"{out} already holds partitions. Choose another out=, or replace them with overwrite=true.")
     graph = config.graph()
     assignment = config.assign(graph)
-    folders = [out / folder_name(name) for name in assignment.clients]
-    others = [folder for folder in folders if folder not in earlier and folder.exists()]
+    folders = [out / name for name in folder_names(assignment.clients).values()]
+    others = [folder for folder in folders if folder.exists() and not any(map(folder.samefile, earlier))]
     if taken := [folder for folder in others if not folder.is_dir() or any(folder.iterdir())]:
         raise InputError(f"{taken[0]} exists and is not a partition. Move it, or choose another out=.")
     make_folder(out)

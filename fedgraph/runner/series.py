@@ -13,13 +13,13 @@ from fedgraph.config.compose import Job
 from fedgraph.report import progress, run_folder
 from fedgraph.report.console import console
 from fedgraph.runner.run import Run, open_run
-from fedgraph.settings import Count, Natural
+from fedgraph.settings import Natural, Size
 
 # These settings change where and how fast a run is made, and not its result.
 INCIDENTAL = ("out", "resume", "overwrite", "device", "threads", "cache_mb", "tensorboard")
 
 # The setting `seeds`: how many, or which.
-Seeds = Count | Annotated[tuple[Natural, ...], Field(min_length=1)]
+Seeds = Size | Annotated[tuple[Natural, ...], Field(min_length=1)]
 Summary = dict[str, Any]
 
 

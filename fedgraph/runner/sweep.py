@@ -28,7 +28,7 @@ from fedgraph.runner.run import Run
 from fedgraph.runner.run_tables import splitting_of
 from fedgraph.runner.series import INCIDENTAL, Seeds, Summary, listed_seeds, locked_folder, run_once
 from fedgraph.runner.simulate import train
-from fedgraph.settings import Count, Settings, pick, suggest
+from fedgraph.settings import Settings, Size, pick, suggest
 from fedgraph.training.objectives.base import is_better
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class _Table(Settings):
     methods: _Entries
     datasets: _Entries
     seeds: Seeds
-    trials: Count
+    trials: Size
     tuned: tuple[str, ...]
     reach: Annotated[float, Field(gt=1)]
     plugins: tuple[str, ...]

@@ -17,7 +17,7 @@ from fedgraph.data.tables.schema.merge import merge_schemas
 from fedgraph.data.tables.schema.model import TableSchema, load_schema, save_schema, schema_of
 from fedgraph.data.tables.source import TableSource
 from fedgraph.errors import InputError
-from fedgraph.files import folder_name
+from fedgraph.files import folder_in
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import Schema
 from fedgraph.graph.storage import MANIFEST, save_partition
@@ -89,7 +89,7 @@ def import_partition(job: Job) -> None:
     """Build one owner's partition from the tables or molecules that `job` names, and write it to `out`."""
     _refuse_training_settings(job)
     config = pick(_Import, job.config)
-    out = Path(config.out or Path("parts", folder_name(config.name))).expanduser()
+    out = Path(config.out or folder_in(Path("parts"), config.name)).expanduser()
     if (out / MANIFEST).exists():
         if not config.overwrite:
             raise InputError(f"{out} already holds a partition. Choose another out=, or give overwrite=true.")

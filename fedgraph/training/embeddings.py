@@ -13,10 +13,13 @@ from fedgraph.exchange.kvstore.embeddings import EmbeddingSpec, EmbeddingTable, 
 from fedgraph.exchange.rpc.client import Counters, NodeRefs
 from fedgraph.exchange.services.tensors import Pusher, pull_tensor, rows_per_call
 from fedgraph.kernels.hashing import KeyTable
+from fedgraph.machine import require_memory
 from fedgraph.models.ops.spmm import is_counting
 from fedgraph.training.interfaces import ClientContext
 
 log = logging.getLogger(__name__)
+
+_BYTES_A_NUMBER = 16  # in float32: itself, its gradient and the two moments of Adam
 
 Exported = dict[str, tuple[np.ndarray, np.ndarray]]  # node type -> keys, rows
 
@@ -72,6 +75,8 @@ class Embeddings:
         for name in node_types:
             config = EmbeddingSpec(node_type=name, width=width, seed=run_seed, lr=lr, clients=context.partition.clients)
             nodes = context.partition.nodes[name]
+            what = f"Embeddings of {nodes.own:,} nodes with task.embedding.width={width}"
+            require_memory(nodes.own * width * _BYTES_A_NUMBER, what, "task.embedding.width")
             self._tables[name] = tables.open(self._run, config, np.asarray(nodes.book.keys[: nodes.own]))
         self.begin(1, 0)
 

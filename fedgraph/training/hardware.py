@@ -1,24 +1,20 @@
 """What a client may use of its machine. These settings never come from the server."""
 
 import logging
-import os
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import Field
 
 from fedgraph.errors import InputError
 from fedgraph.kernels.runtime import keep_freed_memory
+from fedgraph.machine import cores
 from fedgraph.models.ops.torch_modes import Bfloat16Products, has_bfloat16
-from fedgraph.settings import Count, NonNegative, Settings
+from fedgraph.settings import NonNegative, Settings
 
 log = logging.getLogger(__name__)
-
-
-def cores() -> int:
-    """Return the number of CPU cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @cache
@@ -32,13 +28,13 @@ class Hardware(Settings):
 
     Attributes:
         device: `cpu`, `cuda`, `cuda:N`, or `auto` for a GPU if there is one.
-        threads: The number of torch and kernel threads. None divides the machine's cores among the clients.
+        threads: The number of torch and kernel threads. None divides the usable cores among the clients.
         cache_mb: The size of the cache for peers' feature rows.
         precision: The precision of matrix products in training.
     """
 
     device: str
-    threads: Count | None
+    threads: Annotated[int, Field(ge=1, le=4096)] | None
     cache_mb: NonNegative
     precision: Literal["float32", "bfloat16"] = "float32"
 

@@ -28,8 +28,9 @@ from fedgraph.graph.views import WHOLE, View
 from fedgraph.models.base import Model, Network, models
 from fedgraph.registry import Component, Registry
 from fedgraph.sampling.base import Fanout, MiniBatch, per_hop
-from fedgraph.settings import Count, Natural, Positive, Seconds, Settings
+from fedgraph.settings import Count, Natural, Positive, Seconds, Settings, Size
 from fedgraph.task_traits import TaskTraits, traits_of
+from fedgraph.training.footprint import check_hidden_rows, check_weights
 from fedgraph.training.hardware import Hardware
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.objectives.label_sums import ObjectiveConfig, sum_labels
@@ -341,8 +342,8 @@ class Trainer(Component):
         reaches_any_node: Whether a batch may hold nodes beyond `model.layers` hops.
     """
 
-    epochs: Count
-    steps: Count | None
+    epochs: Size
+    steps: Size | None
 
     allows_batch_norm: ClassVar[bool] = True
     reaches_any_node: ClassVar[bool] = False
@@ -540,6 +541,7 @@ class TrainConfig(Settings):
 
     def network(self, schema: Schema) -> Network:
         """The network for graphs of this `schema`, with the run's first weights."""
+        check_weights(self.model, lambda: self.exchange.network(self, schema))
         return self.exchange.network(self, schema)
 
     def standalone(self, schema: Schema) -> nn.Module:
@@ -548,4 +550,11 @@ class TrainConfig(Settings):
 
     def task_data(self, context: ClientContext) -> TaskData:
         """The examples of the client `context`, with a new network."""
+        check_hidden_rows(self.model, lambda: self._least_batch(context.partition))
         return self.exchange.task_data(self, context, self.network(context.partition.schema))
+
+    def _least_batch(self, partition: Partition) -> int:
+        """A number of nodes that the largest training batch has at least, as near as is known before sampling."""
+        examples = len(self.task.examples(self, partition, "train"))
+        nodes = sum(part.own for part in partition.nodes.values())
+        return min(examples, nodes, getattr(self.trainer, "batch_size", examples))

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from fedgraph.errors import InputError
-from fedgraph.files import folder_name, make_folder, write_file
+from fedgraph.files import folder_in, make_folder, write_file
 from fedgraph.transport import credentials
 from fedgraph.transport.credentials import AUTHORITY, CERTIFICATE, KEY, REVOKED, SERVER_NAME, read_pem
 
@@ -129,7 +129,7 @@ class Authority:
 
     def folder(self, name: str) -> Path:
         """Return the certificate folder of the party `name`."""
-        return self.root / folder_name(name)
+        return folder_in(self.root, name)
 
     def issue(self, name: str, days: float, hosts: Sequence[str] = ()) -> bool:
         """Make a key and a certificate for a party.

@@ -15,6 +15,8 @@ from enum import IntEnum
 from functools import partial
 from typing import Literal, NamedTuple, Protocol, get_args
 
+from fedgraph.errors import FedgraphError
+from fedgraph.machine import OUT_OF_MEMORY, is_out_of_memory
 from fedgraph.transport import limits
 from fedgraph.transport.wire import WireError
 from fedgraph.workers import DaemonThreadPool
@@ -176,7 +178,13 @@ class Dispatcher:
         except (CallError, WireError) as error:
             log.warning("%s refused a call from %s: %s", self._name, sender or "the server", error)
             raise CallError(error.fault if isinstance(error, CallError) else Fault.REFUSED, str(error)) from None
+        except FedgraphError as error:
+            log.warning("%s could not answer %s: %s", self._name, sender or "the server", error)
+            raise CallError(Fault.FAILED, "it cannot use one of its own files, which its log names") from None
         except Exception as error:
+            if is_out_of_memory(error):
+                log.warning("%s could not answer %s. %s", self._name, sender or "the server", OUT_OF_MEMORY)
+                raise CallError(Fault.FAILED, "its memory ran out") from None
             # The error's text could quote the owner's data, so it stays in the owner's log.
             log.exception("%s could not answer %s", self._name, sender or "the server")
             raise CallError(Fault.FAILED, f"it raised {type(error).__name__}; its log has the details") from None

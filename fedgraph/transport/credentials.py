@@ -13,7 +13,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 
 from fedgraph.errors import InputError
-from fedgraph.files import folder_name
+from fedgraph.files import folder_in
 
 log = logging.getLogger(__name__)
 
@@ -114,8 +114,8 @@ class Credentials:
         Raises:
             InputError: If a file is missing, the files do not belong together, or a certificate is out of date.
         """
-        if not (folder / CERTIFICATE).exists() and (folder / folder_name(name)).is_dir():
-            folder /= folder_name(name)
+        if not (folder / CERTIFICATE).exists() and (own := folder_in(folder, name)).is_dir():
+            folder = own
         path = folder / CERTIFICATE
         chain = read_pem(path, x509.load_pem_x509_certificates)
         authorities = read_pem(folder / AUTHORITY, x509.load_pem_x509_certificates)

@@ -138,7 +138,7 @@ def folder(tmp_path):
 
 def test_an_opened_partition_is_mapped_and_read_only(folder):
     features = open_partition(folder).nodes[NODE].columns["x"]
-    assert isinstance(features.base, np.memmap)
+    assert not features.flags.owndata and not features.flags.writeable
     with pytest.raises(ValueError, match="read-only"):
         features[0] = 1
 

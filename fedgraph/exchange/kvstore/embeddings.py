@@ -20,7 +20,7 @@ from fedgraph.exchange.kvstore.registry import TensorRegistry
 from fedgraph.exchange.kvstore.shard import TensorSpec, Type
 from fedgraph.exchange.rpc.client import Counters
 from fedgraph.exchange.run_context import RunContext
-from fedgraph.files import folder_name, make_folder
+from fedgraph.files import folder_in, make_folder
 from fedgraph.graph.array_files import Arrays, load_arrays, load_header, save_arrays
 from fedgraph.kernels.hashing import combine, stream
 from fedgraph.settings import Count, Natural, Positive, Settings, parse
@@ -259,7 +259,7 @@ def _number(fields: dict[str, Any], name: str) -> int:
 
 
 def _table_folder(run_folder: Path, node_type: str) -> Path:
-    return run_folder / "embeddings" / folder_name(node_type)
+    return folder_in(run_folder / "embeddings", node_type)
 
 
 @dataclass(eq=False)

@@ -33,6 +33,7 @@ from fedgraph.federation.updates.secure import Masker
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import SPLITS
 from fedgraph.graph.small import own_counts
+from fedgraph.machine import OUT_OF_MEMORY, is_out_of_memory
 from fedgraph.settings import parse, require_inert
 from fedgraph.training.hardware import Hardware
 from fedgraph.training.inference import check_embeddings
@@ -165,12 +166,20 @@ class Client:
             level = logging.WARNING if self.verbose and not self._stopping.is_set() else logging.DEBUG
             log.log(level, "Round %d: %s: %s", self.round, self.name, error)
         except Exception as error:
-            if not self._stopping.is_set():
-                log.exception("Round %d: %s raised.", self.round, self.name)
-            failure = Error(RunError.status, f"It raised {type(error).__name__}; its log has the details.")
+            failure = self._unexpected(error)
         if message.metadata.message_type == messages.PREDICT:
             self.undelivered = failure.reason
         return Message(failure, reply_to=message)
+
+    def _unexpected(self, error: Exception) -> Error:
+        """Log an error whose text could quote the owner's data, and return what the server is told of it."""
+        if is_out_of_memory(error):
+            log.log(logging.WARNING if self.verbose else logging.DEBUG, "Round %d: %s", self.round, OUT_OF_MEMORY)
+            # A deployment may go on without this client. Simulated ones share their memory.
+            return Error(RunError.status if self.restartable else InputError.status, OUT_OF_MEMORY)
+        if not self._stopping.is_set():
+            log.exception("Round %d: %s raised.", self.round, self.name)
+        return Error(RunError.status, f"It raised {type(error).__name__}; its log has the details.")
 
     def _accept(self, request: RoundRequest) -> ClientRunConfig:
         """Parse the run's config, and check it against the owner's consent and the results that the owner wants."""

@@ -11,7 +11,7 @@ from fedgraph.models.conv.stack import Block, Conv, LayeredModel, glorot_linear
 from fedgraph.models.ops.linear import Dropout, Input
 from fedgraph.models.ops.messages import attention, spmm
 from fedgraph.models.ops.spmm import tensor
-from fedgraph.settings import Count
+from fedgraph.settings import Size
 
 
 class GatConv(Conv):
@@ -62,7 +62,7 @@ class Gat(LayeredModel):
         heads: The number of attention heads. Hidden layers share `hidden` out among them; the last averages them.
     """
 
-    heads: Count
+    heads: Size
 
     def __post_init__(self) -> None:
         if self.hidden % self.heads:

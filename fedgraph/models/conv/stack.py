@@ -19,7 +19,7 @@ from fedgraph.models.base import Model, Network
 from fedgraph.models.ops.linear import Dropout, Input, as_input, head, project
 from fedgraph.models.ops.spmm import CSR, product, tensor
 from fedgraph.sampling.base import MiniBatch, SampledEdges
-from fedgraph.settings import Count, Rate
+from fedgraph.settings import Rate, Size
 
 
 @dataclass(frozen=True, eq=False)
@@ -268,7 +268,7 @@ class LayeredModel(Model):
         columns: The node columns that the layers read.
     """
 
-    hidden: Count
+    hidden: Size
     dropout: Rate
 
     columns: ClassVar[tuple[str, ...]] = (FEATURES,)

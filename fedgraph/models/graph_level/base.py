@@ -12,7 +12,7 @@ from fedgraph.errors import InputError
 from fedgraph.graph.small import InputFormat
 from fedgraph.models.base import Model, Network, models
 from fedgraph.models.pyg import PygNetwork
-from fedgraph.settings import Count, NonNegative, Positive, Rate
+from fedgraph.settings import NonNegative, Positive, Rate, Size
 
 Extra = Literal["laplacian", "random_walk", "degree", "differences", "bond_lengths", "shortest_paths", "distances"]
 Group = Literal["atoms", "bonds", Extra]
@@ -42,7 +42,7 @@ class GraphModel(Model):
         reads_pairs: Whether it has attention, which inputs about pairs of nodes can bias.
     """
 
-    hidden: Count
+    hidden: Size
     dropout: Rate
     norm: Literal["batch", "layer", "none"]
     readout: Literal["sum", "mean", "max"]
@@ -146,7 +146,7 @@ class Gps(Gine):
         heads: The number of attention heads. Inputs about pairs of nodes give each head a bias.
     """
 
-    heads: Count
+    heads: Size
 
     reads_pairs: ClassVar[bool] = True
 

@@ -12,10 +12,11 @@ from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import SPLIT, SPLITS, EdgeType, Schema, Target
 from fedgraph.graph.views import EdgeSplit, View
 from fedgraph.kernels.hashing import KeyTable, combine
+from fedgraph.machine import require_memory
 from fedgraph.models.base import Network
 from fedgraph.models.heads import LabelHead, LinkHead
 from fedgraph.sampling.links import NegativeSampler
-from fedgraph.settings import Count, suggest
+from fedgraph.settings import Count, Size, suggest
 from fedgraph.training.interfaces import ClientContext, TaskData, TrainConfig, tasks
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.objectives.links import LinkExistence
@@ -26,6 +27,7 @@ from fedgraph.training.tasks.pairs import Candidates, PairData, PairTask, Stored
 
 _SHARES = (0.85, 0.05, 0.10)
 _RANKED = 20
+_BYTES_A_NEGATIVE = 40  # its key and owner, and the random numbers that draw it
 
 
 @tasks.register("link")
@@ -47,8 +49,8 @@ class LinkTask(PairTask):
 
     edge_type: str | tuple[str, str, str] | None
     negatives: Literal["auto", "binary", "triplet", "none"]
-    amount: Count | None
-    ranked: Count | None
+    amount: Size | None
+    ranked: Size | None
     hits: tuple[Count, ...] | None
     split: Shares | None
     data_split: Shares | str | None = None
@@ -189,6 +191,9 @@ class LinkData(PairData):
         if self.repeatable:
             return pairs
         sampler = self._evaluation if step is None else self._training
+        setting = "task.ranked" if step is None else "task.amount"
+        size = len(examples) * sampler.amount * _BYTES_A_NEGATIVE
+        require_memory(size, f"{len(examples):,} links with {setting}={sampler.amount} negatives each", setting)
         true_ends = pairs.targets if sampler.replaces_targets else pairs.sources
         far = NodeRefs(*(np.repeat(part, 1 + sampler.amount, axis=1) for part in true_ends))
         if (reached := self.reaches(far.owners[:, 0])).any():

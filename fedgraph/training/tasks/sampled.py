@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import numpy as np
 import torch
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from fedgraph.errors import InputError
 from fedgraph.exchange.dist_graph import DistGraph
@@ -18,7 +18,7 @@ from fedgraph.models.base import Network
 from fedgraph.models.conv.hetero import RelationalNetwork
 from fedgraph.models.spec import ModelSpec
 from fedgraph.sampling.base import SamplerOptions, Seeds, per_hop
-from fedgraph.settings import Natural, Positive, Settings, suggest
+from fedgraph.settings import LARGEST_SIZE, Positive, Settings, suggest
 from fedgraph.training.embeddings import Embeddings
 from fedgraph.training.inference import BatchInference
 from fedgraph.training.interfaces import HELD_OUT, ClientContext, EvalOutput, Task, TaskData, TrainBatch, TrainConfig
@@ -51,7 +51,7 @@ class EmbeddingConfig(Settings):
         lr: The rows' learning rate.
     """
 
-    width: Natural | None = 0
+    width: Annotated[int, Field(ge=0, le=LARGEST_SIZE)] | None = 0
     types: tuple[str, ...] | None = None
     lr: Positive = 0.05
 

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from fedgraph.errors import InputError
 from fedgraph.kernels.hashing import shuffled, stream
+from fedgraph.machine import require_memory
 from fedgraph.models.conv.stack import LayeredModel
 from fedgraph.settings import Count
 from fedgraph.training.interfaces import TrainConfig, Trainer
@@ -41,6 +42,8 @@ class SeedLoader(Generic[T, D]):
 
     def seeds(self, round_number: int, steps: int) -> list[np.ndarray]:
         """The examples of each of the first `steps` batches of the round `round_number`, epoch after epoch."""
+        size = steps * len(self.examples) // max(1, len(self)) * self.examples.itemsize
+        require_memory(size, f"The seeds of a round's {steps:,} batches", "trainer.epochs or trainer.steps")
         keys = self.data.keys(self.examples)
         draws = (stream("epoch", self.data.seed, round_number, epoch) for epoch in count())
         batches = (seeds for draw in draws for seeds in self.split(self.examples[shuffled(keys, draw)], int(draw)))

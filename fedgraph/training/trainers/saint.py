@@ -5,15 +5,18 @@ from typing import ClassVar
 
 import numpy as np
 
+from fedgraph.machine import require_memory
 from fedgraph.models.ops.spmm import tensor
 from fedgraph.sampling.base import MiniBatch, SamplerOptions
 from fedgraph.sampling.saint import SubgraphCounts, sample_walk_subgraph
 from fedgraph.sampling.walks import WalkOptions
-from fedgraph.settings import Count, Rate
+from fedgraph.settings import Rate, Size
 from fedgraph.training.interfaces import BatchLoader, TaskData, TrainBatch, TrainConfig, trainers
 from fedgraph.training.tasks.node import NodeData
 from fedgraph.training.trainers.base import ScaledTrainer, SeedLoader
 from fedgraph.workers import prefetched
+
+_BYTES_A_STEP = 28  # the key, owner and type of its node, and the type and id of its edge
 
 
 @trainers.register("saint")
@@ -29,12 +32,12 @@ class Saint(ScaledTrainer):
         coverage: Each client estimates the chances of nodes and edges from so many epochs of its own subgraphs.
     """
 
-    walk_length: Count
-    traces: Count
+    walk_length: Size
+    traces: Size
     restart: Rate
     weight: str | None
     metapath: tuple[str, ...]
-    coverage: Count
+    coverage: Size
 
     reaches_any_node: ClassVar[bool] = True
 
@@ -50,6 +53,10 @@ class Saint(ScaledTrainer):
 class _SaintLoader(SeedLoader[Saint, NodeData]):
     def __init__(self, trainer: Saint, data: NodeData, examples: np.ndarray) -> None:
         super().__init__(trainer, data, examples, trainer.batch_size)
+        roots = min(len(examples), trainer.batch_size)
+        steps = roots * trainer.traces * (trainer.walk_length + 1)
+        require_memory(steps * _BYTES_A_STEP, "The walks of one batch", "trainer.walk_length or trainer.traces")
+        require_memory(len(examples) * trainer.coverage * examples.itemsize, "The presampled roots", "trainer.coverage")
         self._walks = WalkOptions(
             trainer.walk_length, trainer.traces, trainer.restart, trainer.weight, trainer.metapath
         )
