@@ -40,6 +40,7 @@ LOCAL = "local"  # the first values of the weights that stay at a client
 PAYLOAD = "payload"
 CHANGE = "change"  # compressed parameters
 MASKED = "masked"
+RECOUNT = "recount"  # the server's wish for the counts at a finished model's threshold, and those counts
 WITHHELD = "withheld"  # why a masked update is not sent
 
 
@@ -188,6 +189,8 @@ class PartitionStats(Settings):
         withheld: What its owner's policy does not show.
         graphs: The number of its small graphs, for task=graph.
         needs: The least value that its data needs of each setting that is too low. See `Task.needs`.
+        listed_from: As `edges_from`, with an edge that is stored from both its ends counted once. None if no edge is.
+        recounts: True if it can count a finished model's decisions. Clients of the first release cannot.
     """
 
     nodes: Natural
@@ -198,6 +201,12 @@ class PartitionStats(Settings):
     withheld: tuple[Literal["labels", "metrics"], ...] = ()
     graphs: Natural = 0
     needs: dict[str, Natural] = field(default_factory=dict)
+    listed_from: dict[str, Natural] | None = None
+    recounts: bool | None = None
+
+    def plain(self) -> dict[str, Any]:
+        """Return the fields that are set."""
+        return {name: value for name, value in super().plain().items() if value is not None}
 
 
 class RoundStats(Settings):
@@ -245,6 +254,11 @@ def read_note(content: RecordDict, kind: type[S]) -> S:
         return parse(kind, load_json(text))
     except InputError as error:
         raise WireError(f"the message's note is malformed: {error}") from None
+
+
+def recount_wish() -> Records:
+    """Return the record that has a client count a finished model's decisions, in place of keeping its predictions."""
+    return {RECOUNT: ConfigRecord({})}
 
 
 def weight_records(weights: Weights) -> Records:

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import Column, Text, spec_of
+from fedgraph.graph.findings import Findings
 from fedgraph.graph.keys import Ids, key_order, node_keys
 from fedgraph.graph.schema import EdgeSchema, EdgeType, Schema, Target
 
@@ -60,6 +61,7 @@ class Graph:
         target: What is to be predicted, if the graph has labels.
         encoding: How the source's values became features. See `Schema`.
         structural: The node types whose features were computed from the edges. See `Schema`.
+        findings: What is wrong with the data, once it has been checked.
 
     Raises:
         InputError: If a column has the wrong length, or an edge names no node.
@@ -70,6 +72,7 @@ class Graph:
     target: Target | None = None
     encoding: dict[str, Any] = field(default_factory=dict)
     structural: tuple[str, ...] = ()
+    findings: Findings | None = None
 
     def __post_init__(self) -> None:
         for node_type, nodes in self.nodes.items():

@@ -14,6 +14,7 @@ from typing import Self
 import numpy as np
 
 from fedgraph.graph.columns import Column, take, to_arrays
+from fedgraph.graph.findings import Findings
 from fedgraph.graph.keys import Ids, node_keys
 from fedgraph.graph.schema import EdgeType, Schema
 from fedgraph.kernels.hashing import KeyTable, combine
@@ -132,6 +133,7 @@ class Partition:
         edges: The edges by type.
         pending: Empty, except in a partition that its owner imported alone. There it holds what joining needs,
             such as the cut edges that the owner listed.
+        findings: What is wrong with the whole graph that it was cut from, if that was checked.
     """
 
     name: str
@@ -142,6 +144,7 @@ class Partition:
     nodes: dict[str, NodePart]
     edges: dict[EdgeType, EdgePart]
     pending: dict[str, np.ndarray] = field(default_factory=dict)
+    findings: Findings | None = None
 
     @cached_property
     def index(self) -> int:

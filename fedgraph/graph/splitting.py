@@ -154,7 +154,9 @@ def split(graph: Graph, assignment: Assignment, halo_hops: int = 1) -> Iterator[
                 rows[place] = csc.rows[positions]
             columns = _take_all(graph.edges[edge_type].columns, rows[: indptr[targets.own]])
             edges[edge_type] = EdgePart(indptr, sources, rows, columns)
-        yield Partition(client, assignment.clients, fingerprint, halo_hops, schema, nodes, edges)
+        yield Partition(
+            client, assignment.clients, fingerprint, halo_hops, schema, nodes, edges, findings=graph.findings
+        )
 
 
 def _take_all(columns: dict[str, Column], rows: np.ndarray) -> dict[str, Column]:

@@ -12,6 +12,7 @@ import numpy as np
 from fedgraph.errors import InputError
 from fedgraph.files import check_format, new_folder, write_json
 from fedgraph.graph.columns import Column, ColumnSpec, Text, from_arrays, to_arrays
+from fedgraph.graph.findings import Findings
 from fedgraph.graph.mapping import map_array
 from fedgraph.graph.partition import EdgePart, NodePart, Partition, PartitionBook, in_name_order
 from fedgraph.graph.schema import Schema
@@ -19,6 +20,7 @@ from fedgraph.settings import Count, Settings, parse
 
 FORMAT = 1
 MANIFEST = "partition.json"
+FINDINGS = "findings.json"
 
 # The fields of a `Partition` that are not arrays, and so are kept in the manifest.
 _METADATA = ("name", "clients", "partitioning", "halo_hops", "schema")
@@ -81,6 +83,8 @@ def save_partition(partition: Partition, folder: Path) -> None:
                 file.flush()
                 os.fsync(file.fileno())
             files[name] = _File(bytes=(scratch / name).stat().st_size, crc32=_checksum(scratch / name))
+        if partition.findings is not None:
+            write_json(scratch / FINDINGS, partition.findings.plain())
         metadata = {name: getattr(partition, name) for name in _METADATA}
         write_json(scratch / MANIFEST, _Manifest(format=FORMAT, files=files, **metadata).plain())
 
@@ -111,6 +115,13 @@ def _read_manifest(folder: Path) -> _Manifest:
     if manifest.name not in manifest.clients:
         raise _damaged(path, f"names the client {manifest.name!r}, which is not among its clients")
     return manifest
+
+
+def _read_findings(path: Path) -> Findings | None:
+    try:
+        return parse(Findings, json.loads(path.read_bytes())) if path.exists() else None
+    except (OSError, ValueError, InputError):
+        raise _damaged(path, "is truncated or damaged") from None
 
 
 def _map(folder: Path, name: str, expected: _File) -> np.ndarray:
@@ -162,7 +173,7 @@ def open_partition(folder: Path) -> Partition:
         name.removeprefix("pending."): parts["values"] for name, parts in stored.items() if name.startswith("pending.")
     }
     metadata = {name: getattr(manifest, name) for name in _METADATA}
-    return Partition(nodes=nodes, edges=edges, pending=pending, **metadata)
+    return Partition(nodes=nodes, edges=edges, pending=pending, findings=_read_findings(folder / FINDINGS), **metadata)
 
 
 def partition_folders(root: Path) -> list[Path]:

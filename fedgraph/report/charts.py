@@ -37,6 +37,7 @@ class LineChart(NamedTuple):
         x_ticks: The position and label of each tick of the x axis.
         y_ticks: Likewise for the y axis.
         mark: The x position of the best round, if it is marked.
+        x_title: What the x axis shows.
     """
 
     title: str
@@ -44,6 +45,7 @@ class LineChart(NamedTuple):
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     mark: float | None
+    x_title: str = "round"
 
 
 def ticks(low: float, high: float, least_step: float = 0) -> list[float]:
@@ -100,6 +102,24 @@ def line_chart(
         [(to_y(y), f"{y:.7g}") for y in y_ticks],
         None if mark is None else to_x(mark),
     )
+
+
+def unit_chart(title: str, x_title: str, series: Mapping[str, Points]) -> LineChart:
+    """Lay out a chart whose axes both run from 0 to 1.
+
+    Args:
+        title: The caption, which says what the y axis shows.
+        x_title: What the x axis shows.
+        series: The (x, y) points of each line, by name.
+    """
+
+    def place(x: float, y: float) -> tuple[float, float]:
+        return round(LEFT + (RIGHT - LEFT) * x, 1), round(BOTTOM - (BOTTOM - TOP) * y, 1)
+
+    curves = [Curve(name, [place(*point) for point in points]) for name, points in series.items() if points]
+    x_ticks = [(place(value, 0)[0], f"{value:.1g}") for value in ticks(0, 1)]
+    y_ticks = [(place(0, value)[1], f"{value:.1g}") for value in ticks(0, 1)]
+    return LineChart(title, curves, x_ticks, y_ticks, None, x_title)
 
 
 def shades(counts: np.ndarray) -> np.ndarray:

@@ -77,12 +77,16 @@ def render(title: str, summary: Json, lines: list[Json], ledgers: Sequence[RunLe
     # The table of clients has room for these few test metrics beside the main one.
     usual = _OTHER_METRICS if summary["labels"]["positive"] is None else _BINARY_METRICS
     # [the target's owner, the source's owner]
-    edges = np.array([[stats["edges_from"].get(source, 0) for source in clients] for stats in clients.values()])
+    once = "listed_edges" in summary["graph"]
+    by_source = [stats["listed_from" if once else "edges_from"] for stats in clients.values()]
+    edges = np.array([[counts.get(source, 0) for source in clients] for counts in by_source])
     return template("report.html").render(
         title=title,
         run=summary,
         names=names,
         learning=_learning_curves(summary, lines),
+        precision_recall=_precision_recall(summary),
+        once=once,
         costs=_cost_curves(lines),
         client_metrics=[name for name in usual if name in summary["test"] and name != summary["metric"]],
         mix=_label_mix(summary),
@@ -126,6 +130,20 @@ def _learning_curves(summary: Json, lines: list[Json]) -> list[charts.LineChart]
         charts.line_chart("loss", series("loss", "train", "val", "test"), best),
     ]
     return [chart for chart in curves if chart]
+
+
+def _precision_recall(summary: Json) -> charts.LineChart | None:
+    """Return the chart of the test examples' precision by recall, with chance and the threshold's point."""
+    if not (curve := summary.get("precision_recall")):
+        return None
+    test = summary["test"]
+    share = curve["precision"][-1]  # where every example is an alert
+    series = {
+        "test": list(zip(curve["recall"], curve["precision"], strict=True)),
+        "chance": [(0, share), (1, share)],
+        "threshold": [(test["recall"], test["precision"])] if test.get("precision") is not None else [],
+    }
+    return charts.unit_chart("precision", "recall", series)
 
 
 def _cost_curves(lines: list[Json]) -> list[charts.LineChart]:

@@ -171,7 +171,8 @@ class RunFolder:
         graphs = f"{counts['graphs']:,} graphs with " if "graphs" in counts else ""
         log.info(
             f"{len(progress.descriptions)} clients hold {graphs}{counts['nodes']:,} nodes and "
-            f"{counts['edges']:,} edges, of which {counts['cut_edges']:,} are cut edges."
+            f"{counts.get('listed_edges', counts['edges']):,} edges, "
+            f"of which {counts.get('listed_cut_edges', counts['cut_edges']):,} are cut edges."
         )
         if self.checkpoint is not None:
             log.info("Resuming %s after round %d.", self.path, progress.round)

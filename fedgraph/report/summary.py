@@ -1,5 +1,6 @@
 """Building `summary.json`, the results and costs of a run, from the server's `Progress`."""
 
+from dataclasses import replace
 from typing import Any
 
 from fedgraph.federation.config import RunConfig
@@ -12,16 +13,26 @@ from fedgraph.training.objectives.base import Sums
 FORMAT = 1
 
 
+def _edge_counts(by_client: dict[str, dict[str, int]]) -> tuple[int, int]:
+    """All edges and the cut ones, from each client's counts by the source's owner."""
+    edges = sum(sum(counts.values()) for counts in by_client.values())
+    return edges, edges - sum(counts.get(name, 0) for name, counts in by_client.items())
+
+
 def graph_counts(descriptions: dict[str, PartitionStats]) -> dict[str, int]:
     """Sum the clients' `descriptions` to the whole graph's numbers of nodes, edges, cut edges and small graphs."""
-    edges = sum(sum(stats.edges_from.values()) for stats in descriptions.values())
-    inner = sum(stats.edges_from.get(name, 0) for name, stats in descriptions.items())
+    edges, cut = _edge_counts({name: stats.edges_from for name, stats in descriptions.items()})
+    listed = {name: stats.listed_from for name, stats in descriptions.items() if stats.listed_from is not None}
+    once = {}
+    if len(listed) == len(descriptions):
+        once["listed_edges"], once["listed_cut_edges"] = _edge_counts(listed)
     graphs = sum(stats.graphs for stats in descriptions.values())
     return {
         **({"graphs": graphs} if graphs else {}),
         "nodes": sum(stats.nodes for stats in descriptions.values()),
         "edges": edges,
-        "cut_edges": edges - inner,
+        "cut_edges": cut,
+        **once,
     }
 
 
@@ -103,7 +114,12 @@ def summarise(
         "faults": faults,
         **({"delivery": progress.delivery} if progress.delivery else {}),
         "clients": {
-            name: {**stats.plain(), "val": {}, "test": {}, **(best.clients.get(name, {}) if best else {})}
+            name: {
+                **replace(stats, recounts=None).plain(),
+                "val": {},
+                "test": {},
+                **(best.clients.get(name, {}) if best else {}),
+            }
             | ({"best_round": best.round_of(name)} if best and best.rounds else {})
             for name, stats in progress.descriptions.items()
         },

@@ -82,7 +82,9 @@ def _blown_up(summary: Json, lines: list[Json]) -> Iterator[str]:
             continue
         worst = max(losses, key=losses.__getitem__)
         last = losses[max(losses)]
-        if last > factor * guessing or (losses[worst] > 10 * factor * guessing and last > 0.9 * guessing):
+        rose = losses[worst] > 100 * factor * max(guessing, losses[min(losses)])
+        stayed = last > factor * guessing or (losses[worst] > 10 * factor * guessing and last > 0.9 * guessing)
+        if rose or stayed:
             yield (
                 f"The {name} loss blew up to {losses[worst]:.3g} in round {worst}, where guessing gives "
                 f"{guessing:.2f}, so the training diverged. Lower optimizer.lr, or scale the inputs."

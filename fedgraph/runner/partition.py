@@ -10,6 +10,7 @@ from pydantic import Field, PlainValidator
 
 from fedgraph.config.compose import Job
 from fedgraph.data.base import Source, sources
+from fedgraph.data.checks.suite import check_graph
 from fedgraph.data.graphs.sources import GivenGraphs
 from fedgraph.data.partitions import Partitions
 from fedgraph.data.pyg import GivenGraph
@@ -70,6 +71,12 @@ class SplitConfig(Settings):
             apply_split_file(graph, self.split_file)
         return graph
 
+    def check(self, graph: Graph, job: Job) -> None:
+        """Warn of what is wrong with `graph` for the task of `job`, and note it for the graph's partitions."""
+        task = job.config["task"]
+        for_links = traits_of(task["name"]).holds_out_edges
+        check_graph(graph, for_links, learns_labels=task.get("negatives", "auto") in ("auto", "none"))
+
     def assign(self, graph: Graph) -> Assignment:
         """Choose an owner for each node of `graph`."""
         seed = self.seed if self.partition_seed is None else self.partition_seed
@@ -89,6 +96,7 @@ class SplitConfig(Settings):
             raise InputError("split_file lists nodes or graphs, and task=link splits edges. Leave it out.")
         if not isinstance(self.data, Partitions):
             graph = graph or self.graph()
+            self.check(graph, job)
             return list(split(graph, self.assign(graph), self.partition.halo_hops))
         fixed = ["partition", "partition_seed", "split_file"]
         if not splits_edges:
@@ -122,6 +130,7 @@ def write_partitions(job: Job) -> None:
         raise InputError(f"{out} already holds partitions. Choose another out=, or replace them with overwrite=true.")
     graph = config.graph()
     assignment = config.assign(graph)
+    config.check(graph, job)
     folders = [out / name for name in folder_names(assignment.clients).values()]
     others = [folder for folder in folders if folder.exists() and not any(map(folder.samefile, earlier))]
     if taken := [folder for folder in others if not folder.is_dir() or any(folder.iterdir())]:

@@ -9,6 +9,7 @@ from pydantic import PlainValidator
 
 from fedgraph.config.compose import Job
 from fedgraph.data.base import Source, sources
+from fedgraph.data.checks.suite import check_imported
 from fedgraph.data.graphs.base import GraphSet
 from fedgraph.data.graphs.importing import import_graphs
 from fedgraph.data.tables.infer import draft_schema
@@ -95,7 +96,10 @@ def import_partition(job: Job) -> None:
             raise InputError(f"{out} already holds a partition. Choose another out=, or give overwrite=true.")
     elif out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not a partition. Choose another out=.")
-    save_partition(_build_partition(config), out)
+    partition = _build_partition(config)
+    if not config.run:
+        check_imported(partition)
+    save_partition(partition, out)
     log.info("Wrote the partition of %s to %s.", config.name, out)
 
 

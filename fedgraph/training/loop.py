@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -283,6 +284,12 @@ class TrainLoop:
         self._module.eval()
         sums = {split: self._objective.sums(*output) for split, output in self._data.evaluate().items()}
         return {split: sums.get(split) or self._objective.empty_sums() for split in HELD_OUT}
+
+    @torch.no_grad()
+    def count_decisions(self, val: dict[str, Any]) -> dict[str, np.ndarray]:
+        """The objective's `decisions` at the threshold in `val`, for each split of `HELD_OUT` that has examples."""
+        self._module.eval()
+        return {split: self._objective.decisions(*output, val) for split, output in self._data.evaluate().items()}
 
     @torch.no_grad()
     def predict(self, val: dict[str, Any], embed: bool, mark_incomplete: bool) -> Predictions:

@@ -6,7 +6,7 @@ Peers' requests do not pass through here. A dispatcher hands them to `Client.own
 import logging
 import threading
 from collections.abc import Callable
-from dataclasses import InitVar, dataclass, field
+from dataclasses import InitVar, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -14,12 +14,15 @@ from typing import Any, NamedTuple, Protocol
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
+from fedgraph.data.checks.suite import check_partition
+from fedgraph.data.checks.telling import tell
+from fedgraph.data.listed import listed_edges
 from fedgraph.data.tables.join.resolve import scaling_sums
 from fedgraph.errors import FedgraphError, InputError, RunError
 from fedgraph.exchange.kvstore.embeddings import EmbeddingTables, require_all_owners
 from fedgraph.exchange.rpc.client import Counters, RpcClient
 from fedgraph.exchange.rpc.server import RpcServer
-from fedgraph.federation import messages
+from fedgraph.federation import data_warnings, messages
 from fedgraph.federation.client.membership import recall, resolve
 from fedgraph.federation.client.policy import Consent, PolicyEnforcer
 from fedgraph.federation.client.session import Session, identity_of, method_of
@@ -230,7 +233,14 @@ class Client:
             label_sums=tuple(config.task.label_sums(config, partition)),
             joined=self._membership.counts if self._membership else {},
         )
-        return messages.note(self.enforcer.description(description))
+        if not data_warnings.is_wished(message.content):
+            return messages.note(self.enforcer.description(description))
+        findings = check_partition(partition, config.task.traits.holds_out_edges)
+        told = self.enforcer.warnings(findings)
+        for finding in findings if self.verbose else ():
+            tell(finding.text)
+        description = replace(description, listed_from=listed_edges(partition), recounts=True)
+        return messages.note(self.enforcer.description(description)) | data_warnings.record(told)
 
     def _keys(self, message: Message, request: RoundRequest, config: ClientRunConfig) -> Records:
         """A stage of secure aggregation before or after training."""
@@ -241,8 +251,9 @@ class Client:
         return self._session_for(request, config).work(message, request, self.gate.run.get(Masker))
 
     def _predict(self, message: Message, request: RoundRequest, config: ClientRunConfig) -> Records:
-        """Score the own examples with a finished model. In a comparison, only evaluate it."""
-        if (delivery := request.delivery) is None or self.results is None:
+        """Score the own examples with a finished model. For a comparison or a recount, only evaluate it."""
+        recounting = messages.RECOUNT in message.content
+        if (delivery := request.delivery) is None or (self.results is None and not recounting):
             raise RunError("It was not set up to keep predictions.")
         session = self._session_for(request, config)
         if delivery.own:
@@ -251,6 +262,10 @@ class Client:
             weights = messages.read_weights(message.content)
         state = state_of(session.module, session.check(weights, session.initial_weights))
         session.begin(request)
+        if recounting:
+            counts = self.enforcer.decisions(session.loop.count_decisions(delivery.val))
+            return messages.note(RoundStats(counts=self.counters.take())) | {messages.RECOUNT: serde.to_record(counts)}
+        assert self.results is not None
         if request.arm is not None:
             sums = session.loop.evaluate()
             scores = {split: session.objective.scores(found, delivery.val) for split, found in sums.items()}

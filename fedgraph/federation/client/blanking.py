@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -79,6 +80,12 @@ def _withheld_inputs(schema: Schema, listed: Sequence[str] | None) -> dict[Holde
             )
     marks = {holder: np.array([name not in kept for name in found]) for holder, found in names.items()}
     return {holder: marked for holder, marked in marks.items() if marked.any()}
+
+
+def is_blanked(schema: Schema, listed: Sequence[str] | None, column: str | None) -> bool:
+    """Return whether `listed`, the value of `policy.columns`, leaves out the feature `column` of `schema`."""
+    withheld = _withheld_inputs(schema, listed)
+    return any(column in compress(_input_names(schema)[holder], marks) for holder, marks in withheld.items())
 
 
 def _blank(column: Column, withheld: np.ndarray) -> Column:

@@ -21,14 +21,16 @@ from fedgraph.exchange.privacy import ledger_file
 from fedgraph.exchange.privacy.gate import OPEN, ROUND, Gate, Policy
 from fedgraph.exchange.privacy.ledger import Ledger
 from fedgraph.exchange.run_context import RunContext
-from fedgraph.federation.client.blanking import blanked, withheld_columns
+from fedgraph.federation.client.blanking import blanked, is_blanked, withheld_columns
 from fedgraph.federation.config import ClientRunConfig, RunConfig
 from fedgraph.federation.messages import PartitionStats, RoundRequest
 from fedgraph.files import check_format, make_folder, write_file, write_json
+from fedgraph.graph.findings import Finding
 from fedgraph.graph.partition import Partition
 from fedgraph.settings import Settings, parse, suggest
 from fedgraph.training.interfaces import HELD_OUT, ExchangeMode, TaskData, exchanges
 from fedgraph.training.objectives.base import Objective, Sums
+from fedgraph.training.weights import Arrays
 from fedgraph.transport.channel import SERVER, CallError, Fault, Party
 
 log = logging.getLogger(__name__)
@@ -245,6 +247,17 @@ class PolicyEnforcer:
             stats = replace(stats, label_sums=(0,) * len(stats.label_sums), withheld=("labels", "metrics"))
         return stats
 
+    def warnings(self, findings: list[Finding]) -> list[str]:
+        """Return the texts of those `findings` that the server may see.
+
+        They speak of labels and of held-out examples, so an owner that shows no scores tells none. Nor is a column
+        named that the owner withholds.
+        """
+        if not self._policy.shows_metrics:
+            return []
+        listed = self._policy.listed("columns")
+        return [one.text for one in findings if not is_blanked(self.partition.schema, listed, one.column)]
+
     def evaluation(self, sums: dict[str, Sums], objective: Objective) -> dict[str, Sums]:
         """Return the metric `sums` of each split, or the empty sums of `objective` if the owner shows no scores."""
         if self._policy.shows_metrics:
@@ -255,6 +268,10 @@ class PolicyEnforcer:
                 after = self.gate.run.round - 1
                 log.info("After round %d: %s's own %s %s is %.4f.", after, self.gate.name, split, metric, score)
         return {split: objective.empty_sums() for split in sums}
+
+    def decisions(self, counts: Arrays) -> Arrays:
+        """Return the `counts` of decisions at the threshold, or none if the owner shows no scores."""
+        return counts if self._policy.shows_metrics else {}
 
     def loss(self, loss: float | None) -> float | None:
         """Return the training `loss`, or None if the owner shows no scores."""

@@ -18,6 +18,7 @@ from fedgraph.federation.server import costs, setup
 from fedgraph.federation.server.checkpoint import Checkpoint, Progress
 from fedgraph.federation.server.client_manager import ClientManager, NoQuorum
 from fedgraph.federation.server.delivery import deliver
+from fedgraph.federation.server.recount import recount
 from fedgraph.federation.server.rounds import Rounds, out_of_patience
 from fedgraph.graph.schema import Schema
 from fedgraph.training.weights import Weights
@@ -109,17 +110,26 @@ class Server:
         withholding = [stats for stats in progress.descriptions.values() if "labels" in stats.withheld]
         unshown = sum(stats.examples.get("train", 0) for stats in withholding)
         request = self._request(progress.run, label_sums=progress.label_sums, unshown=unshown or None)
-        objective = config.task.objective(self._schema(progress.joint), progress.label_sums)
+        # A resumed run keeps its deciding metric, and with it the decision rule.
+        task = replace(config.task, metric=progress.metric)
+        objective = task.objective(self._schema(progress.joint), progress.label_sums)
         rounds = Rounds(config, client_manager, request, module, objective, checkpoint)
         if progress.round == config.rounds != progress.evaluated:  # the last round is always evaluated
             checkpoint = checkpoint.with_progress(open=True)
 
         self.journal.begin(checkpoint)
+        finished_before = is_over(checkpoint.progress, config, self.delivering)
         try:
             while not is_over(checkpoint.progress, config, delivering=False):
                 following, lines = rounds.step(checkpoint)
                 self.journal.record(following, lines)
                 checkpoint = following
+            if not (finished_before and self.delivering):
+                final = replace(request, round=checkpoint.progress.round, absent=tuple(client_manager.absent([])))
+                best, _ = self._models(checkpoint, rounds, module)
+                if (counted := recount(client_manager, final, best, checkpoint, objective)) is not checkpoint:
+                    checkpoint = counted
+                    self.journal.record(checkpoint, [])
             if self.delivering and checkpoint.progress.delivery is None:
                 absent = tuple(client_manager.absent([]))
                 request = replace(request, round=checkpoint.progress.round, absent=absent, arm=self.arm)
@@ -149,7 +159,7 @@ class Server:
             joint = JoinSpec(clients=self.introduction.clients, encoding=encoding)
         schema = self._schema(joint)
         request = replace(request, joint=joint, source=earlier.source() if earlier else None)
-        descriptions = setup.describe(client_manager, request, len(client_manager.node_ids))
+        descriptions = setup.describe(client_manager, request, len(client_manager.node_ids), checking=True)
         module = config.network(schema).module
         label_sums = tuple(np.sum([stats.label_sums for stats in descriptions.values()], axis=0).tolist())
         if earlier and schema.target and schema.target.kind == "regression":

@@ -10,7 +10,7 @@ from flwr.app import Message, RecordDict
 from fedgraph.errors import InputError
 from fedgraph.federation import messages
 from fedgraph.federation.config import ClientRunConfig
-from fedgraph.federation.messages import Delivery, Introduction, JoinSpec, RoundRequest, RoundStats
+from fedgraph.federation.messages import Delivery, Introduction, JoinSpec, Records, RoundRequest, RoundStats
 from fedgraph.federation.model_file import ModelFile
 from fedgraph.federation.server.client_manager import ClientManager
 from fedgraph.federation.server.setup import describe
@@ -18,6 +18,27 @@ from fedgraph.training.weights import Weights
 from fedgraph.transport.wire import WireError
 
 log = logging.getLogger(__name__)
+
+
+def model_messages(
+    client_manager: ClientManager, request: RoundRequest, model: ModelFile, weights: Weights, extra: Records
+) -> dict[str, Message]:
+    """Return the message that hands each client a finished model.
+
+    Args:
+        client_manager: Reaches the clients.
+        request: What the messages have in common.
+        model: Gives the round, the validation scores and the label sums.
+        weights: Its weights. They are not sent if each client has a model of its own.
+        extra: Further records.
+    """
+    records = {} if model.own else messages.weight_records(weights)
+    outgoing = {}
+    for name, node in client_manager.node_ids.items():
+        delivery = Delivery(round=model.round_of(name), val=model.val, run=model.run, own=bool(model.own))
+        note = messages.note(replace(request, label_sums=model.label_sums, delivery=delivery))
+        outgoing[name] = Message(RecordDict(records | note | extra), node, messages.PREDICT)
+    return outgoing
 
 
 def deliver(
@@ -35,12 +56,7 @@ def deliver(
     Returns:
         The `bytes` that it took, why each client was `missed`, and how many rows each flagged as `incomplete`.
     """
-    records = {} if model.own else messages.weight_records(weights)
-    outgoing = {}
-    for name, node in client_manager.node_ids.items():
-        delivery = Delivery(round=model.round_of(name), val=model.val, run=model.run, own=bool(model.own))
-        note = messages.note(replace(request, label_sums=model.label_sums, delivery=delivery))
-        outgoing[name] = Message(RecordDict(records | note), node, messages.PREDICT)
+    outgoing = model_messages(client_manager, request, model, weights, {})
     replies = client_manager.ask(outgoing, request.absent, "Predicting", needed)
     exchanged = 0
     incomplete = {}

@@ -4,13 +4,16 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from flwr.app import Message, RecordDict
 
+from fedgraph.data.checks.suite import NO_NEGATIVES, is_constant
+from fedgraph.data.checks.telling import tell
 from fedgraph.data.tables.join.resolve import pooled_encoding
 from fedgraph.errors import InputError, RunError
-from fedgraph.federation import messages
+from fedgraph.federation import data_warnings, messages
 from fedgraph.federation.config import RunConfig
-from fedgraph.federation.messages import PartitionStats, RoundRequest
+from fedgraph.federation.messages import PartitionStats, Records, RoundRequest
 from fedgraph.federation.server.client_manager import ClientManager
 from fedgraph.graph import small
 from fedgraph.graph.schema import Schema
@@ -19,9 +22,11 @@ from fedgraph.transport.wire import WireError
 log = logging.getLogger(__name__)
 
 
-def _query(client_manager: ClientManager, kind: str, request: RoundRequest, needed: int) -> dict[str, Message]:
+def _query(
+    client_manager: ClientManager, kind: str, request: RoundRequest, needed: int, extra: Records | None = None
+) -> dict[str, Message]:
     """Send one message to every client that `request` does not list as absent, and return the replies."""
-    content = RecordDict(messages.note(request))
+    content = RecordDict(messages.note(request) | (extra or {}))
     outgoing = {name: Message(content, node, kind) for name, node in client_manager.node_ids.items()}
     return client_manager.ask(outgoing, request.absent, "The start", needed).answers
 
@@ -44,16 +49,22 @@ def pool_scaling(client_manager: ClientManager, request: RoundRequest, encoding:
     return pooled_encoding(encoding, sums)
 
 
-def describe(client_manager: ClientManager, request: RoundRequest, needed: int) -> dict[str, PartitionStats]:
+def describe(
+    client_manager: ClientManager, request: RoundRequest, needed: int, checking: bool = False
+) -> dict[str, PartitionStats]:
     """Return the counts of each client that answers.
 
     Args:
         client_manager: Reaches the clients.
         request: The note to send them. With `joint`, clients with imported tables first resolve their cut edges.
         needed: How many must answer.
+        checking: Whether they are also to check their data. What they tell of that is logged.
     """
     descriptions = {}
-    for name, reply in _query(client_manager, messages.DESCRIBE, request, needed).items():
+    wish = data_warnings.wish() if checking else None
+    for name, reply in _query(client_manager, messages.DESCRIBE, request, needed, wish).items():
+        for sentence in data_warnings.read(reply.content):
+            tell(sentence)
         try:
             descriptions[name] = messages.read_note(reply.content, PartitionStats)
         except WireError as error:
@@ -103,4 +114,9 @@ def check_clients(descriptions: Mapping[str, PartitionStats], config: RunConfig,
         if config.patience:
             raise InputError("patience needs validation data, and no client shows any. Set patience=null.")
         log.warning("No client shows validation scores, so the last round counts as the best.")
-    config.trainer.check_labels(config.task.target(schema))
+    target = config.task.target(schema)
+    config.trainer.check_labels(target)
+    if target == schema.target and target.level == "edge":
+        label_sums = np.sum([stats.label_sums for stats in clients], axis=0)
+        if is_constant(target, label_sums):
+            tell(NO_NEGATIVES)

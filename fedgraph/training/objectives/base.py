@@ -126,6 +126,16 @@ class Objective:
         """
         raise NotImplementedError
 
+    def decisions(self, outputs: Tensor, labels: Tensor, val_scores: Mapping[str, Any]) -> np.ndarray:
+        """Return the counts of `decisions.py` for the `predictions`, if these follow a threshold.
+
+        Args:
+            outputs: The network's outputs, with a row for each example.
+            labels: The examples' labels, a row each.
+            val_scores: The validation scores that hold the threshold.
+        """
+        raise NotImplementedError
+
     def pool(self, parts: Iterable[Sums], val_scores: Mapping[str, Any] | None = None) -> Scores:
         """Return the `scores` of all the clients' `parts` together. `val_scores` is passed on to it."""
         return self.scores(add_sums([self.empty_sums(), *parts]), val_scores)

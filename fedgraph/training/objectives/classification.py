@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedgraph.training.objectives import histograms, ranking
+from fedgraph.training.objectives import decisions, histograms, ranking
 from fedgraph.training.objectives.base import Columns, Objective, Scores, Sums, probability_columns
 
 _DEFAULT_BUDGET = 0.01
@@ -58,6 +58,7 @@ class Classification(Objective):
         rare: Whether a class is rare, which among more than two makes average precision the default metric.
         positive: With two classes, the index of the one that is ranked.
         alert_budget: As in `Objective`. With two classes it defaults to 1%.
+        at_one_half: Whether the threshold between two classes is a probability of 0.5, and not that with the best F1.
     """
 
     def __init__(
@@ -68,11 +69,13 @@ class Classification(Objective):
         rare: bool = False,
         positive: int = 1,
         alert_budget: float | None = None,
+        at_one_half: bool = False,
     ) -> None:
         self._names = [str(name) for name in (range(classes) if isinstance(classes, int) else classes)]
         self._weights = None if class_weights is None else torch.tensor(class_weights, dtype=torch.float32)
         self._binary = len(self._names) == 2
         self._rare = rare
+        self._at_one_half = at_one_half
         self._ranked = np.array([positive]) if self._binary else np.arange(len(self._names))
         self.alert_budget = alert_budget or (_DEFAULT_BUDGET if self._binary else None)
         self.positive = self._names[positive] if self._binary else None
@@ -119,11 +122,28 @@ class Classification(Objective):
             "accuracy": float(outcomes[0].sum() / examples),
             "macro_f1": ranking.macro_f1(outcomes),
             **ranking.ranking_scores(ranked, self.alert_budget),
-            **(ranking.threshold_scores(ranked, val_scores) if self._binary else {}),
+            **(self._threshold_scores(sums, ranked, val_scores) if self._binary else {}),
             "loss": float(sums["loss"] / examples),
             "examples": examples,
             **({"positives": int(outcomes[:2, self._ranked].sum())} if self._binary else {}),
         }
+
+    def _threshold_scores(self, sums: Sums, ranked: histograms.Ranking, val_scores: Mapping[str, Any] | None) -> Scores:
+        entries = ranking.threshold_entries(ranked, {} if self._at_one_half else val_scores)
+        if threshold := ranking.threshold_of(entries):
+            counts = decisions.estimate(sums, threshold)
+        else:  # the clients counted these themselves
+            counts = np.vstack([sums["outcomes"][:, self._ranked], sums["outcomes"][0, 1 - self._ranked]])
+        return decisions.decision_scores(counts, two_classes=True) | entries
+
+    def _alerted(self, odds: np.ndarray, val_scores: Mapping[str, Any]) -> np.ndarray:
+        """[examples, 1]. The scores are rounded as in the histograms, from which the threshold was chosen."""
+        return odds[:, self._ranked].astype(np.float32) > ranking.threshold_of(val_scores)
+
+    def decisions(self, outputs: Tensor, labels: Tensor, val_scores: Mapping[str, Any]) -> np.ndarray:
+        odds, _ = _log_odds(outputs.double().numpy())
+        positive = labels.numpy()[:, None] == self._ranked
+        return decisions.count(self._alerted(odds, val_scores), positive, ~positive)
 
     def predictions(self, outputs: Tensor, val_scores: Mapping[str, Any]) -> Columns:
         logits = outputs.detach().cpu().double().numpy()
@@ -131,7 +151,6 @@ class Classification(Objective):
         chosen = logits.argmax(axis=1)
         if self._binary and (self._rare or ranking.ALERTS in val_scores):
             (positive,) = self._ranked
-            alerted = odds[:, positive].astype(np.float32) > ranking.threshold_of(val_scores)
-            chosen = np.where(alerted, positive, 1 - positive)
+            chosen = np.where(self._alerted(odds, val_scores)[:, 0], positive, 1 - positive)
         names = [self._names[index] for index in chosen.tolist()]
         return {"prediction": names, **probability_columns(self._names, np.exp(log_probabilities))}

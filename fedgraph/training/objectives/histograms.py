@@ -86,6 +86,21 @@ def is_whole(sums: Mapping[str, np.ndarray]) -> bool:
     return sums[SCORES].shape == (_starts(sizes.shape[1]).searchsorted(sizes).sum(),)
 
 
+def above(sums: Mapping[str, np.ndarray], threshold: np.float64) -> np.ndarray:
+    """Return [columns, 2]: how many positives and negatives in the pooled `sums` score above `threshold`."""
+    sizes = sums[SIZES]
+    histogram, _, counts = _bins(sizes)
+    totals = np.bincount(histogram, counts * (sums[SCORES] > threshold), minlength=sizes.size)
+    return totals.astype(np.int64).reshape(sizes.shape).sum(axis=0)
+
+
+def resolves(sums: Mapping[str, np.ndarray], threshold: np.float64) -> bool:
+    """Return whether `above` is exact for `sums`: whether `threshold` lies above every bin of several examples."""
+    _, _, counts = _bins(sums[SIZES])
+    # No histogram begins with such a bin, and the bin before it bounds its scores.
+    return not ((counts[1:] > 1) & (sums[SCORES][:-1] > threshold)).any()
+
+
 def rank(sums: Mapping[str, np.ndarray], *, as_one: bool = False) -> Ranking:
     """Merge the clients' histograms into one ranking.
 

@@ -16,6 +16,7 @@ from fedgraph.settings import Positive, suggest
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.objectives.classification import Classification, has_rare_class
 from fedgraph.training.objectives.multilabel import Multilabel
+from fedgraph.training.objectives.ranking import AT_ONE_HALF
 from fedgraph.training.objectives.regression import Regression, moments
 
 _SUMS_PER_NAME = {"class": 1, "multilabel": 2, "regression": 3}
@@ -87,7 +88,9 @@ class ObjectiveConfig(Component):
         if target.kind == "multilabel":
             positives, known = rows
             weights = self._weights(np.maximum(known - positives, 1) / np.maximum(positives, 1))
-            return Multilabel(target.names, weights, alert_budget=self.alert_budget)
+            return Multilabel(
+                target.names, weights, alert_budget=self.alert_budget, at_one_half=self.metric in AT_ONE_HALF
+            )
         (counts,) = rows
         return Classification(
             target.names,
@@ -95,6 +98,7 @@ class ObjectiveConfig(Component):
             rare=has_rare_class(counts),
             positive=self._positive(target.names, counts),
             alert_budget=self.alert_budget,
+            at_one_half=self.metric in AT_ONE_HALF,
         )
 
     def deciding_metric(self, objective: Objective) -> str:

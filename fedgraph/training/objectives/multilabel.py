@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from fedgraph.training.objectives import histograms, ranking
+from fedgraph.training.objectives import decisions, histograms, ranking
 from fedgraph.training.objectives.base import Columns, Objective, Scores, Sums, probability_columns
 
 
@@ -20,6 +20,7 @@ class Multilabel(Objective):
         names: The labels' names.
         positive_weights: The weight of each label's positive entries, or None for 1. Negative entries weigh 1.
         alert_budget: As in `Objective`.
+        at_one_half: Whether the threshold is a probability of 0.5, and not that with the best F1.
     """
 
     def __init__(
@@ -28,8 +29,10 @@ class Multilabel(Objective):
         positive_weights: np.ndarray | None,
         *,
         alert_budget: float | None = None,
+        at_one_half: bool = False,
     ) -> None:
         self._names = names
+        self._at_one_half = at_one_half
         self.alert_budget = alert_budget
         self._weights = torch.tensor(np.ones(len(names)) if positive_weights is None else positive_weights).float()
         self.metrics = ("ap", "auc", "accuracy", "macro_f1", "loss", *ranking.AT_THRESHOLD)
@@ -49,14 +52,12 @@ class Multilabel(Objective):
     def sums(self, outputs: Tensor, labels: Tensor) -> Sums:
         logits = outputs.numpy()
         positive, negative = labels.numpy() == 1, labels.numpy() == 0
-        predicted = logits > 0
-        outcomes = [positive & predicted, positive & ~predicted, negative & predicted, negative & ~predicted]
         with np.errstate(invalid="ignore"):  # the server names a client whose outputs diverged
             losses = np.logaddexp(0, np.where(positive, -logits, logits), dtype=np.float64)
         return {
             "loss": np.array(losses[positive | negative].sum()),
             "examples": np.array(len(labels), np.int64),
-            "outcomes": np.stack(outcomes).sum(axis=1, dtype=np.int64),
+            "outcomes": decisions.count(logits > 0, positive, negative),
             **histograms.build(logits, positive, negative),
         }
 
@@ -67,14 +68,20 @@ class Multilabel(Objective):
         outcomes = sums["outcomes"]
         if not (entries := outcomes.sum(dtype=float)):
             return {}
+        rule = ranking.threshold_entries(histograms.rank(sums, as_one=True), {} if self._at_one_half else val_scores)
+        threshold = ranking.threshold_of(rule)
+        counts = decisions.estimate(sums, threshold) if threshold else outcomes
         return {
             **ranking.ranking_scores(histograms.rank(sums), self.alert_budget),
-            "accuracy": float(outcomes[[0, 3]].sum(dtype=float) / entries),
-            "macro_f1": ranking.macro_f1(outcomes[:3]),
-            **ranking.threshold_scores(histograms.rank(sums, as_one=True), val_scores),
+            **decisions.decision_scores(counts, two_classes=False),
+            **rule,
             "loss": float(sums["loss"] / entries),
             "examples": int(sums["examples"]),
         }
+
+    def decisions(self, outputs: Tensor, labels: Tensor, val_scores: Mapping[str, Any]) -> np.ndarray:
+        alerted = outputs.numpy() > ranking.threshold_of(val_scores)
+        return decisions.count(alerted, labels.numpy() == 1, labels.numpy() == 0)
 
     def predictions(self, outputs: Tensor, val_scores: Mapping[str, Any]) -> Columns:
         logits = outputs.detach().cpu().double()

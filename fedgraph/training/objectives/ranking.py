@@ -16,6 +16,11 @@ LOG_ODDS = "threshold_log_odds"
 ALERTS = "alerts"
 AT_BUDGET = ("precision_at_budget", "recall_at_budget")
 AT_THRESHOLD = ("f1",)
+# A run that one of these metrics judges decides at a probability of one half, as the papers do.
+AT_ONE_HALF = ("accuracy", "macro_f1")
+
+# Scores as close as this may be one score that was rounded in two ways.
+_ROUNDING = 1e-5
 
 
 def ranking_scores(ranking: Ranking, budget: float | None) -> Scores:
@@ -56,7 +61,9 @@ def _best_threshold(ranking: Ranking) -> float | None:
     """The log-odds with the best F1, halfway to the next lower score so that rounding moves no example."""
     if not 0 < ranking.hits[-1] < ranking.alerts[-1]:
         return None
-    best = int((ranking.hits / (ranking.alerts + ranking.hits[-1])).argmax())
+    scores = ranking.scores.astype(float)
+    apart = np.append(-np.diff(scores) > _ROUNDING * np.abs(scores[1:]), True)
+    best = int((apart * ranking.hits / (ranking.alerts + ranking.hits[-1])).argmax())
     lowest = float(ranking.scores[best])
     return (lowest + float(ranking.scores[best + 1])) / 2 if best + 1 < len(ranking.scores) else lowest - 1
 
@@ -66,28 +73,15 @@ def threshold_of(val_scores: Mapping[str, Any]) -> np.float64:
     return np.float64(val_scores.get(LOG_ODDS) or 0)
 
 
-def threshold_scores(ranking: Ranking, val_scores: Mapping[str, Any] | None) -> Scores:
-    """Return precision, recall, F1 and the number of alerts at a decision threshold, and that threshold.
+def threshold_entries(ranking: Ranking, val_scores: Mapping[str, Any] | None) -> Scores:
+    """Return a decision threshold, as a probability and in log-odds.
 
     Args:
         ranking: The pooled scores of one column.
         val_scores: The validation scores that hold the threshold, or None to choose the one with the best F1.
     """
-    if not len(ranking.scores):
-        return {}
     threshold = threshold_of({LOG_ODDS: _best_threshold(ranking)} if val_scores is None else val_scores)
-    above = np.count_nonzero(ranking.scores > threshold)
-    hits = float(ranking.hits[above - 1]) if above else 0.0
-    alerts = float(ranking.alerts[above - 1]) if above else 0.0
-    positives = float(ranking.hits[-1])
-    return {
-        "precision": hits / alerts if alerts else None,
-        "recall": hits / positives if positives else None,
-        "f1": 2 * hits / (alerts + positives) if alerts + positives else None,
-        ALERTS: int(alerts),
-        "threshold": float(np.exp(-np.logaddexp(0, -threshold))),
-        LOG_ODDS: float(threshold),
-    }
+    return {"threshold": float(np.exp(-np.logaddexp(0, -threshold))), LOG_ODDS: float(threshold)}
 
 
 def macro_f1(outcomes: np.ndarray) -> float | None:
