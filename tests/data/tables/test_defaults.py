@@ -16,6 +16,7 @@ from fedgraph.data.tables.schema.tails import choose_log_unit, table_values
 from fedgraph.errors import InputError
 from fedgraph.graph.schema import EDGE, LABEL, NODE
 from tests.data.tables.support import edge_rows, features, join_all, tables
+from tests.processes import REPOSITORY
 
 NODES = "id,age,opened,mule\n1,30,1,0\n2,40,2,1\n3,50,3,0\n"
 EDGES = """tx_id,source,target,Amount Paid,booked,step,channel,is_sar,fraud_score,alertId,mule
@@ -182,3 +183,14 @@ def test_owners_must_agree_on_the_rule(tmp_path):
     save_schema(ours, tmp_path / "schema.yaml")
     with pytest.raises(InputError, match=r"data\.label_rule contradicts"):
         replace(sources[1], schema=str(tmp_path / "schema.yaml")).load(0)
+
+
+def test_the_sample_of_format_2_keeps_its_meaning(tmp_path):
+    samples = REPOSITORY / "tests/samples"
+    accounts = samples / "defaults-1/accounts.csv"
+    schema = str(samples / "schema-2-scaling/schema.yaml")
+    graph = tables(tmp_path, accounts, samples / "defaults-1/transfers.csv", schema=schema).load(0)
+    table = pl.read_csv(accounts)
+    logarithms = np.log1p(table["balance"].to_numpy() / 10)
+    np.testing.assert_allclose(features(graph)[:, 0], (logarithms - logarithms.mean()) / logarithms.std(), atol=1e-6)
+    assert graph.nodes[NODE].columns[LABEL].tolist() == table["fraud"].to_list()
