@@ -1,6 +1,8 @@
 """Pooling the clients' metric sums into the scores of a round, and choosing the best round."""
 
 import json
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +10,7 @@ from fedgraph.federation.server.checkpoint import Best, Progress
 from fedgraph.graph.array_files import grouped
 from fedgraph.training.interfaces import HELD_OUT
 from fedgraph.training.objectives.base import Objective, Scores, Sums, add_sums, is_better
+from fedgraph.training.objectives.ranking import ALERTS
 from fedgraph.training.weights import Arrays
 
 
@@ -52,6 +55,17 @@ def score_round(objective: Objective, sums_by_client: dict[str, dict[str, Sums]]
     return RoundScores(val, test, objective, sums_by_client)
 
 
+def _beats(metric: str, new: Mapping[str, Any], old: Mapping[str, Any]) -> bool:
+    """Compare two validation scores, which both have `metric`.
+
+    On few positives, average precision reaches 1 long before the model is good, so the loss breaks its ties. Scores
+    of the first release, which count no alerts, keep their round.
+    """
+    if metric == "ap" and ALERTS in old and math.isclose(new[metric], old[metric], rel_tol=1e-12):
+        metric = "loss"
+    return is_better(metric, new[metric], old[metric])
+
+
 def leads(scored: RoundScores, best: Best | None, metric: str) -> bool:
     """Return whether a round beats the best so far. If other clients answered, only those in both are compared.
 
@@ -66,7 +80,7 @@ def leads(scored: RoundScores, best: Best | None, metric: str) -> bool:
     if score is None:
         return False
     if best.clients.keys() == scored.sums.keys():
-        return is_better(metric, score, best.score)
+        return _beats(metric, scored.val, best.val)
     pairs: list[tuple[Any, Any]] = [
         (scores["val"], best.clients[name]["val"]) for name, scores in scored.clients().items() if name in best.clients
     ]
@@ -122,9 +136,9 @@ def own_bests(
         sums.setdefault(client, {}).setdefault(split, {})[name] = array
     rounds = dict(progress.best.rounds or {}) if progress.best else {}
     for client, found in latest.sums.items():
-        old = objective.scores(sums[client]["val"]).get(metric) if client in sums else None
-        score = objective.scores(found["val"]).get(metric)
-        if old is None or (score is not None and is_better(metric, score, old)):
+        old = objective.scores(sums[client]["val"]) if client in sums else {}
+        new = objective.scores(found["val"])
+        if old.get(metric) is None or (new.get(metric) is not None and _beats(metric, new, old)):
             sums[client] = found
             rounds[client] = progress.round
     scored = score_round(objective, {name: sums[name] for name in progress.descriptions if name in sums})
