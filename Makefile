@@ -1,4 +1,3 @@
-PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 CONDA ?= micromamba
@@ -7,12 +6,13 @@ PEER ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/fedgraph/peer
 # The install compiles no module ahead, so each must be allowed to keep its bytecode when it is first imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install run check test lint bench
+.PHONY: install run check test lint wheels bench
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	@PYTHON='$(PYTHON)' sh scripts/make_venv.sh
+	$(BIN)/python -m scripts.install_torch
 	$(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable '.[dev]'
 	@# Compiles the kernels, so that the first run does not have to.
 	$(BIN)/fedgraph simulate data.nodes=100 rounds=1 out=.venv/first-run overwrite=true >/dev/null
@@ -34,6 +34,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Every pin must be installable on each supported platform.
+wheels: install
+	$(BIN)/python -m scripts.check_wheels
 
 bench: install $(PEER)/bin/python
 	$(BIN)/python -m benchmarks.speed --peer $(PEER)/bin/python $(ARGS)

@@ -14,6 +14,7 @@ defaults:
 
 clients: null       # the number of clients that must join; null takes it from their partitions
 wait: 600           # seconds to wait for the clients to join
+linger: null        # seconds that a resumed, finished run waits to dismiss its clients; null is 30, at most `wait`
 health: null        # HOST:PORT for gRPC health checks without TLS
 metrics: null       # HOST:PORT for Prometheus
 runtime: grpc       # or superlink, for Flower's SuperLink and SuperNodes

@@ -1,7 +1,15 @@
 # One image for every party. Build it from the repository's root:
 #   docker build -f docker/Dockerfile -t fedgraph:local .
 # For a GPU, add --build-arg TORCH=cu130, or another CUDA build that PyTorch offers.
+# For optional dependencies, add --build-arg EXTRAS=molecules,tensorboard.
 FROM python:3.11-slim-bookworm AS build
+
+# pymetis has no wheel for arm64, so pip compiles it there.
+# Debian keeps only a package's latest version, so none is pinned.
+# hadolint ignore=DL3008
+RUN if [ "$(uname -m)" != x86_64 ]; then \
+        apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*; \
+    fi
 
 ARG TORCH=cpu
 ENV PATH=/opt/fedgraph/bin:$PATH
@@ -16,7 +24,12 @@ RUN python -m venv /opt/fedgraph \
 COPY LICENSE README.md pyproject.toml ./
 COPY conf conf
 COPY fedgraph fedgraph
-RUN pip install --no-cache-dir --constraint constraints.txt .
+ARG EXTRAS=
+RUN pip install --no-cache-dir --constraint constraints.txt ".${EXTRAS:+[${EXTRAS}]}"
+
+# The kernels go into the package's folder. On another model of CPU, a container compiles its own in /tmp.
+COPY scripts/compile_kernels.py scripts/
+RUN python scripts/compile_kernels.py
 
 FROM python:3.11-slim-bookworm
 

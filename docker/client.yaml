@@ -23,11 +23,15 @@ services:
     build:
       context: ..
       dockerfile: docker/Dockerfile
-      args: {TORCH: "${FEDGRAPH_TORCH:-cpu}"}
+      args: {TORCH: "${FEDGRAPH_TORCH:-cpu}", EXTRAS: "${FEDGRAPH_EXTRAS:-}"}
     user: "0:0"
     cap_add: [CHOWN]
     network_mode: none
-    entrypoint: [chown, --from=0, "${FEDGRAPH_UID:-}:${FEDGRAPH_GID:-}"]
+    entrypoint:
+      - sh
+      - -c
+      - chown --from=0 "$$0" "$$@" || echo Going on, as the mounts of Colima and Lima refuse chown and need none.
+      - "${FEDGRAPH_UID:-}:${FEDGRAPH_GID:-}"
     command: [/state]
     volumes:
       - state:/state

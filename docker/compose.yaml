@@ -34,11 +34,15 @@ services:
     build:
       context: ".."
       dockerfile: docker/Dockerfile
-      args: {TORCH: "${FEDGRAPH_TORCH:-cpu}"}
+      args: {TORCH: "${FEDGRAPH_TORCH:-cpu}", EXTRAS: "${FEDGRAPH_EXTRAS:-}"}
     user: "0:0"
     cap_add: [CHOWN]
     network_mode: none
-    entrypoint: [chown, --from=0, "${FEDGRAPH_UID:-1000}:${FEDGRAPH_GID:-1000}"]
+    entrypoint:
+      - sh
+      - -c
+      - chown --from=0 "$$0" "$$@" || echo Going on, as the mounts of Colima and Lima refuse chown and need none.
+      - "${FEDGRAPH_UID:-1000}:${FEDGRAPH_GID:-1000}"
     command: [/runs, /certs, /parts, /state-client-0, /state-client-1, /state-client-2]
     volumes:
       - ./runs:/runs
@@ -70,7 +74,7 @@ services:
   server:
     <<: *party
     command: >-
-      server address=0.0.0.0:9090 certs=/certs health=127.0.0.1:9091 resume=true clients=3
+      server address=0.0.0.0:9090 certs=/certs health=127.0.0.1:9091 resume=true clients=3 linger=600
       out=/runs/${FEDGRAPH_RUN:-demo}
       ${FEDGRAPH_ARGS:-}
     volumes:
@@ -129,7 +133,7 @@ services:
     # It depends on its clients, so that naming it starts them too.
     profiles: [superlink]
     command: >-
-      server address=0.0.0.0:9090 certs=/certs health=127.0.0.1:9091 resume=true clients=3
+      server address=0.0.0.0:9090 certs=/certs health=127.0.0.1:9091 resume=true clients=3 linger=600
       runtime=superlink rounds=10 out=/runs/${FEDGRAPH_RUN:-demo}-superlink
       ${FEDGRAPH_ARGS:-}
     volumes:

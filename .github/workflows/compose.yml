@@ -12,17 +12,20 @@ permissions:
 
 jobs:
   up:
-    runs-on: ubuntu-latest
+    runs-on: ${{ matrix.os }}
     timeout-minutes: 30
     strategy:
       fail-fast: false
       matrix:
+        os: [ubuntu-24.04, ubuntu-24.04-arm]
+        service: ["", superlink]
         include:
-          - {service: "", run: demo}
-          - {service: superlink, run: demo-superlink}
+          - {service: "", run: demo, extras: ""}
+          - {service: superlink, run: demo-superlink, extras: "molecules,tensorboard"}
     env:
       COMPOSE_FILE: docker/compose.yaml
       FEDGRAPH_ARGS: rounds=3
+      FEDGRAPH_EXTRAS: ${{ matrix.extras }}
       SERVICE: ${{ matrix.service }}
       RUN: docker/runs/${{ matrix.run }}
     steps:

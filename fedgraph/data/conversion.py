@@ -4,6 +4,7 @@ Throughout, `where` is how the user spells a store or an attribute, such as `dat
 """
 
 import logging
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -78,6 +79,14 @@ def _labels(value: Any, where: str, count: int, what: str) -> tuple[np.ndarray, 
     return labels.astype(np.float32), "multilabel" if binary else "regression", tuple(map(str, range(labels.shape[1])))
 
 
+def _name_unused(store: Store, where: str, used: str, unused: str) -> None:
+    """Warn if a store has two attributes for one role, with different values."""
+    if used in store and unused in store:
+        first, second = (_array(store[name], f"{where}.{name}") for name in (used, unused))
+        if not np.array_equal(first, second):
+            log.warning("%s.%s is used, and %s.%s, which differs from it, is not.", where, used, where, unused)
+
+
 def _split(store: Store, where: str, count: int, what: str) -> dict[str, Column]:
     """The split column from a store's masks, or no column if it has none."""
     masks = {name: f"{name}_mask" for name in SPLITS} | ({} if "val_mask" in store else {"val": "valid_mask"})
@@ -85,6 +94,7 @@ def _split(store: Store, where: str, count: int, what: str) -> dict[str, Column]
         return {}
     if "train" not in masks:
         raise InputError(f"{where} has {' and '.join(masks.values())}, but no train_mask. Give that too, or no mask.")
+    _name_unused(store, where, "val_mask", "valid_mask")
     flags = np.zeros(count, np.uint8)
     for name, key in masks.items():
         mask = _array(store[key], f"{where}.{key}")
@@ -94,6 +104,11 @@ def _split(store: Store, where: str, count: int, what: str) -> dict[str, Column]
         if mask.shape != flags.shape or not np.isin(mask, (0, 1)).all():
             raise InputError(f"{where}.{key} must hold one boolean for each of the {count} {what}.")
         flags[mask.astype(bool)] |= SPLITS[name]
+    for first, second in combinations(masks, 2):
+        both = SPLITS[first] | SPLITS[second]
+        if shared := np.count_nonzero(flags & both == both):
+            message = "%s.%s and %s.%s overlap in %d %s, so a split by these masks gives scores that are too good."
+            log.warning(message, where, masks[first], where, masks[second], shared, what)
     return {SPLIT: flags}
 
 
@@ -133,6 +148,7 @@ def _edges(store: Store, where: str) -> Edges:
         if (largest := np.abs(np.asarray(columns[FEATURES])).max(initial=0)) > _LARGE:
             message = "%s.edge_attr reaches %g, and is used as it is. Standardised, it trains better."
             log.warning(message, where, largest)
+    _name_unused(store, where, "edge_time", "time")
     if name := next((name for name in ("edge_time", "time") if name in store), None):
         columns[TIME] = _vector(store[name], f"{where}.{name}", count)
     if "edge_weight" in store:
@@ -156,10 +172,26 @@ def _edge_label_name(store: Store, where: str) -> str | None:
                 where,
             )
             return None
+    _name_unused(store, where, "edge_label", "y")
     return next((name for name in ("edge_label", "y") if name in store), None)
 
 
-def _untyped(data: Any) -> tuple[Store, Store, int]:
+def _name_ambiguous(names: set[str], given: Store, count: int, on_edges: bool) -> None:
+    """Say which attributes were taken as the nodes' only because the edges are as many.
+
+    Labels and masks are what a task on nodes needs, so for that it is a mere notice.
+    """
+    remedies = {TIME: "call it edge_time", "y": "call it edge_label"}
+    remedies |= dict.fromkeys(_MASKS, "give it to an edge type of a HeteroData")
+    settled = {name for name, other in ((TIME, "edge_time"), ("y", "edge_label")) if other in given}
+    for name in sorted(names - settled):
+        remedy = remedies.get(name, f"call it edge_{name}")
+        level = logging.WARNING if name == TIME or (on_edges and name in remedies) else logging.INFO
+        message = "data.%s is ambiguous with %d nodes and as many edges, and is read as the nodes'; for the edges', %s."
+        log.log(level, message, name, count, remedy)
+
+
+def _untyped(data: Any, on_edges: bool) -> tuple[Store, Store, int]:
     """A `Data`'s attributes of nodes and of edges, and its count of nodes. In doubt, one is the nodes'."""
     given = {name: value for name, value in data.to_dict().items() if value is not None}
     shapes = {name: tuple(getattr(value, "shape", ()))[:1] for name, value in given.items()}
@@ -173,11 +205,12 @@ def _untyped(data: Any) -> tuple[Store, Store, int]:
     edges = tuple(getattr(given.get("edge_index"), "shape", ()))[-1:]
     sized = {name for name in given if name != "x" and edges and shapes[name] == edges}
     of_edges = {*_EDGE_NAMES, "adj", "adj_t", *(name for name in sized if edges != (count,) or "edge" in name)}
+    _name_ambiguous(sized - of_edges, given, count, on_edges)
     nodes = {name: value for name, value in given.items() if name not in of_edges}
     return nodes, {name: value for name, value in given.items() if name in of_edges}, count
 
 
-def _stores(data: Any) -> tuple[dict[str, tuple[Store, int]], dict[EdgeType, Store], bool]:
+def _stores(data: Any, on_edges: bool) -> tuple[dict[str, tuple[Store, int]], dict[EdgeType, Store], bool]:
     """Each node type's attributes and count, each edge type's attributes, and whether `data` has types."""
     import torch
     from torch_geometric.data import Data, HeteroData, TemporalData
@@ -187,7 +220,7 @@ def _stores(data: Any) -> tuple[dict[str, tuple[Store, int]], dict[EdgeType, Sto
         given = {names[name]: value for name, value in data.to_dict().items() if name in names}
         data = Data(edge_index=torch.stack([data.src, data.dst]), **given)
     if isinstance(data, Data):
-        nodes, edges, count = _untyped(data)
+        nodes, edges, count = _untyped(data, on_edges)
         return {NODE: (nodes, count)}, {EDGE: edges}, False
     if not isinstance(data, HeteroData):
         raise InputError(f"Expected one torch_geometric.data.Data or HeteroData, not a {type(data).__name__}.")
@@ -212,7 +245,7 @@ def from_pyg(data: Any, task: str | None = None) -> Graph:
     Raises:
         InputError: An attribute has a wrong shape, type or value.
     """
-    node_stores, edge_stores, typed = _stores(data)
+    node_stores, edge_stores, typed = _stores(data, traits_of(task).on_edges)
     if not any(count for _, count in node_stores.values()):
         raise InputError("The graph has no nodes. Give data.x, or data.num_nodes.")
 

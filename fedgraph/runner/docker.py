@@ -12,14 +12,18 @@ import shlex
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
 
 from fedgraph.config.compose import Job, quoted
 from fedgraph.config.help import options
 from fedgraph.errors import InputError
-from fedgraph.files import folder_name, make_folder, write_file
+from fedgraph.files import folder_names, make_folder, write_file
 from fedgraph.graph.partition import in_name_order
 from fedgraph.graph.storage import open_partition, open_partitions, partition_folders
-from fedgraph.settings import Count, Settings, pick
+from fedgraph.settings import Settings, pick
+from fedgraph.transport import limits
 from fedgraph.transport.authority import check_client_name
 
 log = logging.getLogger(__name__)
@@ -30,6 +34,10 @@ _DEMO_CLIENTS = 3
 _NO_CONSENT = "none"  # the value of `allow` that consents to no exchange
 _USER = "${FEDGRAPH_UID:-1000}:${FEDGRAPH_GID:-1000}"
 _HEALTH = "127.0.0.1:9091"
+_BUILD_ARGUMENTS = '{TORCH: "${FEDGRAPH_TORCH:-cpu}", EXTRAS: "${FEDGRAPH_EXTRAS:-}"}'
+_CHOWN = 'chown --from=0 "$$0" "$$@" || echo Going on, as the mounts of Colima and Lima refuse chown and need none.'
+# The clients start with the server, so the server of a finished run can wait for the slowest in order to dismiss it.
+_LINGER_SECONDS = 600
 _DONE = "{condition: service_completed_successfully}"
 
 _HEAD = """\
@@ -69,7 +77,7 @@ class _Compose(Settings):
     """The settings of `fedgraph compose`, which conf/compose.yaml describes."""
 
     parts: str | None
-    clients: Count | None
+    clients: Annotated[int, Field(ge=1, le=limits.CONNECTIONS)] | None
     allow: str | tuple[str, ...]
     source: str | None
     image: str
@@ -160,6 +168,7 @@ class _ComposeWriter:
         self._source = source
         self._path = path.resolve()
         self._services = _service_names(names)
+        self._subfolders = folder_names(names)  # as `fedgraph partition` and `fedgraph certs` name them
         self._demo = not folders
         self._volumes = ["certs", "parts"] if self._demo else ["certs"]
         self._volumes += [f"state-{service}" for service in self._services.values()]
@@ -184,10 +193,11 @@ class _ComposeWriter:
         if self._source:
             # Only one service builds: several that build one image race to tag it.
             lines += ["pull_policy: build", "build:", f"  context: {self._host_path(self._source)}"]
-            lines += [f"  dockerfile: {DOCKERFILE}", '  args: {TORCH: "${FEDGRAPH_TORCH:-cpu}"}']
+            lines += [f"  dockerfile: {DOCKERFILE}", f"  args: {_BUILD_ARGUMENTS}"]
         targets = ", ".join(f"/{name}" for name in ["runs", *self._volumes])
         lines += ['user: "0:0"', "cap_add: [CHOWN]", "network_mode: none"]
-        lines += [f'entrypoint: [chown, --from=0, "{_USER}"]', f"command: [{targets}]"]
+        lines += ["entrypoint:", *(f"  - {word}" for word in ("sh", "-c", _CHOWN, f'"{_USER}"'))]
+        lines.append(f"command: [{targets}]")
         return _service("prepare", "job", lines, ["./runs:/runs", *(f"{name}:/{name}" for name in self._volumes)], {})
 
     def _partition(self) -> str:
@@ -203,7 +213,7 @@ class _ComposeWriter:
     def _server(self, service: str) -> str:
         run = f"/runs/${{FEDGRAPH_RUN:-{'demo' if self._demo else 'run'}}}"
         words = ["server", "address=0.0.0.0:9090", "certs=/certs", f"health={_HEALTH}", "resume=true"]
-        words.append(f"clients={len(self._services)}")
+        words += [f"clients={len(self._services)}", f"linger={_LINGER_SECONDS}"]
         lines = []
         after = {"certs": _DONE}
         if service == "superlink":
@@ -220,13 +230,13 @@ class _ComposeWriter:
         lines = []
         after = {"certs": _DONE}
         if self._demo:
-            partition = _subpath_mount("parts", folder_name(name), "/partition")
+            partition = _subpath_mount("parts", self._subfolders[name], "/partition")
             after["partition"] = _DONE
         else:
             source = self._host_path(self._folders[name])
             flags = "read_only: true, bind: {create_host_path: false}"
             partition = f"{{type: bind, source: {source}, target: /partition, {flags}}}"
-        mounts = [partition, _subpath_mount("certs", folder_name(name), "/certs"), f"state-{service}:/state"]
+        mounts = [partition, _subpath_mount("certs", self._subfolders[name], "/certs"), f"state-{service}:/state"]
         words = ["client", f"address={server}:9090", "certs=/certs", f"health={_HEALTH}", "folder=/partition"]
         words += ["out=/state", "wait=120", shlex.quote(f"allow={_hydra_list(self._config.allowed)}")]
         if server == "superlink":

@@ -4,6 +4,9 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Annotated
+
+from pydantic import Field
 
 from fedgraph.errors import FedgraphError, InputError, RunError
 from fedgraph.federation.config import ClientRunConfig, RoundConfig, RunConfig
@@ -16,7 +19,8 @@ from fedgraph.federation.server.checkpoint import Checkpoint
 from fedgraph.federation.server.client_manager import ClientManager
 from fedgraph.federation.server.delivery import predict_only
 from fedgraph.kernels.runtime import keep_freed_memory
-from fedgraph.settings import Count, Seconds, Settings
+from fedgraph.settings import Seconds, Settings
+from fedgraph.transport import limits
 from fedgraph.transport.channel import Party
 from fedgraph.transport.credentials import SERVER_NAME, Credentials, credentials_for
 from fedgraph.transport.frames import End, Hello
@@ -40,14 +44,17 @@ class HostConfig(Settings):
         insecure: Whether to go without TLS.
         wait: The seconds to wait for the clients to join.
         health: A HOST:PORT for health checks without TLS.
+        linger: The seconds for which a resumed run that has finished waits for clients to dismiss. None is 30, or
+            `wait` if that is less.
     """
 
-    clients: Count | None
+    clients: Annotated[int, Field(ge=1, le=limits.CONNECTIONS)] | None
     address: str
     certs: str | None
     insecure: bool
     wait: Seconds
     health: str | None
+    linger: Seconds | None = None
 
     def credentials(self) -> Credentials | None:
         """Check the address, and load the server's certificate. None under `insecure`."""
@@ -98,7 +105,7 @@ def serve(
         with (over_relay if over else runtime)(relay, introduction.clients, config.round) as client_manager:
             client_manager.excuse(set(introduction.clients) - relay.connected())
             Server(config, introduction, journal, start, delivering=True).run(client_manager)
-            patience = min(hosting.wait, _DISMISSAL_SECONDS) if over else 0
+            patience = (hosting.linger or min(hosting.wait, _DISMISSAL_SECONDS)) if over else 0
             relay.dismiss(End(status=0, message="The run has finished."), len(introduction.clients), patience)
 
 
