@@ -61,7 +61,10 @@ def read_ends(sheet: Sheet) -> tuple[EdgeEnd, EdgeEnd]:
         return EdgeEnd(sheet.table, ids, values.names(sheet.table, owner) if owner else None)
 
     roles = sheet.columns
-    return read(roles.source, roles.source_owner), read(roles.target, roles.target_owner)
+    source, target = read(roles.source, roles.source_owner), read(roles.target, roles.target_owner)
+    if sheet.end_owners is None:
+        return source, target
+    return source._replace(owners=sheet.end_owners["source"]), target._replace(owners=sheet.end_owners["target"])
 
 
 def _ends_of(node_type: str, ends: Ends) -> list[EdgeEnd]:

@@ -72,7 +72,7 @@ def encode_tables(config: TableConfig, encoding: Mapping[str, Any], seed: int = 
 
 def _read_pooled(config: TableConfig, schema: TableSchema | None, seed: int, *, scoring: bool) -> Graph:
     """Read the tables, draft a schema if there is none, find the nodes, links and owners, and encode them."""
-    inputs = read_inputs(config, schema)
+    inputs = read_inputs(config, schema, pooled=True)
     schema = schema or draft([inputs])
     ends = {name: read_ends(sheet) for name, sheet in inputs.edges.items()}
     found = {name: find_nodes(name, inputs, schema, ends) for name in schema.nodes}

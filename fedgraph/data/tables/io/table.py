@@ -49,6 +49,8 @@ class Table:
         aliases: Further names of columns, such as `source` for Neo4j's `:START_ID`.
         id_spaces: For columns of ids, the type of node that the file declares them to name.
         undirected: Whether the file declares that its edges have no direction.
+        joined: The file of each column that was joined from another table.
+        added: How many of the last columns the file does not hold. Negative positions pass over them.
     """
 
     path: Path
@@ -62,6 +64,8 @@ class Table:
     aliases: Mapping[str, str] = field(default_factory=dict)
     id_spaces: Mapping[str, str] = field(default_factory=dict)
     undirected: bool = False
+    joined: Mapping[str, Path] = field(default_factory=dict)
+    added: int = 0
 
     def __len__(self) -> int:
         return self.frame.height
@@ -134,6 +138,11 @@ class Table:
         return vectors.values[:, found[1]]
 
     @property
+    def files(self) -> np.ndarray:
+        """[rows], the position in `parts` of each row's file, or 0 for a table in one file."""
+        return np.searchsorted([start for start, _ in self.parts[1:]], self.lines)
+
+    @property
     def headerless(self) -> bool:
         """Whether no column has a name."""
         return len(self.unnamed) == len(self.names)
@@ -162,7 +171,7 @@ class Table:
         if len(matches) > 1:
             raise InputError(f"{self.path}: {name} could be {' or '.join(matches)}. Spell it as the file does.")
         if not matches and is_position(name) and -len(self.names) <= int(name) < len(self.names):
-            return self.names[int(name)]
+            return self.names[max(int(name) - self.added, -len(self.names)) if int(name) < 0 else int(name)]
         if not matches and name in ROW_NUMBERS:
             return name
         return matches[0] if matches else None
@@ -228,7 +237,9 @@ class Table:
         value = self[column][int(rows[0])]
         cell = "the empty cell" if value is None else f"{value!r:.80}"
         count = f" ({len(rows)} rows in all)" if len(rows) > 1 else ""
-        return InputError(f"{self.path}, {self.place(rows[0])}, column {column}: {cell} {problem}{count}. {remedy}")
+        origin = f" of {self.joined[column]}" if column in self.joined else ""
+        where = f"{self.path}, {self.place(rows[0])}, column {column}{origin}"
+        return InputError(f"{where}: {cell} {problem}{count}. {remedy}")
 
     def keep(self, rows: np.ndarray) -> Self:
         """Return the table with some of its rows.

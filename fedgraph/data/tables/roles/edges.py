@@ -8,7 +8,9 @@ import numpy as np
 from fedgraph.data.tables.config import listed
 from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.dialect import Hints, fold
-from fedgraph.data.tables.io.read import read_table
+from fedgraph.data.tables.io.location import Files
+from fedgraph.data.tables.io.parts import group, stack
+from fedgraph.data.tables.io.read import read_parts, read_table
 from fedgraph.data.tables.io.table import Table, is_position, mask, some, to_text
 from fedgraph.data.tables.roles.sheets import LABELS, ColumnFinder, Sheet, by_type, split_column, type_cells
 from fedgraph.data.tables.schema.model import Columns, type_name
@@ -59,7 +61,7 @@ def read_edges(finder: ColumnFinder, names: frozenset[str], nodes: dict[str, She
         raise InputError("data.edges names each file's relation, so leave data.edge_type out.")
     sheets: dict[EdgeType, Sheet] = {}
     for name, file in files.items():
-        table = read_table(file, "data.edges", config, hints)
+        table = _edge_table(file, finder, hints)
         type_column = column and table.require(column, "data.edge_type")
         for relation, sheet in by_type(table, name, type_column, finder.nulls).items():
             if EdgeType(NODE, relation, NODE).is_reverse:
@@ -72,6 +74,24 @@ def read_edges(finder: ColumnFinder, names: frozenset[str], nodes: dict[str, She
             sheet = _with_ends(relation, sheet, known, finder, nodes, len(files) == 1)
             sheets |= _by_end_types(relation, sheet, finder, nodes)
     return sheets
+
+
+def _edge_table(files: Files, finder: ColumnFinder, hints: Hints) -> Table:
+    """The files end to end. Where they may be owners' files, some can lack columns, such as the label."""
+    config = finder.config
+    if config.owner or finder.file_owners:
+        groups = group(read_parts(files, "data.edges", config, hints))
+        columns = [{fold(name) for name in parts[0].names if name not in parts[0].unnamed} for parts in groups]
+        if len(groups) == 1 or len(set.intersection(*columns)) > max(1, min(map(len, columns)) / 2):
+            return stack([part for parts in groups for part in parts])
+    return read_table(files, "data.edges", config, hints)
+
+
+def _has_distinct_ids(table: Table, column: str) -> bool:
+    """Whether a column is filled and no file repeats a value. Two owners' files both list a cut edge."""
+    cells = table[column]
+    distinct = cells.to_frame("id").with_columns(file=table.files).n_unique() if table.parts else cells.n_unique()
+    return not cells.has_nulls() and distinct == len(table)
 
 
 def _stored_columns(relation: str, table: Table, finder: ColumnFinder) -> Columns | None:
@@ -163,7 +183,7 @@ def _with_ends(
     taken |= {table.find(name) for end in ENDS for name in finder.given(f"{end}_type", keys) if name not in nodes}
     if known is None and sheet.columns.label and not sheet.columns.id and not config.edge_id:
         column = table.guess(_IDS)
-        if column and column not in taken and not table[column].has_nulls() and table[column].is_unique().all():
+        if column and column not in taken and _has_distinct_ids(table, column):
             found["id"] = column
             taken.add(column)
     if open_ends := [end for end in ENDS if found[end] is None]:

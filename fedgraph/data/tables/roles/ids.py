@@ -48,12 +48,13 @@ class OtherIds(NamedTuple):
     found: int
     ends: int
 
-    def advice(self, table: Table, node_type: str | None) -> str:
+    def advice(self, table: Table, node_type: str | None, whose: str = "the edges name") -> str:
         """Return a sentence that names the setting.
 
         Args:
             table: The node table.
             node_type: The nodes' type, if the graph has several.
+            whose: The words that follow "the ids that".
         """
         holder = f"The column {self.column} of {table.path} holds"
         if self.column in ROW_NUMBERS:
@@ -61,7 +62,7 @@ class OtherIds(NamedTuple):
         count = f"all {self.ends}" if self.found == self.ends else f"{self.found} of the {self.ends}"
         column = self.column if re.fullmatch(r"[\w.-]+", self.column) else table.names.index(self.column)
         setting = f"{{{node_type}:{column}}}" if node_type else column
-        return f"{holder} {count} ids that the edges name: set data.id={setting}."
+        return f"{holder} {count} ids that {whose}: set data.id={setting}."
 
 
 def find_other_ids(table: Table, id_column: str, owner: str | None, ends: pl.Series) -> OtherIds | None:

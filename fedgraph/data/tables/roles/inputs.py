@@ -12,6 +12,7 @@ from fedgraph.data.tables.io.table import mask, note_look_alikes, some
 from fedgraph.data.tables.roles.edges import END_SUFFIXES, ENDS, read_edges
 from fedgraph.data.tables.roles.ids import note_rival_ids
 from fedgraph.data.tables.roles.nodes import IDS, read_nodes
+from fedgraph.data.tables.roles.owner_files import pool_owner_files
 from fedgraph.data.tables.roles.sheets import LABELS, ColumnFinder, Sheet
 from fedgraph.data.tables.schema.model import Kind, TableSchema, type_name
 from fedgraph.errors import InputError
@@ -45,7 +46,7 @@ class InputTables:
         return {**self.nodes, **self.edges}  # type: ignore[dict-item]
 
 
-def read_inputs(config: TableConfig, schema: TableSchema | None = None) -> InputTables:
+def read_inputs(config: TableConfig, schema: TableSchema | None = None, *, pooled: bool = False) -> InputTables:
     """Read the node and edge tables, and find the role of each column.
 
     A column comes from the settings, else from the schema, else from a guess.
@@ -53,11 +54,13 @@ def read_inputs(config: TableConfig, schema: TableSchema | None = None) -> Input
     Args:
         config: The settings of `data=tables`.
         schema: The schema that the tables are to follow, if there is one yet.
+        pooled: Whether the tables are those of all owners. Then files can stand for the schema's owner column.
     """
-    finder = ColumnFinder(config, schema)
+    finder = ColumnFinder(config, schema, pooled=pooled)
     names = _likely_names(config, schema)
     nodes = read_nodes(finder, names)
     edges = read_edges(finder, names, nodes)
+    nodes, edges = pool_owner_files(nodes, edges, finder)
     kinds = [*nodes, *edges, *(schema.parts if schema else ())]
     type_names = {name for kind in kinds for name in ((kind,) if isinstance(kind, str) else kind)}
     finder.check({"nodes", "edges", *type_names})

@@ -8,9 +8,10 @@ import numpy as np
 from fedgraph.data.tables.config import TableConfig, listed
 from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.dialect import Hints
-from fedgraph.data.tables.io.read import read_table
+from fedgraph.data.tables.io.read import read_parts
 from fedgraph.data.tables.io.table import Table, is_position, some, to_text
 from fedgraph.data.tables.roles.ids import BY_ROW, loses_little, named_like_id, other_id_advice
+from fedgraph.data.tables.roles.node_files import node_table
 from fedgraph.data.tables.roles.sheets import LABELS, ColumnFinder, Sheet, by_type, split_column
 from fedgraph.data.tables.schema.model import Columns
 from fedgraph.errors import InputError
@@ -47,7 +48,8 @@ def read_nodes(finder: ColumnFinder, names: frozenset[str]) -> dict[str, Sheet]:
         column = column or next(filter(None, (part.columns.type for part in schema.nodes.values())), None)
     sheets: dict[str, Sheet] = {}
     for name, file in files.items():
-        table = read_table(file, "data.nodes", config, Hints("data.", config.header, config.separator, names))
+        parts = read_parts(file, "data.nodes", config, Hints("data.", config.header, config.separator, names))
+        table = node_table(parts, name, finder, lambda table: _guess_id(table, set()))
         if not len(table) and not isinstance(config.nodes, dict):
             raise InputError(f"{table.path} holds no nodes. Give a table with a row for each.")
         sheets |= by_type(table, name, column and table.require(column, "data.node_type"), finder.nulls)
@@ -134,7 +136,7 @@ def _guess_label(table: Table, taken: set[str | None], config: TableConfig) -> t
     taken = taken | {table.find(name) for name in (*listed(config.features), *listed(config.exclude))}
     found = table.guess(_LABELS if table.guess(["x"]) else (*_LABELS, "y"))
     if table.headerless and config.label is None:
-        last = table[table.names[-1]]
+        last = table[table.names[-1 - table.added]]
         if 2 <= last.n_unique() <= len(table) / 2 and last.str.contains(r"^\p{L}").all():
             found = last.name
     return () if found is None or found in taken else (found,)
@@ -181,7 +183,8 @@ def _repeats_remedy(sheet: Sheet, distinct: int) -> str:
     drop = loses_little(different_rows - distinct, different_rows)
     remedies = ["Set data.repeated_ids=drop to keep the first row of each." if drop else "Give each node one row."]
     if sheet.columns.owner is None:
-        remedies.append("If ids are per owner, set data.owner.")
+        files = ", which takes the files' names if no column has its name" if table.parts else ""
+        remedies.append(f"If ids are per owner, set data.owner{files}.")
     if not (drop and named_like_id(column)):
         remedies.append(other_id_advice(table, column))
     return " ".join(remedies)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -35,6 +36,7 @@ class Sheet:
         withheld: Columns that look like labels, and are features only on request.
         ids: For nodes, their ids. No two rows are the same node.
         owners: For nodes, their owners, if a column names them.
+        end_owners: For edges in one file for each owner, the owners of each `source` and `target`, or null.
     """
 
     table: Table
@@ -44,6 +46,7 @@ class Sheet:
     withheld: tuple[str, ...] = ()
     ids: Text | None = None
     owners: Text | None = None
+    end_owners: pl.DataFrame | None = None
 
     def __len__(self) -> int:
         return len(self.table)
@@ -54,7 +57,10 @@ class Sheet:
         Args:
             marks: bool [rows], marks those to keep.
         """
-        return self if marks.all() else replace(self, table=self.table.keep(marks), rows=self.rows[marks])
+        if marks.all():
+            return self
+        end_owners = None if self.end_owners is None else self.end_owners.filter(marks)
+        return replace(self, table=self.table.keep(marks), rows=self.rows[marks], end_owners=end_owners)
 
     def with_columns(self, **roles: object) -> Self:
         """Return the sheet with the fields of `columns` that `roles` names replaced."""
@@ -95,13 +101,17 @@ class ColumnFinder:
     """Finds the columns that the settings name, table by table, and remembers which no table had.
 
     `found` holds the settings whose columns have turned up, and `nulls` the spellings of a missing value.
+    `file_owners` holds the owner that each file of nodes is named after, where no column names one.
 
     Args:
         config: The settings of `data=tables`.
         schema: The schema that the tables are to follow, if there is one yet.
+        pooled: Whether the tables are those of all owners.
     """
 
-    def __init__(self, config: TableConfig, schema: TableSchema | None) -> None:
+    def __init__(self, config: TableConfig, schema: TableSchema | None, *, pooled: bool = False) -> None:
+        self.pooled = pooled
+        self.file_owners: dict[Path, str] = {}
         self.config = config
         self.schema = schema
         given_nulls = values.NULLS if config.nulls is None else listed(config.nulls)
