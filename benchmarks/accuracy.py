@@ -49,10 +49,11 @@ FEDGCN = {
 FEDPUB = {"fedavg": "0.688", "fedpub": "0.812"}
 RECIPES = {
     **dict.fromkeys(("cora", "citeseer"), "experiment=fedgcn rounds=300"),
-    **dict.fromkeys(("bbbp", "cora-linqs", "openflights"), "experiment=benchmark patience=10"),
-    "mutag": "experiment=benchmark",
+    **dict.fromkeys(("cora-linqs", "openflights"), "experiment=benchmark patience=10"),
+    **dict.fromkeys(("mutag", "proteins"), "experiment=benchmark task.metric=accuracy"),
+    "bbbp": "experiment=benchmark patience=10 task.metric=accuracy",
     "cs": "experiment=benchmark trainer=full_batch patience=10",
-    **dict.fromkeys(("photo", "imdb", "movielens", "collegemsg", "proteins", "esol", "tox21"), "experiment=benchmark"),
+    **dict.fromkeys(("photo", "imdb", "movielens", "collegemsg", "esol", "tox21"), "experiment=benchmark"),
 }
 
 Rows = list[list[str]]
