@@ -44,10 +44,10 @@ REFUSED = {
     *each("task", "graph", "trainer", all_but("trainer", "packed")),
     *each("task", "link", "exchange", "activations aggregates"),
     *each("task", "edge", "exchange", "aggregates"),
-    *each("task", "graph", "exchange", all_but("exchange", "none")),
+    *each("task", "graph", "exchange", all_but("exchange", "none", "own")),
     *each("task", "link edge graph", "strategy", "fedpub"),
     *each("task", "node link edge", "strategy", "gcfl"),
-    *each("trainer", "packed", "exchange", all_but("exchange", "none")),
+    *each("trainer", "packed", "exchange", all_but("exchange", "none", "own")),
     *each("trainer", "neighbor saint layer", "exchange", "activations"),
     *each("trainer", "saint layer", "exchange", "aggregates"),
     *each("trainer", "saint layer", "strategy", "fedbn"),
@@ -183,7 +183,7 @@ def check_combination(chosen, out):
             f"{name}'s weights stood still"
         )
 
-    calls_peers = exchange != "none"
+    calls_peers = exchange not in ("none", "own")
     assert (summary["bytes"]["exchange"] > 0) == (summary["calls"].get("peer", 0) > 0) == calls_peers
 
     rows = predict(task, data, examples, out)

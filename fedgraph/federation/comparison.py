@@ -11,6 +11,7 @@ from pydantic import Field
 from fedgraph.files import make_folder, write_json
 from fedgraph.settings import Natural, Settings
 from fedgraph.training.objectives.base import Scores, is_better
+from fedgraph.training.references.scoring import CHANCE, TREES
 
 log = logging.getLogger(__name__)
 
@@ -22,10 +23,13 @@ NO_GRAPH = "no_graph"
 NONE = "none"
 FEDERATED = "federated"
 CENTRALISED = "centralised"
+REFERENCES = (CHANCE, TREES)
 TITLES = {
+    CHANCE: "Chance",
+    TREES: "Trees at each client",
     LOCAL: "Each client alone",
     NO_GRAPH: "Federated, no graph",
-    NONE: "Federated, no cut edges",
+    NONE: "Federated, no exchange",
     FEDERATED: "Federated",
     CENTRALISED: "Pooled",
 }
@@ -42,7 +46,7 @@ class Arm(Settings):
     """
 
     comparison: Annotated[str, Field(max_length=64)]
-    name: Literal["local", "no_graph", "none", "federated"]
+    name: Literal["chance", "trees", "local", "no_graph", "none", "federated"]
     seed: Natural
     seeds: tuple[Natural, ...]
 
@@ -56,6 +60,17 @@ def gain_of(metric: str, score: float, baseline: float) -> float:
         baseline: The one to judge it against.
     """
     return abs(score - baseline) * (-1 if is_better(metric, baseline, score) else 1)
+
+
+def within_spread(gain: float | None, *deviations: float | None) -> bool | None:
+    """Return whether a mean gain is too small to tell from the luck of the seeds, or None if one seed cannot say.
+
+    Args:
+        gain: The mean gain over the seeds.
+        *deviations: The standard deviations of the gain, and of the two scores that it is between.
+    """
+    known = [value for value in deviations if value is not None]
+    return abs(gain) <= max(known) if known and gain is not None else None
 
 
 def _earlier_runs(path: Path, arm: Arm) -> list[dict[str, Any]]:
@@ -103,6 +118,8 @@ def keep_own_scores(state: Path, client: str, arm: Arm, metric: str, scores: dic
         return
     count = len(tested[arm.name])
     gained = f" Federated, it gains {gain[arm.name]['mean']:+.3f} over that." if arm.name in gain else ""
+    if gained and within_spread(*gain[arm.name].values(), test[arm.name]["deviation"], test[FEDERATED]["deviation"]):
+        gained += " This gain is within the spread."
     log.info(
         "%s, %s: its own test %s is %.3f over %d of %d seeds.%s",
         *(client, TITLES[arm.name].lower(), metric, test[arm.name]["mean"], count, len(arm.seeds), gained),

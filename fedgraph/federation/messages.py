@@ -29,6 +29,7 @@ KEYS = "query.keys"
 TRAIN = "train"
 EVALUATE = "evaluate"
 PREDICT = "evaluate.predict"
+REFERENCE = "evaluate.reference"
 
 # The names of records. Flower's strategies fix the first two.
 PARAMETERS = "arrays"

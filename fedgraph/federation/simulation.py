@@ -89,6 +89,23 @@ def simulate_predictions(
         predict_only(ClientManager(grid, grid.node_ids, round_config, grid.wait), introduction, config, model, set())
 
 
+@contextmanager
+def simulated_clients(
+    partitions: Sequence[Partition], config: RunConfig, hardware: Hardware, state: Path
+) -> Iterator[tuple[Introduction, ClientManager]]:
+    """Hold a simulated client for each partition, to be asked outside a training run. None has a policy.
+
+    Args:
+        partitions: All clients' partitions, in name order.
+        config: The config that they will be sent.
+        hardware: The device, threads and cache size of each client.
+        state: The folder under which each client keeps its state.
+    """
+    introduction = _introduce(partitions, None)
+    with _running(partitions, config, SimulatedConsent(), partial(Client, hardware=hardware), state, None) as (grid, _):
+        yield introduction, ClientManager(grid, grid.node_ids, config.round, grid.wait)
+
+
 class _Turns(threading.Semaphore):
     """Limits how many clients work at once: up to `size`, and only one while their turns are brief."""
 

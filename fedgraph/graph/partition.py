@@ -13,7 +13,7 @@ from typing import Self
 
 import numpy as np
 
-from fedgraph.graph.columns import Column, take, to_arrays
+from fedgraph.graph.columns import Column, Text, take, to_arrays
 from fedgraph.graph.findings import Findings
 from fedgraph.graph.keys import Ids, node_keys
 from fedgraph.graph.schema import EdgeType, Schema
@@ -83,12 +83,15 @@ class NodePart:
         hops: [own + halo] 0 for an own node, and for a halo node its distance from one.
         rows: [own] each own node's position in the input.
         columns: The attributes of own nodes, by name.
+        outside: The names of the owners of the outside nodes (`outside.py`). These count as own, and are the last of
+            them, in no order. A stored partition has none.
     """
 
     book: PartitionBook
     hops: np.ndarray
     rows: np.ndarray
     columns: dict[str, Column]
+    outside: Text = field(default_factory=lambda: Text.of([]))
 
     def __post_init__(self) -> None:
         _freeze(self.book.keys, self.book.owners, self.book.ids, self.hops, self.rows, *self.columns.values())
@@ -97,6 +100,11 @@ class NodePart:
     def own(self) -> int:
         """The number of own nodes. Local ids below it are own, and the rest are the halo."""
         return len(self.rows)
+
+    @property
+    def inside(self) -> int:
+        """The number of own nodes that are not outside nodes. Only these are counted, drawn and predicted for."""
+        return self.own - len(self.outside)
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,10 +164,14 @@ class Partition:
         return int(self.edges[edge_type].indptr[self.nodes[edge_type.target].own])
 
     def edges_by_owner(self) -> np.ndarray:
-        """Count the edges into own nodes by the owner of their source. The result is [clients]."""
+        """Count the edges into own nodes by the owner of their source, except outside nodes'. It is [clients]."""
         counts = np.zeros(len(self.clients), np.int64)
         for edge_type, edges in self.edges.items():
-            owners = self.nodes[edge_type.source].book.owners[edges.sources[: self.own_edges(edge_type)]]
+            nodes = self.nodes[edge_type.source]
+            sources = edges.sources[: edges.indptr[self.nodes[edge_type.target].inside]]
+            if len(nodes.outside):
+                sources = sources[(sources < nodes.inside) | (sources >= nodes.own)]
+            owners = nodes.book.owners[sources]
             counts += np.bincount(owners, minlength=len(counts))
         return counts
 

@@ -50,6 +50,10 @@ DEGREE = "degree"  # int64, not stored: a node's incoming edges, without self-lo
 UNRESOLVED = "unresolved"  # bool, of imported tables: the node has an edge to an owner that is away
 SPLITS = {"train": 1, "val": 2, "test": 4}
 
+# A key of `Schema.encoding`. Where it is true, imported tables keep their edges with owners who are not in the run.
+# It is fixed with the run's scaling, so a run that lacks it goes on dropping them.
+KEEPS_OUTSIDE = "keeps_outside_edges"
+
 
 class Target(Settings):
     """What is to be predicted: where the `LABEL` column is, and what it holds.
@@ -116,7 +120,7 @@ class Schema(Settings):
             "edge types": [list(edges.type) for edges in self.edges],
             "edge features": [_feature_shape(edges.columns) for edges in self.edges],
             "target": self.target and self.target.plain(),
-            "encoding": self.encoding,
+            "encoding": {key: value for key, value in self.encoding.items() if key != KEEPS_OUTSIDE},
         }
 
 

@@ -212,4 +212,4 @@ def small_graphs(partition: Partition) -> SmallGraphs:
 def own_counts(partition: Partition) -> tuple[int, int]:
     """Return how many nodes and how many small graphs `partition` owns. Nodes that stand for graphs count as graphs."""
     graphs = partition.nodes[GRAPH].own if holds_small_graphs(partition.schema) else 0
-    return sum(nodes.own for nodes in partition.nodes.values()) - graphs, graphs
+    return sum(nodes.inside for nodes in partition.nodes.values()) - graphs, graphs

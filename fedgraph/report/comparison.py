@@ -1,13 +1,24 @@
 """The output of `fedgraph compare`: tables, notes and a chart (docs/comparing.md).
 
-An arm is one way to train on the same data: each client alone, federated, pooled, and so on.
+An arm is one way to train on the same data: each client alone, federated, pooled, and so on. The references, chance
+and trees, are shown as arms are.
 """
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from fedgraph.federation.comparison import CENTRALISED, FEDERATED, LOCAL, NO_GRAPH, NONE, TITLES, gain_of
+from fedgraph.federation.comparison import (
+    CENTRALISED,
+    FEDERATED,
+    LOCAL,
+    NO_GRAPH,
+    NONE,
+    REFERENCES,
+    TITLES,
+    gain_of,
+    within_spread,
+)
 from fedgraph.files import write_file, write_json
 from fedgraph.graph.partition import in_name_order
 from fedgraph.report.charts import ticks
@@ -16,10 +27,19 @@ from fedgraph.report.progress import megabytes
 from fedgraph.report.spread import deviation, mean, with_spread
 from fedgraph.report.text_tables import as_markdown
 from fedgraph.training.objectives.base import is_better
+from fedgraph.training.references.scoring import CHANCE, TREES
 
 FILES = ("compare.json", "compare.md", "compare.svg", "compare.html")
 
-_COLOURS = {LOCAL: "#8a94a2", NO_GRAPH: "#cc79a7", NONE: "#e69f00", FEDERATED: "#0072b2", CENTRALISED: "#009e73"}
+_COLOURS = {
+    CHANCE: "#1c2430",
+    TREES: "#8c564b",
+    LOCAL: "#8a94a2",
+    NO_GRAPH: "#cc79a7",
+    NONE: "#e69f00",
+    FEDERATED: "#0072b2",
+    CENTRALISED: "#009e73",
+}
 _LEFT, _RIGHT = 205, 555  # the ends of the chart's axis
 _MAX_CLIENTS = 30
 
@@ -91,9 +111,48 @@ class Comparison:
                 gains.append(gain_of(self.metric, ours, theirs))
         return mean(gains), deviation(gains)
 
+    def is_within_spread(self, client: str | None = None, over: str = LOCAL) -> bool | None:
+        """Return `within_spread` for the `gain` of `client` over the arm `over`."""
+        return within_spread(*self.gain(client, over), self.score(FEDERATED, client)[1], self.score(over, client)[1])
+
     def gain_text(self, client: str | None = None, over: str = LOCAL) -> str:
         """Return the `gain` of `client` over the arm `over` as text, with its sign."""
-        return with_spread(*self.gain(client, over), "+", like=self.score(FEDERATED)[0])
+        text = with_spread(*self.gain(client, over), "+", like=self.score(FEDERATED)[0])
+        return f"{text} (within the spread)" if self.is_within_spread(client, over) else text
+
+    def verdicts(self) -> list[str]:
+        """Return a sentence on the overall gain over each way in which a client can do without the others."""
+        sentences = []
+        for over, what in ((LOCAL, "training alone"), (TREES, "each client's own trees")):
+            if over not in self.arms or (gain := self.gain(over=over)[0]) is None:
+                continue
+            amount = with_spread(abs(gain), None, like=self.score(FEDERATED)[0])
+            change = f"Federating {'loses' if gain < 0 else 'gains'} {amount} in {self.metric} against {what}"
+            endings = {
+                True: ", which is within the spread over the seeds: this shows no difference.",
+                False: ", which is beyond the spread over the seeds.",
+                None: ". One seed gives no spread, so this may be luck: set seeds=3.",
+            }
+            sentences.append(change + endings[self.is_within_spread(over=over)])
+        return sentences
+
+    def results(self) -> dict[str, Json]:
+        """Return what compare.json holds: `arms`, each with the federated arm's gain over it, overall and by client."""
+
+        def gain(over: str, client: str | None) -> Json:
+            average, spread = self.gain(client, over)
+            return {
+                "gain": {"mean": average, "deviation": spread, "within_spread": self.is_within_spread(client, over)}
+            }
+
+        results = {}
+        for name, arm in self.arms.items():
+            if name == FEDERATED:
+                results[name] = arm | {"notes": self.verdicts() + self.notes()}
+            else:
+                clients = {client: found | gain(name, client) for client, found in arm["clients"].items()}
+                results[name] = arm | gain(name, None) | {"clients": clients}
+        return results
 
     def overall(self) -> list[list[str]]:
         """Return the table with a row for each arm. The first row is the header."""
@@ -106,17 +165,21 @@ class Comparison:
 
     def by_client(self) -> list[list[str]]:
         """Return the table with a row for each client and a column for each arm. The first row is the header."""
-        return [["client", *map(TITLES.__getitem__, self.arms), "gain over alone"]] + [
-            [name, *(with_spread(*self.score(arm, name)) for arm in self.arms), self.gain_text(name)]
-            for name in self.clients
-        ]
+        gains = {LOCAL: "gain over alone"} | ({TREES: "gain over trees"} if TREES in self.arms else {})
+        rows = [["client", *map(TITLES.__getitem__, self.arms), *gains.values()]]
+        for name in self.clients:
+            scores = [with_spread(*self.score(arm, name)) for arm in self.arms]
+            rows.append([name, *scores, *(self.gain_text(name, over) for over in gains)])
+        return rows
 
     def notes(self) -> list[str]:
         """Return the caveats that apply to this comparison, as sentences."""
         federated = self.arms[FEDERATED]
         notes = []
         if not federated["graph"]["cut_edges"]:
-            notes.append("No edge runs between two clients, so dropping cut edges changes nothing.")
+            notes.append("No edge runs between two clients, so there is nothing to exchange.")
+        elif not self.arms.keys() & REFERENCES:
+            notes.append("This comparison was begun by an earlier version, whose clients drop their cut edges alone.")
         if CENTRALISED not in self.arms:
             notes.append("Nobody holds the pooled data, so there is no pooled arm.")
         if federated["test"].get(self.metric) is None:
@@ -134,7 +197,7 @@ class Comparison:
     def markdown(self) -> str:
         """Return the caption, both tables and the notes as Markdown."""
         parts = [f"{self.caption}.\n", as_markdown(self.overall()), as_markdown(self.by_client())]
-        return "\n".join(parts + [f"{note}\n" for note in self.notes()])
+        return "\n".join(parts + [f"{note}\n" for note in self.verdicts() + self.notes()])
 
     def chart(self) -> Json:
         """Lay out the chart that templates/compare.svg draws. Of many clients, it shows the largest."""
@@ -169,7 +232,7 @@ class Comparison:
     def write(self, folder: Path) -> None:
         """Write the comparison's `FILES` into `folder`."""
         data, text, picture, page = (folder / name for name in FILES)
-        write_json(data, self.arms)
+        write_json(data, self.results())
         write_file(text, self.markdown())
         write_file(picture, template("compare.svg").render(chart=self.chart()))
         write_file(page, template("compare.html").render(title=folder.resolve().name, found=self, chart=self.chart()))

@@ -1,14 +1,17 @@
-"""`fedgraph compare`: the same training alone, without cut edges, federated and pooled, over several seeds.
+"""`fedgraph compare`: the same training alone, without an exchange, federated and pooled, over several seeds.
 
 Each of these variants is an arm, whose settings follow from those of the federated one. The runs are simulated, or
-with `address=` made by real clients, which stay connected for all of them.
+with `address=` made by real clients, which stay connected for all of them. The clients also score two references
+on the examples of the `local` arm: chance, and on tables their own trees.
 """
 
 import hashlib
+import json
 import logging
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -21,11 +24,16 @@ from fedgraph.data.partitions import Partitions
 from fedgraph.errors import FedgraphError, InputError, error_for
 from fedgraph.federation.comparison import CENTRALISED, FEDERATED, LOCAL, NO_GRAPH, NONE, TITLES, Arm
 from fedgraph.federation.config import RunConfig
+from fedgraph.federation.messages import Introduction
+from fedgraph.federation.model_file import ModelFile
 from fedgraph.federation.server.app import Server
+from fedgraph.federation.server.client_manager import ClientManager
 from fedgraph.federation.server.host import HostConfig, gathered
-from fedgraph.files import write_file, writing
+from fedgraph.federation.server.references import score_reference
+from fedgraph.federation.simulation import simulated_clients
+from fedgraph.files import make_folder, write_file, write_json, writing
 from fedgraph.report.comparison import FILES, Comparison
-from fedgraph.report.run_folder import CHECKPOINT
+from fedgraph.report.run_folder import CHECKPOINT, SUMMARY
 from fedgraph.report.spread import over_seeds, with_spread
 from fedgraph.runner.partition import SplitConfig, single_partition
 from fedgraph.runner.run import OutputConfig, Run
@@ -33,11 +41,13 @@ from fedgraph.runner.series import INCIDENTAL, Seeds, Summary, listed_seeds, loc
 from fedgraph.runner.simulate import train
 from fedgraph.settings import Natural, Settings, parse, pick
 from fedgraph.task_traits import traits_of
+from fedgraph.training.hardware import Hardware
 from fedgraph.training.interfaces import exchanges
+from fedgraph.training.references.scoring import references_for
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2  # in 1, the arms without an exchange dropped the cut edges, and there were no references
 SETTINGS = "compare.yaml"
 # The settings that apply only with address=, and only without it.
 _SERVING = ("certs", "insecure", "wait")
@@ -77,7 +87,7 @@ def run_comparison(job: Job, data: Any = None) -> dict[str, Any]:
         comparison = Comparison({name: over_seeds(by_seed) for name, by_seed in runs.summaries.items() if by_seed})
         comparison.write(out)
     log.info("\n%s\nThe chart and the tables are in %s.", comparison.markdown(), out / FILES[-1])
-    return comparison.arms
+    return comparison.results()
 
 
 def _option(group: str, name: str) -> Config:
@@ -95,20 +105,25 @@ def _has_cut_edges(config: Config) -> bool:
     return not traits_of(config["task"]["name"]).on_small_graphs
 
 
-def _arm_configs(job: Job, config: Config, pooled: bool) -> dict[str, Config]:
+def _arm_configs(job: Job, config: Config, pooled: bool, keep_cut_edges: bool) -> dict[str, Config]:
     """The settings of each arm. The federated one is first, since it is the likeliest to be refused.
 
     Args:
         job: The command, for what the user gave.
         config: The settings of the federated arm.
         pooled: Whether the whole graph is at hand. If not, an MLP takes the place of the centralised arm.
+        keep_cut_edges: Whether a client that exchanges nothing still has its own cut edges.
     """
     exact = _option("exchange", "features") if _has_cut_edges(config) else {}
     if not exchanges.option(config["exchange"]["name"]).services and exact:
         if "exchange" in job.given:
-            raise InputError("exchange=none is an arm of every comparison. Give the exchange to compare it with.")
+            raise InputError(
+                f"exchange={config['exchange']['name']} exchanges nothing, which is an arm of every comparison. "
+                "Give the exchange to compare it with."
+            )
         config = config | exact
-    apart = config | _option("exchange", "none") | {"compression": config["compression"] | {"features": "none"}}
+    silent = _option("exchange", "own" if exact and keep_cut_edges else "none")
+    apart = config | silent | {"compression": config["compression"] | {"features": "none"}}
     arms = {FEDERATED: config, NONE: apart, LOCAL: apart | _unprotected() | _option("strategy", "alone")}
     averaging = _option("strategy", "fedavg")
     if pooled:
@@ -158,14 +173,17 @@ class _ComparisonRuns:
         self._output = pick(OutputConfig, job.config)
         self.seeds = listed_seeds(seeding.seeds, seeding.seed, job)
         self.summaries: dict[str, dict[int, Summary]] = {name: {} for name in TITLES}
-        self._settings = {"format": FORMAT} | {key: config[key] for key in config if key not in (*INCIDENTAL, "seed")}
+        self._format = self._resumed_format()
+        self._settings = {"format": self._format} | {
+            key: config[key] for key in config if key not in (*INCIDENTAL, "seed")
+        }
         self.fingerprint = hashlib.sha256(repr(self._settings).encode()).hexdigest()[:16]
         if any(out.glob(f"*/seed-*/{CHECKPOINT}")):
             self._check_earlier()
 
     def arms(self, seed: int, pooled: bool) -> dict[str, Config]:
         """The settings of each arm for one seed, all validated. `pooled` says whether the whole graph is at hand."""
-        arms = _arm_configs(self.job, self.config | {"seed": seed}, pooled)
+        arms = _arm_configs(self.job, self.config | {"seed": seed}, pooled, keep_cut_edges=self._format > 1)
         for name, config in arms.items():
             with _errors_in_arm(name):
                 pick(RunConfig, config)
@@ -181,11 +199,50 @@ class _ComparisonRuns:
         else:
             with _errors_in_arm(name):
                 summary = run_once(deepcopy(config), self.out / name / f"seed-{seed}", train)
+        self._keep(name, seed, summary)
+        return summary
+
+    def arm(self, name: str, seed: int) -> Arm:
+        """The place in the comparison of the run of the arm `name` with `seed`, as clients are told it."""
+        return parse(Arm, {"comparison": self.fingerprint, "name": name, "seed": seed, "seeds": self.seeds})
+
+    def score_references(self, config: Config, introduction: Introduction, client_manager: ClientManager) -> None:
+        """Have the clients score each reference, unless they have, and keep it as the summary of a run of no rounds.
+
+        Args:
+            config: The settings of the `local` arm, whose run has finished.
+            introduction: The clients and their schema.
+            client_manager: Reaches the clients.
+        """
+        seed = config["seed"]
+        alone = self.summaries[LOCAL][seed]
+        for name in references_for(introduction.schema) if self._format > 1 else ():
+            folder = self.out / name / f"seed-{seed}"
+            try:
+                summary = json.loads((folder / SUMMARY).read_bytes())
+            except (OSError, ValueError):
+                model = ModelFile.load(Path(alone["out"]))
+                with _errors_in_arm(name):
+                    settings = pick(RunConfig, config)
+                    scores = score_reference(client_manager, introduction, settings, model, self.arm(name, seed))
+                summary = {key: alone[key] for key in ("format", "status", "metric", "graph", "labels")} | scores
+                summary |= {"rounds": 0, "best_round": 0, "estimate": False, "bytes": dict.fromkeys(alone["bytes"], 0)}
+                make_folder(folder)
+                write_json(folder / SUMMARY, summary)
+            self._keep(name, seed, summary | {"out": str(folder)})
+
+    def _keep(self, name: str, seed: int, summary: Summary) -> None:
         metric = summary["metric"]
         score = with_spread(summary["test"].get(metric), None)
         log.info("Seed %d, %s: test %s %s in %.1f s.", seed, TITLES[name].lower(), metric, score, summary["seconds"])
         self.summaries[name][seed] = summary
-        return summary
+
+    def _resumed_format(self) -> int:
+        """A comparison that an earlier version began goes on with that version's arms."""
+        with suppress(OSError, yaml.YAMLError, TypeError, KeyError):
+            if self._output.resume and yaml.safe_load((self.out / SETTINGS).read_bytes())["format"] == 1:
+                return 1
+        return FORMAT
 
     def _check_earlier(self) -> None:
         """Refuse a folder that holds runs, unless they are to be replaced, or resumed with the same settings."""
@@ -228,7 +285,8 @@ def _simulate(runs: _ComparisonRuns, data: Any) -> None:
         imported = isinstance(splitting.data, Partitions) and bool(splitting.data.open()[0].pending)
         arms = runs.arms(seed, pooled=not imported)
         graph = None if imported else splitting.graph(data)
-        at_clients = partial(train, partitions=splitting.partitions(runs.job, graph))
+        partitions = splitting.partitions(runs.job, graph)
+        at_clients = partial(train, partitions=partitions)
         for name, config in arms.items():
             if name != CENTRALISED:
                 runs.run(name, config, at_clients)
@@ -240,6 +298,13 @@ def _simulate(runs: _ComparisonRuns, data: Any) -> None:
             by_client = run_once(deepcopy(config | scoring), Path(pooled["out"], "by-client"), at_clients)
             pooled["clients"] = by_client["clients"]
             pooled["bytes"] = dict.fromkeys(pooled["bytes"], 0)
+        alone = pick(RunConfig, arms[LOCAL])
+        hardware = pick(Hardware, arms[LOCAL])
+        with (
+            tempfile.TemporaryDirectory() as state,
+            simulated_clients(partitions, alone, hardware, Path(state)) as held,
+        ):
+            runs.score_references(arms[LOCAL], *held)
 
 
 def _serve(runs: _ComparisonRuns) -> None:
@@ -253,5 +318,5 @@ def _serve(runs: _ComparisonRuns) -> None:
 
         for seed, arms in zip(runs.seeds, by_seed, strict=True):
             for name, config in arms.items():
-                arm = parse(Arm, {"comparison": runs.fingerprint, "name": name, "seed": seed, "seeds": runs.seeds})
-                runs.run(name, config, partial(at_clients, arm))
+                runs.run(name, config, partial(at_clients, runs.arm(name, seed)))
+            runs.score_references(arms[LOCAL], introduction, client_manager)

@@ -18,6 +18,7 @@ from fedgraph.federation.server.checkpoint import Checkpoint
 from fedgraph.report.run_folder import CHECKPOINT, RunFolder, stored_config
 from fedgraph.settings import Settings, pick
 from fedgraph.training.hardware import Hardware
+from fedgraph.training.interfaces import exchanges
 
 _HARDWARE = tuple(Hardware.__dataclass_fields__)
 # A resumed run keeps these from its config.yaml, ...
@@ -121,7 +122,8 @@ def open_run(job: Job) -> Iterator[Run]:
     for group, keys in _PATHS.items():
         section = (job.config.get(group) or {}) if group else job.config
         section |= {key: absolute(section[key]) for key in keys if key in section}
-    if job.config["strategy"]["name"] == "alone" and not job.mentions("exchange"):
+    calls_peers = exchanges.option(job.config["exchange"]["name"]).services
+    if job.config["strategy"]["name"] == "alone" and calls_peers and not job.mentions("exchange"):
         job.config["exchange"] = {"name": "none"}  # Hydra cannot say it: an exchange's config may choose the strategy
     path = output_folder(output.out)
     stored = stored_config(path) if output.resume and (path / CHECKPOINT).exists() else None

@@ -37,6 +37,7 @@ def negatives(
     *,
     seed: int = 0,
     step: object = 0,
+    outside: "OutsideEnds | None" = None,
 ) -> NodeRefs:
     """Draw nodes uniformly from all owners, a few for each anchor.
 
@@ -51,6 +52,7 @@ def negatives(
         times: Each anchor's time. If nodes have times, those drawn exist by then.
         seed: The run's seed.
         step: Tells this draw from the run's others.
+        outside: The nodes to draw from, in place of those of the graph's owners.
     """
     if not len(anchors) or not amount:
         return NodeRefs(np.empty(0, np.int64), np.empty(0, np.int32))
@@ -59,9 +61,52 @@ def negatives(
         anchors = combine(anchors, times.view(np.int64))
     draws = combine(np.repeat(anchors, amount), np.tile(np.arange(amount), len(anchors)))
     shares = uniform(draws, stream("negatives", seed, step, node_type))
+    if outside is not None:
+        return outside.draw(shares)
     if times is None or TIME not in dist_graph.partition.schema.nodes[node_type]:
         return dist_graph.directory.draw(node_type, shares)
     return dist_graph.directory.draw_until(node_type, shares, np.repeat(times, amount))
+
+
+class OutsideEnds(NamedTuple):
+    """Other owners' nodes of one type, as a client that asks nobody can draw them.
+
+    It knows those with which it has an edge that carries messages. All others are strangers: keys that name no node,
+    and so have no row and no edge. Each peer is taken to have as many nodes as the client itself.
+
+    Attributes:
+        known: The keys of the outside nodes that it knows, rising.
+        count: The number of other owners' nodes, strangers included.
+        owner: The client's own index, under which it holds outside nodes.
+    """
+
+    known: np.ndarray
+    count: int  # type: ignore[assignment]
+    owner: int
+
+    @classmethod
+    def of(cls, partition: Partition, node_type: str) -> "OutsideEnds":
+        """Find the outside nodes of `node_type` that an edge of `partition` starts from."""
+        nodes = partition.nodes[node_type]
+        linked = np.zeros(len(nodes.book), bool)
+        for name, edges in partition.edges.items() if len(nodes.outside) else ():
+            if name.source == node_type:
+                linked[edges.sources] = True
+        outside = slice(nodes.inside, nodes.own)
+        count = max(len(nodes.outside), nodes.inside * (len(partition.clients) - 1))
+        return cls(np.sort(nodes.book.keys[outside][linked[outside]]), count, partition.index)
+
+    def draw(self, shares: np.ndarray) -> NodeRefs:
+        """For each of the `shares` in [0, 1), return the node that far through the known ones and the strangers."""
+        ranks = (shares * self.count).astype(np.int64)
+        keys = combine(ranks, stream("stranger"))
+        known = ranks < len(self.known)
+        keys[known] = self.known[ranks[known]]
+        return NodeRefs(keys, np.full(len(keys), self.owner, np.int32))
+
+    def as_seen(self, keys: np.ndarray) -> np.ndarray:
+        """Return outside nodes' `keys`, with a stranger for each that only a held-out link names."""
+        return np.where(np.isin(keys, self.known), keys, combine(keys, stream("stranger")))
 
 
 class NegativeSampler(NamedTuple):
@@ -84,7 +129,13 @@ class NegativeSampler(NamedTuple):
     seed: int
 
     def draw(
-        self, sources: NodeRefs, targets: NodeRefs, anchors: np.ndarray, times: np.ndarray | None, step: object
+        self,
+        sources: NodeRefs,
+        targets: NodeRefs,
+        anchors: np.ndarray,
+        times: np.ndarray | None,
+        step: object,
+        outside: OutsideEnds | None = None,
     ) -> NodeRefs:
         """Draw [links, amount] nodes. One that is an end of its link gives way to a spare, while those last.
 
@@ -96,10 +147,11 @@ class NegativeSampler(NamedTuple):
             anchors: A key for each link, which its draw follows.
             times: Each link's time.
             step: The training step, or None in an evaluation, which draws fewer spares.
+            outside: The nodes to draw from, in place of those of the graph's owners.
         """
         node_type = self.edge_type.target if self.replaces_targets else self.edge_type.source
         count = self.amount * (1 if step is None else 1 + _SPARES) + _SPARES
-        drawn = negatives(self.dist_graph, node_type, anchors, count, times, seed=self.seed, step=step)
+        drawn = negatives(self.dist_graph, node_type, anchors, count, times, seed=self.seed, step=step, outside=outside)
         keys, owners = (part.reshape(len(anchors), -1) for part in drawn)
         wrong = (keys == sources.keys) | (keys == targets.keys)
         if times is None:

@@ -23,7 +23,7 @@ from fedgraph.exchange.privacy.preview import CutSurvey, Disclosure, Marks, coun
 from fedgraph.exchange.rpc.client import Counters, RpcClient
 from fedgraph.exchange.rpc.server import RpcServer
 from fedgraph.graph.partition import Partition
-from fedgraph.graph.schema import LABEL, SPLIT, SPLITS, Schema, Target
+from fedgraph.graph.schema import KEEPS_OUTSIDE, LABEL, SPLIT, SPLITS, Schema, Target
 from fedgraph.graph.views import WHOLE, View
 from fedgraph.models.base import Model, Network, models
 from fedgraph.registry import Component, Registry
@@ -386,6 +386,14 @@ class ExchangeMode(Component):
     def skips(self) -> bool:
         """Whether a client goes on when a peer is away."""
         return True
+
+    def keeps_outside_edges(self, encoding: dict[str, Any]) -> bool:
+        """Whether imported tables keep their edges with owners whom they do not meet, in a run with this `encoding`."""
+        return bool(self.services and encoding.get(KEEPS_OUTSIDE))
+
+    def context(self, lent: ClientContext) -> ClientContext:
+        """What a run works on, given what the client has `lent` it."""
+        return lent
 
     def visible(self, partition: Partition) -> Partition:
         """The part of `partition` that the sampler reads."""

@@ -63,6 +63,7 @@ def owner_names(partition: Partition, node_type: str, rows: np.ndarray, book: Pa
     nodes = partition.nodes[node_type]
     named = nodes.columns.get(OWNER)
     names = np.array(partition.clients, object)[(nodes.book if book is None else book).owners]
+    names[nodes.inside : nodes.own] = nodes.outside.tolist()
     if isinstance(named, Text):
         names[: nodes.own] = named.tolist()
     return names[rows].tolist()
@@ -81,6 +82,6 @@ def node_predictions(
         incomplete: Marks the nodes whose neighbourhood lacks a peer's part. None if the run never skips a peer.
     """
     nodes = partition.nodes[node_type]
-    own = np.arange(nodes.own)
+    own = np.arange(nodes.inside)
     owners = owner_names(partition, node_type, own)
-    return Predictions(take(nodes.book.ids, own), owners, nodes.rows, columns, embeddings, incomplete)
+    return Predictions(take(nodes.book.ids, own), owners, nodes.rows[own], columns, embeddings, incomplete)

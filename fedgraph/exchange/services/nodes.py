@@ -38,7 +38,7 @@ def _timeline(nodes: NodePart) -> tuple[np.ndarray, np.ndarray]:
     """The rows of the own nodes that have a time, in its order, and their times."""
     with _cache_lock:
         if nodes not in _timelines:
-            times = dense(nodes.columns[TIME])
+            times = dense(nodes.columns[TIME])[: nodes.inside]
             rows = np.argsort(times, kind="stable")[: np.count_nonzero(~np.isnan(times))]
             _timelines[nodes] = rows, times[rows]
         return _timelines[nodes]
@@ -55,7 +55,7 @@ def _rows_at(nodes: NodePart, positions: np.ndarray) -> np.ndarray:
 def _first_rows(nodes: NodePart, buckets: np.ndarray, bits: int) -> np.ndarray:
     """Where each bucket starts among the own nodes, which are in key order. The one past the last starts at the end."""
     lowest = ((buckets.astype(np.uint64) << np.uint64(63 - bits) << np.uint64(1)) ^ np.uint64(1 << 63)).view(np.int64)
-    return np.where(buckets >> bits, nodes.own, np.searchsorted(nodes.book.keys[: nodes.own], lowest))
+    return np.where(buckets >> bits, nodes.inside, np.searchsorted(nodes.book.keys[: nodes.inside], lowest))
 
 
 def _answer(nodes: NodePart, request: Packet, disclose: Callable[[np.ndarray], None]) -> np.ndarray:

@@ -43,6 +43,7 @@ from fedgraph.training.inference import check_embeddings
 from fedgraph.training.interfaces import CallingExchange, ClientContext, ModelOrigin
 from fedgraph.training.loop import make_hook
 from fedgraph.training.prediction import LinkQuery, Predictions
+from fedgraph.training.references.scoring import reference_sums, references_for
 from fedgraph.training.weights import Arrays
 from fedgraph.transport.channel import CallError, Channel
 from fedgraph.transport.wire import WireError
@@ -139,6 +140,7 @@ class Client:
         self._app.train()(partial(self._answer, self._work))
         self._app.evaluate()(partial(self._answer, self._work))
         self._app.evaluate("predict")(partial(self._answer, self._predict))
+        self._app.evaluate("reference")(partial(self._answer, self._reference))
 
     def handle(self, payload: bytes) -> bytes:
         """Return the serialised reply to the serialised Flower message `payload`. For one thread at a time."""
@@ -217,11 +219,14 @@ class Client:
             if (peers := self._peers(config, request.joint.clients)) is not None:
                 peers.begin_round(request.round, request.absent)
             folder = self.folder if self.restartable else None
-            self._membership = resolve(self.partition, request.run, request.joint, config.seed, peers, folder)
+            outside = config.exchange.keeps_outside_edges(request.joint.encoding)
+            self._membership = resolve(self.partition, request.run, request.joint, config.seed, peers, folder, outside)
             self.owner.serve(self._membership.partition)
         partition = self._joined(request)
         counts = zip(partition.clients, partition.edges_by_owner().tolist(), strict=True)
-        config.task.open(config, self._context(request, config))
+        context = self._context(request, config)
+        config.task.open(config, context)
+        partition = context.partition
         self.gate.run.state[EmbeddingTables].set_up()
         nodes, graphs = own_counts(partition)
         description = PartitionStats(
@@ -283,6 +288,19 @@ class Client:
             self.counters.add("incomplete", int(predictions.incomplete.sum()))
         return messages.note(RoundStats(counts=self.counters.take()))
 
+    def _reference(self, message: Message, request: RoundRequest, config: ClientRunConfig) -> Records:
+        """Score one of a comparison's references on the own examples. The owner's policy decides what is shown."""
+        session = self._session_for(request, config)
+        objective = session.objective
+        if request.arm is None or request.arm.name not in references_for(self.partition.schema):
+            raise RunError("It has no such reference for its data.")
+        sums = reference_sums(request.arm.name, session.data, objective)
+        if self.restartable:
+            val = objective.scores(sums["val"])
+            scores = {"val": val, "test": objective.scores(sums["test"], val)}
+            keep_own_scores(self.folder, self.name, request.arm, config.task.deciding_metric(objective), scores)
+        return {split: serde.to_record(found) for split, found in self.enforcer.evaluation(sums, objective).items()}
+
     def _own_model(self, delivery: Delivery, run: str) -> Arrays:
         """The personal model that this client stored, in the run `run` or in an earlier one."""
         ending = delivery.run == run
@@ -311,7 +329,7 @@ class Client:
         return RpcClient(self.channel, self.gate, clients, config.exchange, self.counters, self._stopping, view, half)
 
     def _context(self, request: RoundRequest, config: ClientRunConfig) -> ClientContext:
-        return ClientContext(
+        lent = ClientContext(
             self._joined(request),
             self.owner,
             self._peers(config, self._joined(request).clients),
@@ -326,6 +344,7 @@ class Client:
             request.unshown or 0,
             verbose=self.verbose,
         )
+        return config.exchange.context(lent)
 
     def _origin(self, source: ModelSource) -> ModelOrigin:
         own, readable = self.earlier or (self.folder, (self.folder,))

@@ -40,6 +40,7 @@ class _JoinRecord(Settings):
         met: The peers that replied.
         missed: Those that did not.
         confirm_ids: The owner's `policy.confirm_ids`.
+        outside: Whether the edges with owners who were not met stay, with outside nodes as their far ends.
     """
 
     run: str
@@ -49,6 +50,7 @@ class _JoinRecord(Settings):
     met: tuple[str, ...]
     missed: tuple[str, ...]
     confirm_ids: bool = True
+    outside: bool = False
 
 
 class Membership(NamedTuple):
@@ -81,7 +83,14 @@ def _build(imported: Partition, record: _JoinRecord, replies: dict[str, Arrays])
     parts = {peer: offer_and_answer(reply) for peer, reply in replies.items()}
     offers, answers = ({peer: pair[i] for peer, pair in parts.items()} for i in (0, 1))
     joined = join(
-        imported, record.joint.clients, offers, answers, record.joint.encoding, record.seed, record.confirm_ids
+        imported,
+        record.joint.clients,
+        offers,
+        answers,
+        record.joint.encoding,
+        record.seed,
+        record.confirm_ids,
+        record.outside,
     )
     partition = joined.partition
     missed = [nodes_listed_with(imported, peer) for peer in record.missed]
@@ -100,7 +109,13 @@ def _build(imported: Partition, record: _JoinRecord, replies: dict[str, Arrays])
 
 
 def resolve(
-    imported: Partition, run: str, joint: JoinSpec, seed: int, peers: RpcClient | None, folder: Path | None
+    imported: Partition,
+    run: str,
+    joint: JoinSpec,
+    seed: int,
+    peers: RpcClient | None,
+    folder: Path | None,
+    outside: bool = False,
 ) -> Membership:
     """Resolve the cut edges of an imported partition with its peers.
 
@@ -111,6 +126,7 @@ def resolve(
         seed: The run's seed.
         peers: The way to the peers. None if the run exchanges nothing.
         folder: Where to store their replies for `recall`, if anywhere.
+        outside: Whether to keep the edges with owners who are not met.
     """
     others = [name for name in joint.clients if name != imported.name] if peers else []
     replies = meet(imported, others, peers) if peers else {}
@@ -122,6 +138,7 @@ def resolve(
         met=tuple(replies),
         missed=tuple(name for name in others if name not in replies),
         confirm_ids=peers is None or peers.gate.policy.confirm_ids,
+        outside=outside,
     )
     membership = _build(imported, record, replies)
     if folder is not None:

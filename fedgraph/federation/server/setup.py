@@ -73,6 +73,8 @@ def describe(
         raise RunError("The clients describe different numbers of classes.")
     joins = [counts for stats in descriptions.values() for counts in stats.joined.values()]
     left_out = [sum(counts.get(key, 0) for counts in joins) for key in ("unknown_there", "unresolved")]
+    if outside := sum(counts.get("outside", 0) for counts in joins):
+        log.info("%d listed cut edges whose far end's owner was not met stay, with no features at that end.", outside)
     if any(left_out):
         log.warning(
             "Left out %d listed cut edges whose far end its owner does not have, and %d whose owner was not asked "

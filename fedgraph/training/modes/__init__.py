@@ -1,7 +1,7 @@
 """The options of the `exchange` setting: what crosses cut edges, and how that changes training.
 
-Each of `none.py`, `features.py`, `aggregates.py` and `activations.py` defines one `ExchangeMode`, and that is the
-order to read them in. `halo_exchange.py` and `distributed_forward.py` compute the layers under `exchange=activations`.
+Each of `none.py`, `own.py`, `features.py`, `aggregates.py` and `activations.py` defines one `ExchangeMode`, and that
+is the order to read them in. `halo_exchange.py` and `distributed_forward.py` compute the layers of `activations.py`.
 
 To add an exchange:
 

@@ -138,7 +138,7 @@ class _InStepNodeData(_InStepData, NodeData):
         return computed.outputs[self.node_type].index_select(0, places), hidden
 
     def predict(self, objective: Objective, val: dict[str, Any], embed: bool, mark_incomplete: bool) -> Predictions:
-        outputs, hidden, _ = self.scored(np.arange(self.partition.nodes[self.node_type].own), embed)
+        outputs, hidden, _ = self.scored(np.arange(self.partition.nodes[self.node_type].inside), embed)
         return node_predictions(self.partition, self.node_type, objective.predictions(outputs, val), hidden, None)
 
 

@@ -15,7 +15,7 @@ from fedgraph.kernels.hashing import KeyTable, combine
 from fedgraph.machine import require_memory
 from fedgraph.models.base import Network
 from fedgraph.models.heads import LabelHead, LinkHead
-from fedgraph.sampling.links import NegativeSampler
+from fedgraph.sampling.links import NegativeSampler, OutsideEnds
 from fedgraph.settings import Count, Size, suggest
 from fedgraph.training.interfaces import ClientContext, TaskData, TrainConfig, tasks
 from fedgraph.training.objectives.base import Objective
@@ -133,7 +133,9 @@ class LinkTask(PairTask):
             lambda name: (parts.flags(partition, name) & SPLITS[split] > 0) & view.in_window(partition, name)
         )
         if not run.exchange.services and split == "train":
-            chosen &= ~stored.is_cut()
+            chosen &= ~stored.is_cut() | stored.is_from_outside(members=True)
+        if not self.is_labelled(partition.schema):  # nobody knows what to draw such a link's negatives from
+            chosen &= ~stored.is_from_outside(members=bool(run.exchange.services))
         return np.flatnonzero(chosen & labelled(self.labels(run, partition)))
 
     def objective(self, schema: Schema, label_sums: tuple[float, ...]) -> Objective:
@@ -175,6 +177,9 @@ class LinkData(PairData):
             self.times = np.nextafter(self.times, -np.inf)  # so a link never sees itself
         self._training = self._sampler(self.examples["train"], run.task.amount or 1, run.seed)
         self._evaluation = self._sampler(np.arange(len(self.sources)), run.task.ranked or _RANKED, run.held_out_seed)
+        self._from_outside = self.stored.is_from_outside(members=True)
+        far_type = self.relation.target if self.stored.mirrored else self.relation.source
+        self._outside = OutsideEnds.of(self.dist_graph.partition, far_type)
 
     def _sampler(self, known: np.ndarray, amount: int, seed: int) -> NegativeSampler:
         """A sampler that replaces the far end, and avoids the links `known`."""
@@ -185,7 +190,8 @@ class LinkData(PairData):
     def candidates(self, examples: np.ndarray, step: object) -> Candidates:
         """Each link with its negatives, which replace the far end. Training knows only the training links.
 
-        A far end that is out of reach gets negatives that are too, or that alone would tell it from them.
+        A far end that is out of reach gets negatives that are too, or that alone would tell it from them. For the
+        same reason, an outside node gets outside nodes.
         """
         pairs = self.stored_pairs(examples)
         if self.repeatable:
@@ -196,10 +202,13 @@ class LinkData(PairData):
         require_memory(size, f"{len(examples):,} links with {setting}={sampler.amount} negatives each", setting)
         true_ends = pairs.targets if sampler.replaces_targets else pairs.sources
         far = NodeRefs(*(np.repeat(part, 1 + sampler.amount, axis=1) for part in true_ends))
-        if (reached := self.reaches(far.owners[:, 0])).any():
-            links = self.stored_pairs(examples[reached])
-            drawn = sampler.draw(links.sources, links.targets, self.keys(examples[reached]), links.times, step)
-            far.keys[reached, 1:], far.owners[reached, 1:] = drawn
+        outside = self._from_outside[examples]
+        for rows, pool in ((self.reaches(far.owners[:, 0]) & ~outside, None), (outside, self._outside)):
+            if rows.any():
+                links = self.stored_pairs(examples[rows])
+                drawn = sampler.draw(links.sources, links.targets, self.keys(examples[rows]), links.times, step, pool)
+                far.keys[rows, 1:], far.owners[rows, 1:] = drawn
+        far.keys[outside, 0] = self._outside.as_seen(far.keys[outside, 0])
         return pairs._replace(targets=far) if sampler.replaces_targets else pairs._replace(sources=far)
 
     def predict(self, objective: Objective, val: dict[str, Any], embed: bool, mark_incomplete: bool) -> Predictions:

@@ -73,7 +73,7 @@ class LinkPredictor:
     def _label_known_links(self) -> Predictions:
         data = self.data
         rows = np.flatnonzero(data.stored.is_primary())
-        rows = rows if data.context.peers else rows[~data.stored.is_cut()[rows]]
+        rows = rows if data.context.peers else rows[(~data.stored.is_cut() | data.stored.is_from_outside(True))[rows]]
         scored = data.score_pairs(data.stored_pairs(rows), self._dist_graph, self.embed, self.mark_incomplete)
         columns = data.end_ids(rows) | self.objective.predictions(scored.outputs, self.val)
         return Predictions(None, [], np.arange(len(rows)), columns, scored.embeddings, scored.incomplete)
@@ -116,7 +116,7 @@ class LinkPredictor:
         source_type, _, target_type = data.relation
         near = data.partition.nodes[source_type]
         far = self._known_nodes(target_type)
-        anchors = np.argsort(near.rows)
+        anchors = np.argsort(near.rows[: near.inside])
         reached = len(far) if data.context.peers else data.partition.nodes[target_type].own
         if not len(anchors) or not reached:
             return Predictions(None, [], anchors[:0], {"source": [], "target": []}, None, None)
@@ -158,7 +158,7 @@ class LinkPredictor:
             if len(data.stored.types) == 1:
                 taken.append((data.targets, data.sources))
         sources, targets = (np.concatenate(ends) for ends in zip(*taken, strict=True))
-        usable = (sources < data.partition.nodes[data.relation.source].own) & (targets < reached)
+        usable = (sources < len(anchors)) & (targets < reached)
         return np.argsort(anchors)[sources[usable]], targets[usable].astype(np.int64)
 
     def _encode(self, node_type: str, book: PartitionBook, rows: np.ndarray) -> NodeOutputs:
@@ -171,7 +171,7 @@ class LinkPredictor:
         books = [own]
         for other in self._query.together:
             nodes = other.nodes[node_type]
-            if len(new := np.flatnonzero(own.find(nodes.book.keys[: nodes.own]) < 0)):
+            if len(new := np.flatnonzero(own.find(nodes.book.keys[: nodes.inside]) < 0)):
                 owners = np.full(len(new), self.data.partition.clients.index(other.name), own.owners.dtype)
                 books.append(PartitionBook(nodes.book.keys[new], owners, take(nodes.book.ids, new)))
         columns: Any = (concatenate([getattr(book, name) for book in books]) for name in ("keys", "owners", "ids"))

@@ -96,7 +96,7 @@ class NodeData(SampledData):
         return self._node_inference(examples).run
 
     def predict(self, objective: Objective, val: dict[str, Any], embed: bool, mark_incomplete: bool) -> Predictions:
-        own = np.arange(self._nodes.own)
+        own = np.arange(self._nodes.inside)
         if len(own):
             outputs, hidden, marks = self._node_inference(own).run(embed, mark_incomplete)
         else:

@@ -73,11 +73,32 @@ class StoredEdges(NamedTuple):
 
     def is_primary(self) -> np.ndarray:
         """Marks one copy of each edge among all clients, or both if the relation has no direction."""
-        return self.is_reverse() == self.mirrored
+        return (self.is_reverse() == self.mirrored) & self._ends_inside()
 
     def is_cut(self) -> np.ndarray:
-        """Marks the copies whose other end belongs to a peer."""
-        return self.joined(lambda name: self._far(name) >= self.partition.nodes[name.source].own)
+        """Marks the copies whose other end belongs to another owner."""
+        far = self.joined(lambda name: self._far(name) >= self.partition.nodes[name.source].inside)
+        return far & self._ends_inside()
+
+    def is_from_outside(self, members: bool) -> np.ndarray:
+        """Marks the copies whose other end is an outside node. Those of the run's clients count only with `members`."""
+
+        def marks(name: EdgeType) -> np.ndarray:
+            nodes = self.partition.nodes[name.source]
+            outside = np.zeros(len(nodes.book), bool)
+            outside[nodes.inside : nodes.own] = members or ~np.isin(nodes.outside.tolist(), self.partition.clients)
+            return outside[self._far(name)]
+
+        return self.joined(marks)
+
+    def _ends_inside(self) -> np.ndarray:
+        """The copies into outside nodes only carry messages."""
+
+        def marks(name: EdgeType) -> np.ndarray:
+            last = self.partition.edges[name].indptr[self.partition.nodes[name.target].inside]
+            return np.arange(self.partition.own_edges(name)) < last
+
+        return self.joined(marks)
 
     def ends(self) -> tuple[np.ndarray, np.ndarray]:
         """Local ids of the sources and the targets, as the relation itself runs."""

@@ -10,7 +10,7 @@ import json
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -25,9 +25,10 @@ from fedgraph.data.tables.schema.scaling import Unscaled, flags_of, node_inputs,
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import Column, Text, concatenate, take
 from fedgraph.graph.keys import key_order
+from fedgraph.graph.outside import with_outside_nodes
 from fedgraph.graph.partition import EdgePart, NodePart, Partition, PartitionBook, in_name_order
-from fedgraph.graph.schema import EDGE_ID, FEATURES, LABEL, SPLIT, EdgeType
-from fedgraph.kernels.hashing import KeyTable, combine
+from fedgraph.graph.schema import EDGE_ID, FEATURES, KEEPS_OUTSIDE, LABEL, SPLIT, EdgeType
+from fedgraph.kernels.hashing import KeyTable, combine, stream
 from fedgraph.kernels.segments import offsets
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,8 @@ class PeerCounts:
         learned: Those that the peer alone listed.
         unknown_there: Those that this owner listed, to a node that the peer does not have.
         unknown_here: Those that the peer listed, to a node that this owner does not have.
-        unresolved: Those that this owner listed, when the peer is absent or did not answer.
+        unresolved: Those that this owner listed, when the peer is absent or did not answer, and that were dropped.
+        outside: Those that stayed in that case, with outside nodes as their far ends.
     """
 
     listed: int = 0
@@ -55,12 +57,14 @@ class PeerCounts:
     unknown_there: int = 0
     unknown_here: int = 0
     unresolved: int = 0
+    outside: int = 0
 
 
 class _CutEdges:
     """Collects in `links` the cut edges that an owner and its peers listed, each once.
 
-    Other owners' nodes are numbered after the own ones, in the order in which they turn up.
+    Other owners' nodes are numbered after the own ones, in the order in which they turn up. So that the outside nodes
+    come first, `keep_outside` is called before `add`.
     """
 
     def __init__(self, imported: Partition, pending: PendingJoin, clients: tuple[str, ...]) -> None:
@@ -74,6 +78,7 @@ class _CutEdges:
             for name, nodes in imported.nodes.items()
         }
         self.links: dict[EdgeType, list[Links]] = {name: [] for name in pending.cut}
+        self.outside = {name: Text.of([]) for name in imported.nodes}  # the outside nodes' owners
 
     def book(self, node_type: str) -> PartitionBook:
         """The own nodes of a type, and those of other owners that have turned up."""
@@ -82,6 +87,21 @@ class _CutEdges:
         assert isinstance(ids, Text)
         keys = np.concatenate([book.keys for book in books])
         return PartitionBook(keys, np.concatenate([book.owners for book in books]), ids)
+
+    def keep_outside(self, peer: str) -> PeerCounts:
+        """Take the edges listed with `peer` as they are, with their far ends as outside nodes, and count them."""
+        listed = listed_with(self._imported, peer, self._pending)
+        for way in listed:
+            name = way.way.edge_type
+            links = self._listed(peer, way, np.ones(len(way.rows), bool), outside=True)
+            if LABEL in links.columns:
+                links.columns[AT_SOURCE] = np.full(len(links), way.way.outgoing)
+            self.links[name].append(links)
+        for name, table in self._tables.items():
+            owners = take(Text.of([peer]), np.zeros(len(table) - len(self.outside[name]), np.int64))
+            self.outside[name] = cast(Text, concatenate([self.outside[name], owners]))
+        count = sum(len(way.rows) for way in listed)
+        return PeerCounts(listed=count, outside=count)
 
     def add(self, peer: str, offer: Arrays, answer: Arrays, confirm: bool) -> PeerCounts:
         """Merge the edges listed with `peer` and those in its offer, and count them.
@@ -116,21 +136,21 @@ class _CutEdges:
             unknown_here=sum(len(way.keys) for way in offered) - received,
         )
 
-    def _numbers(self, node_type: str, peer: str, ids: Text, ends: np.ndarray) -> np.ndarray:
+    def _numbers(self, node_type: str, peer: str, ids: Text, ends: np.ndarray, outside: bool = False) -> np.ndarray:
         """The numbers of `peer`'s nodes `ids[ends]`."""
         needed, ends = np.unique(ends, return_inverse=True)
         ids = take(ids, needed)
-        index = self._clients.index(peer)
+        index = self._clients.index(self._imported.name if outside else peer)
         keys = keys_at(self._pending.schema, node_type, peer, ids)
         numbers, firsts = self._tables[node_type].add(combine(keys, np.uint64(index)))
         owners = np.full(len(firsts), index, np.int32)
         self._books[node_type].append(PartitionBook(keys[firsts], owners, take(ids, firsts)))
         return self._imported.nodes[node_type].own + numbers[ends].astype(np.int64)
 
-    def _listed(self, peer: str, listed: ListedEdges, known: np.ndarray) -> Links:
+    def _listed(self, peer: str, listed: ListedEdges, known: np.ndarray, outside: bool = False) -> Links:
         way = listed.way
         near = listed.near[known]
-        far = self._numbers(way.far_type, peer, self._pending.far[way.far_type].ids, listed.far[known])
+        far = self._numbers(way.far_type, peer, self._pending.far[way.far_type].ids, listed.far[known], outside)
         columns = with_tags(self._pending.cut[way.edge_type].take(listed.rows[known])).columns
         return Links(near, far, columns) if way.outgoing else Links(far, near, columns)
 
@@ -194,7 +214,7 @@ def pooled_encoding(encoding: Mapping[str, Any], sums: Iterable[np.ndarray]) -> 
     for part in sums:
         with_scaling(schema, part)  # Refuses a malformed part before it is broadcast into the total.
         total += part
-    return with_scaling(schema, total).encoding()
+    return with_scaling(schema, total).encoding() | {KEEPS_OUTSIDE: True}
 
 
 def join(
@@ -205,11 +225,12 @@ def join(
     encoding: Mapping[str, Any],
     seed: int,
     confirm: bool = True,
+    outside: bool = False,
 ) -> JoinResult:
     """Return this owner's partition as `partition=column` would give it from the joined tables, with one halo hop.
 
-    A peer that is missing from `offers`, `answers` or `clients` shares no edges. Those listed with it are counted as
-    unresolved.
+    A peer that is missing from `offers`, `answers` or `clients` shares no edges. Those listed with it are dropped and
+    counted as unresolved, unless `outside` keeps them.
 
     Args:
         imported: This owner's partition, as `import_tables` made it.
@@ -219,6 +240,7 @@ def join(
         encoding: That of `pooled_encoding`, or of a finished run.
         seed: The seed with which a random split is drawn again.
         confirm: What this owner gave `answer_offer`.
+        outside: Whether those edges stay, with outside nodes (`graph/outside.py`) as their far ends.
     """
     names = in_name_order(set(clients))
     pending = PendingJoin.of(imported)
@@ -227,9 +249,13 @@ def join(
     schema = _agreed_schema(imported, encoding)
     cuts = _CutEdges(imported, pending, names)
     counts = {}
-    for peer in in_name_order({*names, *pending.peers.tolist()} - {imported.name}):
-        if peer in names and peer in offers and peer in answers:
+    others = in_name_order({*names, *pending.peers.tolist()} - {imported.name})
+    met = [peer for peer in others if peer in names and peer in offers and peer in answers]
+    for peer in sorted(others, key=met.__contains__):
+        if peer in met:
             found = cuts.add(peer, offers[peer], answers[peer], confirm)
+        elif outside:
+            found = cuts.keep_outside(peer)
         else:
             listed = sum(len(csr.rows) for csr in listed_with(imported, peer, pending))
             found = PeerCounts(listed=listed, unresolved=listed)
@@ -239,12 +265,16 @@ def join(
 
     books = {name: cuts.book(name) for name in imported.nodes}
     keys = {name: book.keys for name, book in books.items()}
+    held = {name: own.own + len(cuts.outside[name]) for name, own in imported.nodes.items()}
     inward = {}
     for relation, local in pending.local.items():
         links = Links.chain([local, *cuts.links[relation]])
         for edge_type, edges in stored_edges(links, relation, schema, keys, seed).items():
-            inward[edge_type] = edges.where(edges.targets < imported.nodes[edge_type.target].own)
-    books, parts = _structure(imported, books, inward)
+            inward[edge_type] = edges.where(edges.targets < held[edge_type.target])
+    if met:  # a peer may hold the same outside node, and a batch must not take the two for one
+        for name, own in imported.nodes.items():
+            keys[name][own.own : held[name]] = combine(keys[name][own.own : held[name]], stream(imported.name))
+    books, parts = _structure(imported, books, inward, held)
     nodes = {}
     for name, own in imported.nodes.items():
         columns = dict(own.columns)
@@ -260,9 +290,9 @@ def join(
         if part.columns.label and pending.drawn_split[0]:
             columns[SPLIT] = random_split(own.book.keys, schema.shares, seed) * labelled(np.asarray(columns[LABEL]))
         hops = (np.arange(len(books[name])) >= own.own).astype(np.uint8)
-        nodes[name] = NodePart(books[name], hops, own.rows, columns)
+        nodes[name] = with_outside_nodes(NodePart(books[name], hops, own.rows, columns), cuts.outside[name])
     partitioning = hashlib.sha256(json.dumps([names, schema.plain()]).encode()).hexdigest()[:16]
-    joint_schema = replace(imported.schema, encoding=schema.encoding())
+    joint_schema = replace(imported.schema, encoding=dict(encoding) | schema.encoding())
     return JoinResult(Partition(imported.name, names, partitioning, 1, joint_schema, nodes, parts), counts)
 
 
@@ -278,17 +308,17 @@ def _agreed_schema(imported: Partition, encoding: Mapping[str, Any]) -> TableSch
 
 
 def _structure(
-    imported: Partition, books: dict[str, PartitionBook], inward: dict[EdgeType, Links]
+    imported: Partition, books: dict[str, PartitionBook], inward: dict[EdgeType, Links], held: dict[str, int]
 ) -> tuple[dict[str, PartitionBook], dict[EdgeType, EdgePart]]:
     """Number the nodes of the partition, and sort the `inward` edges by target.
 
-    Own nodes keep their local ids, and the halo, which is the sources of `inward`, follows them in key order.
+    The `held` own and outside nodes keep their ids. The halo, the other sources of `inward`, follows in key order.
     """
     new_books = {}
     local_ids = {}
     ranks = {}
     for name, book in books.items():
-        own = imported.nodes[name].own
+        own = held[name]
         used = np.arange(len(book)) < own
         for edge_type, edges in inward.items():
             if edge_type.source == name:
@@ -315,6 +345,9 @@ def _structure(
 
 
 def _report(name: str, peer: str, counts: PeerCounts) -> None:
+    if counts.outside:
+        log.info("%s keeps its %d edges with %s, with no features at their far ends.", name, counts.outside, peer)
+        return
     if counts.unresolved:
         log.warning("%s: left out %d edges with %s, which has not joined.", name, counts.unresolved, peer)
         return
