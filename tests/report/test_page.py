@@ -49,7 +49,7 @@ def crowded(run, clients, classes):
 
 def test_it_shows_the_runs_figures(run):
     page, summary = Page((run / "report.html").read_text()), summary_of(run)
-    assert ["accuracy", *(f"{summary[split]['accuracy']:.4f}" for split in ("val", "test"))] in page.rows
+    assert ["accuracy", *(f"{summary[part]['accuracy']:.4f}" for part in ("val", "test", "chance"))] in page.rows
     for name, client in summary["clients"].items():
         results, mix, edges = (row for row in page.rows if row[0] == name and row[1][0].isdigit())
         assert results[5] == f"{client['test']['accuracy']:.4f}"

@@ -3,7 +3,7 @@
 The measure is Chatterjee's coefficient ("A New Coefficient of Correlation", 2021). The rows are sorted by the column,
 with ties in random order, and the label's changes from one row to the next are compared with those of a random order.
 It is 0 for an independent column and 1 if the label is any function of it, so a threshold, a category, a sentinel and
-an empty cell are all found by one sort.
+an empty cell are all found by one sort. A sentinel that marks only a part of the rarer class is looked for apart.
 """
 
 import math
@@ -22,6 +22,7 @@ _SCREENED_ROWS = 600
 _MOST_ROWS = 500_000
 _FALSE_ALARMS = 1e-3
 _FEWEST_MARKED = 20
+_LEAST_MARKED_SHARE = 0.25
 _MOST_LEAKS = 10
 
 
@@ -30,11 +31,11 @@ class Leak(NamedTuple):
 
     Attributes:
         column: Its name.
-        partly: Whether it gives away only most of one class, by holding a value for no other rows.
+        share: 1 if it decides the label, and else the share of the rarer class that it sets apart.
     """
 
     column: str
-    partly: bool
+    share: float
 
 
 def _changes(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -77,18 +78,20 @@ def _log_odds_of_luck(values: np.ndarray, labels: np.ndarray) -> float:
     return as_good - orders
 
 
-def _marks_one_class(values: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether one of two classes has a single value, such as -1 or none, and most of the other class has not."""
-    if labels.dtype.kind == "f" or labels.max() != 1:
-        return False
-    for marked in (labels == 1, labels == 0):
-        differs = values != np.median(values[~marked])
-        hits = np.count_nonzero(differs & marked)
-        strays = np.count_nonzero(differs & ~marked)
-        enough = hits >= max(_FEWEST_MARKED, marked.sum() / 2) and np.count_nonzero(~marked) >= _FEWEST_MARKED
-        if enough and strays <= min(hits, np.count_nonzero(~marked)) / 100:
-            return True
-    return False
+def _marked_share(values: np.ndarray, rare: np.ndarray) -> np.ndarray:
+    """For each column, the share of the rows `rare` that a sentinel, such as -1 or an empty cell, sets apart.
+
+    Either all other rows hold the sentinel, or none of them does. A share counts if 99% of what it marks is rare.
+    """
+    ordered = np.sort(values[rare], axis=0)
+    # A value that a quarter of the rows hold is at one of these places.
+    sentinels = ordered[(len(ordered) - 1) * np.arange(1, 8, 2) // 8]
+    shares = np.zeros(values.shape[1])
+    for marked in (values != np.median(values[~rare], axis=0), *(values == row for row in sentinels)):
+        hits = marked[rare].sum(axis=0)
+        pure = marked[~rare].sum(axis=0) <= hits / 100
+        shares = np.maximum(shares, pure * hits / len(ordered))
+    return shares
 
 
 def _questions(labels: np.ndarray, target: Target) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -155,16 +158,23 @@ def find_leaks(features: Column, names: Sequence[str], labels: np.ndarray, targe
         few = _screened(answers)
         sample = dense(take(features, rows[few]))[:, : len(names)]
         groups = [sample[:, view] @ weights[view] for view in views[len(names) :]]
-        scores = dependence(np.column_stack([sample, *groups]), answers[few])
+        sample = np.column_stack([sample, *groups])
+        scores = dependence(sample, answers[few])
+        rare = None
+        if answers.dtype.kind != "f" and answers.max() == 1:
+            rare = answers == (2 * answers.sum() <= len(answers))
+            scores = np.maximum(scores, 2 * _marked_share(sample, rare[few]))
         # A few hundred rows rule out most columns. The likeliest of the rest are tried on all rows.
         for index in np.argsort(-scores, kind="stable")[: 3 * _MOST_LEAKS]:
             name = names[views[index][0]]
-            if scores[index] < _SUSPECT or (name in leaks and not leaks[name].partly):
+            if scores[index] < _SUSPECT or (name in leaks and leaks[name].share == 1):
                 continue
             values = np.asarray(sum(_input(features, place) * weights[place] for place in views[index]))[rows]
             decides = dependence(values[:, None], answers)[0] >= _DECIDES
             if decides and _log_odds_of_luck(values, answers) < math.log(_FALSE_ALARMS / len(views)):
-                leaks[name] = Leak(name, partly=False)
-            elif _marks_one_class(values, answers):
-                leaks[name] = Leak(name, partly=True)
+                leaks[name] = Leak(name, 1.0)
+            elif rare is not None:
+                share = float(_marked_share(values[:, None], rare)[0])
+                if share >= _LEAST_MARKED_SHARE and share * rare.sum() >= _FEWEST_MARKED:
+                    leaks.setdefault(name, Leak(name, share))
     return list(leaks.values())[:_MOST_LEAKS]

@@ -31,8 +31,8 @@ NO_NEGATIVES = (
     "To learn which links exist, set task=link task.negatives=binary."
 )
 
-# A smaller share of repeats among the test examples moves a score by less than the choice of the split does.
-_MANY_REPEATS = 0.05
+# Published sets have some repeats: BBBP and PROTEINS, about 7% of their test examples. Those get a notice.
+_MANY_REPEATS = 0.1
 _NEARLY_COMPLETE = 0.9
 
 
@@ -49,7 +49,7 @@ def _leaks(examples: Examples, schema: Schema) -> Iterator[Finding]:
     attribute = "edge_attr" if isinstance(examples.holder, EdgeType) else "x"
     for leak in find_leaks(features, names, np.asarray(examples.columns[LABEL]), schema.target):
         name = leak.column if from_tables else f"{attribute}[:, {leak.column}]"
-        what = "gives most of one class away" if leak.partly else "gives the label away"
+        what = "gives the label away" if leak.share == 1 else f"gives away {leak.share:.0%} of the rarer class"
         remedy = "leave it out with data.exclude, or take it out of the schema" if from_tables else "leave it out"
         text = (
             f"The column {name} alone {what}, which looks like a leak. If it is not known before the label, {remedy}."

@@ -118,11 +118,12 @@ class Classification(Objective):
         if not (examples := int(outcomes[:2].sum())):
             return {}
         ranked = histograms.rank(sums)
+        decided = self._binary and len(ranked.scores)
         return {
             "accuracy": float(outcomes[0].sum() / examples),
             "macro_f1": ranking.macro_f1(outcomes),
             **ranking.ranking_scores(ranked, self.alert_budget),
-            **(self._threshold_scores(sums, ranked, val_scores) if self._binary else {}),
+            **(self._threshold_scores(sums, ranked, val_scores) if decided else {}),
             "loss": float(sums["loss"] / examples),
             "examples": examples,
             **({"positives": int(outcomes[:2, self._ranked].sum())} if self._binary else {}),

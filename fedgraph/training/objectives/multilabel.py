@@ -66,7 +66,7 @@ class Multilabel(Objective):
 
     def scores(self, sums: Sums, val_scores: Mapping[str, Any] | None = None) -> Scores:
         outcomes = sums["outcomes"]
-        if not (entries := outcomes.sum(dtype=float)):
+        if not (entries := outcomes.sum(dtype=float)) or not sums[histograms.SIZES].any():
             return {}
         rule = ranking.threshold_entries(histograms.rank(sums, as_one=True), {} if self._at_one_half else val_scores)
         threshold = ranking.threshold_of(rule)

@@ -152,8 +152,9 @@ def test_several_labels_match_scikit_learn_where_known():
     columns = [(labels[known[:, i], i], logits[known[:, i], i]) for i in range(3)]
     assert scores["auc"] == pytest.approx(np.mean([metrics.roc_auc_score(*column) for column in columns]))
     assert scores["ap"] == pytest.approx(np.mean([metrics.average_precision_score(*column) for column in columns]))
-    assert scores["macro_f1"] == pytest.approx(np.mean([metrics.f1_score(y, odds > 0) for y, odds in columns]))
-    assert scores["accuracy"] == pytest.approx(metrics.accuracy_score(labels[known], logits[known] > 0))
+    cut = scores["threshold_log_odds"]
+    assert scores["macro_f1"] == pytest.approx(np.mean([metrics.f1_score(y, odds > cut) for y, odds in columns]))
+    assert scores["accuracy"] == pytest.approx(metrics.accuracy_score(labels[known], logits[known] > cut))
     assert scores["loss"] == pytest.approx(metrics.log_loss(labels[known], expit(logits[known])))
     best = max(metrics.f1_score(labels[known], logits[known] > cut) for cut in (-0.5, 0, 0.5, 1))
     assert scores["f1"] == pytest.approx(metrics.f1_score(labels[known], expit(logits[known]) > scores["threshold"]))
