@@ -17,6 +17,7 @@ embeddings: false   # add the last layer's inputs to the predictions
 pairs: null         # for task=link, a table of node pairs to score
 top: null           # for task=link, the links to suggest per node; null is 10
 window: null        # [first, last] replaces the run's task.window; [null, null] scores all edges
+on_drift: fail      # or warn: write the predictions even if the data or the alert rate is far from that of training
 eval:
   fanout: auto      # neighbours per hop, as a number or a list; -1 is all; auto is all, or 100 if examples have times
   chunk_mb: 256

@@ -53,9 +53,9 @@ def _ledger_lines(runs: list[RunLedger]) -> Iterator[str]:
     for run in runs:
         began = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.started))
         yield f"{run.client}, run {run.run or 'not known'}, from {began}"
-        rows = [["kind", "to", "nodes", "edges", "bytes", "payloads", "rounds", "columns"]]
+        rows = [["kind", "to", "nodes", "bytes", "payloads", "edges", "rounds", "columns"]]
         for line in ledger.by_recipient(run):
-            counts = (_count(count) for count in (line.nodes, line.edges, line.bytes, line.payloads))
+            counts = (_count(count) for count in (line.nodes, line.bytes, line.payloads, line.edges))
             rows.append([line.kind, line.to, *counts, line.rounds, ", ".join(line.columns)])
         yield from ledger.table(rows, right=(2, 3, 4, 5))
         told = ledger.count_nodes(run.entries.values())

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 
 from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 
+from fedgraph.data.drift.findings import OnDrift
 from fedgraph.errors import InputError, RunError
 from fedgraph.federation.comparison import Arm
 from fedgraph.federation.flower.serde import from_record, to_record
@@ -41,6 +42,7 @@ LOCAL = "local"  # the first values of the weights that stay at a client
 PAYLOAD = "payload"
 CHANGE = "change"  # compressed parameters
 MASKED = "masked"
+HOLD = "hold"  # empty. It asks a client to score and check, but write nothing yet, or in the set-up whether it can.
 RECOUNT = "recount"  # the server's wish for the counts at a finished model's threshold, and those counts
 WITHHELD = "withheld"  # why a masked update is not sent
 
@@ -154,6 +156,7 @@ class RoundRequest(Settings):
         source: During the set-up, where the starting model was made.
         masking: The pass through secure aggregation that the message belongs to.
         arm: The run's place in a comparison. A delivered model is then scored and not kept.
+        on_drift: In a run that only predicts, what gross drift does at a client that has no setting of its own.
     """
 
     run: str
@@ -171,6 +174,7 @@ class RoundRequest(Settings):
     source: ModelSource | None = None
     masking: Masking | None = None
     arm: Arm | None = None
+    on_drift: OnDrift | None = None
 
     def plain(self) -> dict[str, Any]:
         """Return the fields that are set. `plan` is plain already, and copying it for each client would be slow."""
@@ -190,6 +194,7 @@ class PartitionStats(Settings):
         withheld: What its owner's policy does not show.
         graphs: The number of its small graphs, for task=graph.
         needs: The least value that its data needs of each setting that is too low. See `Task.needs`.
+        holds: True if it can hold its predictions back until all clients have checked theirs, if it was asked.
         listed_from: As `edges_from`, with an edge that is stored from both its ends counted once. None if no edge is.
         recounts: True if it can count a finished model's decisions. Clients of the first release cannot.
     """
@@ -202,6 +207,7 @@ class PartitionStats(Settings):
     withheld: tuple[Literal["labels", "metrics"], ...] = ()
     graphs: Natural = 0
     needs: dict[str, Natural] = field(default_factory=dict)
+    holds: bool | None = None
     listed_from: dict[str, Natural] | None = None
     recounts: bool | None = None
 

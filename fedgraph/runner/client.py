@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from fedgraph.config.compose import Job
+from fedgraph.data.drift.findings import OnDrift
 from fedgraph.data.pairs import read_pairs
 from fedgraph.errors import InputError
 from fedgraph.federation.client import state_folder
@@ -30,12 +31,14 @@ class _ResultsConfig(Settings):
         embeddings: Whether to write embeddings too.
         pairs: A table of the links to score, under `task=link`.
         top: How many of each node's likeliest links to list instead.
+        on_drift: Whether gross drift stops a job that only predicts. None leaves that to the server.
     """
 
     predictions: str
     embeddings: bool
     pairs: str | None
     top: Count | None
+    on_drift: OnDrift | None
 
     def __post_init__(self) -> None:
         if self.pairs and self.top:
@@ -67,7 +70,7 @@ def run_client(job: Job) -> None:
     partition, state = open_folders(job)
     connection = Connection(partition, config)
     with state_folder.hold(state, partition.name):
-        client = connection.make_client(consent, hardware, state, sink)
+        client = connection.make_client(consent, hardware, state, sink, results.on_drift)
         dispatcher = Dispatcher(client.name, client.owner.answer, client.handle)
         if job.config["metrics"]:
             serve_client_metrics(str(job.config["metrics"]), client)

@@ -14,6 +14,7 @@ import numpy as np
 
 from fedgraph.config.compose import Job, expand, flatten, read_config
 from fedgraph.data.base import Source, sources
+from fedgraph.data.drift.findings import OnDrift
 from fedgraph.data.graphs.base import GraphSet
 from fedgraph.data.graphs.importing import partition_of_graphs
 from fedgraph.data.graphs.sources import GivenGraphs
@@ -23,6 +24,7 @@ from fedgraph.data.pyg import GivenGraph
 from fedgraph.data.tables.io.location import covers
 from fedgraph.data.tables.source import TableSource
 from fedgraph.errors import InputError
+from fedgraph.federation import drift
 from fedgraph.federation.client.policy import SimulatedConsent
 from fedgraph.federation.config import ClientRunConfig, RoundConfig
 from fedgraph.federation.model_file import ModelFile
@@ -71,9 +73,13 @@ def run_prediction(job: Job, data: Any = None) -> None:
     model = ModelFile.load(path)
     config = _scoring_config(job, model)
     round_config = parse(RoundConfig, job.config["round"] | {"quorum": 1}, "round")
+    on_drift: OnDrift = parse(OnDrift, job.config["on_drift"], "on_drift")  # type: ignore[arg-type]
+    if holds_small_graphs(model.schema):
+        job.refuse(("on_drift",), "Small graphs are not checked for drift, so leave out {}.")
     if job.config["address"]:
         job.refuse(_SIMULATING, "With address=, the clients score their own nodes, so leave out {}.")
-        serve_predictions(pick(HostConfig, job.config | {"clients": None, "health": None}), config, round_config, model)
+        hosting = pick(HostConfig, job.config | {"clients": None, "health": None})
+        serve_predictions(hosting, config, round_config, model, on_drift)
         return
     job.refuse(_SERVING, "Without address=, no client joins, so leave out {}.")
     hardware = pick(Hardware, job.config)
@@ -89,10 +95,13 @@ def run_prediction(job: Job, data: Any = None) -> None:
     embeddings = parse(bool, job.config["embeddings"], "embeddings")
     query = _link_query(job, config, stored)
     partitions = _partitions(data_settings, stored, model, config, data)
+    profile = drift.profile_of(model, path)
+    drift.check_inputs(partitions, model, profile, on_drift)
     results = _InMemoryResults(embeddings, replace(query, together=tuple(partitions)))
     with tempfile.TemporaryDirectory() as state:
         consent = pick(SimulatedConsent, stored).blanking_only()
         simulate_predictions(partitions, config, round_config, hardware, model, results, Path(state), consent)
+    drift.check_predictions(results.parts.values(), model, config, profile, on_drift)
     count = write_predictions(out, [results.parts[folder] for folder in sorted(results.parts)])
     log.info("Wrote %d predictions to %s.", count, out)
 

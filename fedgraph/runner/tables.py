@@ -10,6 +10,7 @@ from pydantic import PlainValidator
 from fedgraph.config.compose import Job
 from fedgraph.data.base import Source, sources
 from fedgraph.data.checks.suite import check_imported
+from fedgraph.data.drift.findings import OnDrift
 from fedgraph.data.graphs.base import GraphSet
 from fedgraph.data.graphs.importing import import_graphs
 from fedgraph.data.tables.infer import draft_schema
@@ -70,6 +71,15 @@ class _Import(_TablesConfig):
     name: str
     schema: str | None
     out: str | None
+    on_drift: OnDrift
+
+
+def _check_drift(partition: Partition, run: Path, on_drift: OnDrift) -> None:
+    from fedgraph.federation import drift  # imports torch
+    from fedgraph.federation.model_file import ModelFile
+
+    model = ModelFile.load(run)
+    drift.check_inputs([partition], model, drift.profile_of(model, run), on_drift)
 
 
 def _build_partition(config: _Import) -> Partition:
@@ -79,7 +89,9 @@ def _build_partition(config: _Import) -> Partition:
     if config.run and config.schema:
         raise InputError("Give schema= to train, or run= to score with a trained model's schema, not both.")
     if config.run:
-        return import_tables(config.name, tables, config.frozen_schema(), scoring=True)
+        partition = import_tables(config.name, tables, config.frozen_schema(), scoring=True)
+        _check_drift(partition, Path(config.run).expanduser(), config.on_drift)
+        return partition
     schema = load_schema(Path(config.schema)) if config.schema else None
     if schema is None and tables.schema is None:
         log.warning("There is no schema=, so one is guessed from these tables. Other owners must use the very same.")
@@ -90,6 +102,8 @@ def import_partition(job: Job) -> None:
     """Build one owner's partition from the tables or molecules that `job` names, and write it to `out`."""
     _refuse_training_settings(job)
     config = pick(_Import, job.config)
+    if not config.run or isinstance(config.data, GraphSet):
+        job.refuse(("on_drift",), "{} is for tables that are imported with run=, to be scored. Leave it out.")
     out = Path(config.out or folder_in(Path("parts"), config.name)).expanduser()
     if (out / MANIFEST).exists():
         if not config.overwrite:

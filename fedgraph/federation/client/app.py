@@ -16,6 +16,7 @@ from flwr.clientapp import ClientApp
 
 from fedgraph.data.checks.suite import check_partition
 from fedgraph.data.checks.telling import tell
+from fedgraph.data.drift.findings import Finding, OnDrift
 from fedgraph.data.listed import listed_edges
 from fedgraph.data.tables.join.resolve import scaling_sums
 from fedgraph.errors import FedgraphError, InputError, RunError
@@ -23,6 +24,7 @@ from fedgraph.exchange.kvstore.embeddings import EmbeddingTables, require_all_ow
 from fedgraph.exchange.rpc.client import Counters, RpcClient
 from fedgraph.exchange.rpc.server import RpcServer
 from fedgraph.federation import data_warnings, messages
+from fedgraph.federation.client.drift import DriftMonitor
 from fedgraph.federation.client.membership import recall, resolve
 from fedgraph.federation.client.policy import Consent, PolicyEnforcer
 from fedgraph.federation.client.session import Session, identity_of, method_of
@@ -98,6 +100,7 @@ class Client:
         verbose: Whether it logs its rounds and errors.
         results: Takes the finished model and the predictions. With None, it makes no predictions.
         earlier: Where the state behind a starting model is, if not in `folder`.
+        on_drift: Whether gross drift stops a restartable client's daily job. None leaves that to the server.
 
     Attributes:
         enforcer: Holds each run to the owner's consent.
@@ -119,6 +122,7 @@ class Client:
     verbose: bool = False
     results: ResultSink | None = None
     earlier: EarlierStates | None = None
+    on_drift: OnDrift | None = None
 
     def __post_init__(self, opened: Partition, consent: Consent) -> None:
         attach = partial(EmbeddingTables.attach, folder=self.folder, fsync=self.restartable, counters=self.counters)
@@ -132,6 +136,7 @@ class Client:
         self.owner = RpcServer(self.partition, self.gate)
         self.owner.serve(self._membership.partition if self._membership else self.partition)
         self._parsed: tuple[dict[str, Any], ClientRunConfig] | None = None
+        self._drift = DriftMonitor(self.partition, self.folder, self.on_drift, consent.policy.shows_metrics)
         self._stopping = threading.Event()
         self._app = ClientApp()
         self._app.query("scaling")(partial(self._answer, self._scaling))
@@ -237,6 +242,7 @@ class Client:
             examples={split: len(config.task.examples(config, partition, split)) for split in SPLITS},
             label_sums=tuple(config.task.label_sums(config, partition)),
             joined=self._membership.counts if self._membership else {},
+            holds=messages.HOLD in message.content or None,
         )
         if not data_warnings.is_wished(message.content):
             return messages.note(self.enforcer.description(description))
@@ -253,7 +259,9 @@ class Client:
 
     def _work(self, message: Message, request: RoundRequest, config: ClientRunConfig) -> Records:
         """A round of training, evaluation or both."""
-        return self._session_for(request, config).work(message, request, self.gate.run.get(Masker))
+        session = self._session_for(request, config)
+        self._drift.note_training(request.run, self._joined(request), self._disagreements())
+        return session.work(message, request, self.gate.run.get(Masker))
 
     def _predict(self, message: Message, request: RoundRequest, config: ClientRunConfig) -> Records:
         """Score the own examples with a finished model. For a comparison or a recount, only evaluate it."""
@@ -279,9 +287,19 @@ class Client:
         graph = self._joined(request)
         folder = run_folder(self.folder, request.run)
         trained_on = (request.plan, graph.clients, graph.schema, request.label_sums)
-        self.results.keep_model(folder, ModelFile(*trained_on, delivery.round, delivery.val, state))
-        mark_incomplete = isinstance(config.exchange, CallingExchange) and config.exchange.skips
-        predictions = session.loop.predict(delivery.val, self.results.embeddings, mark_incomplete)
+        model = ModelFile(*trained_on, delivery.round, delivery.val, state)
+        ending = delivery.run == request.run
+        if ending:  # the model is kept even if it cannot score, and a daily job that stops replaces nothing
+            self._keep_model(folder, model, delivery)
+        predictions = self.gate.run.state.pop(Predictions, None) or self._score(session, request, config)
+        if messages.HOLD in message.content:
+            self.gate.run.state[Predictions] = predictions
+            self.undelivered = "The server never told it to write them."
+            return messages.note(RoundStats(counts=self.counters.take()))
+        if ending:
+            self._drift.note_alerts(request.run, session.objective, predictions)
+        else:
+            self._keep_model(folder, model, delivery)
         self.results.keep_predictions(folder, predictions)
         self.undelivered = None
         if predictions.incomplete is not None:
@@ -300,6 +318,28 @@ class Client:
             scores = {"val": val, "test": objective.scores(sums["test"], val)}
             keep_own_scores(self.folder, self.name, request.arm, config.task.deciding_metric(objective), scores)
         return {split: serde.to_record(found) for split, found in self.enforcer.evaluation(sums, objective).items()}
+
+    def _score(self, session: Session, request: RoundRequest, config: ClientRunConfig) -> Predictions:
+        """The predictions. A deployed client holds new data to the model's, which `predict` does for simulated ones."""
+        assert request.delivery is not None and self.results is not None
+        checking = self.restartable and request.delivery.run != request.run
+        schema = self._joined(request).schema
+        if checking:
+            self._drift.check_inputs(request, schema, self._disagreements())
+        mark_incomplete = isinstance(config.exchange, CallingExchange) and config.exchange.skips
+        predictions = session.loop.predict(request.delivery.val, self.results.embeddings, mark_incomplete)
+        if checking:
+            self._drift.check_alerts(request, schema, session.objective, predictions)
+        return predictions
+
+    def _keep_model(self, folder: Path, model: ModelFile, delivery: Delivery) -> None:
+        assert self.results is not None
+        if self.restartable:
+            self._drift.keep(delivery)
+        self.results.keep_model(folder, model)
+
+    def _disagreements(self) -> tuple[Finding, ...]:
+        return self._membership.disagreements if self._membership else ()
 
     def _own_model(self, delivery: Delivery, run: str) -> Arrays:
         """The personal model that this client stored, in the run `run` or in an earlier one."""

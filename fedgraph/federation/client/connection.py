@@ -4,6 +4,7 @@ import logging
 from contextlib import ExitStack
 from pathlib import Path
 
+from fedgraph.data.drift.findings import OnDrift
 from fedgraph.errors import InputError, RunError, error_for
 from fedgraph.exchange.rpc.client import Counters
 from fedgraph.federation.client.app import Client, ResultSink
@@ -98,7 +99,14 @@ class Connection:
             )
         self._channel = SealedChannel(channel, self._keyring, self._relay_client.signed_key_of)
 
-    def make_client(self, consent: Consent, hardware: Hardware, folder: Path, results: ResultSink | None) -> Client:
+    def make_client(
+        self,
+        consent: Consent,
+        hardware: Hardware,
+        folder: Path,
+        results: ResultSink | None,
+        on_drift: OnDrift | None = None,
+    ) -> Client:
         """Return the restartable, verbose client that calls its peers through this connection.
 
         Args:
@@ -106,9 +114,10 @@ class Connection:
             hardware: Its device, threads and cache size.
             folder: Its state folder.
             results: Takes the finished model and the predictions. With None, it makes no predictions.
+            on_drift: Whether gross drift stops a job that only predicts. None leaves that to the server.
         """
         parts = (self._partition, consent, hardware, folder, self._channel, self._counters)
-        return Client(*parts, restartable=True, verbose=True, results=results)
+        return Client(*parts, restartable=True, verbose=True, results=results, on_drift=on_drift)
 
     def serve(self, client: Client, dispatcher: Dispatcher, stay: bool = False) -> None:
         """Answer the server and the peers until the run ends, then close `client` and `dispatcher`.

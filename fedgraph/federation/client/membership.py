@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedgraph.data.drift.findings import Finding
+from fedgraph.data.drift.shared_edges import check_shared_edges
 from fedgraph.data.graphs import importing
 from fedgraph.data.tables.join.protocol import nodes_listed_with
 from fedgraph.data.tables.join.resolve import join
@@ -60,11 +62,13 @@ class Membership(NamedTuple):
         run: The run's id.
         partition: The partition with its cut edges resolved and its features scaled.
         counts: By peer, what became of the listed cut edges.
+        disagreements: Where a peer lists other values for edges that this owner lists too.
     """
 
     run: str
     partition: Partition
     counts: dict[str, dict[str, int]]
+    disagreements: tuple[Finding, ...] = ()
 
 
 def _digest(imported: Partition) -> str:
@@ -103,9 +107,9 @@ def _build(imported: Partition, record: _JoinRecord, replies: dict[str, Arrays])
         nodes[name] = replace(part, columns=part.columns | {UNRESOLVED: unresolved})
         specs[name] = partition.schema.nodes[name] | {UNRESOLVED: spec_of(unresolved)}
     counts = {peer: asdict(found) for peer, found in joined.counts.items()}
-    return Membership(
-        record.run, replace(partition, schema=replace(partition.schema, nodes=specs), nodes=nodes), counts
-    )
+    disagreements = [found for peer, offer in offers.items() for found in check_shared_edges(imported, peer, offer)]
+    partition = replace(partition, schema=replace(partition.schema, nodes=specs), nodes=nodes)
+    return Membership(record.run, partition, counts, tuple(disagreements))
 
 
 def resolve(

@@ -5,8 +5,9 @@ import secrets
 from dataclasses import replace
 from typing import Any
 
-from flwr.app import Message, RecordDict
+from flwr.app import ConfigRecord, Message, RecordDict
 
+from fedgraph.data.drift.findings import OnDrift
 from fedgraph.errors import InputError
 from fedgraph.federation import messages
 from fedgraph.federation.config import ClientRunConfig
@@ -83,8 +84,11 @@ def predict_only(
     config: ClientRunConfig,
     model: ModelFile,
     absent: set[str],
+    on_drift: OnDrift | None = None,
 ) -> dict[str, Any]:
     """Take a run with no training, in which clients only score their nodes.
+
+    Deployed clients first score and check for drift, and write their predictions only once none of them has objected.
 
     Args:
         client_manager: Reaches the clients.
@@ -92,6 +96,7 @@ def predict_only(
         config: The settings to predict with.
         model: The model to predict with.
         absent: The clients that have not joined.
+        on_drift: What gross drift does at clients with no setting of their own. None is for simulated ones.
 
     Returns:
         What `deliver` returns.
@@ -104,6 +109,13 @@ def predict_only(
         run=secrets.token_hex(8), plan=config.for_schema(model.schema).plain(), absent=tuple(sorted(absent))
     )
     joint = JoinSpec(clients=introduction.clients, encoding=model.schema.encoding) if introduction.imported else None
-    described = describe(client_manager, replace(request, joint=joint, source=model.source()), needed)
+    described = describe(
+        client_manager, replace(request, joint=joint, source=model.source()), needed, holding=on_drift is not None
+    )
     request = replace(request, absent=tuple(name for name in client_manager.node_ids if name not in described))
+    request = replace(request, on_drift="warn" if on_drift == "warn" else None)
+    if all(stats.holds for stats in described.values()):
+        outgoing = model_messages(client_manager, request, model, weights, {messages.HOLD: ConfigRecord()})
+        checked = client_manager.ask(outgoing, request.absent, "Predicting", needed).answers
+        request = replace(request, absent=tuple(name for name in client_manager.node_ids if name not in checked))
     return deliver(client_manager, request, model, weights, needed)

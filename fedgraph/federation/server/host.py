@@ -8,6 +8,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from fedgraph.data.drift.findings import OnDrift
 from fedgraph.errors import FedgraphError, InputError, RunError
 from fedgraph.federation.config import ClientRunConfig, RoundConfig, RunConfig
 from fedgraph.federation.flower.grid import ChannelGrid
@@ -129,7 +130,11 @@ def gathered(hosting: HostConfig, round_config: RoundConfig) -> Iterator[tuple[I
 
 
 def serve_predictions(
-    hosting: HostConfig, config: ClientRunConfig, round_config: RoundConfig, model: ModelFile
+    hosting: HostConfig,
+    config: ClientRunConfig,
+    round_config: RoundConfig,
+    model: ModelFile,
+    on_drift: OnDrift = "fail",
 ) -> None:
     """Host a run in which a finished model's clients only score their nodes.
 
@@ -138,13 +143,14 @@ def serve_predictions(
         config: The model's config, with any overrides for predicting.
         round_config: The deadline of each message.
         model: The finished model.
+        on_drift: What gross drift does at a client that has no setting of its own.
     """
     admission = Admission(None, model, model.clients)
     with hosted(hosting, admission) as relay:
         introduction = gather(relay, admission, hosting.wait, lambda _, present: config.exchange.skips and present > 0)
         absent = set(introduction.clients) - relay.connected()
         with over_relay(relay, introduction.clients, round_config) as client_manager:
-            missed = predict_only(client_manager, introduction, config, model, absent)["missed"]
+            missed = predict_only(client_manager, introduction, config, model, absent, on_drift)["missed"]
         log.info("%d of %d clients scored their nodes.", len(model.clients) - len(missed), len(model.clients))
         relay.dismiss(End(status=0, message="The run has finished."))
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from flwr.app import Message, RecordDict
+from flwr.app import ConfigRecord, Message, RecordDict
 
 from fedgraph.data.checks.suite import NO_NEGATIVES, is_constant
 from fedgraph.data.checks.telling import tell
@@ -50,7 +50,7 @@ def pool_scaling(client_manager: ClientManager, request: RoundRequest, encoding:
 
 
 def describe(
-    client_manager: ClientManager, request: RoundRequest, needed: int, checking: bool = False
+    client_manager: ClientManager, request: RoundRequest, needed: int, checking: bool = False, holding: bool = False
 ) -> dict[str, PartitionStats]:
     """Return the counts of each client that answers.
 
@@ -59,9 +59,10 @@ def describe(
         request: The note to send them. With `joint`, clients with imported tables first resolve their cut edges.
         needed: How many must answer.
         checking: Whether they are also to check their data. What they tell of that is logged.
+        holding: Whether to ask if they can hold their predictions back.
     """
     descriptions = {}
-    wish = data_warnings.wish() if checking else None
+    wish = (data_warnings.wish() if checking else {}) | ({messages.HOLD: ConfigRecord()} if holding else {})
     for name, reply in _query(client_manager, messages.DESCRIBE, request, needed, wish).items():
         for sentence in data_warnings.read(reply.content):
             tell(sentence)

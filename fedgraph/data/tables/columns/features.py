@@ -15,6 +15,8 @@ from fedgraph.graph.schema import EDGE, NODE
 
 log = logging.getLogger(__name__)
 
+_FEW_UNSEEN = 0.25  # New tables bring a few new categories.
+
 READERS = {"number": values.numbers, "boolean": values.booleans, "date": values.dates}
 
 
@@ -95,7 +97,8 @@ def _members(
     if (unseen := places < 0).any():
         names = some(items.filter(unseen).unique(maintain_order=True))
         message = "%s, column %s: %d values are not in the schema and set no input: %s."
-        log.warning(message, table.path, column, unseen.sum(), names)
+        level = logging.WARNING if unseen.mean() > _FEW_UNSEEN else logging.INFO
+        log.log(level, message, table.path, column, unseen.sum(), names)
     return mask(cells.is_null()), rows[~unseen], places[~unseen]
 
 

@@ -1,0 +1,223 @@
+"""Comparing the feature columns of new tables with those that a model was trained on.
+
+Each check is of a share of the rows, or of their typical size. So one extreme row, which may be the very fraud that the
+model is there to find, stops nothing.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from fedgraph.data.drift.findings import FEWEST_ROWS, Finding, too_few, too_many
+from fedgraph.data.drift.profile import ColumnSums, Profile
+from fedgraph.data.drift.rows import EVERYONE, ColumnValues, column_values
+from fedgraph.data.tables.schema.model import ENCODING_KEY, Feature, schema_of, type_name
+from fedgraph.data.tables.schema.tails import compress_tails
+from fedgraph.graph.partition import Partition
+from fedgraph.graph.schema import EDGE, NODE, EdgeType, Schema
+
+# Each pair is the least difference that is warned of, and the least that is gross.
+_FACTOR = (5.0, 15.0)  # between the typical sizes
+_TIME_FACTOR = (50.0, 50.0)  # the same for a column that counts time, and so grows by itself
+_UNSEEN = (0.25, 0.5)  # the rise in the share of unseen categories
+_ODD_CELLS = (0.4, 0.8)  # the rise in the share of empty, zero or negative cells
+# Standard deviations, with the shares of rows beyond them. Whatever its distribution, at most 1 / k**2 of the training
+# data is beyond k of them.
+_TAILS = ((10, (0.03, 0.1)), (5, (0.2, 0.5)))
+_STANDARD_ERRORS = 5
+_LEAST_SPREAD = 0.02  # of the mean: a year or a timestamp moves by more than its own deviation
+
+_OUT_OF_RANGE = "is far outside its training range"
+_TIME_WORD = re.compile(r"(^|_)(time|timestamp|ts|t|date|datetime|day|weekday|week|month|quarter|year|hour|step)($|_)")
+
+
+def check_columns(partitions: Sequence[Partition], trained: Schema, profile: Profile) -> list[Finding]:
+    """Compare each owner's feature columns with its own in training. Data that is not from tables has none.
+
+    Args:
+        partitions: The partitions to score.
+        trained: The model's schema, whose scaling serves for a column that `profile` lacks.
+        profile: The figures of the training data.
+    """
+    if ENCODING_KEY not in trained.encoding:
+        return []
+    schema = schema_of(trained.encoding)
+    pieces: dict[str, dict[str, list[ColumnValues]]] = {}
+    for partition in partitions:
+        if trained.difference(partition.schema) is None or _imported_alike(partition, trained):
+            for column in column_values(partition, schema):
+                pieces.setdefault(column.key, {}).setdefault(column.owner, []).append(column)
+    findings = []
+    for by_owner in pieces.values():
+        columns = [of[0]._replace(values=np.concatenate([one.values for one in of])) for of in by_owner.values()]
+        if profile.columns or not _gave_the_scaling(columns):
+            found = [(column, worst) for column in columns if (worst := _worst(column, profile))]
+            findings += _at_their_source(found, profile, shared=not partitions[0].pending)
+    return findings
+
+
+def _imported_alike(partition: Partition, trained: Schema) -> bool:
+    """Imported tables are scaled on joining. A partition with another schema is refused on joining, with the reason."""
+    return (
+        bool(partition.pending)
+        and ENCODING_KEY in partition.schema.encoding
+        and schema_of(partition.schema.encoding).unscaled() == schema_of(trained.encoding).unscaled()
+    )
+
+
+def _gave_the_scaling(columns: list[ColumnValues]) -> bool:
+    """Whether all owners' values together have the schema's mean and scale, however much the owners differ."""
+    feature = columns[0].feature
+    if feature.mean is None or feature.scale is None:
+        return False
+    values = _compressed(np.concatenate([column.values for column in columns]), feature)
+    scaled = (values - feature.mean) / feature.scale
+    return len(scaled) > 0 and abs(scaled.mean()) < 0.05 and abs(scaled.std() - 1) < 0.05
+
+
+def _at_their_source(found: list[tuple[ColumnValues, Finding]], profile: Profile, shared: bool) -> list[Finding]:
+    """In a pooled table, one owner's bad edges are partly its peers' too. Only the owners that moved most are named."""
+    if len(found) < 2 or not shared or not isinstance(found[0][0].part.type, EdgeType):
+        return [finding for _, finding in found]
+    moves = [_movement(column, profile) for column, _ in found]
+    named = [finding for (_, finding), move in zip(found, moves, strict=True) if move >= 0.85 * max(moves)]
+    gross = any(finding.gross for _, finding in found)
+    return [finding._replace(gross=gross) for finding in named]
+
+
+def _movement(column: ColumnValues, profile: Profile) -> float:
+    now = ColumnSums.of(column.values)
+    then = profile.column(column.key, column.owner)
+    shift = 0.0
+    if then and then.summed and now.summed:
+        shift = now.logs / now.summed - then.logs / then.summed
+    elif column.feature.mean is not None and len(known := _compressed(column.values, column.feature)):
+        shift = known.mean() - column.feature.mean
+    return abs(shift) + now.blank / now.rows
+
+
+def _worst(column: ColumnValues, profile: Profile) -> Finding | None:
+    """The first gross finding about a column, or else its first."""
+    if not len(column.values):
+        return None
+    then = profile.column(column.key, column.owner)
+    check = _check_categories if column.feature.values else _check_numbers
+    return max(check(column, then), key=lambda finding: finding.gross, default=None)
+
+
+def _finding(column: ColumnValues, problem: str, figures: str, gross: bool) -> Finding:
+    of_type = "" if column.part.type in (NODE, EDGE) else f" of {type_name(column.part.type)}"
+    at_owner = "" if column.owner == EVERYONE else f" at {column.owner}"
+    what = f"The column {column.feature.column}{of_type}{at_owner} {problem}"
+    return Finding(what, figures, gross and len(column.values) >= FEWEST_ROWS)
+
+
+def _counts_time(feature: Feature) -> bool:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", feature.column).lower()
+    return _TIME_WORD.search(words) is not None
+
+
+def _risen(
+    column: ColumnValues, problem: str, count: float, before: float, limits: tuple[float, float]
+) -> Iterator[Finding]:
+    """A finding if `count` of the rows is a share that has risen from `before` by one of the `limits`."""
+    rows = len(column.values)
+    rise = count / rows - before
+    if rise >= limits[0] and too_many(count, rows, before + limits[0] / 5):
+        figures = f"{count:,.0f} of {rows:,} rows, against {before:.0%} in training"
+        yield _finding(column, problem, figures, rise >= limits[1])
+
+
+def _check_categories(column: ColumnValues, then: ColumnSums | None) -> Iterator[Finding]:
+    if not _counts_time(column.feature):
+        before = then.blank / then.rows if then else 0
+        unseen = np.isnan(column.values).sum()
+        yield from _risen(column, "is empty, or has categories that the model has not seen", unseen, before, _UNSEEN)
+
+
+def _check_numbers(column: ColumnValues, then: ColumnSums | None) -> Iterator[Finding]:
+    feature = column.feature
+    now = ColumnSums.of(column.values)
+    if then and then.blank == then.rows:  # withheld, so that the model never read it
+        return
+    is_time = feature.type == "date" or feature.column == column.part.columns.time
+    if not is_time and now.blank < now.rows:
+        yield from _against_figures(column, now, then) if then and then.summed else _against_scaling(column)
+    if then:
+        yield from _risen(column, "has turned empty", now.blank, then.blank / then.rows, _ODD_CELLS)
+    if then and not is_time and not _counts_time(feature):
+        yield from _risen(column, "has turned to zeros", now.zero, then.zero / then.rows, _ODD_CELLS)
+        yield from _risen(column, "has turned negative", now.negative, then.negative / then.rows, _ODD_CELLS)
+
+
+def _against_figures(column: ColumnValues, now: ColumnSums, then: ColumnSums) -> Iterator[Finding]:
+    """The typical size is the geometric mean, which shows a change of units however heavy the tail is."""
+    feature = column.feature
+    if now.summed >= 3:
+        before, after = then.logs / then.summed, now.logs / now.summed
+        variance = max(then.log_squares / then.summed - before**2, now.log_squares / now.summed - after**2, 0)
+        if abs(after - before) > _STANDARD_ERRORS * math.sqrt(variance * (1 / now.summed + 1 / then.summed)):
+            yield from _resized(column, math.exp(before), math.exp(after), now.summed)
+    known = then.rows - then.blank
+    mean = then.total / known
+    deviation = math.sqrt(max(then.squares / known - mean**2, 0))
+    floor = feature.log_unit or feature.scale or 0
+    yield from _in_tails(column, column.values[~np.isnan(column.values)], mean, max(deviation, floor))
+
+
+def _against_scaling(column: ColumnValues) -> Iterator[Finding]:
+    """What the mean and the scale of all owners' rows together can tell."""
+    feature = column.feature
+    assert feature.mean is not None and feature.scale is not None
+    values = _compressed(column.values, feature)
+    before = math.hypot(feature.mean, feature.scale)
+    sizes = np.abs(values[values != 0])
+    if feature.log_unit:
+        after = math.sqrt(np.square(values).mean())
+        steady = abs(feature.mean) >= feature.scale  # otherwise a batch may well be all zeros
+        if (after > before or steady) and abs(after - before) > _STANDARD_ERRORS * feature.scale / len(values) ** 0.5:
+            typical = (feature.log_unit * math.expm1(min(size, 700)) for size in (before, after))
+            yield from _resized(column, next(typical), next(typical), len(sizes))
+    elif len(sizes) and not _counts_time(feature):
+        # By Markov's inequality, at most 4% of the training rows were that large.
+        large = np.count_nonzero(sizes > 5 * before)
+        if large >= len(values) / 4 and too_many(large, len(values), 0.04):
+            figures = f"{large:,} of {len(values):,} values are over {5 * before:.3g} in size"
+            yield _finding(column, _OUT_OF_RANGE, f"{figures}, and the mean in training was {feature.mean:.3g}", True)
+        # By that of Paley and Zygmund, at least this share was over a tenth of the mean.
+        least = 0.81 * (feature.mean / before) ** 2
+        usual = np.count_nonzero(sizes > abs(feature.mean) / 10)
+        if usual <= len(sizes) * least / 4 and too_few(usual, len(sizes), least):
+            figures = f"{len(sizes) - usual:,} of {len(values):,} values are under a tenth of the mean in training"
+            yield _finding(column, _OUT_OF_RANGE, f"{figures}, {feature.mean:.3g}", True)
+    yield from _in_tails(column, values, feature.mean, feature.scale)
+
+
+def _compressed(values: np.ndarray, feature: Feature) -> np.ndarray:
+    """The known values, in the units of the feature's mean and scale."""
+    return compress_tails(values[~np.isnan(values), None].clip(-1e150, 1e150), [feature])[:, 0]
+
+
+def _resized(column: ColumnValues, before: float, after: float, count: float) -> Iterator[Finding]:
+    """A finding if the typical size of `count` values has gone from `before` to `after` by a large factor."""
+    mild, gross = _TIME_FACTOR if _counts_time(column.feature) else _FACTOR
+    low, high = sorted((before, after))
+    if high >= mild * low:
+        figures = f"a typical value is {after:.3g}, against {before:.3g} in training"
+        if high >= gross * low:
+            yield _finding(column, _OUT_OF_RANGE, figures, count >= FEWEST_ROWS)
+        else:
+            yield _finding(column, "has moved since training", figures, False)
+
+
+def _in_tails(column: ColumnValues, values: np.ndarray, mean: float, deviation: float) -> Iterator[Finding]:
+    if _counts_time(column.feature):
+        return
+    distances = np.abs(values - mean) / max(deviation, _LEAST_SPREAD * abs(mean))
+    for deviations, (mild, gross) in _TAILS:
+        count = np.count_nonzero(distances > deviations)
+        if count >= mild * len(values) and too_many(count, len(values), deviations**-2):
+            figures = f"{count:,} of {len(values):,} values are over {deviations} deviations from the mean in training"
+            yield _finding(column, _OUT_OF_RANGE, figures, count >= max(gross * len(values), FEWEST_ROWS))
