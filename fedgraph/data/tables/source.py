@@ -17,4 +17,7 @@ class TableSource(TableConfig):
         """Read the graph, as `read_graph` does with this `seed` and `encoding`."""
         from fedgraph.data.tables.build.graph import read_graph
 
-        return read_graph(self, seed, encoding)
+        graph = read_graph(self, seed, encoding)
+        if encoding is None or encoding.get(KEEPS_OUTSIDE):
+            graph.encoding[KEEPS_OUTSIDE] = True
+        return graph
