@@ -35,8 +35,9 @@ from fedgraph.files import make_folder, write_file, write_json, writing
 from fedgraph.report.comparison import FILES, Comparison
 from fedgraph.report.run_folder import CHECKPOINT, SUMMARY
 from fedgraph.report.spread import over_seeds, with_spread
-from fedgraph.runner.partition import SplitConfig, single_partition
+from fedgraph.runner.partition import single_partition
 from fedgraph.runner.run import OutputConfig, Run
+from fedgraph.runner.run_tables import splitting_of, start_of_comparison
 from fedgraph.runner.series import INCIDENTAL, Seeds, Summary, listed_seeds, locked_folder, run_once
 from fedgraph.runner.simulate import train
 from fedgraph.settings import Natural, Settings, parse, pick
@@ -281,7 +282,7 @@ class _ComparisonRuns:
 def _simulate(runs: _ComparisonRuns, data: Any) -> None:
     """Make all runs with simulated clients. Imported partitions cannot be pooled, so they get no centralised arm."""
     for seed in runs.seeds:
-        splitting = pick(SplitConfig, runs.config | {"seed": seed})
+        splitting = splitting_of(runs.config | {"seed": seed}, start_of_comparison(runs.config, runs.out))
         imported = isinstance(splitting.data, Partitions) and bool(splitting.data.open()[0].pending)
         arms = runs.arms(seed, pooled=not imported)
         graph = None if imported else splitting.graph(data)
