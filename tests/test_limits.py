@@ -6,7 +6,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from torch_geometric.data import Data
 
+import fedgraph
 from fedgraph.config.help import CONF
 from fedgraph.settings import LARGEST_SIZE
 
@@ -85,6 +88,14 @@ def test_sizes_that_cannot_fit_are_refused_in_one_line(tmp_path):
 )
 def test_large_values_that_fit_still_train(command, overrides):
     command("simulate", "data.nodes=60", "rounds=1", "clients=2", *overrides.split())
+
+
+@pytest.mark.parametrize("setting", ["nodes", "edges", "graphs", "packs"])
+def test_packs_that_cannot_fit_are_refused(tmp_path, setting):
+    edge = torch.tensor([[0, 1], [1, 0]])
+    graphs = [Data(torch.ones(2, 1), edge, y=torch.tensor([number % 2])) for number in range(30)]
+    with pytest.raises(fedgraph.InputError, match=f"padded packs would need .*trainer.{setting}"):
+        fedgraph.simulate(graphs, f"trainer.{setting}={10**13}", rounds=1, out=tmp_path)
 
 
 def test_the_manual_states_the_limit():

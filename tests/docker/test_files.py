@@ -1,6 +1,8 @@
 """What can be read off the Docker files, and `fedgraph compose`."""
 
+import os
 import shutil
+import subprocess
 
 import pytest
 
@@ -72,6 +74,17 @@ def test_only_prepare_is_root_and_it_hands_over_all_that_is_written(file):
             assert service["healthcheck"]["test"][-1].replace("address=", "health=") in service["command"]
 
 
+@pytest.mark.parametrize("file", ["compose.yaml", *LONE])
+def test_a_mount_that_refuses_chown_does_not_stop_prepare(file, tmp_path):
+    prepare = resolve(DOCKER / file, FEDGRAPH_EXTRAS="molecules", **LONE.get(file, OWNER))["prepare"]
+    assert prepare["build"]["args"]["EXTRAS"] == "molecules"
+    (tmp_path / "chown").write_text('#!/bin/sh\necho "refused $*"\nexit 1\n')
+    (tmp_path / "chown").chmod(0o755)
+    path = {"PATH": f"{tmp_path}:{os.defpath}"}
+    printed = subprocess.check_output([*prepare["entrypoint"], *prepare["command"]], env=path, text=True)
+    assert f"refused --from=0 1234:567 {' '.join(prepare['command'])}" in printed
+
+
 @pytest.mark.parametrize("file", LONE)
 def test_a_lone_party_names_each_variable_that_it_lacks(file):
     for missing in LONE[file]:
@@ -90,7 +103,7 @@ def test_overrides_come_last_and_keep_their_quotes():
 
 
 def test_any_name_gets_a_service_and_a_certificate(command, tmp_path):
-    names = ["Bank A", "bank-a", "client-bank-a", "it's $HOME", "${x}, [y]", "银行", "007", "true", "certs"]
+    names = ["Bank A", "bank-a", "client-bank-a", "it's $HOME", "${x}, [y]", "银行", "007", "true", "certs", "BANK A"]
     rows = "".join(f'{number},"{name}",{number % 2},{number}.5\n' for number, name in enumerate(names))
     (tmp_path / "nodes.csv").write_text("id,owner,label,x\n" + rows)
     (tmp_path / "edges.csv").write_text("source,target\n0,1\n")

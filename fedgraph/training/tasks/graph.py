@@ -14,6 +14,7 @@ from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import Schema, Target
 from fedgraph.graph.small import GRAPH, SMILES, InputFormat, holds_small_graphs, small_graphs
 from fedgraph.kernels.hashing import shuffled, stream
+from fedgraph.machine import require_memory
 from fedgraph.models.base import Network
 from fedgraph.models.graph_level.base import GraphModel
 from fedgraph.models.graph_level.inputs import Collator, PackedInputs
@@ -28,6 +29,7 @@ from fedgraph.training.prediction import Predictions, node_predictions
 
 _LEAST_NODES = 64  # of a pack for several graphs, unless trainer.nodes is set
 _UNLIMITED = 2**62
+_BYTES_A_SLOT = (25, 25, 17)  # the indices, key and mask of a node, an edge and a graph
 
 
 class PackingTrainer(interfaces.Trainer):
@@ -154,6 +156,8 @@ class GraphData(TaskData):
         self.budget, packings = self.trainer.pack(self.sizes, parts)
         self.packings = dict(zip(self.examples, packings, strict=True))
         self.packs = self.trainer.packs_per_batch(self.packings["train"] or max(packings, key=len))
+        size = self.packs * sum(slots * cost for slots, cost in zip(self.budget, _BYTES_A_SLOT, strict=True))
+        require_memory(size, "A batch's padded packs", "trainer.nodes, trainer.edges, trainer.graphs or trainer.packs")
         self._kept: dict[str, list[PackedInputs]] = {split: [] for split in HELD_OUT}
         self._share = 0.0
         self._room = run.eval.chunk_mb * 2**20
