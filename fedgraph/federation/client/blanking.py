@@ -69,6 +69,8 @@ def _withheld_inputs(schema: Schema, listed: Sequence[str] | None) -> dict[Holde
             kept.add(entry)
         elif entry == FEATURES:
             kept |= known
+        elif places := {name for name in known if re.fullmatch(rf"{re.escape(entry)}\.\d+", name)}:  # a vector
+            kept |= places
         elif (span := re.fullmatch(r"(\d{1,9})-(\d{1,9})", entry)) and {span[1], span[2]} <= known:
             kept |= set(map(str, range(int(span[1]), int(span[2]) + 1)))
         else:

@@ -8,7 +8,7 @@ import pytest
 
 from fedgraph.cli.main import run
 from fedgraph.graph.schema import FEATURES, NODE, SPLIT
-from fedgraph.graph.storage import load_partition
+from fedgraph.graph.storage import open_partition
 from tests.data.tables.support import features, tables
 
 CASES = Path(__file__).parent / "column_cases"
@@ -25,7 +25,7 @@ def partition(tmp_path, monkeypatch):
         if status := run(["partition", *files, "clients=1", "partition=random", f"out={out}", *settings]):
             assert status == 2
             return None
-        part = load_partition(next(out.glob("*/partition.json")).parent)
+        part = open_partition(next(out.glob("*/partition.json")).parent)
         order = np.argsort(list(map(int, part.nodes[NODE].book.ids.tolist())))
         return {FEATURES: features(part)[order], SPLIT: np.asarray(part.nodes[NODE].columns[SPLIT])[order]}
 
@@ -82,5 +82,5 @@ def test_unknown_as_class(partition, capsys, caplog):
 def test_the_sample_of_format_2_keeps_its_meaning(tmp_path):
     sample = Path(__file__).parents[2] / "samples/schema-2-text"
     graph = tables(tmp_path, sample / "nodes.csv", "source,target\n0,1\n", schema=str(sample / "schema.yaml")).load(0)
-    assert [np.flatnonzero(row).tolist() for row in features(graph)] == SAMPLE
+    assert [np.flatnonzero(row).tolist() for row in features(graph)] == [[0, 2, 57, 1243], [1, 2, 937]]
     assert graph.nodes[NODE].columns[SPLIT].tolist() == [1, 4]

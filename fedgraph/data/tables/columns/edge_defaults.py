@@ -5,27 +5,22 @@ the label under another name.
 """
 
 import logging
-import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from fedgraph.data.tables.columns.kinds import PooledColumn, scalar_type
+from fedgraph.data.tables.columns.vectors import vector_length
 from fedgraph.data.tables.config import TableConfig, listed
 from fedgraph.data.tables.io.dialect import fold
 from fedgraph.data.tables.io.table import is_position, some
+from fedgraph.data.tables.roles.ids import IDENTIFIER
 from fedgraph.data.tables.roles.sheets import LABELS, Sheet, split_column
 from fedgraph.data.tables.schema.model import Kind
 from fedgraph.errors import InputError
 
 log = logging.getLogger(__name__)
 
-# By name alone, so that owners who draft apart agree.
-_IDENTIFIER = re.compile(
-    r"(?i:(^|[\W_])(id|ref|reference|no|nr|number|key|index|idx|row|code|tx|txn)$)"
-    r"|[a-z](Id|ID|Ref|No|Number|Key|Index|Code)$"
-    r"|(?i:^(edge|transaction|transfer|payment|alert|tx|txn)id$)"
-)
 _EDGE_LIST_COLUMNS = 4  # Source, target, weight and time. Of more columns without names, any may hold ids.
 _SENDERS = ("sender", "payer", "debtor", "remitter", "originator")
 
@@ -55,12 +50,12 @@ def default_edge_features(kind: Kind, sheets: Mapping[Kind, Sequence[Sheet]], co
     free_roles = ("weight",) if any(sheet.columns.time for sheet in nodes) else ("weight", "time")
     roles = [value for sheet in own for role, value in vars(sheet.columns).items() if role not in free_roles]
     named = [*(name for value in roles for name in listed(value)), *_names(listed(config.exclude))]
-    taken = {split_column(table), *map(table.find, named)}
-    typed = set(map(table.find, _names(tuple(config.types or ()))))
+    taken = {split_column(table), *table.find_all(named)}
+    typed = set(table.find_all(_names(tuple(config.types or ()))))
     chosen = []
     for name in (name for name in table.names if name not in taken):
         nameless = name in table.unnamed and not (table.headerless and len(table.names) <= _EDGE_LIST_COLUMNS)
-        suspect = nameless or _IDENTIFIER.search(name) or _is_like_a_label(name, labels)
+        suspect = nameless or IDENTIFIER.search(name) or _is_like_a_label(name, labels)
         if name in typed or (not suspect and _holds_quantities(name, own)):
             chosen.append(name)
     if chosen:
@@ -80,12 +75,14 @@ def _is_like_a_label(name: str, labels: set[str]) -> bool:
 
 
 def _holds_quantities(name: str, own: Sequence[Sheet]) -> bool:
-    """Whether every owner has the column, with numbers or dates. Nobody asked for it, so a bad cell stops nothing."""
+    """Whether every owner has the column, with numbers, vectors or dates. A bad cell stops nothing."""
     parts = [(sheet.table, found) for sheet in own if (found := sheet.table.find(name))]
     if len(parts) < len(own):
         return False
     path = own[0].table.path
     try:
+        if vector_length(parts, own[0].nulls, quiet=True):
+            return True
         kind, read = scalar_type(PooledColumn(parts, own[0].nulls))
     except InputError as error:
         log.warning("%s is left out of the edges' features: %s", name, error)

@@ -5,7 +5,7 @@ The places of the column `feat` are the features `feat.0`, `feat.1` and so on, a
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import combinations
 
 import numpy as np
@@ -24,22 +24,35 @@ _CODE = r"^(\+\d+|0\d+|\(\d+\)) [\d ]+$|^\d{3,4}( \d{3,4}){1,4}$"
 _NUMBER = r"^[-+(]?(\d{1,3}([,.\s']\d{2,3})*[,.\s']\d{3}|\d*)([.,]\d*)?([eE][-+]?\d+)?\)?$"
 _SAMPLE = 2000
 
+_Doubt = Callable[[str, str, str], None]  # takes the reading chosen, the other one, and the type that selects the other
 
-def vector_length(parts: list[tuple[Table, str]], nulls: tuple[str, ...], kind: str | None = None) -> int | None:
+
+def vector_length(
+    parts: list[tuple[Table, str]], nulls: tuple[str, ...], kind: str | None = None, *, quiet: bool = False
+) -> int | None:
     """Return the length of a column's vectors, or None if it holds something else.
 
     Args:
         parts: Each owner's table, and its own spelling of the column's name.
         nulls: The spellings of a missing value.
         kind: The column's type in `data.types`. With `number`, a list of numbers is never taken for a list of ids.
+        quiet: Whether to leave a doubt unsaid, as the column is not to be a feature yet.
 
     Raises:
         InputError: It holds vectors, or is said to, and some cells are none or have another length.
     """
     filled = [(table, name) for table, name in parts if table[name].null_count() < len(table)]
-    if not filled or kind not in (None, "number", "vector") or (kind != "vector" and _is_scalar(*filled[0], nulls)):
+    if not filled or kind not in (None, "number", "vector"):
         return None
     table, name = filled[0]
+
+    def note_doubt(taken: str, other: str, setting: str) -> None:
+        if not quiet:
+            message = "%s, column %s is read as %s; if it holds %s, set data.types={%s:%s}."
+            log.warning(message, table.path, name, taken, other, name, setting)
+
+    if kind != "vector" and _is_scalar(table, name, nulls, note_doubt):
+        return None
     read = [vectors for part, column in filled if (vectors := part.vectors(column)) is not None]
     good = [vectors.values[~np.isnan(vectors.values).all(axis=1)] for vectors in read]
     bad = sum(np.count_nonzero(_bad_cells(*part, nulls)) for part in filled) if read else 0
@@ -50,7 +63,8 @@ def vector_length(parts: list[tuple[Table, str]], nulls: tuple[str, ...], kind: 
                 f"Correct it, or set data.types={{{name}:tokens}} if the items are names."
             )
         return None
-    if kind is None and not _is_vector(table, name, np.concatenate([rows[:_SAMPLE] for rows in good]), bad > 0):
+    sample = np.concatenate([rows[:_SAMPLE] for rows in good])
+    if kind is None and not _is_vector(table, name, sample, bad > 0, note_doubt):
         return None
     for part in filled:
         _require_vectors(*part, nulls)
@@ -91,7 +105,7 @@ def _require_vectors(table: Table, column: str, nulls: tuple[str, ...], length: 
         raise table.error(column, bad, f"is not a vector of {size} numbers", remedy)
 
 
-def _is_scalar(table: Table, column: str, nulls: tuple[str, ...]) -> bool:
+def _is_scalar(table: Table, column: str, nulls: tuple[str, ...], note_doubt: _Doubt) -> bool:
     """Whether the first cells are single numbers, dates or codes, such as `1,5`, `1 200` or `030 1234`."""
     cells = values.without(table[column].drop_nulls().head(_SAMPLE), nulls).drop_nulls()
     cells = cells.filter(cells.str.contains(r"(?i)\d|(true|false)\W"))
@@ -102,11 +116,11 @@ def _is_scalar(table: Table, column: str, nulls: tuple[str, ...]) -> bool:
     if cells.str.contains(_NUMBER).sum() < 0.95 * len(cells):
         return False
     if table.separator == "," and _VECTOR_NAME.search(column) and cells.str.contains(r"^\d+,\d+$").all():
-        _note_doubt(table, column, "one number", "pairs of numbers", "vector")
+        note_doubt("one number", "pairs of numbers", "vector")
     return True
 
 
-def _is_vector(table: Table, column: str, sample: np.ndarray, ragged: bool) -> bool:
+def _is_vector(table: Table, column: str, sample: np.ndarray, ragged: bool, note_doubt: _Doubt) -> bool:
     """Ids are whole and not negative, and a bag holds each once. So only small doubts remain, which are logged."""
     known = sample[~np.isnan(sample)]
     length = sample.shape[1]
@@ -121,9 +135,9 @@ def _is_vector(table: Table, column: str, sample: np.ndarray, ragged: bool) -> b
         return False
     as_bag = bool(_BAG_NAME.search(column)) or _drawn_like_bags(sample, bool(repeats))
     if as_bag:
-        _note_doubt(table, column, "lists of ids (tokens)", f"vectors of {length} numbers", "vector")
+        note_doubt("lists of ids (tokens)", f"vectors of {length} numbers", "vector")
     elif not repeats:
-        _note_doubt(table, column, f"vectors of {length} numbers", "lists of ids", "tokens")
+        note_doubt(f"vectors of {length} numbers", "lists of ids", "tokens")
     return not as_bag
 
 
@@ -137,8 +151,3 @@ def _drawn_like_bags(sample: np.ndarray, repeats: bool) -> bool:
     shifted = np.roll(sample, 1, axis=0)
     pairs = combinations(range(min(sample.shape[1], 32)), 2)
     return sum(np.count_nonzero(sample[:, i] == shifted[:, j]) for i, j in pairs) >= 3
-
-
-def _note_doubt(table: Table, column: str, taken: str, other: str, setting: str) -> None:
-    message = "%s, column %s is read as %s; if it holds %s, set data.types={%s:%s}."
-    log.warning(message, table.path, column, taken, other, column, setting)

@@ -13,6 +13,12 @@ log = logging.getLogger(__name__)
 _SAMPLE = 1000
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|idx)$|^(index|node|vertex)$)|[a-z]I[dD]$")
 
+# The columns of edges that hold ids or references. By name alone, so that owners who draft apart agree.
+IDENTIFIER = re.compile(
+    r"(?i:(^|[\W_])(id|ref|reference|no|nr|number|key|index|idx|row|code|tx|txn)$)"
+    r"|[a-z](Id|ID|Ref|No|Number|Key|Index|Code)$"
+    r"|(?i:^(edge|transaction|transfer|payment|alert|tx|txn)id$)"
+)
 BY_ROW = "data.id=rows_from_0 or data.id=rows_from_1"
 
 

@@ -91,10 +91,12 @@ def _same_nodes_apart(
 
 
 def _with_owners(files: list[Table], column: str, id_column: str | None, finder: ColumnFinder) -> list[Table]:
-    """Give each file an owner column that holds its name, unless the names are no owners' or `column` is misspelt."""
+    """Give each file a column that holds its name, unless the names are no owners'. Refuse a misspelt `column`."""
     names = distinct_names([file.path for file in files]) if len(files) > 1 else None
-    if names is None or any(_resembles(fold(name), fold(column)) for name in files[0].names):
+    if names is None:
         return files
+    if any(_resembles(fold(name), fold(column)) for name in files[0].names):
+        files[0].require(column, "partition.column or data.owner")
     log.info("No column is named %s, so each file of nodes is one owner's: %s.", column, some(names))
     owned = []
     for file, name in zip(files, names, strict=True):

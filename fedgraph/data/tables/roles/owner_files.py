@@ -10,14 +10,14 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from fedgraph.data.tables.config import listed
+from fedgraph.data.tables.config import listed, uses_edge_defaults
 from fedgraph.data.tables.io import values
-from fedgraph.data.tables.io.dialect import fold
 from fedgraph.data.tables.io.table import Table, mask, some, to_text, vector_name
 from fedgraph.data.tables.roles.file_names import distinct_names, named_owner
-from fedgraph.data.tables.roles.ids import named_like_id
+from fedgraph.data.tables.roles.ids import IDENTIFIER
 from fedgraph.data.tables.roles.masks import mask_columns
 from fedgraph.data.tables.roles.sheets import ColumnFinder, Sheet
+from fedgraph.errors import InputError
 from fedgraph.graph.schema import EdgeType
 
 log = logging.getLogger(__name__)
@@ -48,6 +48,7 @@ def pool_owner_files(
         if sheet.columns.owner and len(owners := values.names(sheet.table, sheet.columns.owner))
     }
     owners_of_nodes = {owner for frame in held.values() for owner in frame["owner"].unique()}
+    _require_known_owners(held, nodes, finder)
     if not (held or (finder.config.owner and not nodes)):
         return nodes, edges
     pooled = dict(edges)
@@ -63,6 +64,20 @@ def pool_owner_files(
             sheet = replace(sheet, end_owners=pl.DataFrame({"source": source, "target": target}))
             pooled[name] = _each_edge_once(name, sheet, listers, finder)
     return nodes, pooled
+
+
+def _require_known_owners(held: dict[str, pl.DataFrame], nodes: dict[str, Sheet], finder: ColumnFinder) -> None:
+    """Refuse to take one type's files for owners' if another type's column names quite different owners."""
+    by_file = {name for name in held if nodes[name].table.path in finder.file_owners}
+    from_files, from_columns = (
+        {owner for name in names for owner in held[name]["owner"].unique()}
+        for names in (by_file, held.keys() - by_file)
+    )
+    if from_files and from_columns and not from_files & from_columns:
+        raise InputError(
+            f"The files of {min(by_file)} have no owner column, and their names, {some(sorted(from_files))}, are none "
+            f"of the owners {some(sorted(from_columns))}. Name each after its owner, or save them as one file."
+        )
 
 
 def _named(sheet: Sheet) -> list[pl.Series]:
@@ -127,13 +142,12 @@ def _each_edge_once(name: EdgeType, sheet: Sheet, listers: pl.Series, finder: Co
     cut = sheet.keep(is_cut)
     assert cut.end_owners is not None
     roles = sheet.columns
-    contents = _contents(name, cut, finder)
     source, target = (cut.end_owners[end] + "\x1f" + values.names(cut.table, getattr(roles, end)) for end in _ENDS)
     directed = finder.schema.directed if finder.schema else finder.config.directed
-    if name.source == name.target and not (bool(roles.label or contents) if directed is None else directed):
+    if name.source == name.target and directed is False:
         in_order = source < target
         source, target = source.zip_with(in_order, target), target.zip_with(in_order, source)
-    compared = [] if roles.id else [*contents, *listed(roles.weight)]
+    compared = [] if roles.id else [*_contents(name, cut, finder), *listed(roles.weight)]
     keys = [source, target, *(_comparable(cut.table, column, cut.nulls) for column in compared)]
     keys.append(values.names(cut.table, roles.id) if roles.id else pl.Series(np.nan_to_num(cut.times)))
     key = [f"key{i}" for i in range(len(keys))]
@@ -144,8 +158,9 @@ def _each_edge_once(name: EdgeType, sheet: Sheet, listers: pl.Series, finder: Co
         .with_columns(at_target=lister != cut.end_owners["source"], repeat=pl.int_range(pl.len()).over(*key, "lister"))
         .sort("time", "at_target", "row")
         .with_columns(kept=pl.col("row").first().over(*key, "repeat"))
-        .filter(pl.col("row") != pl.col("kept"))
     )
+    _note_unmatched(listings, sheet)
+    listings = listings.filter(pl.col("row") != pl.col("kept"))
     if listings.is_empty():
         return sheet
     log.info("%d edges are in the files of both their owners, and count once.", len(listings))
@@ -153,6 +168,21 @@ def _each_edge_once(name: EdgeType, sheet: Sheet, listers: pl.Series, finder: Co
     marks = np.ones(len(sheet), bool)
     marks[listings["row"].to_numpy()] = False
     return replace(sheet, table=table).keep(marks)
+
+
+def _note_unmatched(listings: pl.DataFrame, sheet: Sheet) -> None:
+    """Warn where both owners list edges between the same two nodes, and many match none of the other's."""
+    roles = sheet.columns
+    single = listings.filter(pl.len().over("kept") == 1)
+    unmatched = len(single.filter(pl.col("lister").n_unique().over("key0", "key1") > 1))
+    if unmatched > (len(listings) - len(single)) / 10:
+        log.warning(
+            "In %s, %d rows join the same nodes as a row of the other owner but differ in %s, so both count; %s.",
+            some(path for _, path in sheet.table.parts),
+            unmatched,
+            roles.id or "their time or features",
+            "check data.edge_id" if roles.id else "data.edge_id matches them by an id",
+        )
 
 
 def _contents(name: EdgeType, sheet: Sheet, finder: ColumnFinder) -> list[str]:
@@ -166,14 +196,23 @@ def _contents(name: EdgeType, sheet: Sheet, finder: ColumnFinder) -> list[str]:
     if chosen is not None and listed(chosen) != ("all",):
         return list(table.find_all(listed(chosen)))
     taken = {column for value in vars(sheet.columns).values() for column in listed(value)}
-    taken |= {*table.find_all(listed(config.exclude)), *mask_columns(table), *table.unnamed}
-    return [column for column in table.names if column not in taken and not _is_reference(table, column, sheet.nulls)]
+    taken |= {
+        *table.find_all(listed(config.exclude)),
+        *mask_columns(table),
+        *(() if table.headerless else table.unnamed),
+    }
+    spare = [column for column in table.names if column not in taken and not _is_reference(table, column, sheet.nulls)]
+    if chosen is not None or sheet.columns.label:
+        return spare
+    if not uses_edge_defaults(config):
+        return []
+    return [column for column in spare if values.present(table, column, sheet.nulls).str.contains(r"\d").all()]
 
 
 def _is_reference(table: Table, column: str, nulls: tuple[str, ...]) -> bool:
     """Whether a column holds ids or free text, which owners need not agree on."""
     cells = values.present(table, column, nulls).drop_nulls()
-    if named_like_id(column) or fold(column) in ("ref", "reference"):
+    if IDENTIFIER.search(column):
         return True
     text = not values.look_like_dates(cells) and cells.str.contains(r"^\p{L}").all()
     return bool(text) and cells.n_unique() > max(10, len(cells) / 2)
