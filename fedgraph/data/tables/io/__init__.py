@@ -1,5 +1,7 @@
-"""Reading files into tables of text cells, and reading values from those cells. Nothing here knows of graphs.
+"""Reading files into tables of text cells, and reading values from those cells.
 
-Start with `read_table` in `read.py`. It decodes the bytes with `text.py`, finds the separator and the header with
-`dialect.py`, and returns a `Table` (`table.py`). `values.py` reads a column as numbers, dates, ids or tokens.
+Start with `read_table` in `read.py`. It expands a setting into files with `location.py`, hands each to its format's
+reader in `formats/`, and puts the parts end to end with `parts.py`. The result is a `Table` (`table.py`).
+`text.py` turns a file into text, and `dialect.py` and `edge_list.py` find how delimited text is laid out.
+`values.py` reads a column as numbers, dates, ids or tokens.
 """

@@ -16,6 +16,8 @@ SEPARATORS = {"tab": "\t", "semicolon": ";", "comma": ",", "pipe": "|", "space":
 _SAMPLE_ROWS = 200
 _SAMPLE_BYTES = 1 << 20
 _NUMERIC = re.compile(r"[-+(]?[$€£]?[.,]?\d[\d.,:/ +-]*([eET][-+]?\d[\d.:+-]*Z?)?[%)]?")
+_COMMENT = re.compile(r"(#+|%+|//+)(\s|$)|##|%%")
+_PREAMBLE = re.compile(r"(?:[ \t]*(?:(?:#+|%+|//+)(?: .*)?|(?:##|%%).*)?\n)*")
 _BLANK = {"", "\\n", "na", "n/a", "null", "nan", "none"}
 
 
@@ -55,6 +57,8 @@ class Layout(NamedTuple):
         header: The header's cells, if there is one.
         skip: The number of lines before the first row of data.
         titles: Those of these lines that were passed over.
+        sample: The cells of the first rows of data.
+        two_sided: Whether a line of sizes gives the two columns of ids different counts.
     """
 
     separator: str
@@ -62,6 +66,18 @@ class Layout(NamedTuple):
     header: list[str] | None
     skip: int
     titles: list[str]
+    sample: list[list[str]]
+    two_sided: bool = False
+
+    def is_comment(self, line: str) -> bool:
+        """Whether a `line` among the rows, which starts with `#` or `%`, cannot be one of them."""
+        cells = line.split() if self.separator == " " else line.split(self.separator)
+        if not _COMMENT.match(line):
+            return len(cells) == 1 < self.width or (self.separator == " " and self._starts_with_numbers())
+        return self.separator == " " or len(cells) != self.width or self._starts_with_numbers()
+
+    def _starts_with_numbers(self) -> bool:
+        return bool(self.sample) and all(row[0].isdecimal() for row in self.sample if row[0][:1] not in ("#", "%"))
 
 
 class _Row(NamedTuple):
@@ -88,6 +104,11 @@ def _rows(text: str, separator: str) -> list[_Row]:
     return rows
 
 
+def _uncommented(rows: list[_Row]) -> list[_Row]:
+    """The rows that do not start as comments do, unless the ids are like that."""
+    return [row for row in rows if not row.cells[0].startswith(("#", "%"))] or rows
+
+
 def _width(rows: list[_Row]) -> tuple[int, int]:
     """The commonest number of cells above one, and how many rows have it."""
     counts = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
@@ -105,7 +126,7 @@ def _separator(text: str, hints: Hints) -> str:
         return declared[1]
     shares = {}
     for separator in SEPARATORS.values():
-        rows = [row for row in _rows(text, separator) if not row.cells[0].startswith("#")]
+        rows = _uncommented(_rows(text, separator))
         several = sum(len(row.cells) > 1 for row in rows)
         shares[separator] = (_width(rows)[1] + several) / (2 * max(len(rows), 1))
     spaces = shares.pop(" ")
@@ -149,25 +170,25 @@ def _may_be_title(row: _Row, width: int) -> bool:
     return sum(map(bool, row.cells)) <= width / 2 or len(row.cells) != width or row.cells[0].startswith(("#", "%"))
 
 
-def _find_header(path: Path, rows: list[_Row], width: int, hints: Hints) -> int | None:
-    """The header's place among the rows."""
+def _find_header(path: Path, rows: list[_Row], width: int, hints: Hints, commented: bool) -> int | None:
+    """The header's place among the rows. Below a comment that could be the header, it must be beyond doubt."""
     if hints.header is False:
         return None
     first = next((i for i, row in enumerate(rows) if not _may_be_title(row, width)), 0)
-    if hints.header is True:
+    if hints.header is True and not commented:
         return first
-    if hints.header is not None:
+    if not isinstance(hints.header, bool | None):
         for i, row in enumerate(rows):
             if row.start + 1 == hints.header:
                 return i
         raise InputError(f"{hints.prefix}header={hints.header}, but no row of {path} starts on that line.")
     body = [row.cells for row in rows[first + 1 :] if row.cells != rows[first].cells]
     verdict = _is_header(rows[first].cells, body, hints)
-    if verdict:
-        return first
+    if verdict or commented:
+        return first if verdict else None
     # A header may look like a title: behind a #, or with more cells than rows that end early.
     above = rows[first - 1].cells if first else []
-    if len(above) >= width and all(above[1:width]) and _is_header(above, [rows[first].cells, *body], hints):
+    if len(above) >= width and not above[0].startswith("%") and all(above[1:width]) and _is_header(above, [rows[first].cells, *body], hints):
         return first - 1
     # A title may have as many cells as the table, above a header of known names.
     if verdict is None and body and any(fold(cell) in hints.names for cell in body[0] if len(cell) > 1):
@@ -193,29 +214,63 @@ def detect(path: Path, data: bytes, hints: Hints) -> Layout:
     """
     end = data.find(b"\n", _SAMPLE_BYTES)
     text = data[: end if end > 0 else None].decode()
+    preamble = _PREAMBLE.match(text)[0]  # type: ignore[index]
+    comments = preamble.splitlines() if (text := text[len(preamble) :]).strip() else []
     separator = _separator(text, hints)
-    rows = _rows(text, separator)
+    offset = preamble.count("\n")
+    rows = [_Row(start + offset, end + offset, cells) for start, end, cells in _rows(text, separator)]
     if not rows:
         raise InputError(f"{path} holds no rows. Give a table with at least a header.")
-    width = _width(rows)[0]
-    if sum(len(row.cells) > 1 for row in rows) < len(rows) / 3:
+    plain = _uncommented(rows)
+    width = _width(plain)[0]
+    if sum(len(row.cells) > 1 for row in plain) < len(plain) / 3:
         width = 1
-    at = _find_header(path, rows, width, hints)
+    commented = _commented_header(comments, separator, width, hints)
+    if commented and not isinstance(hints.header, bool | None):
+        at = None
+    else:
+        at = _find_header(path, rows, width, hints, bool(commented))
     if at is None:
         at = next((i for i, row in enumerate(rows) if not _is_comment(row, width)), 0)
-        header = None
+        header = commented
         skip = rows[at].start
     else:
         header = rows[at].cells
         skip = rows[at].end
         header[0] = header[0].removeprefix("#").strip() or header[0]
         width = max(width, len(header)) if not any(row.cells[-1] for row in rows[at + 1 :]) else len(header)
-    return Layout(separator, width, header, skip, [" ".join(row.cells).strip() for row in rows[:at]])
+    titles = [*filter(str.strip, comments), *(" ".join(row.cells).strip() for row in rows[:at])]
+    return Layout(separator, width, header, skip, titles, [row.cells for row in plain if row.start >= skip])
+
+
+def _commented_header(comments: list[str], separator: str, width: int, hints: Hints) -> list[str] | None:
+    """The names in the comment above the table that is its header, as in `# source target time`.
+
+    A sentence may have as many words as the table has columns, so the words must be known names. Names between the
+    table's own commas or tabs need not be, in the last comment.
+    """
+    numbered = [(number, line.strip().lstrip("#%/").strip()) for number, line in enumerate(comments, 1)]
+    if hints.header is False:
+        return None
+    if not isinstance(hints.header, bool | None):
+        numbered = [(number, line) for number, line in numbered if number == hints.header]
+    lines = [line for _, line in numbered if re.search(r"\w", line)]
+    for line in reversed(lines):
+        own = [] if separator == " " else [cell.strip(' "') for cell in line.split(separator)]
+        words = re.split(r"[\s,;|]+", line)
+        for names in (own, words, words[1:] if words[0].endswith(":") else []):
+            if len(names) != width or len(set(names)) < width or any(map(_NUMERIC.fullmatch, names)):
+                continue
+            known = [fold(name) in hints.names for name in names]
+            last = line == lines[-1] and (hints.header is not None or (names is own and width > 1))
+            if last or 2 * sum(known) >= width or (known[-1] and not line.endswith(".")):
+                return names
+    return None
 
 
 def _is_comment(row: _Row, width: int) -> bool:
     """Above a table with no header, only what cannot be a row of it is passed over."""
     first = row.cells[0]
-    if first in ("#", "%") or first.startswith(("# ", "% ", "%%", "sep=")):
+    if _COMMENT.match(first) or first.startswith(("sep=", "%MatrixMarket")):
         return True
     return width > 1 and not _NUMERIC.fullmatch(first) and len(row.cells) != width and not any(row.cells[2:])

@@ -5,6 +5,7 @@ The command line imports this module for every job, so it does not import polars
 
 import os
 import re
+import textwrap
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,6 +42,12 @@ class Location(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.place}#{self.selector}" if self.selector else str(self.place)
+
+    @property
+    def name(self) -> Path:
+        """What messages call the table. A query is cut short."""
+        selector = self.selector and textwrap.shorten(self.selector, 60, placeholder=" ...")
+        return Path(str(self._replace(selector=selector)).rpartition("://")[2])
 
 
 def hide_passwords(value: Any) -> Any:

@@ -1,0 +1,190 @@
+"""Delimited text, such as CSV and TSV, through polars."""
+
+import csv
+import io
+import logging
+import re
+from collections import Counter
+from itertools import zip_longest
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from fedgraph.data.tables.io import edge_list
+from fedgraph.data.tables.io.dialect import SEPARATORS, Hints, Layout, detect
+from fedgraph.data.tables.io.formats.base import SPACE, TableRequest, stripped
+from fedgraph.data.tables.io.table import Table, mask, some
+from fedgraph.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_INDEX = re.compile(r"Unnamed: \d+")  # what pandas calls a column with no name
+_TITLES_SHOWN = 10
+_FOOTER = re.compile(r"(?i)(grand )?totals?:?|sum|(total:? )?\(?\d+ (rows?|records?)\b.*|# .*")
+
+
+def read_delimited(request: TableRequest) -> Table:
+    """Read the text file of `request`."""
+    return parse_delimited(request, request.utf8())
+
+
+def parse_delimited(request: TableRequest, data: bytes) -> Table:
+    """Find the layout of delimited text, and read its rows.
+
+    Args:
+        request: The table that is asked for.
+        data: The text, as `to_utf8` returns it.
+    """
+    path = request.location.name
+    config = request.config
+    hints = request.hints
+    layout = detect(path, data, hints)
+    if request.of_edges:
+        layout = edge_list.without_sizes(path, data, layout, hints)
+        edge_list.refuse_adjacency_list(path, layout)
+    for title in layout.titles[:_TITLES_SHOWN]:
+        log.info("%s: passed over %r above the table (%sheader).", path, title[:80], hints.prefix)
+    frame, lines = _rows(path, data, layout, hints)
+    header = [*(layout.header or []), *[""] * frame.width][: frame.width]
+    names = [name.strip(SPACE) or str(i) for i, name in enumerate(header)]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(
+            f"{path}, line {layout.skip}: two columns are named {repeated[0]!r}. "
+            f"Rename one, or set {hints.prefix}header=false if this line is data."
+        )
+    frame.columns = names
+    unnamed = frozenset(name for name, given in zip(names, header, strict=True) if not given or _INDEX.fullmatch(given))
+    while layout.header and frame.columns[-1] in unnamed and frame[:, -1].null_count() == frame.height:
+        unnamed -= {frame.columns[-1]}
+        frame = frame[:, :-1]
+    table = Table(path, frame, lines, layout.separator, unnamed, config.decimal, config.dates)
+    table = edge_list.with_declarations(_without_extra_rows(table, layout), layout)
+    separator = {character: word for word, character in SEPARATORS.items()}.get(layout.separator, layout.separator)
+    naming = "with a header" if layout.header else "no header, so columns are named 0, 1, ..."
+    log.info("Read %s: %d rows, %d columns (separator %s, %s).", path, len(table), frame.width, separator, naming)
+    return table
+
+
+def _rows(path: Path, data: bytes, layout: Layout, hints: Hints) -> tuple[pl.DataFrame, np.ndarray]:
+    """The rows that are not blank, and the line on which each starts."""
+    start = 0
+    for _ in range(layout.skip):
+        start = data.find(b"\n", start) + 1 or len(data)
+    body = _without_comments(path, data[start:], layout)
+    if layout.separator == " " and b'"' not in body and re.search(rb"  |\n | \n", body):
+        body = re.sub(rb"(?m)^ +| +$|(?<= ) +", b"", body)
+    frame = _parse_fast(body, layout)
+    if frame is None:
+        frame = _parse_leniently(path, body, layout, hints)
+    lines = np.arange(frame.height) + layout.skip + 1
+    if b'"' in body and body.count(b"\n") >= frame.height + body.endswith(b"\n"):
+        breaks = _count(frame, "\n")
+        lines += np.cumsum(breaks) - breaks
+    frame = stripped(frame)
+    if frame[:, 0].has_nulls():
+        filled = frame.select(pl.any_horizontal(pl.all().is_not_null())).to_series().to_numpy()
+        frame = frame.filter(filled)
+        lines = lines[filled]
+    if frame[:, -1].has_nulls():
+        _note_short_rows(path, data, lines[mask(frame[:, -1].is_null())], layout)
+    return frame, lines
+
+
+def _without_comments(path: Path, body: bytes, layout: Layout) -> bytes:
+    """Blank the comment lines among the rows. What stands in quotes is a cell's text."""
+    if not any(mark in body and (b"\n" + mark in body or body.startswith(mark)) for mark in (b"#", b"%")):
+        return body
+    comments = []
+
+    def blanked(found: re.Match[bytes]) -> bytes:
+        if found[0].startswith(b'"') or not layout.is_comment(found[0].decode()):
+            return found[0]
+        comments.append(found[0])
+        return b""
+
+    body = re.sub(rb'(?m)"[^"]*"|^[#%].*', blanked, body)
+    if comments:
+        log.info("%s: passed over %d comments, such as %r.", path, len(comments), comments[0].decode()[:80])
+    return body
+
+
+def _count(frame: pl.DataFrame, character: str) -> np.ndarray:
+    """How often the character occurs in each row."""
+    counts = pl.sum_horizontal(pl.all().str.count_matches(character, literal=True))
+    return frame.select(counts).to_series().to_numpy().astype(np.int64)
+
+
+def _parse_fast(body: bytes, layout: Layout) -> pl.DataFrame | None:
+    """The fast path, for files whose quotes all follow RFC 4180."""
+    separator = layout.separator.encode()
+    if b'"' in body and (separator + b' "' in body or separator == b" "):
+        return None
+    try:
+        return pl.read_csv(
+            separator * (layout.width - 1) + b"\n" + body,
+            has_header=False,
+            separator=layout.separator,
+            schema={str(i): pl.String for i in range(layout.width)},
+        )[1:]
+    except pl.exceptions.PolarsError:
+        return None
+
+
+def _parse_leniently(path: Path, body: bytes, layout: Layout, hints: Hints) -> pl.DataFrame:
+    """Python's slower parser takes stray quotes and spare separators, and knows the line of a fault."""
+    text = re.sub(rf'(?m)" +(?={re.escape(layout.separator)}|$)', '"', body.decode())
+    reader = csv.reader(io.StringIO(text), delimiter=layout.separator, skipinitialspace=True, strict=True)
+    rows: list[list[str]] = []
+    try:
+        rows.extend(reader)
+    except csv.Error as error:
+        line = layout.skip + len(rows) + 1 + sum(cell.count("\n") for row in rows for cell in row)
+        raise InputError(
+            f"{path}, line {line}: a quoted cell is not closed properly ({error}). "
+            'Close it, and write a quote inside it as "".'
+        ) from None
+    columns = list(zip_longest(*rows, [None] * layout.width))
+    frame = pl.DataFrame([pl.Series(str(i), cells[:-1], pl.String) for i, cells in enumerate(columns)])
+    if frame.width > layout.width:
+        spare = stripped(frame[:, layout.width :]).select(pl.any_horizontal(pl.all().is_not_null()))
+        if len(long := np.flatnonzero(spare.to_series().to_numpy())):
+            line = layout.skip + 1 + long[0] + _count(frame[: int(long[0])], "\n").sum()
+            raise InputError(
+                f"{path}, line {line}, column {layout.width}: the row has {len(rows[long[0]])} cells, and "
+                f"the table has {layout.width} columns ({len(long)} such rows). Quote the cells that hold "
+                f"{layout.separator!r}, or set {hints.prefix}separator."
+            )
+    return frame[:, : layout.width]
+
+
+def _note_short_rows(path: Path, data: bytes, lines: np.ndarray, layout: Layout) -> None:
+    """Of the rows on `lines`, whose last cell is empty, report those that end before it."""
+    content = np.frombuffer(data, np.uint8)
+    ends = np.concatenate([[0], np.flatnonzero(content == ord("\n")), [len(content)]])
+    before, quotes = (
+        np.searchsorted(np.flatnonzero(content == ord(character)), ends[np.stack([lines - 1, lines])])
+        for character in (layout.separator, '"')
+    )
+    short = lines[(before[1] - before[0] < layout.width - 1) & ((quotes[1] - quotes[0]) % 2 == 0)]
+    if len(short):
+        message = "%s: %d rows end before the last column (line %s); the cells that they lack count as missing."
+        log.warning(message, path, len(short), some(short[:4], 3))
+
+
+def _without_extra_rows(table: Table, layout: Layout) -> Table:
+    """Pass over repeats of the header, as in files put end to end, and a last line of totals."""
+    if layout.header is None or not len(table):
+        return table
+    named = [name for name in table.names[:8] if name not in table.unnamed]
+    repeats = np.ones(len(table), bool)
+    for name in named:
+        repeats &= mask(table[name] == name)
+    if named and repeats.any():
+        log.info("%s: passed over %d repeats of the header.", table.path, repeats.sum())
+        table = table.keep(~repeats)
+    last = table.frame.row(-1) if len(table) > 1 else (None,)
+    if None in last and _FOOTER.fullmatch(last[0] or ""):
+        log.warning("%s, %s: passed over the footer %r.", table.path, table.place(-1), last[0])
+        table = table.keep(np.arange(len(table)) < len(table) - 1)
+    return table
