@@ -2,7 +2,7 @@
 
 A file becomes a graph in these steps, which `read_graph` in `build/graph.py` runs. Start reading there.
 
-1. `io/` reads each file into a `Table` of text cells. A new file format goes in `io/read.py`.
+1. `io/` reads each file into a `Table` of text cells. A new file format goes in `io/formats/`.
 2. `roles/` cuts the tables into one `Sheet` for each type of node or edge, and finds which column is the id, the
    label, the source and so on.
 3. `infer.py` drafts a `TableSchema` (`schema/`) from the sheets, unless the user or a trained model gives one.

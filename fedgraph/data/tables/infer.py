@@ -92,8 +92,9 @@ def draft(inputs: Sequence[InputTables]) -> TableSchema:
     edge_labels = any(part.columns.label for part in on_edges)
     described = edge_labels or any(part.features for part in on_edges)
     described |= uses_edge_defaults(config) and any(names_a_direction(part.columns.source) for part in on_edges)
-    directed = described if config.directed is None else config.directed
-    if described and config.directed is None:
+    undirected = not edge_labels and all(sheet.table.undirected for part in on_edges for sheet in sheets[part.type])
+    directed = (described and not undirected) if config.directed is None else config.directed
+    if directed and config.directed is None:
         log.info(
             "The edges have labels, features or a sender, so they keep their direction; data.directed=false drops it."
         )

@@ -19,6 +19,7 @@ from fedgraph.data.tables.config import TableConfig, listed
 from fedgraph.data.tables.infer import ALL, draft
 from fedgraph.data.tables.io.dialect import fold
 from fedgraph.data.tables.io.table import some, vector_name
+from fedgraph.data.tables.roles.declared import with_own_nodes
 from fedgraph.data.tables.roles.inputs import InputTables, read_inputs
 from fedgraph.data.tables.roles.sheets import Sheet
 from fedgraph.data.tables.schema.model import TableSchema, load_schema, schema_of, type_name
@@ -159,7 +160,8 @@ def given_schema(config: TableConfig, schema: TableSchema | None = None) -> Tabl
     for name, agreed in agrees.items():
         if getattr(config, name) is not None and not agreed:
             raise InputError(f"data.{name} contradicts the schema. Leave it out, or change the schema.")
-    if config.nodes is None and all(part.features or part.columns.label for part in schema.nodes.values()):
+    described = all(part.features or part.columns.label for part in schema.nodes.values())
+    if described and with_own_nodes(config).nodes is None:
         raise InputError("The schema has features or labels, so it needs a node table. Set data.nodes.")
     return schema
 

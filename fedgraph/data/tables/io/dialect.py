@@ -187,8 +187,8 @@ def _find_header(path: Path, rows: list[_Row], width: int, hints: Hints, comment
     if verdict or commented:
         return first if verdict else None
     # A header may look like a title: behind a #, or with more cells than rows that end early.
-    above = rows[first - 1].cells if first else []
-    if len(above) >= width and not above[0].startswith("%") and all(above[1:width]) and _is_header(above, [rows[first].cells, *body], hints):
+    above = rows[first - 1].cells if first and not rows[first - 1].cells[0].startswith("%") else []
+    if len(above) >= width and all(above[1:width]) and _is_header(above, [rows[first].cells, *body], hints):
         return first - 1
     # A title may have as many cells as the table, above a header of known names.
     if verdict is None and body and any(fold(cell) in hints.names for cell in body[0] if len(cell) > 1):
@@ -255,6 +255,7 @@ def _commented_header(comments: list[str], separator: str, width: int, hints: Hi
     if not isinstance(hints.header, bool | None):
         numbered = [(number, line) for number, line in numbered if number == hints.header]
     lines = [line for _, line in numbered if re.search(r"\w", line)]
+    unknown = None
     for line in reversed(lines):
         own = [] if separator == " " else [cell.strip(' "') for cell in line.split(separator)]
         words = re.split(r"[\s,;|]+", line)
@@ -262,10 +263,11 @@ def _commented_header(comments: list[str], separator: str, width: int, hints: Hi
             if len(names) != width or len(set(names)) < width or any(map(_NUMERIC.fullmatch, names)):
                 continue
             known = [fold(name) in hints.names for name in names]
-            last = line == lines[-1] and (hints.header is not None or (names is own and width > 1))
-            if last or 2 * sum(known) >= width or (known[-1] and not line.endswith(".")):
+            if 2 * sum(known) >= width or (known[-1] and not line.endswith(".")):
                 return names
-    return None
+            if line == lines[-1] and (hints.header is not None or (names is own and width > 1)):
+                unknown = unknown or names
+    return unknown
 
 
 def _is_comment(row: _Row, width: int) -> bool:

@@ -68,7 +68,7 @@ def _are_sizes(
     *nodes, edges = sizes
     ids = [int(cell) for row in rest for cell in row[:2] if cell.isdecimal() and len(cell) < 19]
     fits = len(sizes) == layout.width
-    if fits and (len(ids) < len(rest) or layout.header):
+    if fits and (len(ids) < len(rest) or layout.header or 0 in sizes):
         return False
     if max(ids, default=0) > max(nodes) and len(sizes) <= layout.width:
         return False
@@ -76,14 +76,15 @@ def _are_sizes(
         return False
     rows = sum(1 for _ in re.compile(rb"(?m)^[ \t]*[^\s#%]").finditer(data, end))
     shown = " ".join(map(str, sizes))
-    if rows not in (edges, 2 * edges):
+    could_be_an_edge = fits and edges <= max(nodes)
+    if rows != edges and (rows != 2 * edges or could_be_an_edge):  # Some files list each edge from both its ends.
         if len(sizes) > layout.width or (not fits and edges > max(nodes)):
             raise InputError(
                 f"{path}, line {line}: {shown!r} looks like sizes, but {rows} rows follow and not {edges}. "
                 "Copy the file again if it is cut short, or else delete the line."
             )
         return False
-    if fits and len(sizes) == 2 and edges <= nodes[0]:
+    if could_be_an_edge:
         raise InputError(
             f"{path}, line {line}: cannot tell whether {shown!r} is an edge or the numbers of nodes and edges. "
             f"Set {hints.prefix}header=false if it is an edge, or else delete the line."
@@ -98,9 +99,10 @@ def refuse_adjacency_list(path: Path, layout: Layout) -> None:
         path: The file, for messages.
         layout: Its layout.
     """
-    rows = [[cell for cell in row if cell] for row in layout.sample]
+    rows = [" ".join(row).split() for row in layout.sample]
     lengths = set(map(len, rows))
-    if layout.header is None and len(lengths) > 2 and all(cell.rstrip(":").isdecimal() for row in rows for cell in row):
+    whole = all(cell.rstrip(":").isdecimal() for row in rows for cell in row)
+    if layout.header is None and len(lengths) > 2 and whole:
         raise InputError(
             f"{path} has rows of {min(lengths)} to {max(lengths)} numbers, as an adjacency list or a METIS file has. "
             f"{_ONE_ROW_EACH}"

@@ -1,6 +1,6 @@
 """Reading what a setting names into tables, whatever the format."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -108,13 +108,13 @@ def _format_of(path: Path, setting: str) -> str:
 
 def _read(kind: str, request: TableRequest) -> Table:
     if request.location.selector and kind in _ONE_TABLE:
-        raise InputError(f"{request.path} holds one table. Leave #{request.location.selector} out of {request.setting}.")
+        raise InputError(f"{request.path} holds one table. Leave #{request.location.selector} out.")
     return with_keys(_READERS[kind](request), request.location)
 
 
 def graph_tables(
     edges: Files | dict[str, Files], config: FormatConfig
-) -> tuple[Files | Mapping[str, Files] | None, Files | Mapping[str, Files]]:
+) -> tuple[Files | dict[str, Files] | None, Files | dict[str, Files]]:
     """Return `data.nodes` and `data.edges` for files that may hold a whole graph. The first is None if they do not.
 
     Args:

@@ -8,10 +8,12 @@ import numpy as np
 from fedgraph.data.tables.config import listed
 from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.dialect import Hints, fold
+from fedgraph.data.tables.io.edge_list import refuse_matrix
 from fedgraph.data.tables.io.location import Files
 from fedgraph.data.tables.io.parts import group, stack
 from fedgraph.data.tables.io.read import read_parts, read_table
 from fedgraph.data.tables.io.table import Table, is_position, mask, some, to_text
+from fedgraph.data.tables.roles.declared import declared_type
 from fedgraph.data.tables.roles.sheets import LABELS, ColumnFinder, Sheet, by_type, split_column, type_cells
 from fedgraph.data.tables.schema.model import Columns, type_name
 from fedgraph.errors import InputError
@@ -186,6 +188,7 @@ def _with_ends(
         if column and column not in taken and _has_distinct_ids(table, column):
             found["id"] = column
             taken.add(column)
+    refuse_matrix(table, ends_named=all(found[end] for end in ENDS))
     if open_ends := [end for end in ENDS if found[end] is None]:
         free = [name for name in table.names if name not in taken]
         free = [name for name in free if name not in table.unnamed] or free
@@ -300,6 +303,8 @@ def _types_of(
         column = None if name in types else table.find(name)
         if column in (None, sheet.columns.source, sheet.columns.target):
             return None, [name], np.zeros(1, np.int64)
+    if column is None and finder.schema is None and (declared := declared_type(sheet, end, nodes, finder.config)):
+        return None, [declared], np.zeros(1, np.int64)
     if column is None and finder.schema is None and types != [NODE]:
         column = table.guess([f"{end}type", f"{fold(ends)}type"])
     if column is not None:

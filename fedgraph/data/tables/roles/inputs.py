@@ -9,6 +9,7 @@ from fedgraph.data.tables.config import TableConfig, listed
 from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.dialect import fold
 from fedgraph.data.tables.io.table import mask, note_look_alikes, some
+from fedgraph.data.tables.roles.declared import with_own_nodes
 from fedgraph.data.tables.roles.edges import END_SUFFIXES, ENDS, read_edges
 from fedgraph.data.tables.roles.ids import note_rival_ids
 from fedgraph.data.tables.roles.nodes import IDS, read_nodes
@@ -56,6 +57,7 @@ def read_inputs(config: TableConfig, schema: TableSchema | None = None, *, poole
         schema: The schema that the tables are to follow, if there is one yet.
         pooled: Whether the tables are those of all owners. Then files can stand for the schema's owner column.
     """
+    config = with_own_nodes(config)
     finder = ColumnFinder(config, schema, pooled=pooled)
     names = _likely_names(config, schema)
     nodes = read_nodes(finder, names)

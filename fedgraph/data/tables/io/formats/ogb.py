@@ -12,6 +12,7 @@ import polars as pl
 
 from fedgraph.data.tables.io.dialect import fold
 from fedgraph.data.tables.io.formats.base import TableRequest
+from fedgraph.data.tables.io.location import Files
 from fedgraph.data.tables.io.table import Table, some
 from fedgraph.data.tables.io.text import read_bytes, require_room
 from fedgraph.errors import InputError
@@ -63,7 +64,7 @@ def _node_counts(raw: Path) -> dict[str, int]:
     return dict(zip([""] if by_type is None else counts.columns, _integers(counts, raw).tolist(), strict=True))
 
 
-def tables_in(folder: Path) -> tuple[str | dict[str, str], str | dict[str, str]]:
+def tables_in(folder: Path) -> tuple[Files | dict[str, Files], Files | dict[str, Files]]:
     """Return the values of `data.nodes` and `data.edges` that read all of the data set in `folder`."""
     raw = _raw(folder)
     if "" in (counts := _node_counts(raw)):
@@ -71,7 +72,7 @@ def tables_in(folder: Path) -> tuple[str | dict[str, str], str | dict[str, str]]
     triples = sorted(path.name for path in raw.glob("relations/*___*___*"))
     relations = [triple.split("___")[1] for triple in triples]
     names = relations if len(set(relations)) == len(relations) else [triple.replace("___", "_") for triple in triples]
-    edges = {name: f"{folder}#{triple}" for name, triple in zip(names, triples, strict=True)}
+    edges: dict[str, Files] = {name: f"{folder}#{triple}" for name, triple in zip(names, triples, strict=True)}
     return {name: f"{folder}#{name}" for name in counts}, edges
 
 

@@ -33,6 +33,7 @@ def read_sdf(request: TableRequest) -> Table:
                 row["_Name"] = record.GetProp("_Name")
             rows.append(row)
     columns = record_columns(rows)
-    title = "record_title" if any(fold(column.name) == "name" for column in columns) else "name"
+    fields = {fold(column.name) for column in columns if column.name != "_Name"}
+    title = "record_title" if "name" in fields else "name"
     columns = [column.alias(title) if column.name == "_Name" else column for column in columns]
     return request.table(columns, unnamed=frozenset([title]), decimal=request.config.decimal)
