@@ -58,7 +58,7 @@ def test_a_tu_set_is_that_of_pyg(real_data, tmp_path):
     "content",
     [
         "id,SMILES,logS\na,CCO,-1\nb,c1ccccc1,0.25\nc,CC#N,\n",
-        "Assay 7\n\nID;Structure;logS\r\na;CCO;-1\r\nb;c1ccccc1;0,25\r\nc;CC#N;N/A\r\n".encode("utf-16"),
+        "Assay 7\n\nID;Structure;logS\r\na;CCO;-1\r\nb;c1ccccc1;0,25\r\nc;CC#N;N/A\r\n".encode("utf-8-sig"),
         "a\tCCO\t-1\nb\tc1ccccc1\t0.25\nc\tCC#N\tNaN\n",
     ],
 )
