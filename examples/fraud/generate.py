@@ -1,7 +1,7 @@
 """Write generated accounts and transfers for three banks. No real person or bank is in them.
 
-One account in 500 is a mule. Its own columns differ little from anyone's. What gives it away is that it is paid
-by several young accounts that deal mostly in cash, and those are nearly all at other banks.
+One account in 40 is a mule. Its own columns differ little from anyone's, and it has as many transfers. What gives it
+away is who pays it: mostly young accounts that deal in cash. Nearly all payers are at other banks.
 """
 
 import argparse
@@ -11,7 +11,9 @@ import numpy as np
 import polars as pl
 
 BANKS = np.array(["bank-a", "bank-b", "bank-c"])
-MULES, FEEDERS_A_MULE, LOOKALIKES = 0.002, 6, 0.02
+MULES = 0.025
+CASH_HEAVY = 0.1  # the share of such accounts, and so of an ordinary account's payers
+FEEDERS = 0.8  # their share of a mule's payers
 
 
 def generate(count: int, seed: int) -> tuple[pl.DataFrame, pl.DataFrame]:
@@ -20,10 +22,14 @@ def generate(count: int, seed: int) -> tuple[pl.DataFrame, pl.DataFrame]:
     mules = rng.choice(count, round(MULES * count), replace=False)
     is_mule = np.isin(np.arange(count), mules)
 
-    paid = np.repeat(mules, FEEDERS_A_MULE)
-    elsewhere = rng.choice([0, 1, 2], len(paid), p=[0.1, 0.45, 0.45])
-    feeders = rng.integers(count // 3, size=len(paid)) * 3 + (bank[paid] + elsewhere) % 3
-    cash_heavy = np.isin(np.arange(count), feeders) | (rng.random(count) < LOOKALIKES)
+    cash_heavy = rng.random(count) < CASH_HEAVY
+    payees = np.repeat(np.arange(count), 4 + rng.poisson(1, count))
+    payer_banks = (bank[payees] + rng.choice([0, 1, 2], len(payees), p=[0.1, 0.45, 0.45])) % 3
+    fed = rng.random(len(payees)) < np.where(is_mule[payees], FEEDERS, CASH_HEAVY)
+    payers = np.empty_like(payees)
+    for group in range(6):
+        rows = payer_banks + 3 * fed == group
+        payers[rows] = rng.choice(np.flatnonzero(bank + 3 * cash_heavy == group), rows.sum())
 
     # Each bank's mules and other accounts are split 60/20/20.
     split = np.empty(count, int)
@@ -43,8 +49,6 @@ def generate(count: int, seed: int) -> tuple[pl.DataFrame, pl.DataFrame]:
             "split": np.array(["train", "train", "train", "val", "test"])[split],
         }
     )
-    payers, payees = np.tile(np.arange(count), 3), np.concatenate([rng.permutation(count) for _ in range(3)])
-    payers, payees = np.concatenate([payers, feeders]), np.concatenate([payees, paid])
     transfers = pl.DataFrame(
         {
             "ref": [f"T{i:07}" for i in rng.permutation(len(payers))],
@@ -60,7 +64,7 @@ def generate(count: int, seed: int) -> tuple[pl.DataFrame, pl.DataFrame]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--accounts", type=int, default=45_000)
+    parser.add_argument("--accounts", type=int, default=24_000)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     accounts, transfers = generate(arguments.accounts, arguments.seed)

@@ -28,8 +28,8 @@ def test_the_arms_are_the_runs_that_they_stand_for(command):
     assert Path("c/federated/seed-1/summary.json").stat().st_mtime_ns == written
 
     arms = json.loads(Path("c/compare.json").read_text())
-    assert list(arms) == ["local", "none", "federated", "centralised"]
-    for name, setting in (("federated", "clients=3"), ("none", "exchange=none"), ("centralised", "clients=1")):
+    assert list(arms) == ["chance", "local", "none", "federated", "centralised"]
+    for name, setting in (("federated", "clients=3"), ("none", "exchange=own"), ("centralised", "clients=1")):
         command("simulate", *given, setting, "seed=2", f"out={name}")
         assert arms[name]["runs"][1]["test"] == summary_of(name)["test"]
     for arm in arms.values():
@@ -46,7 +46,7 @@ def test_the_arms_are_the_runs_that_they_stand_for(command):
             assert right == pytest.approx(run["test"]["accuracy"] * run["test"]["examples"])
     assert arms["federated"]["bytes"]["exchange"] > 0 == arms["none"]["bytes"]["exchange"]
     assert arms["local"]["bytes"]["model"] < arms["none"]["bytes"]["model"]
-    assert len(ElementTree.parse("c/compare.svg").findall(".//{*}circle")) == 4 * (1 + 3)
+    assert len(ElementTree.parse("c/compare.svg").findall(".//{*}circle")) == 5 * (1 + 3)
     assert "client-2" in Path("c/compare.html").read_text()
 
 
@@ -62,12 +62,12 @@ def test_other_tasks(task, tmp_path):
     small = [graph(4, x=torch.randn(4, 3, generator=generator), y=torch.tensor([0.3 * k])) for k in range(40)]
     data = graph(60) if task == "link" else small
     arms = fedgraph.compare(data, f"task={task}", clients=2, rounds=2, seeds=1, out=tmp_path, quiet=True)
-    assert len({arm["test"]["examples"] for arm in arms.values()}) == 1 and len(arms) == 4
+    assert len({arm["test"]["examples"] for arm in arms.values()}) == 1 and len(arms) == 5
     scored = summary_of(tmp_path / "centralised/seed-0/by-client")
     assert scored["test"] == pytest.approx(arms["centralised"]["test"], rel=1e-4)
     if task == "graph":
         gain = arms["local"]["test"]["rmse"] - arms["federated"]["test"]["rmse"]
-        assert f"{gain:+.3f}" in (tmp_path / "compare.md").read_text().splitlines()[4]
+        assert f"{gain:+.3f}" in (tmp_path / "compare.md").read_text().splitlines()[5]
 
 
 @pytest.mark.slow
@@ -79,13 +79,14 @@ def test_real_clients_stay_for_every_arm_and_see_their_own_gain(command, process
     ]
     command("compare", f"address={processes.address}", "insecure=true", *QUICK, "seeds=2", "out=c")
     arms = json.loads(Path("c/compare.json").read_text())
-    assert list(arms) == ["local", "no_graph", "none", "federated"]
+    assert list(arms) == ["chance", "local", "no_graph", "none", "federated"]
     assert all("Federated, it gains" in client.exits(0) for client in clients)
     shown, hidden = (json.loads(Path(f"state-{k}/compare.json").read_text()) for k in (0, 1))
     scores = {name: arm["clients"]["client-0"]["test"]["accuracy"] for name, arm in arms.items()}
     assert {name: one["mean"] for name, one in shown["test"].items()} == pytest.approx(scores)
     assert shown["gain"]["local"]["mean"] == pytest.approx(scores["federated"] - scores["local"])
-    assert hidden["gain"].keys() == {"local", "no_graph", "none"} and not arms["none"]["clients"]["client-1"]["test"]
+    assert hidden["gain"].keys() == {"chance", "local", "no_graph", "none"}
+    assert not any(arm["clients"]["client-1"]["test"] for arm in arms.values())
     assert not Path("state-0/predictions.csv").exists()
 
 
