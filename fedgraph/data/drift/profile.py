@@ -181,6 +181,6 @@ def _label_counts(partition: Partition) -> dict[str, LabelCounts]:
         return {EVERYONE: LabelCounts(first, second, len(labels) // 2 - first - second)}
     nodes = partition.nodes[target.node_type]
     names, places = node_owners(partition, target.node_type)
-    cells = 3 * places[: nodes.own].astype(np.int64) + np.asarray(nodes.columns[LABEL]) % 3
+    cells = 3 * places[: nodes.inside].astype(np.int64) + np.asarray(nodes.columns[LABEL])[: nodes.inside] % 3
     counts = np.bincount(cells, minlength=3 * len(names)).reshape(-1, 3)
     return {name: LabelCounts(*row) for name, row in zip(names, counts.tolist(), strict=True) if any(row)}

@@ -185,13 +185,14 @@ class Gate:
             kind: The kind of RPC.
             peer: The recipient. The ledger counts all of a client's workers under its name.
             node_type: The type of the nodes.
-            rows: Their local ids.
+            rows: Their local ids, which may include outside nodes'.
             columns: The columns that the payload draws on.
         """
         if not len(rows):
             return
         self.admit(kind, peer)
         self.permit(node_type, columns)
+        rows = rows[rows < self.partition.nodes[node_type].own]  # an outside node has only edges, which are counted
         if not self._ledger.tell((kind, peer.name), node_type, rows, columns):
             raise self._withheld(f"tells its peers about at most {self.policy.max_rows} nodes (policy.max_rows)")
 
