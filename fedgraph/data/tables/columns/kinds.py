@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from fedgraph.data.tables.columns.features import READERS, read_values
-from fedgraph.data.tables.columns.vectors import vector_length
+from fedgraph.data.tables.columns.vectors import are_codes, vector_length
 from fedgraph.data.tables.columns.words import EDGE_BUCKETS, NODE_BUCKETS, hashed_words
 from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.table import Table, note_look_alikes, some
@@ -165,6 +165,9 @@ def _separator(cells: pl.Series) -> str | None:
             most = len(distinct) - 1 if separator == "," else len(distinct)
             if separator == "|" or values.tokens(distinct, separator)[1].n_unique() <= most:
                 return separator
+    spaced_ids = cells.str.contains(r"^\[?[\d\s]+\]?$").all() and cells.str.contains(r"\d\s+\d").any()
+    if spaced_ids and not are_codes(cells):
+        return " "
     return "," if len(cells) and cells.str.contains(r"^\[.*\]$").all() else None
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from itertools import combinations
 
 import numpy as np
+import polars as pl
 
 from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.table import Table
@@ -21,6 +22,8 @@ _VECTOR_NAME = re.compile(r"(?i)feat|vec|emb|coord|pos|pair|^xy$")
 _BAG_NAME = re.compile(r"(?i)(?<![a-z])ids?$|(tag|token|(?<!of.)word|item|categorie|genre|topic|indice)s$")
 # Numbers of telephones, cards and accounts have leading zeros, a plus, or long groups of digits.
 _CODE = r"^(\+\d+|0\d+|\(\d+\)) [\d ]+$|^\d{3,4}( \d{3,4}){1,4}$"
+_SHORTENED = r"^\w*\(?\[[-+\d\s.,e]+\s\.\.\.,?\s[-+\d\s.,e]+\]"
+_SMALL_TRIPLE = r"^[1-9]?\d [1-9]?\d [1-9]?\d$"  # No date is written so.
 _NUMBER = r"^[-+(]?(\d{1,3}([,.\s']\d{2,3})*[,.\s']\d{3}|\d*)([.,]\d*)?([eE][-+]?\d+)?\)?$"
 _SAMPLE = 2000
 
@@ -51,6 +54,9 @@ def vector_length(
             message = "%s, column %s is read as %s; if it holds %s, set data.types={%s:%s}."
             log.warning(message, table.path, name, taken, other, name, setting)
 
+    if (cut := table[name].head(_SAMPLE).str.contains(_SHORTENED)).any():
+        remedy = "Export it again with `.tolist()`, or leave the column out with data.exclude."
+        raise table.error(name, cut, "is a vector that was shortened when it was printed", remedy)
     if kind != "vector" and _is_scalar(table, name, nulls, note_doubt):
         return None
     read = [vectors for part, column in filled if (vectors := part.vectors(column)) is not None]
@@ -86,6 +92,15 @@ def check_vectors(table: Table, columns: Iterable[str], nulls: tuple[str, ...]) 
         _require_vectors(table, name, nulls, length)
 
 
+def are_codes(cells: pl.Series) -> bool:
+    """Whether most cells are groups of digits that make one code, as the number of a telephone or a card does.
+
+    Args:
+        cells: A column of text, without nulls.
+    """
+    return bool(cells.str.contains(_CODE).sum() > len(cells) / 2)
+
+
 def _bad_cells(table: Table, column: str, nulls: tuple[str, ...]) -> np.ndarray:
     filled = values.present(table, column, nulls).is_not_null().to_numpy()
     vectors = table.vectors(column)
@@ -109,7 +124,9 @@ def _is_scalar(table: Table, column: str, nulls: tuple[str, ...], note_doubt: _D
     """Whether the first cells are single numbers, dates or codes, such as `1,5`, `1 200` or `030 1234`."""
     cells = values.without(table[column].drop_nulls().head(_SAMPLE), nulls).drop_nulls()
     cells = cells.filter(cells.str.contains(r"(?i)\d|(true|false)\W"))
-    if not len(cells) or values.look_like_dates(cells) or cells.str.contains(_CODE).sum() > len(cells) / 2:
+    if not len(cells) or are_codes(cells):
+        return True
+    if values.look_like_dates(cells) and not cells.str.contains(_SMALL_TRIPLE).all():
         return True
     if cells.str.contains("^[01],[01]$").all() and cells.str.ends_with("1").any():
         return False

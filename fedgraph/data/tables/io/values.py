@@ -213,6 +213,8 @@ def tokens(cells: pl.Series, separator: str) -> tuple[np.ndarray, pl.Series]:
         The int64 row of each token, and the tokens.
     """
     cell = pl.col("token")
+    if separator == " ":
+        cells = cells.str.replace(r"^\[([\d\s]+)\]$", "${1}")  # as NumPy prints a list of ids
     bracketed = cell.str.contains(r"^[\[{].*[\]}]$")
     inner = cell.str.strip_chars("[]{}").str.replace_all(r"[,|]", "\x1f")
     marked = pl.when(bracketed).then(inner).otherwise(cell.str.replace_all(separator, "\x1f", literal=True))

@@ -2,7 +2,6 @@
 
 import io
 import json
-from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -12,6 +11,7 @@ from fedgraph.data.tables.build.graph import encode_tables
 from fedgraph.data.tables.infer import draft_schema
 from fedgraph.data.tables.schema.model import save_schema, schema_of
 from fedgraph.errors import InputError
+from fedgraph.federation.client.blanking import _withheld_inputs
 from fedgraph.graph.schema import EDGE, FEATURES, LABEL, NODE
 from tests.data.tables.support import features, tables
 
@@ -83,8 +83,10 @@ def test_parquet_gives_the_schema_and_inputs_of_csv(tmp_path, matrix):
 
 def test_vectors_on_edges(tmp_path):
     edges = pl.DataFrame({"source": range(20), "target": range(1, 21), "attr": list(map(str, COUNTS))}).write_csv()
-    graph = tables(tmp_path, None, edges, edge_features=["attr"]).load(0)
-    np.testing.assert_allclose(graph.edges[EDGE].columns[FEATURES], expected(COUNTS), atol=1e-5)
+    labelled = csv(["a", "b"] * 11, "label")
+    for nodes, settings in ((None, {"edge_features": ["attr"]}), (labelled, {"task": "node"})):
+        graph = tables(tmp_path, nodes, edges, **settings).load(0)
+        np.testing.assert_allclose(graph.edges[EDGE].columns[FEATURES], expected(COUNTS), atol=1e-5)
 
 
 def test_gaps_take_the_mean_and_are_marked(tmp_path):
@@ -110,6 +112,7 @@ def test_a_vector_beside_a_column_with_a_like_name(tmp_path):
         (["a|b", "b|c"], "tokens"),
         (["[3, 5]", "[5]", "[1, 2, 3]"], "tokens"),
         (["[3]", "[5]"], "tokens"),
+        (["3 5", "5", "1 2 3"], "tokens"),
     ],
 )
 def test_what_only_looks_like_a_vector(tmp_path, cells, kind):
@@ -129,6 +132,18 @@ def test_equally_long_bags_of_ids_are_in_doubt_and_a_setting_decides(tmp_path, c
     assert "set data.types={c:tokens}" in caplog.text
 
 
+def test_numpys_print_form_of_ids_and_of_long_vectors(tmp_path):
+    graph = tables(tmp_path, csv([str(np.array(ids)) for ids in ([3, 10], [10], [1, 3, 10])]), EDGES).load(0)
+    assert features(graph).tolist() == [[0, 1, 1], [0, 0, 1], [1, 1, 1]]
+    with pytest.raises(InputError, match="was shortened when it was printed"):
+        tables(tmp_path, csv([str(np.arange(2000) / 7)] * 2), EDGES).load(0)
+
+
+def test_a_policy_names_a_vector_as_one_column(tmp_path):
+    graph = tables(tmp_path, 'id,feat,x\n0,"1,0,1",5\n1,"0,1,1",7\n', EDGES).load(0)
+    assert _withheld_inputs(graph.schema, ["feat"])[NODE].tolist() == [True, False, False, False]
+
+
 def test_a_cell_of_another_length_is_refused(tmp_path):
     cells = list(map(joined(","), FLOATS))
     with pytest.raises(InputError, match=r"line 21, column feat: '1.5,2.5' is not a vector of 12 numbers"):
@@ -146,7 +161,7 @@ def test_a_schema_keeps_its_meaning_and_agrees_with_its_settings(tmp_path):
     path = tmp_path / "schema.yaml"
     old = draft_schema([tables(tmp_path, nodes, EDGES, types={"feat": "tokens"})])
     assert old.format == 1
-    save_schema(replace(old), path)
+    save_schema(old, path)
     assert kinds(tables(tmp_path, nodes, EDGES, schema=str(path)).load(0)) == [("feat", "tokens")]
     settings = {"features": ["feat"], "types": {"feat": "vector"}}
     save_schema(draft_schema([tables(tmp_path, nodes, EDGES, **settings)]), path)

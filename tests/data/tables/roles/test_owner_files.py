@@ -76,14 +76,22 @@ def test_files_equal_the_pooled_tables(tmp_path, caplog, pattern, kind):
         assert contents(encode_tables(together(paths), graph.encoding)) == contents(graph)
 
 
+def test_listings_that_disagree_are_pointed_out(tmp_path, caplog):
+    paths = write(tmp_path, "{bank}_{kind}.csv", NODES, EDGES)
+    in_cents = pl.read_csv(paths["east"]["edges"]).with_columns(pl.col("amount") * 100)
+    in_cents.write_csv(paths["east"]["edges"])
+    together(paths, owner="bank", task="edge").load(0)
+    assert "but differ in their time or features, so both count" in caplog.text
+
+
 def test_files_equal_an_import_at_each_owner(tmp_path):
     paths = write(tmp_path, "{bank}_{kind}.csv", NODES, EDGES.drop("label"))
     graph = together(paths, owner="bank", edge_features=["amount"]).load(0)
     schema = schema_of(graph.encoding)
     joined = join_all([import_tables(bank, sources.parse(DEFAULTS | paths[bank]), schema) for bank in BANKS], 0)
     owners = np.searchsorted(BANKS, graph.nodes[NODE].columns[OWNER].tolist()).astype(np.int32)
-    for ours, theirs in zip(split(graph, Assignment(tuple(BANKS), {NODE: owners})), joined, strict=True):
-        theirs = getattr(theirs, "partition", theirs)
+    for ours, result in zip(split(graph, Assignment(tuple(BANKS), {NODE: owners})), joined, strict=True):
+        theirs = result.partition
         np.testing.assert_allclose(features(ours), features(theirs), atol=1e-6)
         for name, edges in ours.edges.items():
             np.testing.assert_allclose(edges.columns[FEATURES], theirs.edges[name].columns[FEATURES], atol=1e-6)
