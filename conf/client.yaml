@@ -13,6 +13,7 @@ embeddings: false   # add the last layer's inputs to the predictions
 pairs: null         # for task=link, a table of node pairs to score
 top: null           # for task=link, the links to suggest per node; null is 10
 on_drift: null      # fail or warn, if new data is far from the training data; null follows the server's predict, which fails
+explain: null       # how many of the highest alerts to explain, or a list of ids; writes explanations.csv and .html
 wait: 600           # seconds to keep dialling the server
 proxy: null         # http://USER:PASSWORD@HOST:PORT; null follows https_proxy and no_proxy
 listen: null        # HOST:PORT on which to accept direct RPCs from peers

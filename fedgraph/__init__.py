@@ -7,6 +7,7 @@ The names in `__all__` are the public API (docs/api.md). Each subpackage imports
     config       from Hydra overrides to plain settings
     report       run folders, progress, tables and HTML pages
     federation   the server, the client, strategies and messages, on Flower
+    attribution  the columns and edges that drove a prediction
     training     one client's tasks, trainers and exchanges
     models       the GNNs
     sampling     mini-batches
@@ -32,6 +33,7 @@ _PUBLIC = {
     "simulate": "fedgraph.api",
     "compare": "fedgraph.api",
     "predict": "fedgraph.api",
+    "explain": "fedgraph.api",
     "samplers": "fedgraph.runner.custom_loop",
     "join": "fedgraph.runner.custom_loop",
     "relay": "fedgraph.runner.custom_loop",

@@ -1,4 +1,4 @@
-"""`simulate`, `compare` and `predict` as Python calls (docs/api.md). Each imports only its own runner."""
+"""`simulate`, `compare`, `predict` and `explain` as Python calls (docs/api.md). Each imports only its own runner."""
 
 import logging
 from collections.abc import Callable
@@ -64,6 +64,22 @@ def predict(data: Any = None, *overrides: str, quiet: bool = False, **settings: 
     from fedgraph.runner.predict import run_prediction
 
     _run("predict", run_prediction, data, [*overrides, *as_overrides(settings)], quiet)
+
+
+def explain(data: Any = None, *overrides: str, quiet: bool = False, **settings: Any) -> None:
+    """Write the reasons for predictions of the model in `run=` to `out=`, as `fedgraph explain` does.
+
+    It raises the errors that `simulate` does.
+
+    Args:
+        data: The graph to score, in any form that `simulate` takes.
+        *overrides: Settings as Hydra overrides, such as `"run=runs/cora"`.
+        quiet: Whether to hide all output but warnings.
+        **settings: Settings as keywords, such as `ids=[7, 9]`.
+    """
+    from fedgraph.runner.explain import run_explanation
+
+    _run("explain", run_explanation, data, [*overrides, *as_overrides(settings)], quiet)
 
 
 def _run(command: str, runner: Callable[..., Any], data: Any, overrides: list[str], quiet: bool) -> Any:

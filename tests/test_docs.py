@@ -21,7 +21,7 @@ from fedgraph.federation.client.policy import Consent, SimulatedConsent
 from fedgraph.federation.config import RunConfig
 from fedgraph.federation.server.host import HostConfig
 from fedgraph.federation.superlink.settings import ClientRuntime, ServerRuntime
-from fedgraph.runner import audit, certs, client, compare, docker, health, partition, sweep, tables
+from fedgraph.runner import audit, certs, client, compare, docker, explain, health, partition, sweep, tables
 from fedgraph.runner.run import OutputConfig
 from fedgraph.settings import pick
 from fedgraph.training.hardware import Hardware
@@ -41,6 +41,7 @@ SETTINGS = {
     "schema": (tables._Schema,),
     "import": (tables._Import,),
     "predict": (Hardware,),
+    "explain": (Hardware, explain._Explaining),
     "server": (OutputConfig, RunConfig, HostConfig, ServerRuntime),
     "client": (ConnectionConfig, Hardware, ClientRuntime, Consent, client._ResultsConfig),
     "certs": (certs._Certs,),
@@ -92,6 +93,11 @@ def validate(name, *words):
             _validate_cells(job)
         elif name == "predict":
             _validate_prediction(job, arguments.overrides)
+        elif name == "explain":
+            pick(explain._Explaining, job.config).query()
+            validate("predict", *(one for one in arguments.overrides if not one.startswith(("ids=", "alerts="))))
+        elif name == "client":
+            pick(client._ResultsConfig, job.config).explain_query()
 
 
 def _validate_cells(job):
@@ -189,6 +195,7 @@ def test_every_command_can_be_validated():
         ("table methods=[fedavg] datasets=[cora] model.hidden=16,-1", "model.hidden"),
         ("partition partition=dirichlet partition.beta=-1", "partition.beta"),
         ("predict run=runs/a top=0", "top=0"),
+        ("explain run=runs/a ids=[]", "ids must list"),
         ("predict run=runs/a exchange.on_failure=retry", "exchange.on_failure"),
         ("server certs=certs/server round.quorum=2", "round.quorum"),
         ("client folder=part certs=certs/a allow=everything", "allow=everything"),

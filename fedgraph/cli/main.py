@@ -26,6 +26,7 @@ COMMANDS = {
     "schema": ("runner.tables:draft_schema_file", "draft the schema.yaml that makes owners' tables agree"),
     "import": ("runner.tables:import_partition", "build one client's partition from its own tables"),
     "predict": ("runner.predict:run_prediction", "score nodes with a trained model"),
+    "explain": ("runner.explain:run_explanation", "show the columns and edges that drove a model's alerts"),
     "server": ("runner.server:run_server", "run the rounds for clients that connect to it"),
     "client": ("runner.client:run_client", "join a server with one partition"),
     "certs": ("runner.certs:run_certs", "make, sign, renew and revoke a federation's certificates"),

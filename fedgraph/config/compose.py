@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 _REQUIRED = "???"  # Hydra's mark for a setting without a default
 _PASSES_ON = {"table": "simulate"}  # a command, and the one whose settings it takes beside its own
 _READERS = ("partition", "import", "schema")  # task= tells them how to read the data, and they train nothing
+_SCORERS = ("predict", "explain")  # they take their data option from the model's run
 _hydra = threading.Lock()  # Hydra's state is global
 
 
@@ -108,7 +109,7 @@ def expand(
     choices = []
     for override in parsed:
         group = _group(override)
-        inherited = (resuming or (command, group) == ("predict", "data")) and group not in given
+        inherited = (resuming or (command in _SCORERS and group == "data")) and group not in given
         choices.append(_choices(override, sweeping, inherited))
         _check_key(override, command, known)
     if "plugins" in known:

@@ -35,11 +35,12 @@ class EncodedModule(nn.Module):
             **named: Passed on to `model`.
         """
         if isinstance(x, Tensor):
-            return self.model(self._encode(self.types[0], x), *arguments, **named)
-        encoded = {name: self._encode(name, rows) if name in self.types else rows for name, rows in x.items()}
+            return self.model(self.encode(self.types[0], x), *arguments, **named)
+        encoded = {name: self.encode(name, rows) if name in self.types else rows for name, rows in x.items()}
         return self.model(encoded, *arguments, **named)
 
-    def _encode(self, node_type: str, x: Tensor) -> Tensor:
+    def encode(self, node_type: str, x: Tensor) -> Tensor:
+        """Return the encoded rows for the features `x` of `node_type`."""
         rows = self.encoders[self.types.index(node_type)](x.float())
         return nn.functional.dropout(rows.relu(), self.dropout, self.training) if self.nonlinear else rows
 

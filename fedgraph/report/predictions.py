@@ -1,6 +1,5 @@
 """Writing predictions as a CSV or Parquet file, in the user's own ids and class names."""
 
-import io
 import logging
 import os
 from collections.abc import Sequence
@@ -10,10 +9,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fedgraph.attribution.results import ExplainQuery, Explanation
 from fedgraph.errors import InputError
 from fedgraph.federation.model_file import BEST, ModelFile
 from fedgraph.files import make_folder, write_file, writing
 from fedgraph.graph.columns import Text
+from fedgraph.report.explanations import in_order, write_explanations
+from fedgraph.report.table_files import write_table
 from fedgraph.training.prediction import LinkQuery, Predictions
 
 if TYPE_CHECKING:
@@ -21,9 +23,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# A spreadsheet would run a cell that begins so, unless it is just a number.
-_FORMULA = r"^\s*[=+\-@]|^[\t\r]"
-_NUMBER = r"^[+-]?\d+(\.\d+)?$"
+EXPLANATIONS = "explanations.csv"
 
 
 def check_suffix(path: Path, setting: str) -> None:
@@ -79,15 +79,7 @@ def write_predictions(path: Path, parts: Sequence[Predictions]) -> int:
     table = table.sort(["_row"] if table["_row"].is_unique().all() else ["_part", "_row"]).drop("_part", "_row")
     if "id" in table.columns and table["id"].is_unique().all():
         table = table.drop("owner")
-    content = io.BytesIO()
-    if path.suffix.lower() == ".parquet":
-        table.write_parquet(content)
-    else:
-        text = pl.col(pl.String)
-        is_formula = text.str.contains(_FORMULA) & ~text.str.contains(_NUMBER)
-        table.with_columns(pl.when(is_formula).then("'" + text).otherwise(text).name.keep()).write_csv(content)
-    make_folder(path.parent)
-    write_file(path, content.getvalue())
+    write_table(path, table)
     return len(table)
 
 
@@ -101,16 +93,20 @@ class ClientResults:
         name: The name of the predictions file, without a folder.
         embeddings: Whether the file includes embeddings.
         query: What to score in link prediction.
+        explain: Which predictions to explain, if any.
     """
 
     name: str
     embeddings: bool
     query: LinkQuery = field(default_factory=LinkQuery)
+    explain: ExplainQuery | None = None
 
     def __post_init__(self) -> None:
         check_suffix(Path(self.name), "predictions")
         if Path(self.name).name != self.name:
             raise InputError(f"predictions={self.name} must be a file's name. It is written to the folder in out=.")
+        if self.explain is not None and self.name.lower() == EXPLANATIONS:
+            raise InputError(f"explain= writes {EXPLANATIONS}. Choose another name in predictions=.")
 
     def keep_model(self, folder: Path, model: ModelFile) -> None:
         """Save the best `model` in the run's `folder`."""
@@ -122,6 +118,15 @@ class ClientResults:
         """Write the client's `predictions` in the run's `folder`."""
         count = write_predictions(folder / self.name, [predictions])
         log.info("Wrote the model and %d predictions to %s.", count, _link_latest(folder / self.name).parent)
+
+    def keep_explanations(self, folder: Path, explanations: list[Explanation]) -> None:
+        """Write the client's `explanations` in the run's `folder`."""
+        assert self.explain is not None
+        if missing := self.explain.missing(explanations):
+            log.warning("explain= names ids that this client did not score: %s.", ", ".join(missing))
+        page = write_explanations(folder / EXPLANATIONS, in_order(explanations, self.explain))
+        _link_latest(folder / EXPLANATIONS)
+        log.info("Wrote the reasons for %d predictions to %s.", len(explanations), _link_latest(page))
 
 
 def _link_latest(path: Path) -> Path:

@@ -1,7 +1,9 @@
 """`fedgraph client` and `fedgraph check`: one organisation's process, and a trial of its connection."""
 
 from pathlib import Path
+from typing import Any
 
+from fedgraph.attribution.results import ExplainQuery
 from fedgraph.config.compose import Job
 from fedgraph.data.drift.findings import OnDrift
 from fedgraph.data.pairs import read_pairs
@@ -17,7 +19,7 @@ from fedgraph.graph.storage import open_partition
 from fedgraph.report.predictions import ClientResults
 from fedgraph.report.prometheus import serve_client_metrics
 from fedgraph.report.run_folder import METRICS
-from fedgraph.settings import Count, Settings, pick
+from fedgraph.settings import Count, Settings, parse, pick
 from fedgraph.training.hardware import Hardware
 from fedgraph.training.prediction import LinkQuery
 from fedgraph.transport.channel import Dispatcher
@@ -31,6 +33,7 @@ class _ResultsConfig(Settings):
         embeddings: Whether to write embeddings too.
         pairs: A table of the links to score, under `task=link`.
         top: How many of each node's likeliest links to list instead.
+        explain: How many of the highest alerts to explain, or a list of ids.
         on_drift: Whether gross drift stops a job that only predicts. None leaves that to the server.
     """
 
@@ -38,11 +41,19 @@ class _ResultsConfig(Settings):
     embeddings: bool
     pairs: str | None
     top: Count | None
+    explain: Any = None
     on_drift: OnDrift | None
 
     def __post_init__(self) -> None:
         if self.pairs and self.top:
             raise InputError("Give pairs= to score those, or top= to list the likeliest links, not both.")
+
+    def explain_query(self) -> ExplainQuery | None:
+        if self.explain is None:
+            return None
+        if isinstance(self.explain, list | str):
+            return ExplainQuery.of_ids(self.explain, "explain")
+        return ExplainQuery(alerts=parse(Count, self.explain, "explain"))
 
 
 def open_folders(job: Job) -> tuple[Partition, Path]:
@@ -66,7 +77,7 @@ def run_client(job: Job) -> None:
     results = pick(_ResultsConfig, job.config)
     consent = pick(Consent, job.config)
     query = LinkQuery(read_pairs(results.pairs, {}) if results.pairs else None, results.top)
-    sink = ClientResults(results.predictions, results.embeddings, query)
+    sink = ClientResults(results.predictions, results.embeddings, query, results.explain_query())
     partition, state = open_folders(job)
     connection = Connection(partition, config)
     with state_folder.hold(state, partition.name):

@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from fedgraph.attribution.explainer import check_explainable
+from fedgraph.attribution.results import ExplainQuery, Explanation
 from fedgraph.config.compose import Job, expand, flatten, read_config
 from fedgraph.data.base import Source, sources
 from fedgraph.data.drift.findings import OnDrift
@@ -69,6 +71,19 @@ def run_prediction(job: Job, data: Any = None) -> None:
         job: The settings of `fedgraph predict`.
         data: The PyG graph, or the small graphs, of a Python call. None reads what the settings name.
     """
+    if job.config["address"]:
+        _, model, config, round_config, on_drift = _open_run(job)
+        job.refuse(_SIMULATING, "With address=, the clients score their own nodes, so leave out {}.")
+        hosting = pick(HostConfig, job.config | {"clients": None, "health": None})
+        serve_predictions(hosting, config, round_config, model, on_drift)
+        return
+    out, results = score_here(job, data)
+    count = write_predictions(out, [results.parts[folder] for folder in sorted(results.parts)])
+    log.info("Wrote %d predictions to %s.", count, out)
+
+
+def _open_run(job: Job) -> tuple[Path, ModelFile, ClientRunConfig, RoundConfig, OnDrift]:
+    """The path in `run`, its model, and the settings with which that scores."""
     path = Path(str(job.config["run"])).expanduser()
     model = ModelFile.load(path)
     config = _scoring_config(job, model)
@@ -76,11 +91,18 @@ def run_prediction(job: Job, data: Any = None) -> None:
     on_drift: OnDrift = parse(OnDrift, job.config["on_drift"], "on_drift")  # type: ignore[arg-type]
     if holds_small_graphs(model.schema):
         job.refuse(("on_drift",), "Small graphs are not checked for drift, so leave out {}.")
-    if job.config["address"]:
-        job.refuse(_SIMULATING, "With address=, the clients score their own nodes, so leave out {}.")
-        hosting = pick(HostConfig, job.config | {"clients": None, "health": None})
-        serve_predictions(hosting, config, round_config, model, on_drift)
-        return
+    return path, model, config, round_config, on_drift
+
+
+def score_here(job: Job, data: Any, explain: ExplainQuery | None = None) -> tuple[Path, "InMemoryResults"]:
+    """Have simulated clients score the data, and return the checked path in `out` with their results.
+
+    Args:
+        job: The settings of `fedgraph predict`.
+        data: The PyG graph, or the small graphs, of a Python call. None reads what the settings name.
+        explain: Which predictions to explain too.
+    """
+    path, model, config, round_config, on_drift = _open_run(job)
     job.refuse(_SERVING, "Without address=, no client joins, so leave out {}.")
     hardware = pick(Hardware, job.config)
     out = Path(str(job.config["out"])).expanduser()
@@ -94,38 +116,47 @@ def run_prediction(job: Job, data: Any = None) -> None:
         raise InputError(f"out={out} is one of the input tables. Choose another out=.")
     embeddings = parse(bool, job.config["embeddings"], "embeddings")
     query = _link_query(job, config, stored)
+    if explain is not None:
+        check_explainable(config, model.schema, query, pooled=True)
     partitions = _partitions(data_settings, stored, model, config, data)
     profile = drift.profile_of(model, path)
     drift.check_inputs(partitions, model, profile, on_drift)
-    results = _InMemoryResults(embeddings, replace(query, together=tuple(partitions)))
+    results = InMemoryResults(embeddings, replace(query, together=tuple(partitions)), explain)
     with tempfile.TemporaryDirectory() as state:
         consent = pick(SimulatedConsent, stored).blanking_only()
         simulate_predictions(partitions, config, round_config, hardware, model, results, Path(state), consent)
     drift.check_predictions(results.parts.values(), model, config, profile, on_drift)
-    count = write_predictions(out, [results.parts[folder] for folder in sorted(results.parts)])
-    log.info("Wrote %d predictions to %s.", count, out)
+    return out, results
 
 
 @dataclass
-class _InMemoryResults:
+class InMemoryResults:
     """A `ResultSink` that collects the predictions of all simulated clients.
 
     Attributes:
         embeddings: Whether the predictions include the rows that the last layer reads.
         query: The links to score or list.
+        explain: Which predictions to explain, if any.
         parts: Each client's predictions, by its state folder.
+        explanations: Each client's explanations, likewise.
     """
 
     embeddings: bool
     query: LinkQuery
+    explain: ExplainQuery | None = None
     parts: dict[Path, Predictions] = field(default_factory=dict)
+    explanations: dict[Path, list[Explanation]] = field(default_factory=dict)
 
     def keep_model(self, folder: Path, model: ModelFile) -> None:
-        """Do nothing, since the caller has the model already."""
+        """Keep nothing in `folder`, since the caller has the `model` already."""
 
     def keep_predictions(self, folder: Path, predictions: Predictions) -> None:
-        """Keep the predictions of the client whose state is in `folder`."""
+        """Keep the `predictions` of the client whose state is in `folder`."""
         self.parts[folder] = predictions
+
+    def keep_explanations(self, folder: Path, explanations: list[Explanation]) -> None:
+        """Keep the `explanations` of the client whose state is in `folder`."""
+        self.explanations[folder] = explanations
 
 
 def _scoring_config(job: Job, model: ModelFile) -> ClientRunConfig:

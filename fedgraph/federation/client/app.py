@@ -6,6 +6,7 @@ Peers' requests do not pass through here. A dispatcher hands them to `Client.own
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import InitVar, dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,8 @@ from typing import Any, NamedTuple, Protocol
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
+from fedgraph.attribution.explainer import Explainer, check_explainable
+from fedgraph.attribution.results import ExplainQuery, Explanation
 from fedgraph.data.checks.suite import check_partition
 from fedgraph.data.checks.telling import tell
 from fedgraph.data.drift.findings import Finding, OnDrift
@@ -64,11 +67,18 @@ class ResultSink(Protocol):
     def query(self) -> LinkQuery:
         """Which links to score under `task=link`."""
 
+    @property
+    def explain(self) -> ExplainQuery | None:
+        """Which predictions to explain, if any."""
+
     def keep_model(self, folder: Path, model: ModelFile) -> None:
         """Take the finished `model`. `folder` is the run's, in the client's state folder."""
 
     def keep_predictions(self, folder: Path, predictions: Predictions) -> None:
         """Take the client's `predictions`. `folder` is the run's, in the client's state folder."""
+
+    def keep_explanations(self, folder: Path, explanations: list[Explanation]) -> None:
+        """Take the `explanations` that `explain` asks for. `folder` is the run's, in the client's state folder."""
 
 
 class EarlierStates(NamedTuple):
@@ -204,6 +214,9 @@ class Client:
             check_embeddings(config.model)
         if self.results and not config.task.traits.holds_out_edges and self.results.query != LinkQuery():
             raise InputError(f"{self.name} has pairs= or top=, which are for task=link. Leave that out.")
+        if self.results and self.results.explain:
+            query = self.results.query
+            check_explainable(config, self.partition.schema, query, pooled=len(query.together) == 1)
         # Counts of the set-up, or of a message that failed, are not this message's.
         if late := self.counters.take().get("late_pushes"):
             self.counters.add("late_pushes", late)
@@ -301,6 +314,8 @@ class Client:
         else:
             self._keep_model(folder, model, delivery)
         self.results.keep_predictions(folder, predictions)
+        if self.results.explain:
+            self.results.keep_explanations(folder, self.gate.run.state.pop(Explanation))
         self.undelivered = None
         if predictions.incomplete is not None:
             self.counters.add("incomplete", int(predictions.incomplete.sum()))
@@ -327,9 +342,13 @@ class Client:
         if checking:
             self._drift.check_inputs(request, schema, self._disagreements())
         mark_incomplete = isinstance(config.exchange, CallingExchange) and config.exchange.skips
-        predictions = session.loop.predict(request.delivery.val, self.results.embeddings, mark_incomplete)
+        explainer = Explainer(session.data, session.objective, request.delivery.val) if self.results.explain else None
+        with explainer.recording() if explainer else nullcontext():
+            predictions = session.loop.predict(request.delivery.val, self.results.embeddings, mark_incomplete)
         if checking:
             self._drift.check_alerts(request, schema, session.objective, predictions)
+        if explainer and self.results.explain:  # now, while it still has what its peers sent
+            self.gate.run.state[Explanation] = explainer.explain(predictions, self.results.explain)
         return predictions
 
     def _keep_model(self, folder: Path, model: ModelFile, delivery: Delivery) -> None:
