@@ -18,10 +18,12 @@ Files = str | tuple[str, ...]
 _URL = re.compile(r"([a-zA-Z][\w+:.-]+)://")
 _POSTGRES = r"postgres(?:ql)?(?:\+\w+)?://"
 _SERVER = r"[^@\s/?#'\"]*(?:/[\w.%-]*)?"
-# The password may hold any character, escaped or not. A port is none, and Hydra has yet to resolve ${...}.
-_AFTER_USER = re.compile(rf"({_POSTGRES}[^:/@\s]*):(?!\d+/|\$\{{)(\S*?)(@(?![^\s/]*@){_SERVER})")
+# A password may hold any character, escaped or not, so it ends at the last `@host/`, or else at the last `@`.
+# A port is no password, and Hydra has yet to resolve ${...}.
+_SECRET = r"(?!\d+/|\$\{)((?:(?!://)\S)*(?=@[\w.,:%\[\]-]*/)|(?:(?!://)\S)*)"
+_AFTER_USER = re.compile(rf"({_POSTGRES}[^:/\s]*):{_SECRET}(@{_SERVER})")
 _AS_PARAMETER = re.compile(rf"({_POSTGRES}[^\s?#]*)(\?(?:[^\s#&]*&)*?)password=(?!\$\{{)([^\s&#'\"]*)&?")
-_DATABASE = re.compile(rf"{_POSTGRES}(?:[^@\s/]*@)?{_SERVER}")
+_DATABASE = re.compile(rf"{_POSTGRES}(?:[^\s/?#]*@)?{_SERVER}")
 _TABLE_FORMATS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 
 _passwords: dict[str, str] = {}

@@ -50,6 +50,8 @@ def server():
                     for name, rows in (("accounts", NODES), ('ledger."Transfers"', EDGES)):
                         insert = f"INSERT INTO {name} VALUES ({', '.join(['%s'] * len(rows[0]))})"
                         connection.cursor().executemany(insert, [list(row.values()) for row in rows])
+                # Nothing but this server may be contacted, however a URL is spelled.
+                assert location.hide_passwords(f"postgres://ann:{PASSWORD}@{address}") == f"postgres://ann@{address}"
                 yield address
             finally:
                 process.send_signal(signal.SIGINT)
@@ -118,6 +120,9 @@ def test_a_run_stores_no_password_and_still_resumes_and_predicts(server, tmp_pat
         ("postgres://u:a%40b@h/d#t", "postgres://u@h/d#t", "a@b"),
         ("postgresql+psycopg2://u:123@h:5432/d", "postgresql+psycopg2://u@h:5432/d", "123"),
         ("postgresql://h/d?user=u&password=x&sslmode=require#t", "postgresql://h/d?user=u&sslmode=require#t", "x"),
+        ("postgres://u:a@b#/c@h/d?options=x@y#t", "postgres://u@h/d?options=x@y#t", "a@b#/c"),
+        ("postgres://u:a@b@h#t", "postgres://u@h#t", "a@b"),
+        ("postgres://u:a@h/d#n,postgres://v:b@h/d", "postgres://u@h/d#n,postgres://v@h/d", "a"),
         ("postgresql://h:5432/d#select'a@b'", "postgresql://h:5432/d#select'a@b'", None),
     ],
 )
