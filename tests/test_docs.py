@@ -222,13 +222,16 @@ def test_the_banks_do_better_together(command, processes):
     follow(FRAUD, command, processes)
     together, tested = summary_of("runs/together"), []
     for bank in ("bank-a", "bank-b", "bank-c"):
-        assert together["clients"][bank]["test"]["ap"] > summary_of(f"runs/{bank}")["test"]["ap"] + 0.3
+        assert together["clients"][bank]["test"]["positives"] > 30
+        for arm in ("local", "trees"):
+            alone = summary_of(f"runs/compare/{arm}/seed-0")["clients"][bank]["test"]
+            assert together["clients"][bank]["test"]["ap"] > alone["ap"] + 0.4
         accounts = pl.read_csv(f"data/banks/{bank}/accounts.csv", schema_overrides={"account": pl.String})
         predictions = pl.read_csv(f"runs/state-{bank}/predictions.csv", schema_overrides={"id": pl.String})
         assert predictions["id"].equals(accounts["account"])
         tested.append(accounts.hstack(predictions).filter(pl.col("split") == "test"))
     pooled = pl.concat(tested)
-    assert (pooled["fraud"] == "yes").mean() == pytest.approx(0.002, abs=0.0003) and together["metric"] == "ap"
+    assert (pooled["fraud"] == "yes").mean() == pytest.approx(0.025, abs=0.001) and together["metric"] == "ap"
     exact = average_precision_score(pooled["fraud"] == "yes", pooled["probability_yes"])
     assert together["test"]["ap"] == pytest.approx(exact, rel=0.01)
     assert "bank-c" in (processes.folder / "runs/together/report.html").read_text()

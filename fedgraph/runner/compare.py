@@ -11,7 +11,7 @@ import logging
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -21,11 +21,13 @@ import yaml
 
 from fedgraph.config.compose import Job, flatten, output_folder, read_config
 from fedgraph.data.partitions import Partitions
+from fedgraph.data.tables.join import resolve
 from fedgraph.errors import FedgraphError, InputError, error_for
 from fedgraph.federation.comparison import CENTRALISED, FEDERATED, LOCAL, NO_GRAPH, NONE, TITLES, Arm
 from fedgraph.federation.config import RunConfig
 from fedgraph.federation.messages import Introduction
 from fedgraph.federation.model_file import ModelFile
+from fedgraph.federation.server import setup
 from fedgraph.federation.server.app import Server
 from fedgraph.federation.server.client_manager import ClientManager
 from fedgraph.federation.server.host import HostConfig, gathered
@@ -79,7 +81,7 @@ def run_comparison(job: Job, data: Any = None) -> dict[str, Any]:
         job.refuse(_SERVING, "Without address=, no client joins, so leave out {}.")
     config = {key: value for key, value in job.config.items() if key not in left_out}
     out = output_folder(job.config["out"])
-    with locked_folder(out):
+    with locked_folder(out), _quiet_joining():
         runs = _ComparisonRuns(job, config, out)
         if deployed:
             _serve(runs)
@@ -134,6 +136,16 @@ def _arm_configs(job: Job, config: Config, pooled: bool, keep_cut_edges: bool) -
         model = {key: config["model"].get(key, value) for key, value in mlp.items()} | {"name": mlp["name"]}
         arms[NO_GRAPH] = apart | averaging | {"model": model, "init": None}
     return arms
+
+
+@contextmanager
+def _quiet_joining() -> Iterator[None]:
+    """Hide the notices of imported tables that join, which every run would repeat for every pair of clients."""
+    with ExitStack() as stack:
+        for logger in (resolve.log, setup.log):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.WARNING)
+        yield
 
 
 @contextmanager
