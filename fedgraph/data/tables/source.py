@@ -6,6 +6,7 @@ from typing import Any
 from fedgraph.data.base import sources
 from fedgraph.data.tables.config import TableConfig
 from fedgraph.graph.graph import Graph
+from fedgraph.graph.schema import KEEPS_OUTSIDE
 
 
 @sources.register("tables")
