@@ -7,12 +7,14 @@ from fedgraph.data.drift.alerts import check_alerts
 from fedgraph.data.drift.columns import check_columns
 from fedgraph.data.drift.findings import OnDrift, enforce
 from fedgraph.data.drift.profile import FILE, Profile
+from fedgraph.data.drift.rows import EVERYONE
 from fedgraph.data.drift.shared_edges import check_all_shared_edges
 from fedgraph.federation.client.drift import count_alerts, flagged_class
 from fedgraph.federation.config import ClientRunConfig
 from fedgraph.federation.model_file import BEST, ModelFile
 from fedgraph.federation.state_files import run_folder
 from fedgraph.graph.partition import Partition
+from fedgraph.graph.schema import OWNER
 from fedgraph.training.prediction import Predictions
 
 
@@ -43,11 +45,17 @@ def check_inputs(partitions: Sequence[Partition], model: ModelFile, profile: Pro
 
 
 def check_predictions(
-    parts: Iterable[Predictions], model: ModelFile, config: ClientRunConfig, profile: Profile, on_drift: OnDrift
+    partitions: Sequence[Partition],
+    parts: Iterable[Predictions],
+    model: ModelFile,
+    config: ClientRunConfig,
+    profile: Profile,
+    on_drift: OnDrift,
 ) -> None:
     """Check the alert rates of predictions that are not written yet.
 
     Args:
+        partitions: The data that was scored.
         parts: Each client's predictions.
         model: The model that made them.
         config: The settings with which it did.
@@ -55,5 +63,9 @@ def check_predictions(
         on_drift: Whether gross findings raise `InputError`.
     """
     objective = config.task.objective(model.schema, model.label_sums)
-    if (positive := flagged_class(model.schema, objective, model.val)) is not None:
-        enforce(check_alerts(count_alerts(parts, str(objective.positive)), profile, model.val, positive), on_drift)
+    if (positive := flagged_class(model.schema, objective, model.val)) is None:
+        return
+    counts = count_alerts(parts, str(objective.positive))
+    if len(partitions) == 1 and not any(OWNER in nodes.columns for nodes in partitions[0].nodes.values()):
+        counts = {EVERYONE: found for found in counts.values()}  # the client's name is made up
+    enforce(check_alerts(counts, profile, model.val, positive), on_drift)

@@ -125,7 +125,7 @@ def score_here(job: Job, data: Any, explain: ExplainQuery | None = None) -> tupl
     with tempfile.TemporaryDirectory() as state:
         consent = pick(SimulatedConsent, stored).blanking_only()
         simulate_predictions(partitions, config, round_config, hardware, model, results, Path(state), consent)
-    drift.check_predictions(results.parts.values(), model, config, profile, on_drift)
+    drift.check_predictions(partitions, results.parts.values(), model, config, profile, on_drift)
     return out, results
 
 

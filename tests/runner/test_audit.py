@@ -61,7 +61,7 @@ def test_the_sample_ledger_opens(command):
     shutil.copytree(REPOSITORY / "tests/samples/ledger-1", "state/ledger")
     (recorded,) = json.loads(command("audit", "out=state", "json=true"))["ledgers"]
     counts = {"nodes": 3, "columns": ["x"], "bytes": 120, "payloads": 2, "rounds": [1, 2]}
-    assert recorded["entries"] == [{"kind": "pull", "recipient": "client-1", **counts}]
+    assert recorded["entries"] == [{"kind": "pull", "recipient": "client-1", "edges": None, **counts}]
 
 
 @pytest.mark.slow

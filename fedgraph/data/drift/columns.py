@@ -53,7 +53,7 @@ def check_columns(partitions: Sequence[Partition], trained: Schema, profile: Pro
     for by_owner in pieces.values():
         columns = [of[0]._replace(values=np.concatenate([one.values for one in of])) for of in by_owner.values()]
         if profile.columns or not _gave_the_scaling(columns):
-            found = [(column, worst) for column in columns if (worst := _worst(column, profile))]
+            found = [(column, worst) for column in columns if (worst := check_column(column, profile))]
             findings += _at_their_source(found, profile, shared=not partitions[0].pending)
     return findings
 
@@ -98,8 +98,8 @@ def _movement(column: ColumnValues, profile: Profile) -> float:
     return abs(shift) + now.blank / now.rows
 
 
-def _worst(column: ColumnValues, profile: Profile) -> Finding | None:
-    """The first gross finding about a column, or else its first."""
+def check_column(column: ColumnValues, profile: Profile) -> Finding | None:
+    """Compare one owner's `column` with `profile`, and return the first gross finding, or else the first."""
     if not len(column.values):
         return None
     then = profile.column(column.key, column.owner)
