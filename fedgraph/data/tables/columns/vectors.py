@@ -13,7 +13,7 @@ import polars as pl
 
 from fedgraph.data.tables.io import values
 from fedgraph.data.tables.io.table import Table
-from fedgraph.data.tables.io.vectors import MOSTLY
+from fedgraph.data.tables.io.vectors import MOSTLY, has_lists
 from fedgraph.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -48,6 +48,8 @@ def vector_length(
     if not filled or kind not in (None, "number", "vector"):
         return None
     table, name = filled[0]
+    if kind != "vector" and not any(has_lists(part[column]) for part, column in filled):
+        return None
 
     def note_doubt(taken: str, other: str, setting: str) -> None:
         if not quiet:
@@ -70,7 +72,7 @@ def vector_length(
             )
         return None
     sample = np.concatenate([rows[:_SAMPLE] for rows in good])
-    if kind is None and not _is_vector(table, name, sample, bad > 0, note_doubt):
+    if kind is None and not _is_vector(table, name, sample, bool(bad), note_doubt):
         return None
     for part in filled:
         _require_vectors(*part, nulls)
@@ -167,4 +169,4 @@ def _drawn_like_bags(sample: np.ndarray, repeats: bool) -> bool:
         return True
     shifted = np.roll(sample, 1, axis=0)
     pairs = combinations(range(min(sample.shape[1], 32)), 2)
-    return sum(np.count_nonzero(sample[:, i] == shifted[:, j]) for i, j in pairs) >= 3
+    return sum(int((sample[:, i] == shifted[:, j]).sum()) for i, j in pairs) >= 3

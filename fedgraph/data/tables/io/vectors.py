@@ -29,16 +29,25 @@ class Vectors(NamedTuple):
         return int(self.values.shape[1])
 
 
+def has_lists(cells: pl.Series) -> bool:
+    """Whether one of the first cells has a separator or a bracket. This quick test rules out most columns.
+
+    Args:
+        cells: A column of text.
+    """
+    return bool(cells.drop_nulls().head(20 * _SAMPLE).str.contains(r"[\s,;|\[]").any())
+
+
 def read_vectors(cells: pl.Series) -> Vectors | None:
     """Read a column as vectors of its commonest length. Returns None if its first cells are mostly something else.
 
     Args:
         cells: A column of text.
     """
+    if not has_lists(cells):
+        return None
     first = cells.drop_nulls().head(20 * _SAMPLE)
     sample = first.filter(first.str.contains(r"(?i)\d|true|false")).head(_SAMPLE)
-    if not sample.str.contains(r"[\s,;|\[]").any():
-        return None
     tried = _parse(sample)
     return None if tried is None or tried.bad.mean() > 1 - MOSTLY else _parse(cells)
 
