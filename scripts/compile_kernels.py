@@ -3,6 +3,7 @@
 docker/Dockerfile runs this, so that a container does not begin by compiling them.
 """
 
+import logging
 import tempfile
 
 import torch
@@ -24,14 +25,23 @@ def _small_graphs() -> list[Data]:
     return [Data(torch.rand(3, 2), ring, torch.rand(6, 2), torch.tensor([number % 2])) for number in range(60)]
 
 
+def _events() -> Data:
+    """A graph with sparse features, and edges with times and weights."""
+    edges = torch.randint(100, (2, 2000))
+    return Data(torch.eye(100).to_sparse(), edges, edge_time=torch.arange(2000), edge_weight=torch.rand(2000))
+
+
 def main() -> None:
     """Run one round of each."""
+    logging.disable(logging.WARNING)  # of course nothing is learned
     with tempfile.TemporaryDirectory() as folder:
         settings = {"rounds": 1, "clients": 2, "out": folder, "overwrite": True, "quiet": True}
         for overrides in _DEMO_RUNS:
             fedgraph.simulate("demo", "data.nodes=300", *overrides.split(), **settings)
-        for model in ("gin", "gine"):
-            fedgraph.simulate(_small_graphs(), model=model, **settings)
+        fedgraph.simulate(_events(), "task=link", **settings)
+        fedgraph.simulate(_events(), "task=link", "trainer.temporal=none", "trainer.weight=weight", **settings)
+        fedgraph.simulate(_small_graphs(), "model=gin", "trainer.strategy=next_fit", **settings)
+        fedgraph.simulate(_small_graphs(), "model=gine", **settings)
 
 
 if __name__ == "__main__":
