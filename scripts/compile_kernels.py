@@ -40,7 +40,7 @@ def main() -> None:
             fedgraph.simulate("demo", "data.nodes=300", *overrides.split(), **settings)
         fedgraph.simulate(_events(), "task=link", **settings)
         fedgraph.simulate(_events(), "task=link", "trainer.temporal=none", "trainer.weight=weight", **settings)
-        fedgraph.simulate(_small_graphs(), "model=gin", "trainer.strategy=next_fit", **settings)
+        fedgraph.simulate(_small_graphs(), "model=gin", "trainer.strategy=streaming", **settings)
         fedgraph.simulate(_small_graphs(), "model=gine", **settings)
 
 
