@@ -116,3 +116,21 @@ def test_a_report_that_cannot_be_written_loses_nothing(tmp_path, caplog):
         fedgraph.simulate("demo", *SMALL, "hooks=[block_report]", out=tmp_path, quiet=True)
     assert "has no report.html" in caplog.text
     assert summary_of(tmp_path)["status"] == "finished" and (tmp_path / "model.safetensors").is_file()
+
+
+def test_it_puts_the_scores_in_proportion_and_counts_a_transfer_once(command, tmp_path):
+    accounts = "".join(f"{i},{i % 7 + 3 * (i % 4 == 0)},{int(i % 4 == 0)}\n" for i in range(200))
+    (tmp_path / "nodes.csv").write_text("id,<b>age,label\n" + accounts)
+    (tmp_path / "edges.csv").write_text("source,target\n5,5\n" + "".join(f"{i},{i + 1}\n" for i in range(150)))
+    tables = ("data=tables", "data.nodes=nodes.csv", "data.edges=edges.csv", "partition=random", "rounds=2")
+    for directed in ("true", "false"):
+        command("simulate", *tables, f"data.directed={directed}", "out=run", "overwrite=true")
+        page, summary = Page((tmp_path / "run/report.html").read_text()), summary_of(tmp_path / "run")
+        assert "3 clients · 200 nodes · 151 edges" in page.texts
+    test = summary["test"]
+    share = test["positives"] / test["examples"]
+    assert summary["chance"]["ap"] == pytest.approx(share)
+    assert summary["precision_recall"]["precision"][-1] == pytest.approx(share, abs=1e-4)
+    assert page.texts[page.texts.index("by chance") - 1] == f"{share:.4f}"
+    assert page.texts[page.texts.index(f"alerts among {test['examples']} test examples") - 1] == str(test["alerts"])
+    assert ["nodes", "<b>age"] in page.rows and "recall" in page.texts

@@ -103,11 +103,13 @@ def _report_unread(table: Table, column: str, rows: np.ndarray, total: int) -> N
     for row in rows[:_MOST_REPORTED].tolist():
         cell = table[column][row]
         problem = "the SMILES is missing" if cell is None else f"{cell!r:.80} is not valid SMILES"
-        log.warning("%s, %s: %s.", table.path, table.place(row), problem)
+        log.info("%s, %s: %s.", table.path, table.place(row), problem)
     if len(rest := table.lines[rows[_MOST_REPORTED:]]):
-        log.warning("%s: nor can these lines be read: %s.", table.path, ", ".join(map(str, rest)))
+        log.info("%s: nor can these lines be read: %s.", table.path, ", ".join(map(str, rest)))
     if len(rows):
-        log.warning("%d of %d rows are no molecules. They are not trained on, and get no prediction.", len(rows), total)
+        level = logging.WARNING if len(rows) > total / 100 else logging.INFO  # most published sets have a few
+        message = "%d of %d rows are no molecules. They are not trained on, and get no prediction."
+        log.log(level, message, len(rows), total)
 
 
 def _heads(

@@ -239,7 +239,9 @@ def _draft_features(
         whose = {NODE: "", EDGE: " of the edges"}.get(kind, f" of {model.type_name(kind)}")
         text = next((name for name, reason in left_out.items() if reason.startswith("free text")), None)
         example = f", as data.types={{{text}:text}} does with hashed words" if text else ""
-        log.warning("Left out of the features%s: %s. data.types brings a column in%s.", whose, reasons, example)
+        # Names and references are in most tables. Losing every column of the nodes is another matter.
+        level = logging.INFO if features or of_edges else logging.WARNING
+        log.log(level, "Left out of the features%s: %s. data.types brings a column in%s.", whose, reasons, example)
     return tuple(features), inputs_set
 
 
