@@ -1,5 +1,5 @@
 # @package _global_
-# Your own table with one molecule per row: CSV, TSV, gzip or Parquet (docs/graphs.md).
+# Your own table with one molecule per row: any table format, or SDF (docs/graphs.md).
 defaults:
   - override /task: graph
 
@@ -24,5 +24,5 @@ data:
   # How the file is written. null detects it.
   header: null      # true, false, or the header's line number
   separator: null   # one character, or tab, space, comma, semicolon or pipe
-  encoding: null    # such as cp1250; null detects UTF-8, UTF-16 and Windows-1252
+  encoding: null    # such as cp1252 or utf-16; null is UTF-8
   decimal: null     # point or comma

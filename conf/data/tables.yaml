@@ -1,7 +1,7 @@
-# Your own node and edge tables: CSV, TSV, gzip or Parquet (docs/tables.md).
+# Your own node and edge tables: files, folders of parts or database queries (docs/tables.md, docs/files.md).
 reader: tables
 nodes: null          # the node table, or {type: file, ...}; null takes the nodes from the edges
-edges: ???           # the edge table, or {relation: file, ...}
+edges: ???           # the edge table, or {relation: file, ...}; file#name chooses a sheet, a table or a query
 schema: null         # a schema.yaml that fixes columns, categories, classes and scaling
 task: ${oc.select:task.name,null}  # mirrors task, which decides where labels are looked for
 
@@ -46,6 +46,6 @@ header: null         # true, false, or the header's line number
 separator: null      # one character, or tab, space, comma, semicolon or pipe
 edge_header: null    # as header, for an edge table that differs from the node table
 edge_separator: null
-encoding: null       # such as cp1250; null detects UTF-8, UTF-16 and Windows-1252
+encoding: null       # such as cp1252 or utf-16; null is UTF-8
 decimal: null        # point or comma
 dates: null          # dmy, mdy or ymd

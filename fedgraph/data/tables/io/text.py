@@ -65,6 +65,7 @@ def to_utf8(path: Path, data: bytes, encoding: str | None) -> bytes:
     except UnicodeError as error:
         line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
         raise InputError(f"{path}, line {line}: this is not {encoding or 'UTF-8'} text. {remedy}") from None
-    if "\0" in text:
-        raise InputError(f"{path} holds zero bytes, so it is not {encoding or 'UTF-8'} text. {remedy}")
+    if (zero := text.find("\0")) >= 0:
+        line = text.count("\n", 0, zero) + 1
+        raise InputError(f"{path}, line {line}: text holds no zero bytes. {remedy if line == 1 else 'Remove them.'}")
     return text.lstrip("\ufeff").encode()

@@ -34,7 +34,7 @@ from tests.data.tables.io.support import (
     load,
     network,
 )
-from tests.data.tables.support import pairs, tables
+from tests.data.tables.support import features, pairs, tables
 
 CASES = Path(__file__).parent / "cases"
 
@@ -96,18 +96,18 @@ def test_each_format_gives_the_graph_of_csv(tmp_path, name):
 
 
 def ogb_and_csv(folder):
-    features = np.arange(COUNT * 12).reshape(COUNT, 12) % 17 / 4
+    numbers = np.arange(COUNT * 12).reshape(COUNT, 12) % 17 / 4
     arrays = {
         "raw/edge": [(row["source"], row["target"]) for row in EDGES],
         "raw/num-node-list": [COUNT],
-        "raw/node-feat": features,
+        "raw/node-feat": numbers,
         "raw/node-label": np.arange(COUNT) % 3,
         "raw/node_year": range(2000, 2000 + COUNT),
         **{f"split/time/{name}": range(i, COUNT, 4) for i, name in enumerate(["train", "valid", "test"])},
     }
     rows = [
         {"id": i, "label": i % 3, "split": ("train", "val", "test", None)[i % 4]}
-        | {f"feat.{place}": value for place, value in enumerate(features[i])}
+        | {f"feat.{place}": value for place, value in enumerate(numbers[i])}
         for i in range(COUNT)
     ]
     ends = [{"source": row["source"], "target": row["target"]} for row in EDGES]
@@ -229,6 +229,25 @@ def test_lists_in_json_are_spelled_as_those_in_parquet(tmp_path):
     }
 
 
+def test_json_lists_keyed_by_id_are_tokens_of_those_nodes():
+    folder = CASES / "json-features"
+    graph = load(
+        [folder / "nodes.csv", folder / "features.json"], folder / "edges.csv", id="new_id", features="features"
+    )
+    assert graph.nodes[NODE].ids.tolist()[:3] == ["0", "1", "2"]
+    assert features(graph).tolist() == [[1, 1], [0, 1]] + [[0, 0]] * (len(graph.nodes[NODE]) - 2)
+
+
+@pytest.mark.slow
+def test_a_file_that_holds_a_whole_graph_is_imported_and_scored(tmp_path, command):
+    file = graphml(tmp_path)[1]
+    command("schema", f"data.edges={file}", "out=schema.yaml")
+    assert f"{COUNT} nodes" in command("import", "name=a", f"data.edges={file}", "schema=schema.yaml", "out=a")
+    command("simulate", "data=tables", f"data.edges={file}", "rounds=1", "clients=2", "partition=random", "out=run")
+    command("predict", "run=run", f"data.edges={FORMATS['sqlite'](tmp_path)[1]}", "out=scores.csv")
+    assert pl.read_csv("scores.csv").height == COUNT
+
+
 def test_cells_of_a_workbook(tmp_path):
     book = as_workbook(tmp_path / "n.xlsx", 3, Data=[{"id": 123456789012345, "x": 1.234}, {"id": "007", "x": 1e-12}])
     assert cells(book) == {"id": ["123456789012345", "007"], "x": ["1.234", "1e-12"]}
@@ -327,7 +346,7 @@ def zipped(folder):
         (written("g.json", b'{"source": 1, "target": 2}\n{"source": 1,\n'), "as JSON: .* line 3"),
         (written("g.json", b'{"0": [1, 2], "1": [0, 2], "2": [0, 1]}'), "keyed by id"),
         (written("g.csv", "source,target\nKöln,Oslo\n".encode("cp1252")), "line 2: this is not UTF-8 .*data.encoding"),
-        (written("g.csv", "source,target\n1,2\n".encode("utf-16-le")), "not UTF-8 .*data.encoding"),
+        (written("g.csv", "source,target\n1,2\n".encode("utf-16-le")), "zero bytes.*data.encoding"),
         (written("t/_delta_log", b""), "is a Delta Lake table"),
         (written("t/_SUCCESS", b""), "There are no files in"),
         (lambda folder: folder / "*.csv", "There are no files in"),

@@ -20,7 +20,7 @@ from fedgraph.settings import suggest
 
 log = logging.getLogger(__name__)
 
-SPACE = " \t\n\x1a\u00a0\u200b\u202f\ufeff"
+SPACE = " \0\t\n\x1a\u00a0\u200b\u202f\ufeff"
 _USUAL_NAMES = {"data.nodes": ("nodes", "vertices"), "data.edges": ("edges", "links", "relationships")}
 
 
