@@ -163,6 +163,8 @@ def test_a_rule_labels_edges(tmp_path):
     "nodes, settings, message",
     [
         (RATED, {"label_rule": {}}, "needs above, at_least, below or at_most"),
+        (RATED, {"label_rule": "<0"}, "as in {below:0}"),
+        (RATED, {"label_rule": {"under": 0}}, "as in {below:0}"),
         (RATED, {"label": None}, "data.label_rule needs a label"),
         (RATED, {"label_kind": "regression"}, "two classes of one column"),
         (RATED, {"label": ["rating", "age"]}, "two classes of one column"),

@@ -1,8 +1,10 @@
 """The rule by which a column of numbers becomes a label of two classes, as in `data.label_rule={below:0}`."""
 
 import operator
+from typing import Any
 
 import numpy as np
+from pydantic import model_validator
 
 from fedgraph.settings import Settings
 
@@ -26,9 +28,13 @@ class LabelRule(Settings):
     below: float | None = None
     at_most: float | None = None
 
-    def __post_init__(self) -> None:
-        if not self._bounds:
+    @model_validator(mode="before")
+    @classmethod
+    def _require_bounds(cls, given: Any) -> Any:
+        named = isinstance(given, dict) and given.keys() <= _COMPARISONS.keys()
+        if not named or all(bound is None for bound in given.values()):
             raise ValueError("a rule needs above, at_least, below or at_most, as in {below:0}")
+        return given
 
     @property
     def _bounds(self) -> dict[str, float]:
