@@ -66,6 +66,6 @@ def check_predictions(
     if (positive := flagged_class(model.schema, objective, model.val)) is None:
         return
     counts = count_alerts(parts, str(objective.positive))
-    if len(partitions) == 1 and not any(OWNER in nodes.columns for nodes in partitions[0].nodes.values()):
-        counts = {EVERYONE: found for found in counts.values()}  # the client's name is made up
+    if counts and len(partitions) == 1 and not any(OWNER in nodes.columns for nodes in partitions[0].nodes.values()):
+        counts = {EVERYONE: counts[partitions[0].name]}  # the client's name is made up
     enforce(check_alerts(counts, profile, model.val, positive), on_drift)

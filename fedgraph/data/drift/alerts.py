@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from fedgraph.data.drift.findings import Finding, too_few, too_many
+from fedgraph.data.drift.findings import DriftFinding, too_few, too_many
 from fedgraph.data.drift.profile import AlertCounts, LabelCounts, Profile, added
 from fedgraph.data.drift.rows import EVERYONE
 
@@ -23,7 +23,7 @@ class _Expected(NamedTuple):
 
 def check_own_alerts(
     owner: str, found: AlertCounts, profile: Profile, val: Mapping[str, Any], positive: int
-) -> list[Finding]:
+) -> list[DriftFinding]:
     """Compare a deployed client's alert rate with its own at the end of training.
 
     Args:
@@ -44,7 +44,7 @@ def check_own_alerts(
 
 def check_alerts(
     found: Mapping[str, AlertCounts], profile: Profile, val: Mapping[str, Any], positive: int
-) -> list[Finding]:
+) -> list[DriftFinding]:
     """Compare each owner's alert rate, or else that of all together, with what the training labels and `val` imply.
 
     Args:
@@ -97,7 +97,7 @@ def _odds(rate: float) -> float:
     return rate / max(1 - rate, 1e-9)
 
 
-def _compare(owner: str, found: AlertCounts, expected: _Expected) -> Iterator[Finding]:
+def _compare(owner: str, found: AlertCounts, expected: _Expected) -> Iterator[DriftFinding]:
     flagged, rows = found
     low, high, certain = expected
     if not rows:
@@ -109,8 +109,8 @@ def _compare(owner: str, found: AlertCounts, expected: _Expected) -> Iterator[Fi
     if mild * rate <= low and too_few(flagged, rows, low):
         collapsed = gross * rate <= low
         what = f"{subject} has {'collapsed' if collapsed else 'fallen'}"
-        yield Finding(what, f"{figures} {low:.2%} in training", collapsed and certain)
+        yield DriftFinding(what, f"{figures} {low:.2%} in training", collapsed and certain)
     elif high < 1 and _odds(rate) >= mild * _odds(high) and too_many(flagged, rows, high):
         soared = _odds(rate) >= gross * _odds(high)
         what = f"{subject} has {'soared' if soared else 'risen'}"
-        yield Finding(what, f"{figures} {high:.2%} in training", soared and certain)
+        yield DriftFinding(what, f"{figures} {high:.2%} in training", soared and certain)

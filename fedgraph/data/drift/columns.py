@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fedgraph.data.drift.findings import FEWEST_ROWS, Finding, too_few, too_many
+from fedgraph.data.drift.findings import FEWEST_ROWS, DriftFinding, too_few, too_many
 from fedgraph.data.drift.profile import ColumnSums, Profile
 from fedgraph.data.drift.rows import EVERYONE, ColumnValues, column_values
 from fedgraph.data.tables.schema.model import ENCODING_KEY, Feature, schema_of, type_name
@@ -33,7 +33,7 @@ _OUT_OF_RANGE = "is far outside its training range"
 _TIME_WORD = re.compile(r"(^|_)(time|timestamp|ts|t|date|datetime|day|weekday|week|month|quarter|year|hour|step)($|_)")
 
 
-def check_columns(partitions: Sequence[Partition], trained: Schema, profile: Profile) -> list[Finding]:
+def check_columns(partitions: Sequence[Partition], trained: Schema, profile: Profile) -> list[DriftFinding]:
     """Compare each owner's feature columns with its own in training. Data that is not from tables has none.
 
     Args:
@@ -77,7 +77,9 @@ def _gave_the_scaling(columns: list[ColumnValues]) -> bool:
     return len(scaled) > 0 and abs(scaled.mean()) < 0.05 and abs(scaled.std() - 1) < 0.05
 
 
-def _at_their_source(found: list[tuple[ColumnValues, Finding]], profile: Profile, shared: bool) -> list[Finding]:
+def _at_their_source(
+    found: list[tuple[ColumnValues, DriftFinding]], profile: Profile, shared: bool
+) -> list[DriftFinding]:
     """In a pooled table, one owner's bad edges are partly its peers' too. Only the owners that moved most are named."""
     if len(found) < 2 or not shared or not isinstance(found[0][0].part.type, EdgeType):
         return [finding for _, finding in found]
@@ -98,7 +100,7 @@ def _movement(column: ColumnValues, profile: Profile) -> float:
     return abs(shift) + now.blank / now.rows
 
 
-def check_column(column: ColumnValues, profile: Profile) -> Finding | None:
+def check_column(column: ColumnValues, profile: Profile) -> DriftFinding | None:
     """Compare one owner's `column` with `profile`, and return the first gross finding, or else the first."""
     if not len(column.values):
         return None
@@ -107,11 +109,11 @@ def check_column(column: ColumnValues, profile: Profile) -> Finding | None:
     return max(check(column, then), key=lambda finding: finding.gross, default=None)
 
 
-def _finding(column: ColumnValues, problem: str, figures: str, gross: bool) -> Finding:
+def _finding(column: ColumnValues, problem: str, figures: str, gross: bool) -> DriftFinding:
     of_type = "" if column.part.type in (NODE, EDGE) else f" of {type_name(column.part.type)}"
     at_owner = "" if column.owner == EVERYONE else f" at {column.owner}"
     what = f"The column {column.feature.column}{of_type}{at_owner} {problem}"
-    return Finding(what, figures, gross and len(column.values) >= FEWEST_ROWS)
+    return DriftFinding(what, figures, gross and len(column.values) >= FEWEST_ROWS)
 
 
 def _counts_time(feature: Feature) -> bool:
@@ -121,7 +123,7 @@ def _counts_time(feature: Feature) -> bool:
 
 def _risen(
     column: ColumnValues, problem: str, count: float, before: float, limits: tuple[float, float]
-) -> Iterator[Finding]:
+) -> Iterator[DriftFinding]:
     """A finding if `count` of the rows is a share that has risen from `before` by one of the `limits`."""
     rows = len(column.values)
     rise = count / rows - before
@@ -130,14 +132,14 @@ def _risen(
         yield _finding(column, problem, figures, rise >= limits[1])
 
 
-def _check_categories(column: ColumnValues, then: ColumnSums | None) -> Iterator[Finding]:
+def _check_categories(column: ColumnValues, then: ColumnSums | None) -> Iterator[DriftFinding]:
     if not _counts_time(column.feature):
         before = then.blank / then.rows if then else 0
         unseen = np.isnan(column.values).sum()
         yield from _risen(column, "is empty, or has categories that the model has not seen", unseen, before, _UNSEEN)
 
 
-def _check_numbers(column: ColumnValues, then: ColumnSums | None) -> Iterator[Finding]:
+def _check_numbers(column: ColumnValues, then: ColumnSums | None) -> Iterator[DriftFinding]:
     feature = column.feature
     now = ColumnSums.of(column.values)
     if then and then.blank == then.rows:  # withheld, so that the model never read it
@@ -152,7 +154,7 @@ def _check_numbers(column: ColumnValues, then: ColumnSums | None) -> Iterator[Fi
         yield from _risen(column, "has turned negative", now.negative, then.negative / then.rows, _ODD_CELLS)
 
 
-def _against_figures(column: ColumnValues, now: ColumnSums, then: ColumnSums) -> Iterator[Finding]:
+def _against_figures(column: ColumnValues, now: ColumnSums, then: ColumnSums) -> Iterator[DriftFinding]:
     """The typical size is the geometric mean, which shows a change of units however heavy the tail is."""
     feature = column.feature
     if now.summed >= 3:
@@ -167,7 +169,7 @@ def _against_figures(column: ColumnValues, now: ColumnSums, then: ColumnSums) ->
     yield from _in_tails(column, column.values[~np.isnan(column.values)], mean, max(deviation, floor))
 
 
-def _against_scaling(column: ColumnValues) -> Iterator[Finding]:
+def _against_scaling(column: ColumnValues) -> Iterator[DriftFinding]:
     """What the mean and the scale of all owners' rows together can tell."""
     feature = column.feature
     assert feature.mean is not None and feature.scale is not None
@@ -200,7 +202,7 @@ def _compressed(values: np.ndarray, feature: Feature) -> np.ndarray:
     return compress_tails(values[~np.isnan(values), None].clip(-1e150, 1e150), [feature])[:, 0]
 
 
-def _resized(column: ColumnValues, before: float, after: float, count: float) -> Iterator[Finding]:
+def _resized(column: ColumnValues, before: float, after: float, count: float) -> Iterator[DriftFinding]:
     """A finding if the typical size of `count` values has gone from `before` to `after` by a large factor."""
     mild, gross = _TIME_FACTOR if _counts_time(column.feature) else _FACTOR
     low, high = sorted((before, after))
@@ -212,7 +214,7 @@ def _resized(column: ColumnValues, before: float, after: float, count: float) ->
             yield _finding(column, "has moved since training", figures, False)
 
 
-def _in_tails(column: ColumnValues, values: np.ndarray, mean: float, deviation: float) -> Iterator[Finding]:
+def _in_tails(column: ColumnValues, values: np.ndarray, mean: float, deviation: float) -> Iterator[DriftFinding]:
     if _counts_time(column.feature):
         return
     distances = np.abs(values - mean) / max(deviation, _LEAST_SPREAD * abs(mean))

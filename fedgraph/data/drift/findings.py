@@ -17,7 +17,7 @@ _CHANCE = 1e-6  # A job makes many comparisons each day, and none should fire by
 _MOST_SHOWN = 10
 
 
-class Finding(NamedTuple):
+class DriftFinding(NamedTuple):
     """One way in which new data differs from the training data.
 
     Attributes:
@@ -46,7 +46,7 @@ def too_few(count: float, rows: float, share: float) -> bool:
     return too_many(rows - count, rows, 1 - share)
 
 
-def warn(findings: Iterable[Finding]) -> None:
+def warn(findings: Iterable[DriftFinding]) -> None:
     """Log the `findings` as warnings, the gross ones first. Of very many, the rest are only counted."""
     ranked = sorted(findings, key=lambda finding: not finding.gross)
     for finding in ranked[:_MOST_SHOWN]:
@@ -55,7 +55,7 @@ def warn(findings: Iterable[Finding]) -> None:
         log.warning("There are %d more such findings.", len(ranked) - _MOST_SHOWN)
 
 
-def enforce(findings: list[Finding], on_drift: OnDrift, *, private: bool = False) -> None:
+def enforce(findings: list[DriftFinding], on_drift: OnDrift, *, private: bool = False) -> None:
     """Warn of the findings, and raise `InputError` for those that stop the job.
 
     Args:

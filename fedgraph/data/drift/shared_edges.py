@@ -5,7 +5,7 @@ from itertools import combinations
 
 import numpy as np
 
-from fedgraph.data.drift.findings import FEWEST_ROWS, Finding
+from fedgraph.data.drift.findings import FEWEST_ROWS, DriftFinding
 from fedgraph.data.drift.rows import flag_spans
 from fedgraph.data.tables.build.links import FLAGS, NUMBERS, TAG
 from fedgraph.data.tables.join import protocol
@@ -23,7 +23,7 @@ _DIFFERENCE = (0.02, 0.2)  # between two numbers, as a share of the larger. Roun
 Columns = Mapping[str, np.ndarray]
 
 
-def check_shared_edges(imported: Partition, peer: str, offer: protocol.Arrays) -> list[Finding]:
+def check_shared_edges(imported: Partition, peer: str, offer: protocol.Arrays) -> list[DriftFinding]:
     """Compare the features of the edges that an owner and a peer both list under the same id and ends.
 
     Edges without ids are matched by their features, so that two owners cannot disagree on them.
@@ -37,7 +37,7 @@ def check_shared_edges(imported: Partition, peer: str, offer: protocol.Arrays) -
     listed = protocol.listed_with(imported, peer, pending)
     offered = protocol.read_offer(imported, peer, offer)
     names = in_name_order((imported.name, peer))
-    findings: list[Finding] = []
+    findings: list[DriftFinding] = []
     for (name, part), has_ids in zip(pending.schema.edges.items(), pending.edge_ids, strict=True):
         if has_ids != 1 or not part.features:
             continue
@@ -55,7 +55,7 @@ def check_shared_edges(imported: Partition, peer: str, offer: protocol.Arrays) -
     return findings
 
 
-def check_all_shared_edges(partitions: Sequence[Partition]) -> list[Finding]:
+def check_all_shared_edges(partitions: Sequence[Partition]) -> list[DriftFinding]:
     """Compare the shared edges of every two of the `partitions`, if they are imported tables of one schema."""
     findings = []
     tables = [part for part in partitions if part.pending and ENCODING_KEY in part.schema.encoding]
@@ -81,15 +81,15 @@ def _matched(ours: Columns, theirs: Columns) -> tuple[Columns, Columns]:
     return {name: of[rows] for name, of in ours.items()}, {name: of[places >= 0] for name, of in theirs.items()}
 
 
-def _disagreements(part: Part, ours: Columns, theirs: Columns, names: Sequence[str]) -> Iterator[Finding]:
+def _disagreements(part: Part, ours: Columns, theirs: Columns, names: Sequence[str]) -> Iterator[DriftFinding]:
     """A cell that one side leaves empty, or withholds, is no disagreement. Dates may differ, as bookings do."""
     shared = len(ours[TAG])
 
-    def judged(feature: Feature, differing: int, far_apart: int, detail: str = "") -> Iterator[Finding]:
+    def judged(feature: Feature, differing: int, far_apart: int, detail: str = "") -> Iterator[DriftFinding]:
         if differing and differing >= _SHARE[0] * shared:
             gross = far_apart >= max(_SHARE[1] * shared, FEWEST_ROWS)
             what = f"The owners {' and '.join(names)} disagree on the column {feature.column} of their shared edges"
-            yield Finding(what, f"{differing:,} of {shared:,} differ{detail}", gross)
+            yield DriftFinding(what, f"{differing:,} of {shared:,} differ{detail}", gross)
 
     for feature, own, other in zip(part.numeric, ours[NUMBERS].T, theirs[NUMBERS].T, strict=True):
         if feature.type == "date" or feature.column == part.columns.time:

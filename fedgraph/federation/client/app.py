@@ -19,7 +19,7 @@ from fedgraph.attribution.explainer import Explainer, check_explainable
 from fedgraph.attribution.results import ExplainQuery, Explanation
 from fedgraph.data.checks.suite import check_partition
 from fedgraph.data.checks.telling import tell
-from fedgraph.data.drift.findings import Finding, OnDrift
+from fedgraph.data.drift.findings import DriftFinding, OnDrift
 from fedgraph.data.listed import listed_edges
 from fedgraph.data.tables.join.resolve import scaling_sums
 from fedgraph.errors import FedgraphError, InputError, RunError
@@ -357,7 +357,7 @@ class Client:
             self._drift.keep(delivery)
         self.results.keep_model(folder, model)
 
-    def _disagreements(self) -> tuple[Finding, ...]:
+    def _disagreements(self) -> tuple[DriftFinding, ...]:
         return self._membership.disagreements if self._membership else ()
 
     def _own_model(self, delivery: Delivery, run: str) -> Arrays:

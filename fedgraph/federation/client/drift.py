@@ -12,7 +12,7 @@ import numpy as np
 from fedgraph.data.drift import profile
 from fedgraph.data.drift.alerts import check_own_alerts
 from fedgraph.data.drift.columns import check_columns
-from fedgraph.data.drift.findings import REMEDY, Finding, OnDrift, enforce, warn
+from fedgraph.data.drift.findings import REMEDY, DriftFinding, OnDrift, enforce, warn
 from fedgraph.data.drift.profile import AlertCounts, Profile
 from fedgraph.errors import InputError
 from fedgraph.federation.messages import Delivery, RoundRequest
@@ -72,7 +72,7 @@ class DriftMonitor:
     on_drift: OnDrift | None
     shows_metrics: bool
 
-    def note_training(self, run: str, joined: Partition, disagreements: Sequence[Finding]) -> None:
+    def note_training(self, run: str, joined: Partition, disagreements: Sequence[DriftFinding]) -> None:
         """Store the profile of a training run, unless it has one, and warn of `disagreements` on shared edges.
 
         Args:
@@ -86,7 +86,7 @@ class DriftMonitor:
             if (found := Profile.of(self.partition, joined)) != Profile():
                 found.save(folder)
 
-    def check_inputs(self, request: RoundRequest, trained: Schema, disagreements: Sequence[Finding]) -> None:
+    def check_inputs(self, request: RoundRequest, trained: Schema, disagreements: Sequence[DriftFinding]) -> None:
         """Check the columns that are about to be scored. Raises `InputError` if they stop the job.
 
         Args:

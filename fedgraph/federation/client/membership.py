@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedgraph.data.drift.findings import Finding
+from fedgraph.data.drift.findings import DriftFinding
 from fedgraph.data.drift.shared_edges import check_shared_edges
 from fedgraph.data.graphs import importing
 from fedgraph.data.tables.join.protocol import nodes_listed_with
@@ -68,7 +68,7 @@ class Membership(NamedTuple):
     run: str
     partition: Partition
     counts: dict[str, dict[str, int]]
-    disagreements: tuple[Finding, ...] = ()
+    disagreements: tuple[DriftFinding, ...] = ()
 
 
 def _digest(imported: Partition) -> str:
