@@ -33,7 +33,7 @@ def declared_type(sheet: Sheet, end: str, nodes: dict[str, Sheet], config: Table
     if (space := spaces.get(getattr(sheet.columns, end))) is None:
         return None
     both = [spaces.get(str(column)) for column in (sheet.columns.source, sheet.columns.target)]
-    tables = {}
+    tables: dict[str, str] = {}
     for name, of_nodes in nodes.items():
         own = of_nodes.table.id_spaces.get(str(of_nodes.columns.id))
         tables |= {side: name for side in both if side and (own == side or (not own and fold(name) == fold(side)))}

@@ -58,6 +58,7 @@ def test_a_commented_header_names_the_columns(tmp_path):
         ("source,target\nx,y\n#tag,#other\n", {}, ("#tag", "#other")),
         ("source,target\n1,2\n#N/A,2\n", {}, ("#N/A", "2")),
         ('source,target\n1,2\n"a\n# b",c\n', {}, ("a\n# b", "c")),
+        ("source,target\n1,2\n3,4\n100005,INV2000\n", {}, ("100005", "INV2000")),
         ("1 2 0.5\n2 3 0.5\n3 1 2\n", {}, ("1", "2")),
     ],
 )

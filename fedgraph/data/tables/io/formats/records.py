@@ -59,7 +59,7 @@ def read_json(request: TableRequest) -> Table:
     """Read the JSON or JSON Lines file of `request`."""
     documents = _documents(request)
     lines = request.path.name.startswith("part-") or bool({".jsonl", ".ndjson"} & set(request.path.suffixes))
-    document = documents if len(documents) > 1 or (lines and isinstance(documents[0], dict)) else documents[0]
+    document: Any = documents if len(documents) > 1 or (lines and isinstance(documents[0], dict)) else documents[0]
     graph = _unwrapped(document)
     if isinstance(document, dict) and {"columns", "data"} <= document.keys() <= {"columns", "index", "data"}:
         return _of_rows(request, document["data"], list(map(str, document["columns"])))

@@ -8,12 +8,12 @@ from fedgraph.errors import InputError
 HEAD_BYTES = 1 << 16
 
 _READ = {
-    "parquet": rb"PAR1[\x00-\x1f]",
+    "parquet": rb"PAR1[\x00\x15]",
     "sqlite": rb"SQLite format 3\x00",
     "workbook": rb"PK\x03\x04|\xd0\xcf\x11\xe0",
     "graphml": rb"(?s)\s*(?=<).*?<(\w+:)?graphml[\s>]",
     "matrix_market": rb"%%MatrixMarket",
-    "sdf": rb"(.*\n){3}[ \d]{6}.*(V[23]000|\n( +-?\d+\.\d{4}){3} [A-Z])",
+    "sdf": rb"(.*\n){3}[ \d]{6,}( V[23]000\s|\s+(-?\d+\.\d{4} +){3}[A-Z])",
     "json": rb'\s*(\{\s*["}]|\[\s*[\[{\]])',
 }
 _UNPACK = "Unpack it, or pack it with gzip."
@@ -33,7 +33,7 @@ _REFUSED: dict[str, tuple[bytes | None, str, str]] = {
     "a tar archive": (rb"(?s).{257}ustar(\x00|  \x00)", "", _UNPACK),
     "an Arrow or Feather file": (rb"ARROW1\x00|FEA1\x00|\xff\xff\xff\xff", "", _EXPORT),
     "an Avro file": (rb"Obj\x01", "", _EXPORT),
-    "an ORC file": (rb"ORC[\x00-\x08\x0a-\x1f]", ".orc", _EXPORT),
+    "an ORC file": (rb"ORC[\x00-\x08\x0e-\x1f]", ".orc", _EXPORT),
     "a DuckDB database": (rb"(?s).{8}DUCK.\x00", "", _EXPORT),
     "an Access database": (rb"(?s).{4}Standard (Jet|ACE) DB", "", _EXPORT),
     "an R data file": (rb"(RD[AX]\d\n)?X\n\x00", "", _EXPORT),
