@@ -172,7 +172,7 @@ class Explainer:
         actual: dict[Any, Tensor] = {}
         baselines: dict[Any, Tensor] = {}
         for end, subgraph in subgraphs.items():
-            neutral = baselines_of(subgraph, self._columns, data.partition.schema.structural)
+            neutral = baselines_of(subgraph, self._columns, data.partition)
             actual |= {(end, key): values for key, values in subgraph.actual.items()}
             baselines |= {(end, key): values for key, values in neutral.items()}
         if example.features is not None:

@@ -23,27 +23,33 @@ def _edges_into_seed(batch: MiniBatch) -> dict[EdgeType, int]:
     return {name: int(edges.indptr[1]) for name, edges in batch.edges.items() if name.target == batch.seed_type}
 
 
-def baselines_of(subgraph: MaskedSubgraph, columns: ColumnNames, structural: tuple[str, ...]) -> dict[InputKey, Tensor]:
+def baselines_of(subgraph: MaskedSubgraph, columns: ColumnNames, partition: Partition) -> dict[InputKey, Tensor]:
     """Return the inputs against which a score is explained: neutral columns, and no edges.
+
+    Some nodes keep their features, which then count with the edge that leads to them: neighbours whose features are
+    made from their degrees, and outside nodes, which have none.
 
     Args:
         subgraph: Has the real inputs.
         columns: Knows the neutral values.
-        structural: The node types whose features are made from their degrees. A neighbour keeps those, so they count
-            with the edge that leads to it.
+        partition: The client's partition.
     """
     batch = subgraph.batch
     baselines = {}
     for key, actual in subgraph.actual.items():
         if key.role in ("mask", "embedding"):
             baselines[key] = torch.zeros_like(actual)
-        elif key.role == "x" and key.type in structural:
+        elif key.role == "x" and key.type in partition.schema.structural:
             baselines[key] = actual.clone()
             if key.type == batch.seed_type and any(_edges_into_seed(batch).values()):
                 isolated = structural_inputs(np.zeros(1, np.int64), timed=actual.shape[1] == 1)
                 baselines[key][0] = actual.new_tensor(isolated[0])
         else:
-            baselines[key] = actual.new_tensor(columns.of(key.type, actual.shape[1]).neutral).expand_as(actual)
+            baselines[key] = actual.new_tensor(columns.of(key.type, actual.shape[1]).neutral).repeat(len(actual), 1)
+            if key.role == "x":
+                nodes = partition.nodes[key.type]
+                rows = nodes.book.find(batch.nodes[key.type].keys)
+                baselines[key][torch.from_numpy((rows >= nodes.inside) & (rows < nodes.own))] = 0
     return baselines
 
 
