@@ -21,10 +21,18 @@ def planted(tmp_path_factory):
         patch.chdir(folder)
         accounts, transfers, causes = plant(500)
         tables = [one.replace("=accounts", f"={folder}/accounts").replace("=tra", f"={folder}/tra") for one in TABLES]
-        training = ("clients=1", "rounds=60", "eval.every=20", "optimizer.lr=0.01", "task.metric=loss", "out=run")
+        training = (
+            "clients=1",
+            "threads=1",
+            "rounds=60",
+            "eval.every=20",
+            "optimizer.lr=0.01",
+            "task.metric=loss",
+            "out=run",
+        )
         assert main.run(["simulate", *tables, *training]) == 0
         assert main.run(["predict", "run=run"]) == 0
-        assert main.run(["explain", "run=run", "alerts=60"]) == 0
+        assert main.run(["explain", "run=run", "alerts=60", "threads=1"]) == 0
     return folder, accounts, transfers, causes
 
 
