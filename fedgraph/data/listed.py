@@ -24,11 +24,12 @@ def listed_edges(partition: Partition) -> dict[str, int] | None:
         if name.is_reverse and name.reverse() in partition.edges:
             twice = True
             continue
-        owners = partition.nodes[name.source].book.owners[edges.sources[: partition.own_edges(name)]]
+        nodes = partition.nodes[name.source]
+        sources = edges.sources[: edges.indptr[partition.nodes[name.target].inside]]
+        counted = (sources < nodes.inside) | (sources >= nodes.own)  # as in `Partition.edges_by_owner`
         if tables is not None and tables.symmetric(name):
             twice = True
-            sources, targets = edge_ends(partition, name)
-            owners = owners[sources <= targets]
-        counts += np.bincount(owners, minlength=len(counts))
+            counted &= np.less_equal(*edge_ends(partition, name))[: len(sources)]
+        counts += np.bincount(nodes.book.owners[sources[counted]], minlength=len(counts))
     named = zip(partition.clients, counts.tolist(), strict=True)
     return {client: count for client, count in named if count} if twice else None

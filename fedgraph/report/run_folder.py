@@ -25,8 +25,8 @@ from fedgraph.files import check_format, make_folder, write_file, write_json, wr
 from fedgraph.graph.array_files import group
 from fedgraph.report import ledger, page, tensorboard
 from fedgraph.report.progress import ProgressDisplay, outcome
+from fedgraph.report.result.verdict import result_warnings
 from fedgraph.report.summary import graph_counts, summarise
-from fedgraph.report.verdict import result_warnings
 from fedgraph.settings import parse
 from fedgraph.training.interfaces import HELD_OUT
 

@@ -7,7 +7,7 @@ from fedgraph.federation.config import RunConfig
 from fedgraph.federation.messages import PartitionStats
 from fedgraph.federation.server.checkpoint import Progress
 from fedgraph.federation.updates.dp import spent
-from fedgraph.report.decisions import chance_section, input_columns, precision_recall
+from fedgraph.report.result.decisions import chance_section, input_columns, precision_recall
 from fedgraph.training.objectives.base import Sums
 
 FORMAT = 1

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fedgraph
-from fedgraph.report.verdict import result_warnings
+from fedgraph.report.result.verdict import result_warnings
 from fedgraph.training.objectives.classification import Classification
 from fedgraph.training.objectives.links import LinkExistence
 from fedgraph.training.objectives.multilabel import Multilabel

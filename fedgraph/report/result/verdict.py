@@ -118,7 +118,7 @@ def _best_at_an_end(summary: Json, lines: list[Json]) -> Iterator[str]:
                 f"The best round is the first that was evaluated ({best}): training took the validation {metric} "
                 f"from {curve[best]:.4g} to about {later:.4g}. Lower optimizer.lr, or take fewer steps a round."
             )
-    elif best == rounds[-1]:
+    elif best == rounds[-1] and not (sign > 0 and curve[best] >= 1):  # a perfect score cannot improve
         before = rounds[: len(rounds) * 3 // 4]
         earlier = sign * max(sign * curve[number] for number in before)
         if sign * (curve[best] - earlier) > noise:
