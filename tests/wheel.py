@@ -21,10 +21,8 @@ def run(*command, **options):
 
 
 def _lend_kernels(folder):
-    """Save an installation from compiling what the checkout has. Numba knows a source by its time and size."""
+    """Save an installation from compiling what the checkout has."""
     ours = REPOSITORY / "fedgraph" / "kernels"
-    for source in folder.glob("*.py"):
-        shutil.copystat(ours / source.name, source)
     (folder / "__pycache__").mkdir(exist_ok=True)
     for compiled in ours.glob("__pycache__/*.nb[ic]"):
         shutil.copy(compiled, folder / "__pycache__")

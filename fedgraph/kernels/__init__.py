@@ -1,4 +1,4 @@
-"""Numba loops over plain arrays. Start with `runtime`, which compiles and runs them.
+"""Numba loops over plain arrays. Start with `runtime`, which compiles and runs them, and `caching`.
 
 - `hashing`, `draws`: seeds, hashes and the random draws that follow node keys.
 - `segments`: helpers for CSR offsets, used by every layer of the package.

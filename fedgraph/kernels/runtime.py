@@ -22,6 +22,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 
+from fedgraph.kernels.caching import KernelCache
 from fedgraph.workers import DaemonThreadPool
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -30,13 +31,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 def kernel(function: F) -> F:
     """Compile a function with Numba, so that it releases the GIL and is cached on disk.
 
-    The cache notices changes to the kernel's own file, but not to helpers that it inlines from other files.
-
     Args:
         function: A function of arrays and numbers.
     """
     # Sums may be reordered and fused, which vectorises them. NaN and infinity keep their meaning.
-    return numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"}, error_model="numpy")(function)
+    compiled = numba.njit(nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy")(function)
+    compiled._cache = KernelCache(function)  # where `cache=True` puts Numba's own
+    return compiled
 
 
 def frozen(array: np.ndarray, dtype: Any = None) -> np.ndarray:
