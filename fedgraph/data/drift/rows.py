@@ -49,15 +49,19 @@ def node_owners(partition: Partition, node_type: str) -> tuple[list[str], np.nda
     """
     nodes = partition.nodes[node_type]
     named = nodes.columns.get(OWNER)
-    if isinstance(named, Text) and set(cells := named.tolist()) - {partition.name}:
-        places = {name: place for place, name in enumerate(sorted(set(cells)))}
-        if len(places) > _MOST_OWNERS:
-            return [EVERYONE], np.zeros(len(nodes.book), np.int64)
-        halo = np.full(len(nodes.book) - nodes.own, -1)
-        return list(places), np.append(np.fromiter(map(places.get, cells), np.int64, len(cells)), halo)
-    if named is None and len(partition.clients) == 1:
-        return [EVERYONE], np.zeros(len(nodes.book), np.int64)
-    return list(partition.clients), nodes.book.owners
+    names = [EVERYONE]
+    places = np.full(len(nodes.book), -1)
+    places[: nodes.inside] = 0
+    if isinstance(named, Text) and (found := set(cells := named.tolist()[: nodes.inside])) - {partition.name}:
+        if len(found) <= _MOST_OWNERS:
+            names = sorted(found)
+            place_of = {name: place for place, name in enumerate(names)}
+            places[: nodes.inside] = [place_of[cell] for cell in cells]
+    elif named is not None or len(partition.clients) > 1:
+        names = list(partition.clients)
+        places[: nodes.inside] = partition.index
+        places[nodes.own :] = nodes.book.owners[nodes.own :]
+    return names, places
 
 
 def column_values(partition: Partition, schema: TableSchema) -> Iterator[ColumnValues]:
