@@ -126,7 +126,7 @@ def test_it_puts_the_scores_in_proportion_and_counts_a_transfer_once(command, tm
     for directed in ("true", "false"):
         command("simulate", *tables, f"data.directed={directed}", "out=run", "overwrite=true")
         page, summary = Page((tmp_path / "run/report.html").read_text()), summary_of(tmp_path / "run")
-        assert "3 clients · 200 nodes · 151 edges" in page.texts
+        assert page.texts[2].replace("directed ", "") == "3 clients · 200 nodes · 151 edges"
     test = summary["test"]
     share = test["positives"] / test["examples"]
     assert summary["chance"]["ap"] == pytest.approx(share)

@@ -181,5 +181,7 @@ def check_imported(partition: Partition) -> None:
             columns[FEATURES] = np.hstack([np.nan_to_num(links[NUMBERS], nan=np.finfo(np.float32).min), links[FLAGS]])
         examples = Examples(relation, only_labelled(columns))
         found = [*_leaks(examples, schema), *(finding for finding in found if finding.column is None)]
+        if len(schema.target.names) == 1:  # else the other owners may have the other classes
+            found += _one_label(examples)
     for finding in found:
         tell(finding.text)
