@@ -9,7 +9,8 @@ from safetensors.numpy import load_file
 
 from tests.processes import REPOSITORY, summary_of
 
-FILES = "data=tables data.nodes=accounts.csv data.edges=transfers.csv partition=column partition.column=bank".split()
+FILES = ("data=tables", "data.nodes=accounts.csv", "data.edges=transfers.csv")
+FILES_AND_OWNER = (*FILES, "partition=column", "partition.column=bank")
 
 
 def write_transfers(folder, mules, accounts=600):
@@ -29,7 +30,7 @@ def write_transfers(folder, mules, accounts=600):
 @pytest.mark.parametrize("mules", [0.05, 0.15])
 def test_small_payments_are_found_under_a_heavy_tail(command, tmp_path, mules):
     write_transfers(tmp_path, mules)
-    command("simulate", *FILES, "rounds=20", "eval.every=5", "out=run")
+    command("simulate", *FILES_AND_OWNER, "rounds=20", "eval.every=5", "out=run")
     summary = summary_of("run")
     assert summary["metric"] == "ap" and summary["test"]["ap"] > 0.95
 
@@ -41,7 +42,7 @@ def test_amlsim_is_learned(command, tmp_path, real_data):
     accounts = pl.read_csv(folder / "nodes.csv").drop("fraudStep")
     accounts.with_columns(bank=np.random.default_rng(0).choice(list("abc"), len(accounts))).write_csv("accounts.csv")
     shutil.copyfile(folder / "transactions.csv", "transfers.csv")
-    command("simulate", *FILES, "data.label=isFraud", "rounds=5", "eval.every=5", "out=run")
+    command("simulate", *FILES_AND_OWNER, "data.label=isFraud", "rounds=5", "eval.every=5", "out=run")
     assert summary_of("run")["test"]["ap"] > 0.62
 
 
@@ -49,7 +50,7 @@ def test_amlsim_is_learned(command, tmp_path, real_data):
 @pytest.mark.parametrize("choice", ["model=gcn exchange=aggregates", "strategy=fedpub", "model=gcn_head"])
 def test_what_needs_bare_edges_gets_them(command, tmp_path, choice):
     write_transfers(tmp_path, 0.2, accounts=60)
-    printed = command("simulate", *FILES, *choice.split(), "rounds=1", "out=run")
+    printed = command("simulate", *FILES_AND_OWNER, *choice.split(), "rounds=1", "out=run")
     assert f"{choice.split()[-1]} needs edges without features" in printed
 
 
@@ -59,7 +60,7 @@ def test_a_run_of_the_first_release_keeps_its_inputs_and_its_metric(command, tmp
     shutil.copytree(REPOSITORY / "tests/samples/defaults-1", tmp_path, dirs_exist_ok=True)
     command("predict", "run=run", "out=found.csv")
     assert pl.read_csv("found.csv")["prediction"].equals(pl.read_csv("expected/predictions.csv")["prediction"])
-    command("simulate", *FILES, "model.hidden=3", "init=run", "rounds=1", "out=anew")
+    command("simulate", *FILES_AND_OWNER, "model.hidden=3", "init=run", "rounds=1", "out=anew")
     command("simulate", "resume=true", "rounds=4", "out=run")
     assert summary_of("run")["metric"] == "accuracy"
     found = load_file("run/last.safetensors")
