@@ -78,7 +78,8 @@ def _expected(own: LabelCounts | None, total: LabelCounts | None, val: Mapping[s
     val_positives = val["positives"]
     val_negatives = val["examples"] - val_positives
     if own is None or total is None:
-        own = total = LabelCounts(*(val_positives, val_negatives)[:: -1 if positive else 1], 0)
+        first, second = (val_negatives, val_positives) if positive else (val_positives, val_negatives)
+        own = total = LabelCounts(first, second, 0)
     if not val_positives or not val_negatives or not sum(own):
         return _Expected(0, 1)
     val_hits = val["recall"] * val_positives

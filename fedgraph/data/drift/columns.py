@@ -184,13 +184,13 @@ def _against_scaling(column: ColumnValues) -> Iterator[DriftFinding]:
             yield from _resized(column, next(typical), next(typical), len(sizes))
     elif len(sizes) and not _counts_time(feature):
         # By Markov's inequality, at most 4% of the training rows were that large.
-        large = np.count_nonzero(sizes > 5 * before)
+        large = int(np.count_nonzero(sizes > 5 * before))
         if large >= len(values) / 4 and too_many(large, len(values), 0.04):
             figures = f"{large:,} of {len(values):,} values are over {5 * before:.3g} in size"
             yield _finding(column, _OUT_OF_RANGE, f"{figures}, and the mean in training was {feature.mean:.3g}", True)
         # By that of Paley and Zygmund, at least this share was over a tenth of the mean.
         least = 0.81 * (feature.mean / before) ** 2
-        usual = np.count_nonzero(sizes > abs(feature.mean) / 10)
+        usual = int(np.count_nonzero(sizes > abs(feature.mean) / 10))
         if usual <= len(sizes) * least / 4 and too_few(usual, len(sizes), least):
             figures = f"{len(sizes) - usual:,} of {len(values):,} values are under a tenth of the mean in training"
             yield _finding(column, _OUT_OF_RANGE, f"{figures}, {feature.mean:.3g}", True)
@@ -219,7 +219,7 @@ def _in_tails(column: ColumnValues, values: np.ndarray, mean: float, deviation: 
         return
     distances = np.abs(values - mean) / max(deviation, _LEAST_SPREAD * abs(mean))
     for deviations, (mild, gross) in _TAILS:
-        count = np.count_nonzero(distances > deviations)
+        count = int(np.count_nonzero(distances > deviations))
         if count >= mild * len(values) and too_many(count, len(values), deviations**-2):
             figures = f"{count:,} of {len(values):,} values are over {deviations} deviations from the mean in training"
             yield _finding(column, _OUT_OF_RANGE, figures, count >= max(gross * len(values), FEWEST_ROWS))

@@ -164,7 +164,7 @@ class Profile(Settings):
 
 def _add_into(totals: dict[str, Counts], more: dict[str, Counts]) -> None:
     for owner, counts in more.items():
-        earlier = [totals[owner]] if owner in totals else []
+        earlier: list[Counts] = [totals[owner]] if owner in totals else []
         totals[owner] = added([*earlier, counts]) or counts
 
 

@@ -50,8 +50,9 @@ def check_shared_edges(imported: Partition, peer: str, offer: protocol.Arrays) -
             theirs.append({column: np.asarray(edges.columns[column]) for column in (TAG, NUMBERS, FLAGS)})
             their_keys.append(combine(edges.keys, node_keys("", take(edges.ids, edges.ends))))
         if ours and theirs:
-            matched = _matched(_chained(ours, our_keys), _chained(theirs, their_keys))
-            findings += _disagreements(part, *matched[:: 1 if names[0] == imported.name else -1], names)
+            own, other = _matched(_chained(ours, our_keys), _chained(theirs, their_keys))
+            first, second = (own, other) if names[0] == imported.name else (other, own)
+            findings += _disagreements(part, first, second, names)
     return findings
 
 
@@ -108,4 +109,4 @@ def _disagreements(part: Part, ours: Columns, theirs: Columns, names: Sequence[s
             own, other = (side[FLAGS][:, span][:, : len(feature.values)] for side in (ours, theirs))
             count = np.count_nonzero(own.any(axis=1) & other.any(axis=1) & (own != other).any(axis=1))
             # A column such as debit or credit is rightly opposite at the two ends, so categories never stop a job.
-            yield from judged(feature, count, 0)
+            yield from judged(feature, int(count), 0)

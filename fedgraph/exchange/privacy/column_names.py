@@ -48,5 +48,6 @@ def table_columns(
         WEIGHT: [part.columns.weight for part in edges],
     }
     if kind == _MEET:
-        names[OFFERED_IDS] = [part.columns.id or OFFERED_IDS for part in nodes] + [part.columns.id for part in edges]
+        names[OFFERED_IDS] = [part.columns.id or OFFERED_IDS for part in nodes]
+        names[OFFERED_IDS] += [part.columns.id for part in edges]
     return frozenset(name for column in columns for name in names.get(column, [column]) if name)
