@@ -34,6 +34,7 @@ NO_NEGATIVES = (
 # Published sets have some repeats: BBBP and PROTEINS, about 7% of their test examples. Those get a notice.
 _MANY_REPEATS = 0.1
 _NEARLY_COMPLETE = 0.9
+_MISSING = -1e30  # stands for an empty cell among unscaled numbers
 
 
 def _leaks(examples: Examples, schema: Schema) -> Iterator[Finding]:
@@ -178,7 +179,7 @@ def check_imported(partition: Partition) -> None:
         links = Links.chain([pending.local[relation], pending.cut[relation]])
         columns = {LABEL: links.columns[LABEL]}
         if NUMBERS in links.columns:
-            columns[FEATURES] = np.hstack([np.nan_to_num(links[NUMBERS], nan=np.finfo(np.float32).min), links[FLAGS]])
+            columns[FEATURES] = np.hstack([np.nan_to_num(links[NUMBERS], nan=_MISSING), links[FLAGS]])
         examples = Examples(relation, only_labelled(columns))
         found = [*_leaks(examples, schema), *(finding for finding in found if finding.column is None)]
         if len(schema.target.names) == 1:  # else the other owners may have the other classes

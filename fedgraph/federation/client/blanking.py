@@ -87,7 +87,7 @@ def _withheld_inputs(schema: Schema, listed: Sequence[str] | None) -> dict[Holde
 def is_blanked(schema: Schema, listed: Sequence[str] | None, column: str | None) -> bool:
     """Return whether `listed`, the value of `policy.columns`, leaves out the feature `column` of `schema`."""
     withheld = _withheld_inputs(schema, listed)
-    return any(column in compress(_input_names(schema)[holder], marks) for holder, marks in withheld.items())
+    return any(column in set(compress(_input_names(schema)[holder], marks)) for holder, marks in withheld.items())
 
 
 def _blank(column: Column, withheld: np.ndarray) -> Column:
