@@ -164,8 +164,8 @@ class Profile(Settings):
 
 def _add_into(totals: dict[str, Counts], more: dict[str, Counts]) -> None:
     for owner, counts in more.items():
-        earlier: list[Counts] = [totals[owner]] if owner in totals else []
-        totals[owner] = added([*earlier, counts]) or counts
+        both = added([totals[owner], counts]) if owner in totals else None
+        totals[owner] = both or counts
 
 
 def _label_counts(partition: Partition) -> dict[str, LabelCounts]:
