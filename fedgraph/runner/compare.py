@@ -39,9 +39,8 @@ from fedgraph.report.run_folder import CHECKPOINT, SUMMARY
 from fedgraph.report.spread import over_seeds, with_spread
 from fedgraph.runner.partition import single_partition
 from fedgraph.runner.run import OutputConfig, Run
-from fedgraph.runner.run_tables import splitting_of, start_of_comparison
 from fedgraph.runner.series import INCIDENTAL, Seeds, Summary, listed_seeds, locked_folder, run_once
-from fedgraph.runner.simulate import train
+from fedgraph.runner.simulate import splitting_of, start_of_comparison, train
 from fedgraph.settings import Natural, Settings, parse, pick
 from fedgraph.task_traits import traits_of
 from fedgraph.training.hardware import Hardware

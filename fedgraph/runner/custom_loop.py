@@ -30,7 +30,7 @@ from fedgraph.graph.schema import FEATURES, TIME
 from fedgraph.graph.views import View
 from fedgraph.runner.client import open_folders
 from fedgraph.runner.partition import SplitConfig
-from fedgraph.runner.run_tables import with_bare_edges
+from fedgraph.runner.simulate import with_bare_edges
 from fedgraph.sampling.loader import Sampler
 from fedgraph.settings import Natural, Seconds, parse, pick
 from fedgraph.training.hardware import Hardware

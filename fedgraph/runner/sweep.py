@@ -25,9 +25,8 @@ from fedgraph.graph.partition import Partition
 from fedgraph.report.paper import Cell, write_table
 from fedgraph.report.spread import with_spread
 from fedgraph.runner.run import Run
-from fedgraph.runner.run_tables import splitting_of
 from fedgraph.runner.series import INCIDENTAL, Seeds, Summary, listed_seeds, locked_folder, run_once
-from fedgraph.runner.simulate import train
+from fedgraph.runner.simulate import splitting_of, train
 from fedgraph.settings import Settings, Size, pick, suggest
 from fedgraph.training.objectives.base import is_better
 
