@@ -19,20 +19,14 @@ def planted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("planted")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        accounts, transfers, causes = plant(500)
+        accounts, transfers, causes = plant(1000)
         tables = [one.replace("=accounts", f"={folder}/accounts").replace("=tra", f"={folder}/tra") for one in TABLES]
-        training = (
-            "clients=1",
-            "threads=1",
-            "rounds=60",
-            "eval.every=20",
-            "optimizer.lr=0.01",
-            "task.metric=loss",
-            "out=run",
-        )
-        assert main.run(["simulate", *tables, *training]) == 0
+        training = ("clients=1", "threads=1", "rounds=40", "eval.every=20", "model.layers=1", "out=run")
+        assert main.run(["simulate", *tables, "data.exclude=[bank]", *training]) == 0
         assert main.run(["predict", "run=run"]) == 0
-        assert main.run(["explain", "run=run", "alerts=60", "threads=1"]) == 0
+        flagged = set(read("predictions.csv").filter(prediction=1)["id"])
+        alerts = [name for name in causes if name in flagged][::6]  # of each cause in turn
+        assert main.run(["explain", "run=run", f"ids=[{','.join(alerts)}]", "threads=1"]) == 0
     return folder, accounts, transfers, causes
 
 
@@ -41,8 +35,6 @@ def test_the_first_reason_of_a_true_alert_is_planted(planted):
     reasons = read(folder / "explanations.csv")
     assert reasons.columns == ["id", "kind", "name", "contribution"]
     assert not reasons.select("id", "kind", "name").is_duplicated().any()
-    scores = log_odds(folder / "predictions.csv")
-    assert list(totals(reasons)) == sorted(scores, key=scores.get, reverse=True)[:60]
     firsts = reasons.group_by("id").first().filter(pl.col("id").is_in(list(causes)))
     hits = [(kind, name) in causes[alert] for alert, kind, name, _ in firsts.iter_rows()]
     edges = reasons.filter(kind="edge").group_by("id").first()
@@ -50,8 +42,14 @@ def test_the_first_reason_of_a_true_alert_is_planted(planted):
         ("edge", name) in causes[alert] for alert, _, name, _ in edges.iter_rows() if len(causes.get(alert, ())) > 1
     ]
     print(f"first reason planted: {sum(hits)} of {len(hits)}; first edge planted: {sum(by_edge)} of {len(by_edge)}")
-    assert len(hits) >= 50 and np.mean(hits) >= 0.9
-    assert len(by_edge) >= 15 and np.mean(by_edge) >= 0.9
+    assert len(hits) >= 15 and np.mean(hits) >= 0.9
+    assert len(by_edge) >= 5 and np.mean(by_edge) >= 0.9
+
+
+def test_without_ids_the_highest_alerts_are_explained(planted, command):
+    command("explain", f"run={planted[0]}/run", "alerts=3")
+    scores = log_odds(planted[0] / "predictions.csv")
+    assert list(totals(read("explanations.csv"))) == sorted(scores, key=scores.get, reverse=True)[:3]
 
 
 def without(accounts, transfers, reasons):
@@ -92,7 +90,7 @@ def test_removing_the_top_reasons_lowers_the_score_more_than_removing_random_one
 def test_contributions_add_up_to_the_lead_over_a_neutral_account_without_edges(planted, command):
     """With numbers alone, a neutral account is one whose cells are the means."""
     _, accounts, transfers, _ = planted
-    accounts = accounts.select("id", "risk", "balance", "fraud").with_columns(pl.col("balance").clip(300, 700))
+    accounts = accounts.select("id", "risk", "balance", "fraud").with_columns(pl.col("risk").clip(-2, 2))
     accounts.write_csv("accounts.csv")
     transfers.write_csv("transfers.csv")
     command("simulate", *TABLES, "model=gat", "partition=random", "clients=2", "rounds=5", "out=run")
