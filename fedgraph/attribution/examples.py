@@ -51,7 +51,7 @@ class PredictedRows:
             self.ids = [given or f"{source} -> {target}" for given, source, target in ends]
         self._flagged = np.ones(count, bool)
         if "score" in self._columns or target.kind == "regression":
-            self.priorities = self._columns.get("score", self._columns.get("prediction"))
+            self.priorities: np.ndarray = self._columns["score" if "score" in self._columns else "prediction"]
         elif target.kind == "class" and objective.positive is not None:
             (negative,) = set(target.names) - {objective.positive}
             self.priorities = -self._columns[f"probability_{negative}"]  # the other one rounds to 1

@@ -27,7 +27,7 @@ def subgraph_of(batches: Sequence[MiniBatch], node_type: str, key: int, time: fl
             seen = 0.0 if nodes.times is None else nodes.times[row]
             found.append((seen == time, seen, batch, row))
     *_, batch, row = max(found, key=lambda match: match[:2])
-    return _around(batch, node_type, row).without_lost()
+    return _around(batch, node_type, int(row)).without_lost()
 
 
 def _around(batch: MiniBatch, node_type: str, row: int) -> MiniBatch:
