@@ -76,20 +76,21 @@ def standing_alone(partition: Partition, undirected: Collection[EdgeType]) -> Pa
         owners = take(Text.of(partition.clients), book.owners[rows[part.own :]])
         nodes[name] = with_outside_nodes(replace(part, book=held, hops=part.hops[rows]), owners)
     parts = {}
-    for name, edges in partition.edges.items():
+    for edge_type, edges in partition.edges.items():
         targets = segment_ids(edges.indptr)
-        sources = local_ids[name.source][edges.sources]
+        sources = local_ids[edge_type.source][edges.sources]
         rows = edges.rows
         columns = edges.columns
-        if (mirror := partition.edges.get(name if name in undirected else name.reverse())) is not None:
-            cut = np.flatnonzero(mirror.sources >= partition.nodes[name.target].own)
+        mirror = partition.edges.get(edge_type if edge_type in undirected else edge_type.reverse())
+        if mirror is not None:
+            cut = np.flatnonzero(mirror.sources >= partition.nodes[edge_type.target].own)
             cut = cut[np.argsort(mirror.sources[cut], kind="stable")]
-            targets = np.append(targets, local_ids[name.target][mirror.sources[cut]])
+            targets = np.append(targets, local_ids[edge_type.target][mirror.sources[cut]])
             sources = np.append(sources, segment_ids(mirror.indptr)[cut])
             rows = np.append(rows, mirror.rows[cut])
             columns = {key: concatenate([own, _mirrored(key, own, mirror, cut)]) for key, own in columns.items()}
-        indptr = offsets(np.bincount(targets, minlength=nodes[name.target].own))
-        parts[name] = EdgePart(indptr, sources.astype(edges.sources.dtype), rows, columns)
+        indptr = offsets(np.bincount(targets, minlength=nodes[edge_type.target].own))
+        parts[edge_type] = EdgePart(indptr, sources.astype(edges.sources.dtype), rows, columns)
     return replace(partition, nodes=nodes, edges=parts)
 
 

@@ -129,11 +129,13 @@ def test_a_deployment_and_its_daily_job(imported, command, processes, tmp_path):
     for process in clients:
         process.exits(0)
 
-    # The oracle has the absent owner's tables too. Exactly the flagged rows differ from it.
+    # The oracle has the absent owner's tables too. Only flagged rows differ from it. Not all do, since the edges
+    # with the absent owner stay, and so the degrees are right.
     command("predict", "run=deployed", *write(tmp_path / "fresh", nodes, edges))
     whole, found = read("predictions.csv"), read("state-0/predictions.csv", "state-1/predictions.csv")
     differs = np.abs(probabilities(found) - probabilities(whole[0::3] + whole[1::3])).max(axis=1) > 1e-6
-    assert [row["incomplete"] == "true" for row in found] == differs.tolist() and 0 < differs.sum() < len(found)
+    flagged = np.array([row["incomplete"] == "true" for row in found])
+    assert flagged[differs].all() and 0 < differs.sum() <= flagged.sum() < len(found)
     assert len(list(tmp_path.glob("state-0/run-*/predictions.csv"))) == 2
 
 

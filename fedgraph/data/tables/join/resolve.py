@@ -92,11 +92,10 @@ class _CutEdges:
         """Take the edges listed with `peer` as they are, with their far ends as outside nodes, and count them."""
         listed = listed_with(self._imported, peer, self._pending)
         for way in listed:
-            name = way.way.edge_type
             links = self._listed(peer, way, np.ones(len(way.rows), bool), outside=True)
             if LABEL in links.columns:
                 links.columns[AT_SOURCE] = np.full(len(links), way.way.outgoing)
-            self.links[name].append(links)
+            self.links[way.way.edge_type].append(links)
         for name, table in self._tables.items():
             owners = take(Text.of([peer]), np.zeros(len(table) - len(self.outside[name]), np.int64))
             self.outside[name] = cast(Text, concatenate([self.outside[name], owners]))
