@@ -194,7 +194,7 @@ def guess_label(names: tuple[str, ...], columns: list[PooledColumn], kind: Label
         found = in_name_order(values.tokens(cells, separator)[1].unique())
         return Label(kind="multilabel", names=found, separator=separator)
     classes = in_name_order(columns[0].names().drop_nulls().unique())
-    if kind is None and len(classes) > max(_MAX_NUMBERED_CLASSES, len(cells) / 2):
+    if kind is None and not _declared_classes(columns[0]) and len(classes) > max(_MAX_NUMBERED_CLASSES, len(cells) / 2):
         raise InputError(
             f"{where} has {len(classes)} different values in {len(cells)} rows, such as {some(classes, 3)}. "
             "Name another column with data.label, or set data.label_kind=class if these are classes."
@@ -235,10 +235,18 @@ def _note_mixed(column: PooledColumn, what: str) -> bool:
     return True
 
 
+def _declared_classes(column: PooledColumn) -> bool:
+    return all(name in table.classes for table, name in column.parts)
+
+
 def _is_quantity(column: PooledColumn) -> bool:
     """Numbers are classes if they are whole and few."""
     kind, read = scalar_type(column)
     if kind != "number" or read is None:
         return False
     known = read.values[~np.isnan(read.values)]
-    return bool((known % 1).any()) or len(np.unique(known)) > min(_MAX_NUMBERED_CLASSES, max(_FEW, len(known) / 4))
+    if (known % 1).any():
+        return True
+    return not _declared_classes(column) and len(np.unique(known)) > min(
+        _MAX_NUMBERED_CLASSES, max(_FEW, len(known) / 4)
+    )

@@ -18,8 +18,31 @@ _NEO4J = re.compile(r"[^:]*:(ID|START_ID|END_ID)(?:\(([^)]+)\))?(?:\{.*\})?")
 _NEO4J_ROLES = {"ID": "id", "START_ID": "source", "END_ID": "target"}
 _KONECT = re.compile(r"% *(sym|asym|bip)\b")
 _SYMMETRIC = re.compile(r"(?i)%+ *(sym\b|MatrixMarket.* symmetric)|# *undirected graph")
+_PLAIN_NUMBER = re.compile(r"-?[\d.]+([eE][-+]?\d+)?")
 _ONE_ROW_EACH = "Write one row for each edge, with its two ends."
 _SAMPLE = 1000
+
+
+def mixes_blanks(layout: Layout, hints: Hints) -> bool:
+    """Whether both tabs and spaces separate an edge list's numbers, as in many of KONECT's files.
+
+    Args:
+        layout: The layout that was found for one separator.
+        hints: What is known of the file.
+    """
+    rows = layout.sample[1:] or layout.sample  # The first may be a line of sizes.
+    spaced = [[cell for cell in row[:2] if len(cell.split()) > 1] for row in rows]
+    if hints.separator or layout.separator not in "\t " or not any(spaced):
+        return False
+    words = [" ".join(row).split() for row in rows]
+    if not all(_PLAIN_NUMBER.fullmatch(word) for row in words for word in row):
+        return False
+    if any(map(_KONECT.match, layout.titles)):
+        return True
+    # Ids may have spaces themselves, as telephone numbers do.
+    if all(len(cells) == 2 for cells in spaced) or hints.is_value(next(filter(None, spaced))[0]):
+        return False
+    return len({len(row) for row in [*words, " ".join(layout.header or words[0]).split()]}) == 1
 
 
 def without_sizes(path: Path, data: bytes, layout: Layout, hints: Hints) -> Layout:

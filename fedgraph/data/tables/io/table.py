@@ -49,6 +49,7 @@ class Table:
         aliases: Further names of columns, such as `source` for Neo4j's `:START_ID`.
         id_spaces: For columns of ids, the type of node that the file declares them to name.
         undirected: Whether the file declares that its edges have no direction.
+        classes: The columns whose numbers the format declares to be classes, however many there are.
         joined: The file of each column that was joined from another table.
         added: How many of the last columns the file does not hold. Negative positions pass over them.
     """
@@ -64,6 +65,7 @@ class Table:
     aliases: Mapping[str, str] = field(default_factory=dict)
     id_spaces: Mapping[str, str] = field(default_factory=dict)
     undirected: bool = False
+    classes: frozenset[str] = frozenset()
     joined: Mapping[str, Path] = field(default_factory=dict)
     added: int = 0
 

@@ -58,6 +58,8 @@ def to_utf8(path: Path, data: bytes, encoding: str | None) -> bytes:
         encoding: The user's setting. None is UTF-8.
     """
     remedy = "Save it as UTF-8, or set data.encoding: Excel on Windows writes cp1252 for CSV and utf-16 for text."
+    if encoding:
+        remedy = "data.encoding applies to every text file: save them all as UTF-8 and leave it out, or correct it."
     try:
         text = io.TextIOWrapper(io.BytesIO(data), encoding or "utf-8").read()
     except LookupError:

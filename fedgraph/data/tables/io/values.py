@@ -73,6 +73,10 @@ def names(table: Table, column: str, nulls: tuple[str, ...] = ("\\N",)) -> pl.Se
     cells = without(table[column], nulls)
     if not cells.str.contains(r"\d[.,]\d").any():
         return cells
+    if cells.str.contains(r"^-?\d\.\d{18}e\+\d\d$").all():  # numpy.savetxt writes all digits
+        exact = cells.cast(pl.Float64)
+        if ((exact % 1 == 0) & (exact.abs() < 2**53)).all():
+            return exact.cast(pl.Int64).cast(pl.String)
     whole = cells.str.contains(r"^-?\d+([.,]00?)?$")
     rounded = cells.str.contains(r"^\d[.,]\d+[eE]\+\d+$")
     if not (whole | rounded).all():

@@ -14,6 +14,8 @@ from fedgraph.data.tables.io.parts import group, stack
 from fedgraph.data.tables.io.read import read_parts, read_table
 from fedgraph.data.tables.io.table import Table, is_position, mask, some, to_text
 from fedgraph.data.tables.roles.declared import declared_type
+from fedgraph.data.tables.roles.file_names import distinct_names
+from fedgraph.data.tables.roles.ids import IDENTIFIER
 from fedgraph.data.tables.roles.sheets import LABELS, ColumnFinder, Sheet, by_type, split_column, type_cells
 from fedgraph.data.tables.schema.model import Columns, type_name
 from fedgraph.errors import InputError
@@ -64,6 +66,8 @@ def read_edges(finder: ColumnFinder, names: frozenset[str], nodes: dict[str, She
     sheets: dict[EdgeType, Sheet] = {}
     for name, file in files.items():
         table = _edge_table(file, finder, hints)
+        if not (config.owner or config.edge_id or any(sheet.columns.owner for sheet in nodes.values())):
+            _note_rows_in_two_files(table)
         type_column = column and table.require(column, "data.edge_type")
         for relation, sheet in by_type(table, name, type_column, finder.nulls).items():
             if EdgeType(NODE, relation, NODE).is_reverse:
@@ -87,6 +91,19 @@ def _edge_table(files: Files, finder: ColumnFinder, hints: Hints) -> Table:
         if len(groups) == 1 or len(set.intersection(*columns)) > max(1, min(map(len, columns)) / 2):
             return stack([part for parts in groups for part in parts])
     return read_table(files, "data.edges", config, hints)
+
+
+def _note_rows_in_two_files(table: Table) -> None:
+    """Two owners' files both list a cut edge. With contents beside its ends, it would count twice."""
+    if len(table.names) < 3 or not table.parts or distinct_names([path for _, path in table.parts]) is None:
+        return
+    rows = table.frame.hash_rows().to_frame("row")
+    if repeats := rows.with_columns(file=table.files).n_unique() - rows.n_unique():
+        log.warning(
+            "%s: %d rows of edges repeat a row of another file, and may count twice; if each file is one owner's, "
+            "set data.owner=owner.",
+            *(table.path, repeats),
+        )
 
 
 def _has_distinct_ids(table: Table, column: str) -> bool:
@@ -201,9 +218,18 @@ def _with_ends(
 
 
 def _starts_with_edge_ids(table: Table, free: list[str]) -> bool:
-    """Whether the first column is unique, and the next two have more values in common than it has with them."""
+    """Whether the first column numbers the rows, of edges or of nodes, and so is no end.
+
+    It is unique. Either the next two have more values in common than it has with them, or it is called `id` and the
+    table is no tree, where only the first of those two is named like a reference, such as `parent` or `manager_id`.
+    """
     first, second, third = (set(table[name].head(100_000)) for name in free[:3])
-    return len(first) == min(len(table), 100_000) and not first & second and bool(second & third)
+    if len(first) < min(len(table), 100_000):
+        return False
+    references = [bool(IDENTIFIER.search(name)) or "parent" in fold(name) for name in free[1:3]]
+    if fold(free[0]) in ("id", "nodeid") and references != [True, False]:
+        return True
+    return not first & second and bool(second & third)
 
 
 def _guess_ends(table: Table, free: list[str], count: int, nodes: dict[str, Sheet]) -> list[str]:

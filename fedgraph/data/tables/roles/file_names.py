@@ -21,7 +21,7 @@ def distinct_names(paths: Sequence[Path]) -> list[str] | None:
     """
     for level in zip(*(reversed(path.absolute().parent.parts) for path in paths), strict=False):
         if len(set(level)) == len(paths):
-            return None if all(map(_PART.match, level)) else list(level)
+            return None if all(map(_PART.match, level)) else [name.partition("=")[2] or name for name in level]
     stems = [re.sub(r"\.\w+(\.(gz|bz2|xz|zst|zip))?$", "", path.name) for path in paths]
     pieces = [re.split(r"([-_. ]+)", stem) for stem in stems]  # words, with the marks between them
     start = _common_start(pieces)

@@ -31,6 +31,10 @@ def node_table(parts: list[Table], name: str, finder: ColumnFinder, guess_id: Ca
     """
     if len(parts) == 1:
         return parts[0]
+    spaces = {space: part.path for part in parts for space in part.id_spaces.values()}
+    if len(spaces) > 1:
+        files = ",".join(f"{space}:{path}" for space, path in spaces.items())
+        raise InputError(f"The files declare different kinds of node. Give each its type: 'data.nodes={{{files}}}'.")
     config = finder.config
     stored = finder.schema.nodes.get(name) if finder.schema else None
     wanted = next(iter(finder.given("id", (name, "nodes"))), None) or (stored and stored.columns.id)

@@ -87,6 +87,13 @@ class TableRequest:
         place, selector, _ = self.location
         if not names:
             raise InputError(f"{place} has no {what} with any rows or columns. Check {self.setting}.")
+        if selector is None and self.setting in _USUAL_NAMES and len(names) == 1:
+            others = [usual for setting, usual in _USUAL_NAMES.items() if setting != self.setting]
+            if fold(names[0]) in others[0]:
+                raise InputError(
+                    f"{place} has only the {what} {names[0]!r}, and {self.setting} needs a row for each of the "
+                    f"{_USUAL_NAMES[self.setting][0]}. If it has those, set '{self.setting}={place}#{names[0]}'."
+                )
         if selector in names or (selector is None and len(names) == 1):
             return selector or names[0]
         wanted = _USUAL_NAMES.get(self.setting, ()) if selector is None else (fold(selector),)

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 _INDEX = re.compile(r"Unnamed: \d+")  # what pandas calls a column with no name
 _TITLES_SHOWN = 10
+_MOST_FOOTERS = 8
+_NOTE = re.compile(r"[^\W\d]\S*\s+\S")  # a word with more after it, which few ids are
 _FOOTER = re.compile(r"(?i)(grand )?totals?:?|sum|(total:? )?\(?\d+ (rows?|records?)\b.*|# .*")
 
 
@@ -41,6 +43,9 @@ def parse_delimited(request: TableRequest, data: bytes) -> Table:
     hints = request.hints
     layout = detect(path, data, hints)
     if request.of_edges:
+        if edge_list.mixes_blanks(layout, hints):
+            data = data.replace(b"\t", b" ")
+            layout = detect(path, data, hints._replace(separator=" "))
         layout = edge_list.without_sizes(path, data, layout, hints)
         edge_list.refuse_adjacency_list(path, layout)
     for title in layout.titles[:_TITLES_SHOWN]:
@@ -173,7 +178,7 @@ def _note_short_rows(path: Path, data: bytes, lines: np.ndarray, layout: Layout)
 
 
 def _without_extra_rows(table: Table, layout: Layout) -> Table:
-    """Pass over repeats of the header, as in files put end to end, and a last line of totals."""
+    """Pass over repeats of the header, as in files put end to end, and totals and notes below the table."""
     if layout.header is None or not len(table):
         return table
     named = [name for name in table.names[:8] if name not in table.unnamed]
@@ -183,8 +188,31 @@ def _without_extra_rows(table: Table, layout: Layout) -> Table:
     if named and repeats.any():
         log.info("%s: passed over %d repeats of the header.", table.path, repeats.sum())
         table = table.keep(~repeats)
-    last = table.frame.row(-1) if len(table) > 1 else (None,)
-    if None in last and _FOOTER.fullmatch(last[0] or ""):
-        log.warning("%s, %s: passed over the footer %r.", table.path, table.place(-1), last[0])
+    for _ in range(_MOST_FOOTERS):
+        if len(table) < 2 or not _ends_in_footer(table):
+            break
+        text = next(filter(None, table.frame.row(-1)))
+        log.warning("%s, %s: passed over the footer %r.", table.path, table.place(-1), text)
         table = table.keep(np.arange(len(table)) < len(table) - 1)
     return table
+
+
+def _ends_in_footer(table: Table) -> bool:
+    """Whether the last row has empty cells, and is called a total, holds only sums, or is a note below a blank row."""
+    last = table.frame.row(-1)
+    filled = {name: cell for name, cell in zip(table.names, last, strict=True) if cell is not None}
+    if len(filled) == len(last):
+        return False
+    if _FOOTER.fullmatch(next(iter(filled.values()))):
+        return True
+    if last[0] is None:
+        numbers = table.frame.select(table[name].cast(pl.Float64, strict=False) for name in filled).to_numpy()
+        return len(table) > 3 and bool(np.allclose(np.nansum(numbers[:-1], axis=0), numbers[-1], 1e-9, 0.005))
+    tail = table.frame.tail(_MOST_FOOTERS + 1)
+    steps = np.diff(table.lines[-tail.height :]) - _count(tail, "\n")[:-1]
+    for row, step in zip(reversed(tail.rows()), steps[::-1], strict=False):
+        if any(row[1:]) or not _NOTE.search(row[0]):
+            return bool(_FOOTER.fullmatch(row[0] or "")) and row != last
+        if step > 1:
+            return True
+    return False

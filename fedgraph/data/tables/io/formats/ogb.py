@@ -84,7 +84,7 @@ def read_ogb(request: TableRequest) -> Table:
         request.choose(["nodes", "edges"], "table")
     if request.of_nodes:
         name = "" if "" in counts else request.choose(list(counts), "type")
-        return request.table(_node_columns(request, raw, name, counts[name]))
+        return request.table(_node_columns(request, raw, name, counts[name]), classes=frozenset(["label"]))
     folder = raw
     spaces = {}
     if "" not in counts:

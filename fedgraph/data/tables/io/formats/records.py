@@ -2,12 +2,13 @@
 
 import json
 import re
+from dataclasses import replace
 from typing import Any
 
 import polars as pl
 
 from fedgraph.data.tables.io.dialect import fold
-from fedgraph.data.tables.io.formats.base import TableRequest, columns_of, names_a_graph, record_columns
+from fedgraph.data.tables.io.formats.base import TableRequest, cell_text, columns_of, names_a_graph, record_columns
 from fedgraph.data.tables.io.table import Table
 from fedgraph.errors import InputError
 
@@ -62,7 +63,8 @@ def read_json(request: TableRequest) -> Table:
     document: Any = documents if len(documents) > 1 or (lines and isinstance(documents[0], dict)) else documents[0]
     graph = _unwrapped(document)
     if isinstance(document, dict) and {"columns", "data"} <= document.keys() <= {"columns", "index", "data"}:
-        return _of_rows(request, document["data"], list(map(str, document["columns"])))
+        table = _of_rows(request, document["data"], list(map(str, document["columns"])))
+        return _with_index(request, table, document.get("index"))
     if (inner := _inner_tables(graph)) or request.location.selector:
         rows = graph[request.choose(inner, "list")]
         if graph is not document:
@@ -108,13 +110,19 @@ def _of_object(request: TableRequest, document: dict[str, Any]) -> Table:
     if kinds in ({list}, {dict}) and len(set(map(len, values))) == 1:
         wordy = len(values) <= _MOST_UNKNOWN_COLUMNS and not any(re.search(r"\d", key) for key in document)
         numbered = kinds == {dict} and all(key.isdecimal() for key in values[0])
-        if numbered or (kinds == {list} and (has_known_key or (wordy and len(values) < len(values[0])))):
-            rows = list(values[0]) if numbered else None
+        rows = list(values[0]) if kinds == {dict} else None
+        # An object that is keyed by id has the names of its columns inside.
+        named_inside = any(fold(key) in known for key in rows or () if len(key) > 1)
+        by_column = has_known_key or (wordy and len(values) < len(values[0]))
+        if rows and not named_inside and request.of_nodes:
+            by_column = has_known_key or (by_column and all(re.search(r"\d", key) for key in rows))
+        if (numbered and not _is_adjacency(document)) or (by_column and not named_inside):
             cells = ([value.get(row) for row in rows] if rows else value for value in values)
-            return request.table(column for pair in zip(document, cells, strict=True) for column in columns_of(*pair))
+            table = request.table(column for pair in zip(document, cells, strict=True) for column in columns_of(*pair))
+            return _with_index(request, table, rows)
     if has_known_key and not kinds & {list, dict}:
         return _of_list(request, [document])
-    if kinds == {dict}:
+    if kinds == {dict} and (request.of_nodes or not _is_adjacency(document)):
         columns = record_columns(values)
         if any(fold(column.name) == "id" for column in columns) or (not request.of_nodes and len(columns) > 1):
             return request.table(columns)
@@ -126,3 +134,25 @@ def _of_object(request: TableRequest, document: dict[str, Any]) -> Table:
             'Write one object for each row, such as {"source": 1, "target": 2}.'
         )
     return request.table([pl.Series("id", list(document), pl.String), *columns])
+
+
+def _is_adjacency(document: dict[str, dict[str, Any]]) -> bool:
+    """Whether the inner objects are keyed by the outer one's keys, as a node's neighbours are."""
+    inner = {key for value in document.values() for key in value}
+    return len(inner & document.keys()) > len(inner) / 2
+
+
+def _with_index(request: TableRequest, table: Table, index: Any) -> Table:
+    """Add pandas' index to a table of nodes, unless it only numbers the rows.
+
+    It is the column `index`. Where the first column could hold the ids, it is used only if a setting names it.
+    """
+    if not (request.of_nodes and isinstance(index, list) and table.names) or table.find("index"):
+        return table
+    cells = pl.Series("index", list(map(cell_text, index)), pl.String)
+    if len(cells) != len(table) or cells.to_list() == list(map(str, range(len(table)))):
+        return table
+    first = table[table.names[0]]
+    if first.n_unique() == len(table) and not first.str.contains(r"^-?\d*\.\d*[1-9]").any():
+        return replace(table, frame=table.frame.with_columns(cells), unnamed=frozenset(["index"]), added=1)
+    return replace(table, frame=pl.DataFrame([cells, *table.frame]))

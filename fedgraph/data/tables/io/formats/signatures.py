@@ -60,7 +60,7 @@ _REFUSED: dict[str, tuple[bytes | None, str, str]] = {
     "a DIMACS file": (rb"(c\b.*\n)*p [a-z]+ +\d+ +\d+", "", _CONVERT),
     "a LEDA file": (rb"(#.*\n)*LEDA\.GRAPH", "", _CONVERT),
     "a METIS file": (None, ".metis", _CONVERT),
-    "an adjacency list": (None, ".adjlist", _CONVERT),
+    "an adjacency list": (rb"#.*\n# GMT \w{3} \w{3} .*\n# ", ".adjlist", _CONVERT),
     "a Trivial Graph Format file": (None, ".tgf", _CONVERT),
     "an LGL file": (None, ".lgl", _CONVERT),
     "a graph6 file": (rb">>(graph|sparse)6<<", ".g6 .s6", _CONVERT),
