@@ -144,7 +144,8 @@ def test_types_from_files_or_from_columns(tmp_path, nodes, edges, settings):
     assert (graph.target.node_type, graph.nodes["user"].columns["y"].tolist()) == ("user", [0, 1])
     save_schema(schema_of(graph.encoding), tmp_path / "schema.yaml")
     again = encode_tables(tables(tmp_path, nodes, edges), load_schema(tmp_path / "schema.yaml").encoding())
-    assert again.schema == graph.schema and all(edge_rows(again, one) == edge_rows(graph, one) for one in graph.edges)
+    assert again.schema.difference(graph.schema) is None
+    assert all(edge_rows(again, one) == edge_rows(graph, one) for one in graph.edges)
 
 
 def test_the_ends_of_one_table_may_be_two_types(tmp_path):

@@ -131,6 +131,7 @@ def test_headers_are_told_by_node_ids_and_known_names(tmp_path):
 
 
 def test_roles_and_free_text_are_not_features(tmp_path, caplog):
+    caplog.set_level("INFO", "fedgraph")
     rows = "".join(f"{i},b{i % 2},train,c{i % 2},called on day {i} about a card,{i}\n" for i in range(20))
     graph = tables(tmp_path, "id,bank,split,label,note,x\n" + rows, TWO, owner="Bank").load(0)
     assert [feature.column for feature in schema_of(graph.encoding).features] == ["x"]
@@ -181,7 +182,7 @@ def test_schema_file(tmp_path):
     save_schema(schema, path)
     path.write_text(path.read_text().replace("'no'", "no").replace("'007'", "007"))
     assert load_schema(path) == schema
-    assert tables(tmp_path, nodes, EDGES, schema=str(path)).load(0).encoding == schema.encoding()
+    assert schema_of(tables(tmp_path, nodes, EDGES, schema=str(path)).load(0).encoding) == schema
     with pytest.raises(InputError, match=r"data\.directed contradicts"):
         tables(tmp_path, nodes, EDGES, schema=str(path), directed=True).load(0)
     with pytest.raises(InputError, match="line 3, column label: 'theft' is not among"):

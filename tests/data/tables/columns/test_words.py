@@ -40,6 +40,7 @@ def test_the_hashes_never_change():
 
 
 def test_text_on_edges_and_the_advice_that_leads_to_it(tmp_path, caplog):
+    caplog.set_level("INFO", "fedgraph")
     edges = "source,target,label,note\n" + "".join(f"{i},{i + 1},{i % 2},invoice {i} for the rent\n" for i in range(20))
     tables(tmp_path, None, edges, task="edge").load(0)
     assert "data.types={note:text}" in caplog.text
