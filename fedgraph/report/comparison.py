@@ -4,6 +4,7 @@ An arm is one way to train on the same data: each client alone, federated, poole
 and trees, are shown as arms are.
 """
 
+import statistics
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -42,6 +43,7 @@ _COLOURS = {
 }
 _LEFT, _RIGHT = 205, 555  # the ends of the chart's axis
 _MAX_CLIENTS = 30
+_RANKINGS = ("ap", "auc")  # the metrics that rank all clients' scores together
 
 
 class ErrorBar(NamedTuple):
@@ -63,6 +65,21 @@ class ErrorBar(NamedTuple):
 def _score(summary: Json, metric: str, client: str | None) -> float | None:
     scored = summary if client is None else summary["clients"].get(client) or {}
     return (scored.get("test") or {}).get(metric)
+
+
+def _means_over_clients(runs: tuple[Json, Json], metric: str) -> tuple[float, float] | None:
+    """Each run's mean score over the clients that have one in both, weighted by their test examples.
+
+    Where each client has a model of its own, their scores are on different scales. Ranking them together then gives a
+    lower figure than any client has, and so a gain that none of them would see.
+    """
+    scores = {name: [_score(run, metric, name) for run in runs] for name in runs[0]["clients"]}
+    known = {name: pair for name, pair in scores.items() if None not in pair}
+    if not known:
+        return None
+    weights = [_score(runs[0], "examples", name) or 1 for name in known]
+    ours, theirs = (statistics.fmean(side, weights) for side in zip(*known.values(), strict=True))
+    return ours, theirs
 
 
 @dataclass(frozen=True)
@@ -104,16 +121,25 @@ class Comparison:
 
         It is the overall gain, unless a `client` is named.
         """
-        gains = []
+        gains = [gain_of(self.metric, *scores) for scores in self._paired_scores(client, over)]
+        return mean(gains), deviation(gains)
+
+    def _paired_scores(self, client: str | None, over: str) -> list[tuple[float, float]]:
+        """For each seed, the scores of the federated arm and of the arm `over` from which a gain is taken."""
+        pairs = []
         for runs in zip(self.arms[FEDERATED]["runs"], self.arms[over]["runs"], strict=True):
             ours, theirs = (_score(run, self.metric, client) for run in runs)
+            if client is None and over in (LOCAL, TREES) and self.metric in _RANKINGS:
+                ours, theirs = _means_over_clients(runs, self.metric) or (ours, theirs)
             if ours is not None and theirs is not None:
-                gains.append(gain_of(self.metric, ours, theirs))
-        return mean(gains), deviation(gains)
+                pairs.append((ours, theirs))
+        return pairs
 
     def is_within_spread(self, client: str | None = None, over: str = LOCAL) -> bool | None:
         """Return `within_spread` for the `gain` of `client` over the arm `over`."""
-        return within_spread(*self.gain(client, over), self.score(FEDERATED, client)[1], self.score(over, client)[1])
+        pairs = self._paired_scores(client, over)
+        ours, theirs = (deviation([pair[side] for pair in pairs]) for side in (0, 1))
+        return within_spread(*self.gain(client, over), ours, theirs)
 
     def gain_text(self, client: str | None = None, over: str = LOCAL) -> str:
         """Return the `gain` of `client` over the arm `over` as text, with its sign."""
@@ -184,6 +210,11 @@ class Comparison:
             notes.append("Nobody holds the pooled data, so there is no pooled arm.")
         if federated["test"].get(self.metric) is None:
             notes.append("There is no test data to compare on. Check the labels and the split.")
+        elif self.metric in _RANKINGS and any(_score(federated, self.metric, name) for name in self.clients):
+            notes.append(
+                f"A client that trains alone has scores on a scale of its own, which lowers the {self.metric} of all "
+                "clients together. So the overall gain over it is the mean of the clients' own gains."
+            )
         if federated["estimate"]:
             notes.append("The scores are estimates, made with eval.fanout.")
         tested = federated["test"].get("examples")
