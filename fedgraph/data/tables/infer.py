@@ -22,6 +22,7 @@ from fedgraph.data.tables.schema import model
 from fedgraph.data.tables.schema.label_rule import CLASSES
 from fedgraph.data.tables.schema.model import Columns, ColumnType, Cuts, Feature, Kind, Label, Part, TableSchema
 from fedgraph.data.tables.schema.scaling import sums_of, with_scaling
+from fedgraph.data.tables.schema.times import wrapped_if_time
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import SPARSE_BELOW
 from fedgraph.graph.partition import in_name_order
@@ -134,6 +135,8 @@ def _draft_part(kind: Kind, sheets: Sheets, config: TableConfig) -> Part:
         return Part(type=kind)
     columns = reduce(lambda ours, theirs: ours.filled_from(theirs, vars(ours)), (sheet.columns for sheet in own))
     features, inputs_set = _draft_features(kind, sheets, columns, config)
+    if isinstance(kind, EdgeType):
+        features = tuple(wrapped_if_time(feature, columns.time) for feature in features)
     part = Part(type=kind, columns=columns, features=features)
     inputs = (len(part.numeric) + part.flag_count) * sum(map(len, own))
     return replace(part, sparse=isinstance(kind, str) and bool(inputs_set < SPARSE_BELOW * inputs))

@@ -43,6 +43,7 @@ def _merge_feature(ours: Feature, theirs: Feature) -> Feature:
         values=in_name_order({*ours.values, *theirs.values}),
         missing=ours.missing or theirs.missing,
         log_unit=min(filter(None, (ours.log_unit, theirs.log_unit)), default=None),
+        wrap_above=ours.wrap_above or theirs.wrap_above,
     )
     same_scaling = (ours.log_unit, ours.mean, ours.scale) == (theirs.log_unit, theirs.mean, theirs.scale)
     return merged if same_scaling else replace(merged, mean=None, scale=None)

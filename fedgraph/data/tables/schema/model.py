@@ -18,7 +18,7 @@ from fedgraph.settings import Positive, Settings, parse
 
 FORMAT = 2
 # The fields that format 2 added, at any depth. Each is None or () by default, so that `encoding` leaves it out.
-_FORMAT_2_FIELDS = frozenset({"buckets", "log_unit", "rule"})
+_FORMAT_2_FIELDS = frozenset({"buckets", "log_unit", "rule", "wrap_above"})
 ENCODING_KEY = "tables"
 _MAX_BUCKETS = 2**16
 
@@ -139,6 +139,7 @@ class Feature(Settings):
         log_unit: If set, a number first becomes `sign(value) * log(1 + |value| / log_unit)`, to shorten a heavy tail.
         mean: A number or a date becomes `(value - mean) / scale`. None until the schema is scaled.
         scale: The standard deviation, or 1 for a constant column. It is set together with `mean`.
+        wrap_above: If set, a time that is more deviations than this after the mean is moved back by whole periods.
         values: The categories or tokens, each of which gets an input.
         separator: What separates the tokens in a cell.
         buckets: The number of inputs to which the words of a text are hashed.
@@ -150,6 +151,7 @@ class Feature(Settings):
     log_unit: Positive | None = None
     mean: float | None = None
     scale: Positive | None = None
+    wrap_above: Positive | None = None
     values: tuple[str, ...] = ()
     separator: str | None = None
     buckets: int | None = None
@@ -159,6 +161,8 @@ class Feature(Settings):
             raise ValueError("mean and scale go together, and with a number or a date only")
         if self.log_unit is not None and self.type != "number":
             raise ValueError("log_unit goes with a number only")
+        if self.wrap_above is not None and not self.numeric:
+            raise ValueError("wrap_above goes with a number or a date only")
         if bool(self.values) != (self.type in ("category", "tokens")):
             raise ValueError("a category or tokens need values, and other types take none")
         if bool(self.separator) != (self.type == "tokens"):

@@ -7,6 +7,7 @@ import numpy as np
 
 from fedgraph.data.tables.schema.model import Part, TableSchema
 from fedgraph.data.tables.schema.tails import compress_tails
+from fedgraph.data.tables.schema.times import wrap_times
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import SparseRows
 
@@ -73,6 +74,7 @@ def scaled_numbers(numbers: np.ndarray, part: Part) -> np.ndarray:
     """
     means, scales = (np.array([getattr(f, name) for f in part.numeric]) for name in ("mean", "scale"))
     scaled = (compress_tails(numbers, part.numeric) - means) / scales
+    wrap_times(scaled, part.numeric)
     return np.nan_to_num(scaled.astype(np.float32), copy=False)
 
 
