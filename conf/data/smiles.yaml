@@ -24,5 +24,5 @@ data:
   # How the file is written. null detects it.
   header: null      # true, false, or the header's line number
   separator: null   # one character, or tab, space, comma, semicolon or pipe
-  encoding: null    # such as cp1252 or utf-16; null is UTF-8
+  encoding: null    # such as cp1250; null reads UTF-8, marked UTF-16 and cp1252
   decimal: null     # point or comma

@@ -46,6 +46,6 @@ header: null         # true, false, or the header's line number
 separator: null      # one character, or tab, space, comma, semicolon or pipe
 edge_header: null    # as header, for an edge table that differs from the node table
 edge_separator: null
-encoding: null       # such as cp1252 or utf-16; null is UTF-8
+encoding: null       # such as cp1250; null reads UTF-8, marked UTF-16 and cp1252
 decimal: null        # point or comma
 dates: null          # dmy, mdy or ymd

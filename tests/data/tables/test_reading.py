@@ -75,7 +75,7 @@ SAVED = {
 
 @pytest.mark.parametrize("name", SAVED)
 def test_files_as_people_save_them(tmp_path, name):
-    encoding = name if name in ("utf-16", "utf-16-le", "cp1252") else None
+    encoding = name if name == "utf-16-le" else None  # it has no byte order mark
     graph = tables(tmp_path, SAVED[name], EDGES.encode(encoding or "utf-8"), encoding=encoding).load(0)
     assert graph.nodes[NODE].ids.tolist() == ["1", "2", "3", "4"]
     assert pairs(graph) == PAIRS

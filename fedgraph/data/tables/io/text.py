@@ -2,11 +2,16 @@
 
 import gzip
 import io
+import logging
 import zlib
 from pathlib import Path
 
+from bs4.dammit import UnicodeDammit
+
 from fedgraph.errors import InputError
 from fedgraph.machine import memory
+
+log = logging.getLogger(__name__)
 
 _MEMORY_PER_BYTE = 8  # Reading a table takes several times its size.
 
@@ -55,19 +60,26 @@ def to_utf8(path: Path, data: bytes, encoding: str | None) -> bytes:
     Args:
         path: The file, for messages.
         data: Its content.
-        encoding: The user's setting. None is UTF-8.
+        encoding: The user's setting. None leaves the choice to `UnicodeDammit`.
     """
-    remedy = "Save it as UTF-8, or set data.encoding: Excel on Windows writes cp1252 for CSV and utf-16 for text."
+    remedy = "Save it as UTF-8, or set data.encoding, such as utf-16-le."
     if encoding:
         remedy = "data.encoding applies to every text file: save them all as UTF-8 and leave it out, or correct it."
     try:
-        text = io.TextIOWrapper(io.BytesIO(data), encoding or "utf-8").read()
+        text = io.TextIOWrapper(io.BytesIO(data), encoding).read() if encoding else _decode(path, data)
     except LookupError:
         raise InputError(f"data.encoding={encoding} is not an encoding. Try utf-8 or cp1252.") from None
     except UnicodeError as error:
         line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        raise InputError(f"{path}, line {line}: this is not {encoding or 'UTF-8'} text. {remedy}") from None
+        raise InputError(f"{path}, line {line}: this is not {encoding} text. {remedy}") from None
     if (zero := text.find("\0")) >= 0:
         line = text.count("\n", 0, zero) + 1
         raise InputError(f"{path}, line {line}: text holds no zero bytes. {remedy if line == 1 else 'Remove them.'}")
-    return text.lstrip("\ufeff").encode()
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n").encode()
+
+
+def _decode(path: Path, data: bytes) -> str:
+    decoded = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
+    if not (encoding := decoded.original_encoding or "utf-8").startswith("utf-"):
+        log.warning("%s is not UTF-8, and was read as %s. If its text looks wrong, set data.encoding.", path, encoding)
+    return decoded.unicode_markup or ""

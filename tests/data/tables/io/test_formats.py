@@ -345,7 +345,6 @@ def zipped(folder):
         (written("g.xml", (CASES / "other-formats/g.graphml").read_bytes()[:-30]), "as GraphML"),
         (written("g.json", b'{"source": 1, "target": 2}\n{"source": 1,\n'), "as JSON: .* line 3"),
         (written("g.json", b'{"0": [1, 2], "1": [0, 2], "2": [0, 1]}'), "keyed by id"),
-        (written("g.csv", "source,target\nKöln,Oslo\n".encode("cp1252")), "line 2: this is not UTF-8 .*data.encoding"),
         (written("g.csv", "source,target\n1,2\n".encode("utf-16-le")), "zero bytes.*data.encoding"),
         (written("t/_delta_log", b""), "is a Delta Lake table"),
         (written("t/_SUCCESS", b""), "There are no files in"),
