@@ -20,6 +20,7 @@ from fedgraph.graph.schema import EDGE, NODE, EdgeType, Schema
 
 # Each pair is the least difference that is warned of, and the least that is gross.
 _FACTOR = (5.0, 15.0)  # between the typical sizes
+_POOLED_FACTOR = (4.0, 7.0)  # the same where half of the rows are peers', so that a factor of 100 shows as 10
 _TIME_FACTOR = (50.0, 50.0)  # the same for a column that counts time, and so grows by itself
 _UNSEEN = (0.25, 0.5)  # the rise in the share of unseen categories
 _ODD_CELLS = (0.4, 0.8)  # the rise in the share of empty, zero or negative cells
@@ -204,7 +205,8 @@ def _compressed(values: np.ndarray, feature: Feature) -> np.ndarray:
 
 def _resized(column: ColumnValues, before: float, after: float, count: float) -> Iterator[DriftFinding]:
     """A finding if the typical size of `count` values has gone from `before` to `after` by a large factor."""
-    mild, gross = _TIME_FACTOR if _counts_time(column.feature) else _FACTOR
+    factors = _POOLED_FACTOR if column.with_peers else _FACTOR
+    mild, gross = _TIME_FACTOR if _counts_time(column.feature) else factors
     low, high = sorted((before, after))
     if high >= mild * low:
         figures = f"a typical value is {after:.3g}, against {before:.3g} in training"

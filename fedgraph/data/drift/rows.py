@@ -29,12 +29,14 @@ class ColumnValues(NamedTuple):
         part: The schema of the column's type of node or edge.
         feature: The column.
         values: float64 [rows], NaN where a cell is empty. A category is 1 if the schema lists it, and NaN otherwise.
+        with_peers: Whether up to half of the rows may come from other owners' exports, as in a pooled table of edges.
     """
 
     owner: str
     part: Part
     feature: Feature
     values: np.ndarray
+    with_peers: bool = False
 
     @property
     def key(self) -> str:
@@ -84,7 +86,9 @@ def column_values(partition: Partition, schema: TableSchema) -> Iterator[ColumnV
             numbers = np.empty((len(inputs), len(part.numeric)))
             for place, feature in enumerate(part.numeric):
                 numbers[:, place] = _unscaled(inputs[:, place], feature)
-            yield from _columns(owner, part, numbers, inputs[:, len(part.numeric) :])
+            with_peers = isinstance(kind, EdgeType) and owner != EVERYONE
+            for column in _columns(owner, part, numbers, inputs[:, len(part.numeric) :]):
+                yield column._replace(with_peers=with_peers)
 
 
 def _sample(count: int, part: Part) -> np.ndarray:

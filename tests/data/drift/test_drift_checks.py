@@ -22,11 +22,11 @@ LAWS = {
 }
 
 
-def checker(training, name="amount", logarithm=True, figures=True):
+def checker(training, name="amount", logarithm=True, figures=True, with_peers=False):
     unit = choose_log_unit(training) if logarithm else None
     scaled = np.sign(training) * np.log1p(np.abs(training) / unit) if unit else training
     feature = Feature(column=name, type="number", log_unit=unit, mean=scaled.mean(), scale=scaled.std() or 1)
-    column = ColumnValues("a", Part(type="node", features=(feature,)), feature, training)
+    column = ColumnValues("a", Part(type="node", features=(feature,)), feature, training, with_peers)
     profile = Profile(columns={column.key: {"a": ColumnSums.of(training)}} if figures else {})
     return lambda values: check_column(column._replace(values=values), profile)
 
@@ -54,6 +54,14 @@ def test_the_scaling_alone_shows_a_change_of_units(law, factor, logarithm):
     random = np.random.default_rng(2)
     check = checker(LAWS[law](random, 2000), logarithm=logarithm, figures=False)
     assert check(factor * LAWS[law](random, 1000)).gross
+
+
+@pytest.mark.parametrize("factor", [100, 0.01])
+def test_a_change_of_units_in_the_pooled_edges_that_one_owner_sent_is_gross(factor):
+    random = np.random.default_rng(4)
+    check = checker(LAWS["amounts"](random, 2000), with_peers=True)
+    assert check(LAWS["amounts"](random, 1000)) is None
+    assert check(LAWS["amounts"](random, 1000) * np.tile([1, factor], 500)).gross
 
 
 def test_a_smaller_change_warns_and_one_huge_row_passes():
