@@ -143,9 +143,14 @@ def predict(task, data, examples, out):
 
 def check_test_scores(reported, probabilities, examples):
     """The reported scores are those of these class probabilities, which are keyed like `examples`."""
+
+    def decide(row):
+        """Two classes are decided by the reported threshold, and more by the likeliest."""
+        return row[1] >= reported["threshold"] - 1e-6 if len(row) == 2 else np.argmax(row)
+
     tested = [(probabilities[key], label) for key, (label, split, _) in examples.items() if split == "test"]
     assert reported["examples"] == len(tested)
-    assert reported["accuracy"] == pytest.approx(np.mean([np.argmax(row) == label for row, label in tested]))
+    assert reported["accuracy"] == pytest.approx(np.mean([decide(row) == label for row, label in tested]))
     assert reported["loss"] == pytest.approx(np.mean([-math.log(row[label]) for row, label in tested]), rel=1e-5)
 
 

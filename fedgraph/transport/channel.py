@@ -15,7 +15,7 @@ from enum import IntEnum
 from functools import partial
 from typing import Literal, NamedTuple, Protocol, get_args
 
-from fedgraph.errors import FedgraphError
+from fedgraph.errors import FedgraphError, InputError
 from fedgraph.machine import OUT_OF_MEMORY, is_out_of_memory
 from fedgraph.transport import limits
 from fedgraph.transport.wire import WireError
@@ -180,7 +180,9 @@ class Dispatcher:
             raise CallError(error.fault if isinstance(error, CallError) else Fault.REFUSED, str(error)) from None
         except FedgraphError as error:
             log.warning("%s could not answer %s: %s", self._name, sender or "the server", error)
-            raise CallError(Fault.FAILED, "it cannot use one of its own files, which its log names") from None
+            # The caller then fails with the status that the owner would, whichever of them comes to it first.
+            fault = Fault.WITHHELD if isinstance(error, InputError) else Fault.FAILED
+            raise CallError(fault, f"{self._name} cannot use one of its own files, which its log names") from None
         except Exception as error:
             if is_out_of_memory(error):
                 log.warning("%s could not answer %s. %s", self._name, sender or "the server", OUT_OF_MEMORY)

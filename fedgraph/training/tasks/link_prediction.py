@@ -90,7 +90,8 @@ class LinkPredictor:
         known = (sources.owners >= 0) & (targets.owners >= 0)
         if not known.any():
             raise InputError(f"No pair in {pairs.path} has two ends that are nodes of the graph. Check its columns.")
-        writers = np.where(known, sources.owners, sources.owners[known][0])
+        writers = self._writers(sources)
+        writers = np.where(known, writers, writers[known][0])
         rows = np.flatnonzero(writers == data.partition.index) if self._query.together else np.arange(len(known))
         known = known[rows]
         if unknown := np.count_nonzero(~known):
@@ -109,6 +110,17 @@ class LinkPredictor:
             columns[name] = _spread(values, known)
         embeddings, marks = (None if part is None else _spread(part, known) for part in optional)
         return Predictions(None, [], rows, columns, embeddings, marks)
+
+    def _writers(self, sources: NodeRefs) -> np.ndarray:
+        """One client for each source, the same at all clients, though each takes its outside nodes for its own."""
+        writers = sources.owners.copy()
+        for inside_only in (False, True):
+            for other in self._query.together:
+                nodes = other.nodes[self.data.relation.source]
+                rows = nodes.book.find(sources.keys)
+                held = (rows >= 0) & (rows < (nodes.inside if inside_only else nodes.own))
+                writers[held] = self.data.partition.clients.index(other.name)
+        return writers
 
     def _list_top(self, head: LinkHead, top: int) -> Predictions:
         """Targets are the nodes that this client can name and reach. Links that exist are left out."""
