@@ -81,6 +81,8 @@ def read_inputs(config: TableConfig, schema: TableSchema | None = None, *, poole
             f"data.label={{{key}:{inputs.sheets[found[0]].columns.label[0]}}}, or leave out "
             "data.node_type or data.edge_type, so that the type is a feature."
         )
+    if not any(len(sheet.table) for sheet in edges.values()):
+        log.warning("data.edges holds no rows, so the graph has no edges.")
     _note_owners(inputs)
     if config.id is None and schema is None:
         _note_rival_ids(inputs)

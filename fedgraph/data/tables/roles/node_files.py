@@ -56,6 +56,13 @@ def node_table(parts: list[Table], name: str, finder: ColumnFinder, guess_id: Ca
         by_name = wanted and not is_position(wanted) and not (wanted in ROW_NUMBERS and named_like_id(own))
         column = (by_name and further.find(str(wanted))) or (not wanted and _same_name(further, id_of(table))) or own
         table = _join(table, id_of(table), further, column, scopes, config.ids == "global")
+    if table.joined and any(
+        is_position(label) and label.startswith("-") for label in finder.given("label", (name, "nodes"))
+    ):
+        raise InputError(
+            "data.label counts columns from the end, and the nodes are joined from several files. Name the column: "
+            f"those of the further files are {some(table.joined, 20)}, and a number from 0 is one of {table.path}."
+        )
     return table
 
 

@@ -1,6 +1,9 @@
 """Files as KONECT, NumPy, NetworkX, pandas, Neo4j and reporting tools write them."""
 
 import io
+import sqlite3
+from contextlib import closing
+from dataclasses import replace
 
 import networkx as nx
 import numpy as np
@@ -113,3 +116,23 @@ def test_edges_in_the_files_of_two_owners_are_pointed_out(tmp_path, caplog):
 def test_an_encoding_that_fits_only_one_file_is_explained(tmp_path):
     with pytest.raises(InputError, match="applies to every text file"):
         tables(tmp_path, "id,x\n1,2\n2,3\n".encode("utf-16"), "source,target\n1,2\n", encoding="utf-16").load(0)
+
+
+def test_a_label_counted_from_the_end_of_joined_files_is_refused_with_a_name_that_works(tmp_path):
+    (tmp_path / "features.csv").write_text("".join(f"{i},{i / 7},{i / 3}\n" for i in range(12)))
+    (tmp_path / "labels.csv").write_text("".join(f"{i},{'ab'[i % 2]}\n" for i in range(12)))
+    edges = "".join(f"{i},{i + 1}\n" for i in range(11))
+    source = replace(
+        tables(tmp_path, None, edges, header=False), nodes=(f"{tmp_path}/features.csv", f"{tmp_path}/labels.csv")
+    )
+    with pytest.raises(InputError, match=r"further files are .*labels\.1"):
+        replace(source, label="-1").load(0)
+    assert replace(source, label="labels.1").load(0).target.names == ("a", "b")
+
+
+def test_a_query_without_rows_is_warned_of(tmp_path, caplog):
+    with closing(sqlite3.connect(tmp_path / "bank.db")) as database:
+        database.executescript("CREATE TABLE transfers (source, target); INSERT INTO transfers VALUES (1, 2);")
+    source = tables(tmp_path, "id,x,label\n1,0.5,a\n2,1.5,b\n3,1,a\n4,2,b\n", "source,target\n1,2\n")
+    replace(source, edges=f"{tmp_path}/bank.db#SELECT * FROM transfers WHERE source > 1").load(0)
+    assert "the graph has no edges" in caplog.text
