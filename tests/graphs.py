@@ -15,8 +15,9 @@ from fedgraph.graph.graph import Edges, Graph, Nodes
 from fedgraph.graph.schema import EDGE, NODE, EdgeType, Target
 from fedgraph.graph.splitting import Assignment, split
 from fedgraph.settings import pick
+from fedgraph.training.context import ClientContext
 from fedgraph.training.hardware import Hardware
-from fedgraph.training.interfaces import ClientContext, TrainConfig
+from fedgraph.training.interfaces import TrainConfig
 from fedgraph.training.modes.features import FeatureExchange
 from fedgraph.transport.channel import Dispatcher, LocalChannel
 

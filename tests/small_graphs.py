@@ -18,8 +18,8 @@ from fedgraph.exchange.rpc.client import Counters
 from fedgraph.exchange.rpc.server import RpcServer
 from fedgraph.federation.config import ClientRunConfig
 from fedgraph.settings import pick
+from fedgraph.training.context import ClientContext
 from fedgraph.training.hardware import Hardware
-from fedgraph.training.interfaces import ClientContext
 
 EVERY_INPUT = "model.inputs=[laplacian,random_walk,degree,differences,bond_lengths,shortest_paths,distances]"
 

@@ -10,8 +10,8 @@ from pydantic import Field
 
 from fedgraph.errors import InputError
 from fedgraph.files import make_folder, write_json
+from fedgraph.graph.schema import HELD_OUT
 from fedgraph.settings import Natural, Settings, parse
-from fedgraph.training.interfaces import HELD_OUT
 from fedgraph.training.objectives.base import Scores, is_better
 from fedgraph.training.references.scoring import CHANCE, TREES
 

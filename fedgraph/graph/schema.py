@@ -52,6 +52,7 @@ DEGREE = "degree"  # int64, not stored: a node's incoming edges, without self-lo
 EDGE_STATISTICS = "edge statistics"  # float32, not stored: see edge_statistics.py
 UNRESOLVED = "unresolved"  # bool, of imported tables: the node has an edge to an owner that is away
 SPLITS = {"train": 1, "val": 2, "test": 4}
+HELD_OUT = ("val", "test")
 
 # A key of `Schema.encoding`. Where it is true, imported tables keep their edges with owners who are not in the run.
 # It is fixed with the run's scaling, so a run that lacks it goes on dropping them.

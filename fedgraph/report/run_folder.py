@@ -24,13 +24,13 @@ from fedgraph.federation.server.checkpoint import Checkpoint
 from fedgraph.federation.state_files import run_folder
 from fedgraph.files import check_format, make_folder, write_file, write_json, writing
 from fedgraph.graph.array_files import group
+from fedgraph.graph.schema import HELD_OUT
 from fedgraph.report import ledger, page
 from fedgraph.report.export import tensorboard
 from fedgraph.report.progress import ProgressDisplay, outcome
 from fedgraph.report.result.verdict import result_warnings
 from fedgraph.report.summary import graph_counts, summarise
 from fedgraph.settings import parse
-from fedgraph.training.interfaces import HELD_OUT
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from fedgraph.exchange.services.tensors import Pusher, pull_tensor, rows_per_cal
 from fedgraph.kernels.hashing import KeyTable
 from fedgraph.machine import require_memory
 from fedgraph.models.ops.spmm import is_counting
-from fedgraph.training.interfaces import ClientContext
+from fedgraph.training.context import ClientContext
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from fedgraph.errors import InputError
 from fedgraph.models.conv.stack import Conv
-from fedgraph.training.interfaces import TaskData, TrainBatch
+from fedgraph.training.batches import TrainBatch
+from fedgraph.training.interfaces import TaskData
 
 # Autograd's nodes for a product of matrices, each with the attribute that holds its left factor.
 _PRODUCTS = {"MmBackward0": "_saved_self", "AddmmBackward0": "_saved_mat1"}

@@ -2,15 +2,13 @@
 
 A `Task` says what is learned, and makes each client's `TaskData`: its examples, and the ways to run the network on
 them. A `Trainer` decides which batches a round trains on. An `ExchangeMode` says what crosses cut edges. `TrainConfig`
-holds one of each, and `ClientContext` is what the client lends them.
+holds one of each and is passed to each, so the five refer to one another and share this file.
 """
 
-import threading
-from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
@@ -21,10 +19,9 @@ from fedgraph.data.splits import labelled
 from fedgraph.distributed.group import WorkerGroup
 from fedgraph.distributed.row_cache import SharedRowFetcher
 from fedgraph.exchange.dist_graph import DistGraph
-from fedgraph.exchange.privacy.gate import CONSENT, Policy
+from fedgraph.exchange.privacy.gate import Policy
 from fedgraph.exchange.privacy.preview import CutSurvey, Disclosure, Marks, count_marks, mark_ends
-from fedgraph.exchange.rpc.client import Counters, RpcClient
-from fedgraph.exchange.rpc.server import RpcServer
+from fedgraph.exchange.rpc.client import RpcClient
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import KEEPS_OUTSIDE, LABEL, SPLIT, SPLITS, Schema, Target
 from fedgraph.graph.views import WHOLE, View
@@ -32,133 +29,19 @@ from fedgraph.models.base import Model, Network, models
 from fedgraph.models.ops.spmm import tensor
 from fedgraph.models.pyg.model import PygModel
 from fedgraph.registry import Component, Registry
-from fedgraph.sampling.base import Fanout, MiniBatch
-from fedgraph.settings import Count, Natural, Positive, Seconds, Settings, Size
+from fedgraph.sampling.base import Fanout
+from fedgraph.settings import Count, Natural, Positive, Settings, Size
 from fedgraph.task_traits import TaskTraits, traits_of
+from fedgraph.training.batches import BatchLoader, BatchPart, EvalOutput, ForwardPass, Loss, TrainBatch
+from fedgraph.training.context import ClientContext
 from fedgraph.training.footprint import check_hidden_rows, check_weights
-from fedgraph.training.hardware import Hardware
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.objectives.classification import Classification
 from fedgraph.training.objectives.label_sums import ObjectiveConfig, sum_labels
 from fedgraph.training.objectives.margins import Margins
 from fedgraph.training.optimizers import Optimizer, optimizers
-from fedgraph.training.prediction import LinkQuery, Predictions
+from fedgraph.training.prediction import Predictions
 from fedgraph.training.recording import Recording
-
-HELD_OUT = ("val", "test")
-
-Loss = Callable[[Tensor, Tensor], Tensor]  # (outputs, labels) -> the number to minimise
-
-
-class ModelOrigin(NamedTuple):
-    """The earlier run that a starting model comes from.
-
-    Attributes:
-        folders: Where clients kept their state in that run.
-        round: The model's round.
-    """
-
-    folders: tuple[Path, ...]
-    round: int
-
-
-@dataclass(frozen=True)
-class ClientContext:
-    """The data, connections and resources that a client lends to one run.
-
-    Attributes:
-        partition: The client's whole partition.
-        owner: Answers the peers' RPCs.
-        peers: Calls the peers. None if the exchange makes no calls.
-        counters: The statistics that the client reports with each round.
-        hardware: The device, the cache's size and the precision.
-        folder: Where the run's state is kept. Its name is the run's id.
-        fsync: Whether that state is synced to disk.
-        stopping: Set when the client is shutting down.
-        label_sums: Those of all clients together.
-        query: Which links to predict.
-        origin: Where the starting model comes from, if it was trained before.
-        unshown: The number of training examples that `label_sums` leave out, by their owners' policy.
-        verbose: Whether the client logs each round.
-        workers: The client's workers, if it has several. Use `TaskData.workers`.
-    """
-
-    partition: Partition
-    owner: RpcServer
-    peers: RpcClient | None
-    counters: Counters
-    hardware: Hardware
-    folder: Path
-    fsync: bool
-    stopping: threading.Event
-    label_sums: tuple[float, ...] = ()
-    query: LinkQuery = field(default_factory=LinkQuery)
-    origin: ModelOrigin | None = None
-    unshown: int = 0
-    verbose: bool = False
-    workers: WorkerGroup | None = None
-
-
-class BatchPart(NamedTuple):
-    """The part of a step's batch that one of a client's workers computes.
-
-    Attributes:
-        examples: The examples of the whole batch.
-        labels: Their labels, on the device.
-        rows: Which of them the part has.
-        fraction: Its share of their number. It is 0 at a spare worker, whose part repeats another's.
-    """
-
-    examples: np.ndarray
-    labels: Tensor
-    rows: slice
-    fraction: float
-
-
-class TrainBatch(NamedTuple):
-    """The data of one training step, on the device.
-
-    Attributes:
-        batch: The sampled subgraph, if there is one.
-        inputs: What the network reads.
-        labels: A row for each example.
-        scales: A factor for each example's gradient.
-        part: Where the client has several workers, which part of the step's batch this is.
-    """
-
-    batch: MiniBatch | None
-    inputs: Any
-    labels: Tensor
-    scales: Tensor | None = None
-    part: BatchPart | None = None
-
-
-class ForwardPass(NamedTuple):
-    """The network's result for a batch, or for the part of one that runs at once.
-
-    Attributes:
-        outputs: A row for each example.
-        labels: The labels, in the same order.
-        auxiliary: A loss that the model adds to the task's.
-        slots: The number of rows that the last layer gave, padding included, where that is known.
-    """
-
-    outputs: Tensor
-    labels: Tensor
-    auxiliary: Tensor | float = 0.0
-    slots: int | None = None
-
-
-class EvalOutput(NamedTuple):
-    """The result of evaluating one split, on the CPU.
-
-    Attributes:
-        outputs: The network's row for each example.
-        labels: The labels, in the same order.
-    """
-
-    outputs: Tensor
-    labels: Tensor
 
 
 class TaskData:
@@ -217,7 +100,7 @@ class TaskData:
         fraction = (rows.stop - rows.start) / len(examples) if workers.rank < len(examples) else 0.0
         return BatchPart(examples, tensor(self.labels[examples], self.device), rows, fraction)
 
-    def loader(self) -> "BatchLoader":
+    def loader(self) -> BatchLoader:
         """The loader of the training examples."""
         return self.run.trainer.loader(self, self.examples["train"])
 
@@ -399,16 +282,6 @@ class Task(ObjectiveConfig):
 tasks: Registry[Task] = Registry("task", "fedgraph.training.tasks")
 
 
-class BatchLoader(Protocol):
-    """The source of one client's training batches. It lasts for the whole run."""
-
-    def __len__(self) -> int:
-        """The number of batches in an epoch."""
-
-    def batches(self, round_number: int, steps: int) -> Generator[TrainBatch, None, None]:
-        """Yield `steps` batches, running on into further epochs. The same `round_number` gives the same batches."""
-
-
 class Trainer(Component):
     """One option of the `trainer` group: which batches a client trains on in a round.
 
@@ -525,42 +398,9 @@ class ExchangeMode(Component):
         return run.task.task_data(run, context, network)
 
 
-class CallingExchange(ExchangeMode):
-    """An exchange in which clients call their peers.
-
-    Attributes:
-        timeout: The seconds for which a call is retried.
-        on_failure: Whether a silent peer fails the round, or is skipped and counted.
-    """
-
-    timeout: Seconds
-    on_failure: Literal["fail", "skip"]
-
-    @property
-    def skips(self) -> bool:
-        return self.on_failure == "skip"
-
-
 _MODES = "fedgraph.training.modes"
 # Messages list the exchanges in the order of loading, so the plainest come first.
 exchanges: Registry[ExchangeMode] = Registry("exchange", f"{_MODES}.none", f"{_MODES}.features", _MODES)
-
-E = TypeVar("E", bound=type[ExchangeMode])
-
-
-def register_exchange(name: str) -> Callable[[E], E]:
-    """A class decorator that offers an `ExchangeMode` as `exchange=<name>`, and its services under `allow=<name>`.
-
-    Args:
-        name: The option's name, which owners also give to consent to it.
-    """
-
-    def add(mode: E) -> E:
-        for kind in mode.services:
-            CONSENT.setdefault(kind, []).append(name)
-        return exchanges.register(name)(mode)
-
-    return add
 
 
 class EvalConfig(Settings):

@@ -12,12 +12,14 @@ from torch import Tensor, nn
 
 from fedgraph.distributed.gradients import summing_gradients
 from fedgraph.errors import InputError, RunError
+from fedgraph.graph.schema import HELD_OUT
 from fedgraph.kernels.hashing import stream
 from fedgraph.models.ops.spmm import count_flops
 from fedgraph.models.pyg.probing import has_batch_norm
 from fedgraph.sampling.base import MiniBatch
+from fedgraph.training.batches import TrainBatch
 from fedgraph.training.hidden_rows import ModelOutput, forward_with_hidden
-from fedgraph.training.interfaces import HELD_OUT, TaskData, TrainBatch
+from fedgraph.training.interfaces import TaskData
 from fedgraph.training.objectives.base import Objective, Sums
 from fedgraph.training.optimizers import Tensors
 from fedgraph.training.prediction import Predictions

@@ -18,7 +18,8 @@ from fedgraph.graph.small import SmallGraphs
 from fedgraph.graph.views import View
 from fedgraph.kernels.segments import offsets, segment_ids
 from fedgraph.models.heads import PairInputs
-from fedgraph.training.interfaces import TaskData, TrainBatch
+from fedgraph.training.batches import TrainBatch
+from fedgraph.training.interfaces import TaskData
 from fedgraph.training.tasks.graph import GraphData
 from fedgraph.training.tasks.sampled import SampledData
 from fedgraph.training.weights import Weights

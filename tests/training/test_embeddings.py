@@ -14,9 +14,9 @@ from fedgraph.exchange.rpc.client import Counters, NodeRefs, RpcClient
 from fedgraph.exchange.rpc.server import RpcServer
 from fedgraph.graph.schema import NODE
 from fedgraph.models.ops.spmm import count_flops
+from fedgraph.training.context import ClientContext
 from fedgraph.training.embeddings import Embeddings
 from fedgraph.training.hardware import Hardware
-from fedgraph.training.interfaces import ClientContext
 from fedgraph.training.modes.features import FeatureExchange
 from fedgraph.transport.channel import LocalChannel, LocalDispatcher
 from tests.graphs import partitions_of, random_graph

@@ -60,10 +60,11 @@ from fedgraph.graph.small import own_counts
 from fedgraph.machine import OUT_OF_MEMORY, is_out_of_memory
 from fedgraph.models.conv.sign import Sign
 from fedgraph.settings import parse, require_inert
+from fedgraph.training.context import ClientContext, ModelOrigin
 from fedgraph.training.hardware import Hardware
 from fedgraph.training.inference import check_embeddings
-from fedgraph.training.interfaces import CallingExchange, ClientContext, ModelOrigin
 from fedgraph.training.loop import make_hook
+from fedgraph.training.modes.base import CallingExchange
 from fedgraph.training.prediction import LinkQuery, Predictions
 from fedgraph.training.references.scoring import own_scores, reference_scores, reference_sums, references_for
 from fedgraph.training.weights import Arrays

@@ -16,8 +16,9 @@ from fedgraph.federation.messages import JoinSpec, RoundRequest
 from fedgraph.federation.server.selection import beats
 from fedgraph.graph.partition import Partition
 from fedgraph.settings import parse
+from fedgraph.training.context import ClientContext
 from fedgraph.training.hardware import Hardware
-from fedgraph.training.interfaces import ClientContext, TaskData
+from fedgraph.training.interfaces import TaskData
 from fedgraph.training.loop import FitOptions, TrainLoop
 from fedgraph.training.objectives.base import Objective, Scores
 from fedgraph.training.references.scoring import own_scores, reference_scores, reference_sums, references_for

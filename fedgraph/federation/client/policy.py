@@ -30,8 +30,9 @@ from fedgraph.federation.strategies.base import Method
 from fedgraph.files import check_format, make_folder, write_file, write_json
 from fedgraph.graph.findings import Finding
 from fedgraph.graph.partition import Partition
+from fedgraph.graph.schema import HELD_OUT
 from fedgraph.settings import Settings, parse, suggest
-from fedgraph.training.interfaces import HELD_OUT, ExchangeMode, TaskData, exchanges
+from fedgraph.training.interfaces import ExchangeMode, TaskData, exchanges
 from fedgraph.training.objectives.base import Objective, Sums
 from fedgraph.training.weights import Arrays
 from fedgraph.transport.channel import SERVER, CallError, Fault, Party

@@ -25,12 +25,11 @@ from fedgraph.federation.secure.participant import Participant, StepInputs
 from fedgraph.federation.secure.steps import SIZES, StepName
 from fedgraph.federation.state_files import run_folder
 from fedgraph.graph.partition import Partition
-from fedgraph.graph.schema import SPLITS
+from fedgraph.graph.schema import HELD_OUT, SPLITS
 from fedgraph.graph.small import own_counts
 from fedgraph.models.conv.sign import Sign
 from fedgraph.secure.own_data import OwnData
 from fedgraph.secure.scores import require_bounded
-from fedgraph.training.interfaces import HELD_OUT
 from fedgraph.training.objectives.base import Sums
 from fedgraph.training.prediction import Predictions
 from fedgraph.transport.channel import SERVER_PARTY, Party

@@ -23,7 +23,7 @@ from fedgraph.federation.updates.codec import Outgoing
 from fedgraph.federation.updates.secure import Masker
 from fedgraph.graph.array_files import group
 from fedgraph.settings import require_inert
-from fedgraph.training.interfaces import ClientContext
+from fedgraph.training.context import ClientContext
 from fedgraph.training.loop import FitResult, TrainLoop
 from fedgraph.training.weights import Arrays, Weights
 

@@ -29,9 +29,11 @@ from fedgraph.graph.array_files import Arrays, group, grouped
 from fedgraph.graph.columns import Text, to_arrays
 from fedgraph.graph.partition import Partition
 from fedgraph.settings import parse
+from fedgraph.training.context import ClientContext
 from fedgraph.training.hardware import Hardware
-from fedgraph.training.interfaces import CallingExchange, ClientContext, TaskData
+from fedgraph.training.interfaces import TaskData
 from fedgraph.training.loop import TrainLoop
+from fedgraph.training.modes.base import CallingExchange
 from fedgraph.training.objectives.base import Objective, Sums
 from fedgraph.training.prediction import LinkQuery, Predictions
 from fedgraph.training.weights import Weights

@@ -21,7 +21,7 @@ from fedgraph.federation.messages import Records, RoundRequest, RoundStats
 from fedgraph.federation.secure.model_shares import SCORED, TRAINED, KeptModel, ModelShares
 from fedgraph.federation.secure.steps import SOURCES, STEP, TOTALS, Step, StepName, terms_digest
 from fedgraph.graph.array_files import grouped
-from fedgraph.graph.schema import Schema
+from fedgraph.graph.schema import HELD_OUT, Schema
 from fedgraph.kernels.hashing import stream
 from fedgraph.kernels.runtime import keep_freed_memory
 from fedgraph.models.conv.sign import Sign
@@ -34,7 +34,6 @@ from fedgraph.secure.propagation import SharedExamples, share_examples
 from fedgraph.secure.scores import open_totals
 from fedgraph.secure.sizes import Team, starts_of
 from fedgraph.settings import parse, require_inert
-from fedgraph.training.interfaces import HELD_OUT
 from fedgraph.training.modes.secure import SecureExchange
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.objectives.margins import Margins

@@ -16,7 +16,7 @@ from fedgraph.federation.server.checkpoint import Checkpoint
 from fedgraph.federation.server.client_manager import ClientManager
 from fedgraph.federation.server.delivery import model_messages
 from fedgraph.graph.array_files import group
-from fedgraph.training.interfaces import HELD_OUT
+from fedgraph.graph.schema import HELD_OUT
 from fedgraph.training.objectives import decisions, histograms, ranking
 from fedgraph.training.objectives.base import Objective, Scores
 from fedgraph.training.weights import Arrays

@@ -18,7 +18,7 @@ from fedgraph.federation.server.checkpoint import Checkpoint
 from fedgraph.federation.server.client_manager import ClientManager
 from fedgraph.federation.server.selection import score_round, sums_by_client
 from fedgraph.federation.server.setup import describe
-from fedgraph.training.interfaces import HELD_OUT
+from fedgraph.graph.schema import HELD_OUT
 from fedgraph.training.objectives import decisions
 from fedgraph.training.objectives.base import Objective, Sums, add_sums, why_invalid
 from fedgraph.training.objectives.ranking import INTERNAL, threshold_of

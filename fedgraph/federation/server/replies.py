@@ -10,7 +10,7 @@ from flwr.app import RecordDict
 from fedgraph.federation import messages
 from fedgraph.federation.server import costs
 from fedgraph.federation.server.client_manager import Replies
-from fedgraph.training.interfaces import HELD_OUT
+from fedgraph.graph.schema import HELD_OUT
 from fedgraph.training.objectives.base import Sums, why_invalid
 from fedgraph.transport.wire import WireError
 

@@ -27,8 +27,8 @@ from fedgraph.federation.server.replies import CheckedReplies, check_replies
 from fedgraph.federation.strategies.round_context import Contribution
 from fedgraph.federation.updates import make_codec
 from fedgraph.federation.updates.codec import EVERYONE
+from fedgraph.graph.schema import HELD_OUT
 from fedgraph.kernels.hashing import stream
-from fedgraph.training.interfaces import HELD_OUT
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.weights import Weights, unflatten
 

@@ -33,11 +33,10 @@ from fedgraph.federation.server.client_manager import ClientManager
 from fedgraph.federation.server.coordinator import Coordinator, coordinating, with_parties
 from fedgraph.federation.server.delivery import predict_only
 from fedgraph.graph.array_files import group, grouped
-from fedgraph.graph.schema import Schema
+from fedgraph.graph.schema import HELD_OUT, Schema
 from fedgraph.models.conv.sign import Sign
 from fedgraph.secure.scores import scores_of, sums_of
 from fedgraph.settings import pick
-from fedgraph.training.interfaces import HELD_OUT
 from fedgraph.training.modes.secure import SecureExchange
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.objectives.label_sums import count_label_sums

@@ -8,7 +8,7 @@ from typing import Any
 
 from fedgraph.federation.server.checkpoint import Best, Progress
 from fedgraph.graph.array_files import grouped
-from fedgraph.training.interfaces import HELD_OUT
+from fedgraph.graph.schema import HELD_OUT
 from fedgraph.training.objectives.base import Objective, Scores, Sums, add_sums, is_better
 from fedgraph.training.objectives.ranking import ALERTS
 from fedgraph.training.weights import Arrays

@@ -20,8 +20,9 @@ from fedgraph.graph.array_files import group
 from fedgraph.models.pyg.network import PygNetwork
 from fedgraph.settings import suggest
 from fedgraph.training import pyg_data
+from fedgraph.training.batches import TrainBatch
 from fedgraph.training.hidden_rows import ModelOutput, forward_with_hidden
-from fedgraph.training.interfaces import TaskData, TrainBatch
+from fedgraph.training.interfaces import TaskData
 from fedgraph.training.loop import FitOptions, FitResult, Hook, TrainLoop, call_with
 from fedgraph.training.optimizers import Tensors
 from fedgraph.training.weights import Arrays, Weights, mean_of, named_tensors

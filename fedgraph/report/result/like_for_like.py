@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedgraph.training.interfaces import HELD_OUT
+from fedgraph.graph.schema import HELD_OUT
 from fedgraph.training.objectives.ranking import AT_BUDGET
 
 Json = dict[str, Any]

@@ -6,7 +6,7 @@ is the order to read them in. `halo_exchange.py` and `distributed_forward.py` co
 To add an exchange:
 
 1. Add a module here, where the registry finds it. Subclass `ExchangeMode`, or `CallingExchange` if clients call their
-   peers, and decorate the class with `@register_exchange("name")`. Its fields are its settings.
+   peers, and decorate the class with `@register_exchange("name")` from `base.py`. Its fields are its settings.
 2. Put their defaults in `conf/exchange/<name>.yaml`.
 3. List in `services` the kinds of RPC that owners consent to with `allow=<name>`. A new kind is a `@service` function
    in `fedgraph/exchange/services/`.

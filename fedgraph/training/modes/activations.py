@@ -19,15 +19,17 @@ from fedgraph.exchange.services.activations import ACTIVATIONS, CUT, GRADIENTS, 
 from fedgraph.exchange.services.join import MEET
 from fedgraph.exchange.services.matching import MATCHING
 from fedgraph.graph.columns import ColumnSpec, dense, take
-from fedgraph.graph.schema import FEATURES, Schema
+from fedgraph.graph.schema import FEATURES, HELD_OUT, Schema
 from fedgraph.models.base import Network
 from fedgraph.models.conv.stack import LayeredModel
 from fedgraph.models.encoded import EncodedModule, EncodedNetwork
 from fedgraph.models.heads import PairNetwork, Pairs
 from fedgraph.models.ops.spmm import is_counting, tensor
 from fedgraph.models.ops.torch_modes import seeded
-from fedgraph.training import interfaces
-from fedgraph.training.interfaces import HELD_OUT, ClientContext, EvalOutput, Loss, TaskData, TrainBatch, TrainConfig
+from fedgraph.training.batches import BatchLoader, EvalOutput, Loss, TrainBatch
+from fedgraph.training.context import ClientContext
+from fedgraph.training.interfaces import TaskData, TrainConfig
+from fedgraph.training.modes.base import CallingExchange, register_exchange
 from fedgraph.training.modes.distributed_forward import DistributedForward, read_types
 from fedgraph.training.modes.halo_exchange import HaloExchange
 from fedgraph.training.objectives.base import Objective
@@ -81,7 +83,7 @@ class _InStepData(TaskData):
         """Run one forward pass. Return a row for each example and, with `embed`, what the last layer read."""
         raise NotImplementedError
 
-    def loader(self) -> interfaces.BatchLoader:
+    def loader(self) -> BatchLoader:
         examples = self.examples["train"]
         return _FullBatchLoader(TrainBatch(None, examples, tensor(self.labels[examples], self.device)))
 
@@ -200,8 +202,8 @@ def _encodes(run: TrainConfig) -> bool:
 _MODELS = ("sage", "gcn", "gat")
 
 
-@interfaces.register_exchange("activations")
-class ActivationExchange(interfaces.CallingExchange):
+@register_exchange("activations")
+class ActivationExchange(CallingExchange):
     """The exchange in which hidden rows and their gradients cross cut edges, and feature rows stay with their owners.
 
     Attributes:

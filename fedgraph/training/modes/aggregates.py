@@ -28,7 +28,9 @@ from fedgraph.models.base import Network
 from fedgraph.models.conv.stack import Block, LayeredModel, LayeredNetwork
 from fedgraph.models.ops.linear import Dropout, Input, head, project
 from fedgraph.settings import Count, NonNegative, Positive, Share
-from fedgraph.training.interfaces import CallingExchange, ClientContext, TaskData, TrainConfig, register_exchange
+from fedgraph.training.context import ClientContext
+from fedgraph.training.interfaces import TaskData, TrainConfig
+from fedgraph.training.modes.base import CallingExchange, register_exchange
 from fedgraph.training.tasks.node import NodeData
 
 

@@ -16,7 +16,8 @@ from fedgraph.exchange.services.nodes import DIRECTORY, HORIZON
 from fedgraph.exchange.services.tensors import PUSH
 from fedgraph.exchange.tensor_store import BARRIER, LIST, LOCATE
 from fedgraph.models.conv.sign import Sign
-from fedgraph.training.interfaces import CallingExchange, TrainConfig, register_exchange
+from fedgraph.training.interfaces import TrainConfig
+from fedgraph.training.modes.base import CallingExchange, register_exchange
 
 
 @register_exchange("features")

@@ -18,7 +18,7 @@ from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import FEATURES, EdgeType
 from fedgraph.kernels.segments import filter_offsets, offsets, segment_ids
 from fedgraph.models.ops.spmm import CSR, is_counting, product, tensor
-from fedgraph.training.interfaces import ClientContext
+from fedgraph.training.context import ClientContext
 from fedgraph.transport.channel import Party
 
 

@@ -3,7 +3,8 @@
 from typing import ClassVar
 
 from fedgraph.graph.partition import Partition
-from fedgraph.training.interfaces import ExchangeMode, register_exchange
+from fedgraph.training.interfaces import ExchangeMode
+from fedgraph.training.modes.base import register_exchange
 
 
 @register_exchange("none")

@@ -8,7 +8,9 @@ from fedgraph.exchange.rpc.server import RpcServer
 from fedgraph.graph.outside import mirrors_itself, standing_alone
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import EdgeType
-from fedgraph.training.interfaces import ClientContext, ExchangeMode, register_exchange
+from fedgraph.training.context import ClientContext
+from fedgraph.training.interfaces import ExchangeMode
+from fedgraph.training.modes.base import register_exchange
 
 
 def undirected_types(partition: Partition) -> list[EdgeType]:

@@ -15,7 +15,8 @@ from fedgraph.exchange.services.matching import MATCHING
 from fedgraph.graph.schema import Schema
 from fedgraph.models.base import Network
 from fedgraph.models.conv.sign import Sign
-from fedgraph.training.interfaces import CallingExchange, TrainConfig, register_exchange
+from fedgraph.training.interfaces import TrainConfig
+from fedgraph.training.modes.base import CallingExchange, register_exchange
 from fedgraph.training.optimizers import Sgd
 from fedgraph.transport.channel import SERVER_PARTY, Party
 

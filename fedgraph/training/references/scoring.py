@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from fedgraph.data.tables.schema.model import ENCODING_KEY
-from fedgraph.graph.schema import Schema, Target
-from fedgraph.training.interfaces import HELD_OUT, TaskData
+from fedgraph.graph.schema import HELD_OUT, Schema, Target
+from fedgraph.training.interfaces import TaskData
 from fedgraph.training.objectives.base import Objective, Scores, Sums
 from fedgraph.training.objectives.chance import chance_scores
 from fedgraph.training.objectives.label_sums import label_rows

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fedgraph.training.interfaces import HELD_OUT, TaskData
+from fedgraph.graph.schema import HELD_OUT
+from fedgraph.training.interfaces import TaskData
 from fedgraph.training.objectives.base import Objective, Scores, is_better
 from fedgraph.training.objectives.links import LinkExistence
 

@@ -13,7 +13,8 @@ from fedgraph.graph.schema import FEATURES, LABEL, SPLIT, SPLITS, EdgeType, Sche
 from fedgraph.models.base import Network
 from fedgraph.models.conv.sign import Sign
 from fedgraph.models.heads import LabelHead
-from fedgraph.training.interfaces import ClientContext, TaskData, TrainConfig, tasks
+from fedgraph.training.context import ClientContext
+from fedgraph.training.interfaces import TaskData, TrainConfig, tasks
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.prediction import Predictions
 from fedgraph.training.tasks.edge_predictions import edge_predictions, edges_to_predict

@@ -14,7 +14,7 @@ from fedgraph.distributed.gradients import total_over
 from fedgraph.errors import InputError
 from fedgraph.graph.columns import Text
 from fedgraph.graph.partition import Partition
-from fedgraph.graph.schema import Schema, Target
+from fedgraph.graph.schema import HELD_OUT, Schema, Target
 from fedgraph.graph.small import GRAPH, SMILES, holds_small_graphs, small_graphs
 from fedgraph.kernels.hashing import shuffled, stream
 from fedgraph.machine import require_memory
@@ -26,17 +26,9 @@ from fedgraph.models.graph_level.module import GraphNetwork
 from fedgraph.models.ops.spmm import tensor
 from fedgraph.sampling.packing import Budget, Packing, Packs, Strategy
 from fedgraph.settings import Count
-from fedgraph.training import interfaces
-from fedgraph.training.interfaces import (
-    HELD_OUT,
-    BatchPart,
-    ClientContext,
-    EvalOutput,
-    ForwardPass,
-    TaskData,
-    TrainBatch,
-    TrainConfig,
-)
+from fedgraph.training.batches import BatchPart, EvalOutput, ForwardPass, TrainBatch
+from fedgraph.training.context import ClientContext
+from fedgraph.training.interfaces import Task, TaskData, TrainConfig, Trainer, tasks
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.prediction import Predictions, node_predictions
 
@@ -45,7 +37,7 @@ _UNLIMITED = 2**62
 _BYTES_A_SLOT = (25, 25, 17)  # the indices, key and mask of a node, an edge and a graph
 
 
-class PackingTrainer(interfaces.Trainer):
+class PackingTrainer(Trainer):
     """The kind of trainer that this task needs: one that says how graphs are packed, for evaluation too.
 
     A pack has a fixed number of slots for nodes, edges and graphs, its budget, and a batch a fixed number of packs.
@@ -96,8 +88,8 @@ class PackingTrainer(interfaces.Trainer):
         return self.packs or max(1, math.ceil(count / max(1, math.ceil(count / nearest))))
 
 
-@interfaces.tasks.register("graph")
-class GraphTask(interfaces.Task):
+@tasks.register("graph")
+class GraphTask(Task):
     """Graph classification or regression. An example's number is the local id of the node that stands for its graph."""
 
     def check_with(self, run: TrainConfig) -> None:

@@ -17,7 +17,8 @@ from fedgraph.models.base import Network
 from fedgraph.models.heads import LabelHead, LinkHead
 from fedgraph.sampling.links import NegativeSampler, OutsideEnds
 from fedgraph.settings import Count, Size, suggest
-from fedgraph.training.interfaces import ClientContext, TaskData, TrainConfig, tasks
+from fedgraph.training.context import ClientContext
+from fedgraph.training.interfaces import TaskData, TrainConfig, tasks
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.objectives.links import LinkExistence
 from fedgraph.training.prediction import Predictions

@@ -18,8 +18,10 @@ from fedgraph.models.spec import ModelSpec
 from fedgraph.sampling.base import MiniBatch, SamplerOptions, Seeds
 from fedgraph.sampling.neighbor import NeighborSource, fetch_columns, sample_from
 from fedgraph.sampling.parts import part_source
+from fedgraph.training.batches import TrainBatch
+from fedgraph.training.context import ClientContext
 from fedgraph.training.inference import LayerwiseInference, NodeOutputs
-from fedgraph.training.interfaces import ClientContext, TaskData, TrainBatch, TrainConfig, tasks
+from fedgraph.training.interfaces import TaskData, TrainConfig, tasks
 from fedgraph.training.objectives.base import Objective
 from fedgraph.training.prediction import Predictions, node_predictions
 from fedgraph.training.split_inference import Inference, split_among

@@ -28,8 +28,10 @@ from fedgraph.sampling.base import MiniBatch, SamplerOptions, Seeds
 from fedgraph.sampling.links import join_seeds
 from fedgraph.sampling.neighbor import NeighborSource, fetch_columns, sample_from
 from fedgraph.sampling.parts import part_source
+from fedgraph.training.batches import TrainBatch
+from fedgraph.training.context import ClientContext
 from fedgraph.training.inference import chunk_planner, incomplete_seeds
-from fedgraph.training.interfaces import ClientContext, TrainBatch, TrainConfig
+from fedgraph.training.interfaces import TrainConfig
 from fedgraph.training.split_inference import split_among
 from fedgraph.training.tasks.sampled import SampledData, SampledTask
 

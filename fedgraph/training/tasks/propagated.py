@@ -12,8 +12,10 @@ from fedgraph.models.conv.sign_layout import scaled
 from fedgraph.models.ops.spmm import tensor
 from fedgraph.sampling.base import SamplerOptions, Seeds
 from fedgraph.sampling.links import join_seeds
+from fedgraph.training.batches import TrainBatch
+from fedgraph.training.context import ClientContext
 from fedgraph.training.inference import NodeOutputs
-from fedgraph.training.interfaces import ClientContext, TrainBatch, TrainConfig
+from fedgraph.training.interfaces import TrainConfig
 from fedgraph.training.propagation import PropagatedRows, propagate
 from fedgraph.training.split_inference import split_among
 from fedgraph.training.tasks.sampled import SampledData

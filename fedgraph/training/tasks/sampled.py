@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field
 from fedgraph.errors import InputError
 from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.services.nodes import horizon
-from fedgraph.graph.schema import FEATURES, TIME, Schema
+from fedgraph.graph.schema import FEATURES, HELD_OUT, TIME, Schema
 from fedgraph.graph.views import View
 from fedgraph.models.base import Network
 from fedgraph.models.conv.hetero import RelationalNetwork
@@ -20,9 +20,11 @@ from fedgraph.models.pyg.network import PygNetwork
 from fedgraph.models.spec import ModelSpec
 from fedgraph.sampling.base import SamplerOptions, Seeds
 from fedgraph.settings import LARGEST_SIZE, Positive, Settings, suggest
+from fedgraph.training.batches import EvalOutput, TrainBatch
+from fedgraph.training.context import ClientContext
 from fedgraph.training.embeddings import Embeddings
 from fedgraph.training.inference import BatchInference
-from fedgraph.training.interfaces import HELD_OUT, ClientContext, EvalOutput, Task, TaskData, TrainBatch, TrainConfig
+from fedgraph.training.interfaces import Task, TaskData, TrainConfig
 from fedgraph.training.split_inference import SplitBatchInference
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedgraph.training.interfaces import BatchLoader, TaskData, TrainBatch, Trainer, trainers
+from fedgraph.training.batches import BatchLoader, TrainBatch
+from fedgraph.training.interfaces import TaskData, Trainer, trainers
 from fedgraph.training.tasks.sampled import SampledData
 
 

@@ -7,7 +7,8 @@ import numpy as np
 from fedgraph.sampling.base import MiniBatch, Seeds, per_hop
 from fedgraph.sampling.layerwise import sample_layers
 from fedgraph.settings import Count
-from fedgraph.training.interfaces import BatchLoader, TaskData, TrainBatch, TrainConfig, trainers
+from fedgraph.training.batches import BatchLoader, TrainBatch
+from fedgraph.training.interfaces import TaskData, TrainConfig, trainers
 from fedgraph.training.tasks.node import NodeData
 from fedgraph.training.trainers.base import ScaledTrainer, SeedLoader
 from fedgraph.workers import prefetched

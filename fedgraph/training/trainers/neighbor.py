@@ -10,7 +10,8 @@ from fedgraph.graph.schema import Target
 from fedgraph.models.ops.spmm import tensor
 from fedgraph.sampling.base import SamplerOptions, TypedFanout
 from fedgraph.settings import Count
-from fedgraph.training.interfaces import BatchLoader, BatchPart, TaskData, TrainBatch, TrainConfig, Trainer, trainers
+from fedgraph.training.batches import BatchLoader, BatchPart, TrainBatch
+from fedgraph.training.interfaces import TaskData, TrainConfig, Trainer, trainers
 from fedgraph.training.tasks.sampled import SampledData
 from fedgraph.training.trainers.base import Prefetch, SeedLoader
 from fedgraph.workers import prefetched

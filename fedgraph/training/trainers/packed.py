@@ -9,7 +9,8 @@ from fedgraph.errors import InputError
 from fedgraph.kernels.hashing import stream
 from fedgraph.sampling.packing import Budget, Packing
 from fedgraph.settings import Count
-from fedgraph.training.interfaces import BatchLoader, TaskData, TrainBatch, TrainConfig, trainers
+from fedgraph.training.batches import BatchLoader, TrainBatch
+from fedgraph.training.interfaces import TaskData, TrainConfig, trainers
 from fedgraph.training.tasks.graph import GraphData, PackingTrainer
 
 

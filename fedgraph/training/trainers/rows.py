@@ -8,7 +8,8 @@ import numpy as np
 from fedgraph.errors import InputError
 from fedgraph.models.conv.sign import Sign
 from fedgraph.settings import Count
-from fedgraph.training.interfaces import BatchLoader, TaskData, TrainBatch, TrainConfig, Trainer, trainers
+from fedgraph.training.batches import BatchLoader, TrainBatch
+from fedgraph.training.interfaces import TaskData, TrainConfig, Trainer, trainers
 from fedgraph.training.tasks.sampled import SampledData
 from fedgraph.training.trainers.base import SeedLoader
 

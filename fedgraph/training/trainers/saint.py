@@ -11,7 +11,8 @@ from fedgraph.sampling.base import MiniBatch, SamplerOptions
 from fedgraph.sampling.saint import SubgraphCounts, sample_walk_subgraph
 from fedgraph.sampling.walks import WalkOptions
 from fedgraph.settings import Rate, Size
-from fedgraph.training.interfaces import BatchLoader, TaskData, TrainBatch, TrainConfig, trainers
+from fedgraph.training.batches import BatchLoader, TrainBatch
+from fedgraph.training.interfaces import TaskData, TrainConfig, trainers
 from fedgraph.training.tasks.node import NodeData
 from fedgraph.training.trainers.base import ScaledTrainer, SeedLoader
 from fedgraph.workers import prefetched

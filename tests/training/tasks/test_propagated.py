@@ -21,8 +21,8 @@ from fedgraph.federation.config import RunConfig
 from fedgraph.graph.schema import EDGE_STATISTICS, EdgeType, Target
 from fedgraph.models.conv.sign import Sign
 from fedgraph.settings import pick
+from fedgraph.training.context import ClientContext
 from fedgraph.training.hardware import Hardware
-from fedgraph.training.interfaces import ClientContext
 from fedgraph.transport.channel import CallError
 from tests import banks
 from tests.graphs import Network, partitions_of, positions_of, random_data, rich_graph, scattered
