@@ -7,7 +7,7 @@ time is the process's CPU time, and on two it is wall time.
 The method of each row:
 
 - Row 1 compares with `pyg_lib.sampler.neighbor_sample` without edge ids, on the same seeds. Batch sizes agree within
-  3%.
+  3%. Like the peer, it has the whole graph and relabels local ids. Row 1k hashes the nodes' keys, but makes no RPC.
 - Row 2 times sampling, features, forward, backward and Adam inside `fedgraph simulate`. On our first batch and weights,
   both sides' loss and gradient norms agree within 0.1%.
 - Row 3 multiplies the whole graph at width 64, against a CSR matrix. Result and gradient norms agree. Torch transposes

@@ -161,6 +161,8 @@ class Bench:
     def row_1(self) -> Iterator[Row]:
         assert self.graph
         yield self.faster("1", "sample and relabel a batch", self.race("sampling"), "pyg-lib", 6)
+        by_key = self.race("sampling_by_key", peer_row="sampling")
+        yield self.faster("1k", "the same by keys, as a client with peers must", by_key, "pyg-lib", None)
 
     def row_2(self) -> Iterator[Row]:
         peer = "`NeighborLoader`, trimmed"

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -47,17 +48,23 @@ def save_weights(path: Path, module: torch.nn.Module) -> None:
     np.savez(path, **{name: weight.numpy() for name, weight in module.state_dict().items()})
 
 
-def sampling(folder: Path) -> None:
+def sampling(folder: Path, by_key: bool = False) -> None:
     keep_freed_memory()  # as every client does
     partition = pooled(folder)
     dist_graph, local = DistGraph(partition, None, [FEATURES], 0), np.argsort(partition.nodes[NODE].rows)
+    graph = SimpleNamespace(partition=partition, neighbors=dist_graph.neighbors) if by_key else dist_graph
 
     def work(turn: int) -> dict[str, Any]:
         batches = enumerate(local[turns.seed_batches(len(local), turn)])
-        sizes = [sizes_of(sample(dist_graph, NODE, seeds, FANOUT, step=(turn, step)))[1:] for step, seeds in batches]
+        sizes = [sizes_of(sample(graph, NODE, seeds, FANOUT, step=(turn, step)))[1:] for step, seeds in batches]
         return {"sizes": np.mean(sizes, 0).tolist()}
 
     turns.take_turns(work, BATCHES)
+
+
+def sampling_by_key(folder: Path) -> None:
+    """The path of a client that has peers, without their RPCs. Only a `DistGraph` itself gets the shortcut."""
+    sampling(folder, by_key=True)
 
 
 def step(folder: Path) -> None:
@@ -121,4 +128,4 @@ def gat(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    turns.serve({work.__name__: work for work in (sampling, step, spmm, gat)})
+    turns.serve({work.__name__: work for work in (sampling, sampling_by_key, step, spmm, gat)})

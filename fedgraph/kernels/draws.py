@@ -167,6 +167,42 @@ def sources_of(
     return found_keys, found_owners
 
 
+@kernel
+def relabel(
+    sources: np.ndarray, edges: np.ndarray, numbers: np.ndarray, ids: np.ndarray, count: int, out: np.ndarray
+) -> int:
+    """Number the sources of drawn edges in order of first appearance, and return how many nodes then have a number.
+
+    Every source is first written down as the next new one, so that no branch depends on whether it is.
+
+    Args:
+        sources: Every stored edge's source, as a local id.
+        edges: The positions of the drawn edges.
+        numbers: Each local id's number, or -1. It is updated.
+        ids: [local ids + 1] each number's local id. It is updated.
+        count: How many nodes have a number so far.
+        out: Receives the number of each drawn edge's source.
+    """
+    for i in range(len(edges) + _AHEAD):
+        if i + 2 * _AHEAD < len(edges):
+            prefetch(sources, edges[np.uint64(i + 2 * _AHEAD)], 1)
+        if i < len(edges):
+            if np.uint64(edges[i]) >= np.uint64(len(sources)):
+                raise IndexError("a drawn edge is not among the stored ones")
+            out[i] = sources[np.uint64(edges[i])]
+            prefetch(numbers, out[i], 1)
+        if i >= _AHEAD:
+            place = np.uint64(i - _AHEAD)
+            source = np.uint64(out[place])
+            if source >= np.uint64(len(numbers)):
+                raise IndexError("an edge's source is not among the known nodes")
+            found = numbers[source]
+            ids[np.uint64(count)] = source
+            out[place] = numbers[source] = count if found < 0 else found
+            count += found < 0
+    return count
+
+
 # Without replacement, repeats are drawn again this many times in a row before the rest is settled by a scan.
 _TRIES = 8
 

@@ -18,6 +18,11 @@ from fedgraph.settings import suggest
 from fedgraph.transport import limits
 
 
+def concat(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """Concatenate `parts`. A single one is not copied."""
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
 @dataclass(frozen=True, eq=False)
 class SampledNodes:
     """A batch's nodes of one type: the seeds, then each hop's new nodes in order of first appearance.
@@ -50,6 +55,24 @@ class SampledNodes:
         return NodeRefs(self.keys[rows], self.owners[rows])
 
 
+class Hop(NamedTuple):
+    """The edges of one type that one hop drew.
+
+    Attributes:
+        counts: [targets] how many edges each target has.
+        sources: As in `SampledEdges`.
+        columns: As in `SampledEdges`.
+        ids: As in `SampledEdges`.
+        degrees: As in `SampledEdges`.
+    """
+
+    counts: np.ndarray
+    sources: np.ndarray
+    columns: Mapping[str, np.ndarray]
+    ids: np.ndarray | None
+    degrees: np.ndarray | None
+
+
 @dataclass(frozen=True, eq=False)
 class SampledEdges:
     """A batch's edges of one type, in CSC form: node v's sources are `sources[indptr[v]:indptr[v + 1]]`.
@@ -71,6 +94,21 @@ class SampledEdges:
     degrees: np.ndarray | None = None
     scales: np.ndarray | None = None
     counts: tuple[int, ...] = ()
+
+    @classmethod
+    def of_hops(cls, hops: Sequence[Hop], layered: bool = True) -> Self:
+        """Join the edges of `hops`, whose targets follow one another. Unless they are `layered`, `counts` is empty."""
+        if not hops:
+            return cls(np.zeros(1, np.int64), np.empty(0, np.int64))
+        counts, sources, columns, ids, degrees = zip(*hops, strict=True)
+        return cls(
+            indptr=offsets(concat(counts)),
+            sources=concat(sources),
+            columns={name: concat([of_hop[name] for of_hop in columns]) for name in columns[0]},
+            ids=None if ids[0] is None else concat(ids),
+            degrees=None if degrees[0] is None else concat(degrees),
+            counts=tuple(map(len, sources)) if layered else (),
+        )
 
     def taking(self, indptr: np.ndarray, edges: np.ndarray | slice, targets: slice = slice(None)) -> "SampledEdges":
         """Return a subset of the edges, without `counts`.
@@ -328,8 +366,6 @@ def all_edges(schema: Schema, edge_columns: Sequence[str], edge_ids: bool = Fals
         schema: The graph's schema.
         edge_columns: The edge columns to fetch.
         edge_ids: Whether to fetch the edges' positions in the input.
-        independent: Whether disjoint subgraphs draw independently. If not, a node's draw depends on nothing but its
-            key and the seed time, and so not on which seeds share a subgraph.
     """
     options = SamplerOptions((-1,), edge_columns=edge_columns, edge_ids=edge_ids)
     return {name: options.draw(schema, name, -1, np.uint64(0)) for name in schema.edge_columns}

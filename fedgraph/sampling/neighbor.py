@@ -20,7 +20,8 @@ from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import EdgeType
 from fedgraph.kernels.hashing import KeyTable, combine, stream
 from fedgraph.kernels.segments import offsets, segment_ids, segment_positions
-from fedgraph.sampling.base import MiniBatch, SampledEdges, SampledNodes, SamplerOptions, Seeds, all_edges
+from fedgraph.sampling.base import Hop, MiniBatch, SampledEdges, SampledNodes, SamplerOptions, Seeds, all_edges, concat
+from fedgraph.sampling.local import sample_locally
 
 
 class NeighborSource(Protocol):
@@ -47,10 +48,6 @@ class NeighborSource(Protocol):
         """
 
 
-def _concat(parts: Sequence[np.ndarray]) -> np.ndarray:
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
-
-
 class DisjointGroups(NamedTuple):
     """The assignment of seeds to disjoint subgraphs, which are numbered from 0.
 
@@ -67,7 +64,7 @@ class DisjointGroups(NamedTuple):
     @classmethod
     def of(cls, seeds: Mapping[str, Seeds]) -> Self:
         """Group `seeds`. A stream depends only on its seeds' keys and time, so a subgraph is the same in any batch."""
-        keys = _concat([of_type.keys for of_type in seeds.values()])
+        keys = concat([of_type.keys for of_type in seeds.values()])
         groups, seed_times = (_concat_field(seeds, field) for field in ("groups", "times"))
         numbers = np.arange(len(keys)) if groups is None else np.unique(groups, return_inverse=True)[1]
         streams = np.zeros(numbers.max(initial=-1) + 1, np.int64)
@@ -189,7 +186,7 @@ class SubgraphBuilder:
             name: self.nodes[name].add(of_type.keys, of_type.owners, groups.of_seeds[name] if groups else None)
             for name, of_type in seeds.items()
         }
-        self._hops: dict[EdgeType, list[tuple[Neighbors, np.ndarray]]] = {name: [] for name in partition.edges}
+        self._hops: dict[EdgeType, list[Hop]] = {name: [] for name in partition.edges}
         self._end_hop()
 
     def _end_hop(self) -> None:
@@ -230,7 +227,7 @@ class SubgraphBuilder:
         for edge_type, neighbors in found.items():
             groups = self._groups_of(edge_type, self._frontier[edge_type.target], neighbors)
             sources = self.nodes[edge_type.source].add(neighbors.keys, neighbors.owners, groups)
-            self._hops[edge_type].append((neighbors, sources))
+            self._hops[edge_type].append(_hop(neighbors, sources))
         self._end_hop()
 
     def include(self, nodes: Mapping[str, NodeRefs]) -> None:
@@ -244,7 +241,7 @@ class SubgraphBuilder:
         for edge_type, neighbors in self.sample_neighbors(draws, whole=True).items():
             groups = self._groups_of(edge_type, slice(None), neighbors)
             sources = self.nodes[edge_type.source].find(neighbors.keys, groups)
-            self._hops[edge_type] = [(neighbors.keeping(sources >= 0), sources[sources >= 0])]
+            self._hops[edge_type] = [_hop(neighbors.keeping(sources >= 0), sources[sources >= 0])]
 
     def finish(self, fanout: tuple[int, ...], layered: bool = True) -> MiniBatch:
         """Return the batch, without node columns.
@@ -255,25 +252,15 @@ class SubgraphBuilder:
         """
         times = self._groups.times if self._groups else None
         nodes = {name: builder.finish(times, layered) for name, builder in self.nodes.items()}
-        edges = {name: _concat_hops(hops, layered) for name, hops in self._hops.items()}
+        edges = {name: SampledEdges.of_hops(hops, layered) for name, hops in self._hops.items()}
         seed_type = next(iter(self._places))
         seeds = self._graph.partition.nodes[seed_type].book.find(nodes[seed_type].keys[: nodes[seed_type].within[0]])
         return MiniBatch(seed_type, seeds, fanout, nodes, edges, self._places, self._short)
 
 
-def _concat_hops(hops: list[tuple[Neighbors, np.ndarray]], layered: bool) -> SampledEdges:
-    """Join one type's edges. Each hop has the sampled edges, and the numbers of their sources in the batch."""
-    if not hops:
-        return SampledEdges(np.zeros(1, np.int64), np.empty(0, np.int64))
-    found, sources = zip(*hops, strict=True)
-    return SampledEdges(
-        indptr=offsets(_concat([hop.counts for hop in found])),
-        sources=_concat(sources),
-        columns={name: _concat([hop.columns[name] for hop in found]) for name in found[0].columns},
-        ids=None if found[0].ids is None else _concat([hop.ids for hop in found]),
-        degrees=None if found[0].degrees is None else _concat([hop.degrees for hop in found]),
-        counts=tuple(len(hop.keys) for hop in found) if layered else (),
-    )
+def _hop(found: Neighbors, sources: np.ndarray) -> Hop:
+    """The edges in `found`, whose sources have the numbers `sources` in the batch."""
+    return Hop(found.counts, sources, found.columns, found.ids, found.degrees)
 
 
 def _to_bidirectional(batch: MiniBatch) -> MiniBatch:
@@ -317,18 +304,25 @@ def sample_from(
     timed = any(of_type.times is not None for of_type in seeds.values())
     options.check(schema, timed)
     fanouts = options.fanouts(schema)
-    builder = SubgraphBuilder(graph, seeds, options.disjoint or timed, options.independent)
+    disjoint = options.disjoint or timed
     # An induced subgraph discards the hops' edges, so their columns and ids are not fetched.
     hop_options = replace(options, edge_columns=(), edge_ids=False) if options.subgraph == "induced" else options
-    for hop in range(options.hops):
-        draws = {
+    hops = [
+        {
             name: hop_options.draw(schema, name, fanout[hop], stream("sample", seed, step, hop, name, 0))
             for name, fanout in fanouts.items()
         }
+        for hop in range(options.hops)
+    ]
+    largest = tuple(-1 if -1 in counts else int(max(counts)) for counts in zip(*fanouts.values(), strict=True))
+    is_plain = options.subgraph == "directional" and not disjoint
+    if is_plain and isinstance(graph, DistGraph) and (batch := sample_locally(graph, seeds, hops, largest)):
+        return batch
+    builder = SubgraphBuilder(graph, seeds, disjoint, options.independent)
+    for draws in hops:
         builder.extend(builder.sample_neighbors(draws))
     if options.subgraph == "induced":
         builder.induce(all_edges(schema, options.edge_columns, options.edge_ids))
-    largest = tuple(-1 if -1 in counts else int(max(counts)) for counts in zip(*fanouts.values(), strict=True))
     batch = builder.finish(largest, layered=options.subgraph == "directional")
     return _to_bidirectional(batch) if options.subgraph == "bidirectional" else batch
 
