@@ -12,38 +12,16 @@ import json
 import os
 import socket
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import fedgraph
+from benchmarks.speed import hooks
+from benchmarks.speed.processes import Process, fedgraph, wait_until
 
-TRAINING = (
-    *("model=sage", "model.layers=3", "model.hidden=128", "model.dropout=0"),
-    *("trainer=neighbor", "trainer.fanout=[15,10,5]", "trainer.batch_size=1024", "eval.fanout=[15,10,5]"),
-)
 TARGET = 1.6
-DEADLINE = 3600
-
-
-@fedgraph.register_hook("epoch_clock")
-class EpochClock(fedgraph.Hook):
-    """Each worker appends each round's wall time, CPU time and number of sampled edges to a file of its own."""
-
-    def on_round_start(self, state: Any) -> None:
-        self.began = (time.perf_counter(), time.process_time())
-        self.edges = 0
-
-    def on_batch_end(self, state: Any) -> None:
-        self.edges += sum(len(edges.sources) for edges in state.batch.edges.values()) if state.batch else 0
-
-    def on_round_end(self, state: Any) -> None:
-        line = [time.perf_counter() - self.began[0], time.process_time() - self.began[1], self.edges]
-        with Path(f"clock-{os.getpid()}").open("a") as file:
-            print(json.dumps(line), file=file)
 
 
 class Epoch(NamedTuple):
@@ -54,40 +32,36 @@ class Epoch(NamedTuple):
     edges: float
 
 
-def start(folder: Path, *arguments: str) -> subprocess.Popen[bytes]:
-    return subprocess.Popen([sys.executable, "-m", "fedgraph", *arguments], cwd=folder, stdout=subprocess.DEVNULL)
-
-
 def measure(partition: Path, workers: int, cores: int, epochs: int, settings: list[str]) -> Epoch:
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        common = (
-            f"address=127.0.0.1:{probe.getsockname()[1]}",
-            "insecure=true",
-            f"plugins=[{Path(__file__).resolve()}]",
-        )
-    run = (*TRAINING, f"rounds={epochs + 1}", "hooks=[epoch_clock]", f"round.timeout={DEADLINE}", *settings)
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
+        common = (f"address=127.0.0.1:{probe.getsockname()[1]}", "insecure=true", f"plugins=[{hooks.__file__}]")
+    run = (*hooks.TRAINING, f"rounds={epochs + 1}", "hooks=[epoch_clock]", f"round.timeout={hooks.DEADLINE}", *settings)
+    site = (f"folder={partition}", "allow=features", "threads=1", f"workers={workers}")
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+
+        def start(command: str, *arguments: str) -> Process:
+            words = ("-m", "fedgraph", command, f"out={scratch}/{command}", *common, *arguments)
+            return stack.enter_context(Process(*words, BENCH_MARKS=scratch))
+
+        def clocks() -> list[list[str]]:
+            return [path.read_text().splitlines() for path in Path(scratch).glob("clock-*")]
+
+        def trained() -> bool:
+            ended = server.ended() or client.ended()
+            done = sum(len(lines) > epochs for lines in clocks()) == workers
+            if ended and not done:
+                raise SystemExit("The run ended before its last epoch.")
+            return done
+
+        server = start("server", "clients=1", *run)
         usable = os.sched_getaffinity(0)
-        server = start(folder, "server", "clients=1", *common, *run)
         os.sched_setaffinity(0, sorted(usable)[:cores])
-        client = start(
-            folder, "client", f"folder={partition}", "allow=features", "threads=1", f"workers={workers}", *common
-        )
+        client = start("client", *site)
         os.sched_setaffinity(0, usable)
-        try:
-            deadline = time.monotonic() + DEADLINE
-            clocks: list[list[str]] = []
-            while len(clocks) < workers or min(map(len, clocks)) <= epochs:  # the predictions are not waited for
-                if client.poll() or server.poll() or time.monotonic() > deadline:
-                    raise SystemExit("The run failed.")
-                time.sleep(0.5)
-                clocks = [path.read_text().splitlines() for path in folder.glob("clock-*")]
-        finally:
-            for process in (client, server):
-                process.terminate()
-                process.wait(60)
-    rounds = [list(zip(*map(json.loads, lines), strict=True)) for lines in zip(*clocks, strict=True)][1:]
+        wait_until(trained, 0.5)
+        client.child.terminate()  # the predictions are not waited for, and a client that is asked ends its workers
+        client.child.wait(60)
+        rounds = [list(zip(*map(json.loads, lines), strict=True)) for lines in zip(*clocks(), strict=True)][1:]
     figures = ((max(walls), max(cpus), sum(edges)) for walls, cpus, edges in rounds)
     return Epoch(*map(statistics.median, zip(*figures, strict=True)))
 
@@ -105,8 +79,8 @@ def main() -> int:
         parts = (options.keep or Path(scratch, "parts")).resolve()
         sizes = (f"data.nodes={int(500_000 * options.size)}", f"data.edges={int(12_000_000 * options.size)}")
         graph = ("data=generated", *sizes, "data.split=[0.08,0,0]", "clients=1", "partition=random", f"out={parts}")
-        if not parts.exists() and start(Path(scratch), "partition", *graph).wait(DEADLINE):
-            raise SystemExit("The graph could not be made.")
+        if not parts.exists():
+            fedgraph("partition", *graph)
         rows = {
             (workers, cores): measure(parts / "client-0", workers, cores, options.epochs, options.settings)
             for workers, cores in ((1, 1), (1, many), (many, many))

@@ -1,4 +1,4 @@
-"""The run that is measured, and a plugin for its client processes that marks where their epoch begins and ends."""
+"""The run that is measured, and a plugin whose hooks time its epochs. They write to the folder `BENCH_MARKS`."""
 
 import json
 import os
@@ -42,3 +42,20 @@ class Marks(fedgraph.Hook):
         (folder / client).replace(folder / f"{mark}-{client}")
         while not (folder / mark).exists() and time.monotonic() < deadline:
             time.sleep(0.1)
+
+
+@fedgraph.register_hook("epoch_clock")
+class EpochClock(fedgraph.Hook):
+    """Each worker appends each round's wall time, CPU time and number of sampled edges to a file of its own."""
+
+    def on_round_start(self, state: Any) -> None:
+        self.began = (time.perf_counter(), time.process_time())
+        self.edges = 0
+
+    def on_batch_end(self, state: Any) -> None:
+        self.edges += sum(len(edges.sources) for edges in state.batch.edges.values()) if state.batch else 0
+
+    def on_round_end(self, state: Any) -> None:
+        line = [time.perf_counter() - self.began[0], time.process_time() - self.began[1], self.edges]
+        with Path(os.environ["BENCH_MARKS"], f"clock-{os.getpid()}").open("a") as file:
+            print(json.dumps(line), file=file)
