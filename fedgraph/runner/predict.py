@@ -82,7 +82,7 @@ def run_prediction(job: Job, data: Any = None) -> None:
         serve_predictions(hosting, config, round_config, model, on_drift)
         return
     out, results = score_here(job, data)
-    count = write_predictions(out, [results.parts[folder] for folder in sorted(results.parts)])
+    count = write_predictions(out, results.sorted_parts())
     log.info("Wrote %d predictions to %s.", count, out)
 
 
@@ -131,8 +131,7 @@ def score_here(job: Job, data: Any, explain: ExplainQuery | None = None) -> tupl
         simulate_predictions(partitions, config, round_config, hardware, model, results, Path(state), consent)
     if config.task.traits.needs_edge_labels and not any(len(part.rows) for part in results.parts.values()):
         raise InputError("There is no edge to score. Check data.edges, and window= if the run has a task.window.")
-    in_name_order = [results.parts[name] for name in sorted(results.parts)]
-    drift.check_predictions(partitions, in_name_order, model, config, profile, on_drift)
+    drift.check_predictions(partitions, results.sorted_parts(), model, config, profile, on_drift)
     return out, results
 
 
@@ -153,6 +152,10 @@ class InMemoryResults:
     explain: ExplainQuery | None = None
     parts: dict[Path, Predictions] = field(default_factory=dict)
     explanations: dict[Path, list[Explanation]] = field(default_factory=dict)
+
+    def sorted_parts(self) -> list[Predictions]:
+        """The `parts` in the order of their folders, which does not depend on which client finished first."""
+        return [self.parts[folder] for folder in sorted(self.parts)]
 
     def keep_model(self, folder: Path, model: ModelFile) -> None:
         """Keep nothing in `folder`, since the caller has the `model` already."""
