@@ -91,6 +91,18 @@ class DeviceCSR:
         )
         return sums if divisors is None else sums.div_(divisors)
 
+    def multiply_heads(self, out: Tensor, values: Tensor, x: Tensor, transposed: bool) -> None:
+        """Add a product for each head of attention to `out`, without autograd.
+
+        Args:
+            out: Receives the sums, in rows of [heads, width].
+            values: [entries, heads] values.
+            x: The dense rows, each of [heads, width].
+            transposed: Whether to multiply by the transpose.
+        """
+        for head in range(values.shape[1]):
+            out[:, head] += self.multiply(values[:, head], False, x[:, head], transposed)
+
     def contract(self, out: Tensor, a: Tensor, b: Tensor | None, places: tuple[Place, ...]) -> None:
         """Compute `out += a * b` for every edge, without autograd.
 
@@ -101,11 +113,6 @@ class DeviceCSR:
             places: What the rows of those three stand for.
         """
         out_at, a_at, b_at = places
-        across = {out_at, a_at} == {"source", "target"} and a.shape[1:] == out.shape[1:] and a.is_floating_point()
-        if across and a.dim() == 3 and b is not None and b_at == "edge" and b.shape[1:] == (a.shape[1], 1):
-            for head in range(a.shape[1]):  # attention: each head is a product with values of its own
-                out[:, head] += self.multiply(b[:, head, 0], False, a[:, head], out_at == "source")
-            return
         given = [x for x in (out, a, b) if x is not None]
         shape = torch.broadcast_shapes(*(x.shape[1:] for x in given))
         for edges in self._runs(math.prod(shape), max(x.numel() for x in given)):

@@ -183,7 +183,7 @@ def _heads(roles: tuple[Role, ...]) -> int:
     return math.prod(head_shape) if shapes["edge"] == (*head_shape, 1) else 0
 
 
-def _by_heads(csr: CSR, roles: tuple[Role, ...], a: Tensor, b: Tensor, out: Tensor, work: int) -> None:
+def _attention_by_kernel(csr: CSR, roles: tuple[Role, ...], a: Tensor, b: Tensor, out: Tensor, work: int) -> None:
     """Attention's weighted sum, or one of its two gradients."""
     at = {
         role.place: array(x).reshape(len(x), math.prod(role.shape)) for role, x in zip(roles, (out, a, b), strict=True)
@@ -197,8 +197,9 @@ def _by_heads(csr: CSR, roles: tuple[Role, ...], a: Tensor, b: Tensor, out: Tens
 
 
 def _by_kernel(csr: CSR, roles: tuple[Role, ...], a: Tensor, b: Tensor | None, out: Tensor, work: int) -> None:
+    """`out += a * b` for every edge, on the CPU's kernels."""
     if b is not None and _heads(roles):
-        _by_heads(csr, roles, a, b, out, work)
+        _attention_by_kernel(csr, roles, a, b, out, work)
         return
     strides = [tuple(math.prod(role.shape) * (role.place == place) for place in PLACES) for role in roles]
     if b is None:
@@ -207,6 +208,16 @@ def _by_kernel(csr: CSR, roles: tuple[Role, ...], a: Tensor, b: Tensor | None, o
     runs = edgewise.runs_of(*(role.shape for role in roles))
     flat = (array(x).reshape(-1) for x in (a, b, out))
     run(edgewise.contract, work, *csr.arrays, tuple(strides), *runs, *flat)
+
+
+def _by_torch(csr: CSR, roles: tuple[Role, ...], a: Tensor, b: Tensor | None, out: Tensor) -> None:
+    """The same in torch's operations. Attention's sums at the nodes are a sparse product for each head."""
+    if b is not None and (heads := _heads(roles)) and roles[0].place != "edge" and a.is_floating_point():
+        values, x = (a, b) if roles[1].place == "edge" else (b, a)
+        sums, rows = (part.reshape(len(part), heads, part.shape[-1]) for part in (out, x))
+        csr.on_device.multiply_heads(sums, values.reshape(len(values), heads), rows, roles[0].place == "source")
+    else:
+        csr.on_device.contract(out, a, b, tuple(role.place for role in roles))
 
 
 class _Contraction(torch.autograd.Function):
@@ -225,7 +236,7 @@ class _Contraction(torch.autograd.Function):
             _by_kernel(csr, roles, a, b, out, work)
         else:
             out = a.new_zeros(shape)
-            csr.on_device.contract(out, a, b, tuple(role.place for role in roles))
+            _by_torch(csr, roles, a, b, out)
         return out
 
     @staticmethod
@@ -389,7 +400,8 @@ def count_flops(work: Callable[[], object]) -> int:
     """
     _counting.counter = counter = _Counter()
     try:
-        with counter:
+        # A GPU's backward pass would run on a thread of torch's, where `add_flops` finds no counter.
+        with counter, torch.autograd.set_multithreading_enabled(False):
             work()
     finally:
         _counting.counter = None

@@ -25,7 +25,7 @@ from fedgraph.models.conv.stack import Block
 from fedgraph.models.ops import by_torch, transfers
 from fedgraph.models.ops.linear import Dropout, as_input, project
 from fedgraph.models.ops.messages import sddmm, spmm
-from fedgraph.models.ops.spmm import CSR, tensor
+from fedgraph.models.ops.spmm import CSR, count_flops, product, tensor
 from fedgraph.sampling.neighbor import fetch_columns, sample
 from fedgraph.training.chunks import ChunkPlanner
 from fedgraph.training.tasks import link_prediction
@@ -132,6 +132,13 @@ def test_runs_of_edges_and_sparse_features_give_what_the_kernels_do(off_kernels)
 
     expected = compute(CPU)
     torch.testing.assert_close(compute(off_kernels()), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_count_of_operations_has_the_backward_pass(off_kernels):
+    edges = whole_graph(60, 600, 5).edges[EDGE]
+    csr = CSR(edges.indptr, edges.sources, 60, device := off_kernels())
+    x = torch.ones(60, 6, device=device, requires_grad=True)
+    assert count_flops(lambda: product(csr, None, x).sum().backward()) == 2 * (2 * 600 * 6)
 
 
 def test_dropout_has_the_bits_of_the_kernel(off_kernels):
