@@ -2,14 +2,15 @@
 
 The rules for the names and format numbers of stored files are here too.
 """
+# ruff: noqa: PTH104, PTH105, PTH108
+# Each client writes a file in each round, and making a `Path` takes longer than a rename.
 
 import hashlib
 import json
 import os
-import secrets
 import shutil
 import stat
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -17,14 +18,17 @@ from urllib.parse import quote
 
 from fedgraph.errors import InputError, RunError
 
+_PARTS_AT_ONCE = 1024  # the most that `writev` takes
 
-def _scratch_path(path: Path) -> Path:
+
+def _scratch_path(path: Path | str) -> str:
     """A hidden, unused name in the same folder, from which a rename to `path` is atomic."""
-    return path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    folder, slash, name = os.fspath(path).rpartition("/")
+    return f"{folder}{slash}.{name}.{os.urandom(4).hex()}.tmp"
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Path | str) -> Iterator[None]:
     """Turn an `OSError` in the block into a `RunError` that names `path`."""
     try:
         yield
@@ -41,12 +45,12 @@ def make_folder(path: Path) -> None:
 
 
 def write_file(
-    path: Path,
+    path: Path | str,
     content: bytes | str | list[bytes | memoryview],
     *,
     mode: int = 0o666,
     sync: bool = True,
-    recycled: Path | None = None,
+    recycled: Path | str | None = None,
 ) -> None:
     """Create or replace a file atomically.
 
@@ -65,30 +69,44 @@ def write_file(
     parts = content if isinstance(content, list) else [content.encode() if isinstance(content, str) else content]
     with writing(path):
         try:
-            reusing = recycled is not None and _take_over(recycled, scratch)
-            flags = os.O_WRONLY if reusing else os.O_WRONLY | os.O_CREAT | os.O_EXCL
-            with os.fdopen(os.open(scratch, flags, mode), "wb") as file:
-                file.writelines(parts)
-                if reusing:
-                    file.truncate()
+            held = None if recycled is None else _take_over(recycled, scratch)
+            file = os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL if held is None else os.O_WRONLY, mode)
+            try:
+                size = _write_parts(file, parts)
+                if held is not None and held > size:
+                    os.ftruncate(file, size)
                 if sync:
-                    file.flush()
-                    os.fsync(file.fileno())
-            scratch.replace(path)
+                    os.fsync(file)
+            finally:
+                os.close(file)
+            os.replace(scratch, path)
         except BaseException:
-            scratch.unlink(missing_ok=True)
+            Path(scratch).unlink(missing_ok=True)
             raise
 
 
-def _take_over(old: Path, scratch: Path) -> bool:
-    """Rename `old` to `scratch`. If it is read-only, or a link that a backup may share, remove it instead."""
+def _write_parts(file: int, parts: Sequence[bytes | memoryview]) -> int:
+    """Write all `parts`, in one system call if it takes them, and return their size."""
+    sizes = [memoryview(part).nbytes for part in parts]
+    written = os.writev(file, parts[:_PARTS_AT_ONCE])
+    if written < (total := sum(sizes)):
+        with os.fdopen(file, "wb", closefd=False) as rest:
+            for part, size in zip(parts, sizes, strict=True):
+                if written < size:
+                    rest.write(memoryview(part).cast("B")[written:])
+                written = max(0, written - size)
+    return total
+
+
+def _take_over(old: Path | str, scratch: str) -> int | None:
+    """Rename `old` to `scratch`, and return its size. If it is read-only, or a backup may share it, remove it."""
     with suppress(OSError):
-        status = old.lstat()
+        status = os.lstat(old)
         if stat.S_ISREG(status.st_mode) and status.st_mode & stat.S_IWUSR and status.st_nlink == 1:
-            old.rename(scratch)
-            return True
-        old.unlink()
-    return False
+            os.rename(old, scratch)
+            return status.st_size
+        os.unlink(old)
+    return None
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -99,8 +117,8 @@ def write_json(path: Path, content: Any) -> None:
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Yield a scratch folder that takes the place of `path` if the block succeeds."""
-    scratch = _scratch_path(path)
-    old = _scratch_path(path)
+    scratch = Path(_scratch_path(path))
+    old = Path(_scratch_path(path))
     make_folder(scratch)
     try:
         with writing(path):

@@ -93,7 +93,7 @@ def _log_here(record: logging.LogRecord) -> None:
 
 
 class ClientProcesses:
-    """The processes that run a simulation's clients from the first round on, and the server's channel to them.
+    """The processes that run a simulation's clients from the first round on.
 
     Args:
         clients: All clients, in name order.
@@ -140,16 +140,7 @@ class ClientProcesses:
         by_size = sorted(range(len(stats)), key=lambda i: (-stats[i].examples.get("train", 0), -stats[i].nodes))
         order = [*self._processes, *reversed(self._processes)]
         self._places = {self._clients[i].name: (order[turn % len(order)], i) for turn, i in enumerate(by_size)}
-        self._grid.channel = self
-
-    def call(self, to: str, payload: bytes) -> Future[bytes]:
-        """Send the server's `payload` to the process of the client `to`. See `Channel.call`."""
-        process, number = self._places[to]
-        return process.call(number, payload)
-
-    def connected(self) -> set[str]:
-        """Return the names of all clients."""
-        return set(self._places)
+        self._grid.call = self._call
 
     def merge_ledgers(self) -> None:
         """Add to each client's ledger what the processes have recorded since the last call."""
@@ -165,6 +156,10 @@ class ClientProcesses:
             process.stop()
         while self._processes:
             self._processes.pop().close()
+
+    def _call(self, to: str, parts: list[bytes]) -> Future[bytes]:
+        process, number = self._places[to]
+        return process.call(number, parts)
 
     def _count(self, rounds: int) -> int:
         """The number of processes for so many further rounds."""

@@ -48,6 +48,7 @@ _SHUTDOWN_SECONDS = 2
 # Ledgers are saved this often, unless that would take more than this share of the time.
 _SAVE_SECONDS = 10
 _SAVING_SHARE = 0.02
+_SECONDS_A_LEDGER = 0.02  # what saving one is taken to cost, until it has been done once
 
 
 def simulate(
@@ -196,13 +197,13 @@ class _SimulationJournal:
         self.journal.begin(checkpoint)
         for client in self.clients:
             client.enforcer.ledger.begin(checkpoint.progress.run)
-        self._save_due = time.monotonic() + _SAVE_SECONDS
+        self._save_due = time.monotonic() + _pause_after(_SECONDS_A_LEDGER * len(self.clients))
 
     def record(self, checkpoint: Checkpoint, lines: list[dict[str, Any]]) -> None:
         self.journal.record(checkpoint, lines)
         if (began := time.monotonic()) > self._save_due and checkpoint.progress.round < self.rounds:
             self._save_ledgers()
-            self._save_due = began + max(_SAVE_SECONDS, (time.monotonic() - began) / _SAVING_SHARE)
+            self._save_due = began + _pause_after(time.monotonic() - began)
 
     def end(self, checkpoint: Checkpoint, best: ModelFile, last: ModelFile, problem: BaseException | None) -> None:
         try:
@@ -217,6 +218,10 @@ class _SimulationJournal:
         self.processes.merge_ledgers()
         for client in self.clients:
             client.enforcer.ledger.save()
+
+
+def _pause_after(saving_seconds: float) -> float:
+    return max(_SAVE_SECONDS, saving_seconds / _SAVING_SHARE)
 
 
 def _introduce(

@@ -1,6 +1,7 @@
 """What a client carries from round to round, in a folder apart from its partition."""
 
 import logging
+import os
 import re
 from pathlib import Path
 
@@ -28,7 +29,7 @@ class RoundFiles:
 
     def __init__(self, folder: Path, kind: str, fsync: bool = True) -> None:
         self._folder = folder
-        self._kind = kind
+        self._prefix = os.fspath(folder / kind)
         self._fsync = fsync
         self._latest: tuple[int, Arrays] | None = None
         names = (re.fullmatch(rf"{kind}-(\d+)\.safetensors", path.name) for path in folder.glob(f"{kind}-*"))
@@ -45,7 +46,7 @@ class RoundFiles:
             return 0, {}
         if self._latest is not None and self._latest[0] == found:
             return self._latest
-        header, arrays = load_arrays(self._path(found), FORMAT)
+        header, arrays = load_arrays(Path(self._path(found)), FORMAT)
         if header["round"] != found:  # a file that was written over, as the power failed
             raise InputError(f"{self._path(found)} is damaged. Restore it from a copy, or train anew.")
         return found, arrays
@@ -76,13 +77,13 @@ class RoundFiles:
         self._rounds.add(round_number)
         self._latest = (round_number, arrays)
         for path in stale:
-            path.unlink(missing_ok=True)
+            Path(path).unlink(missing_ok=True)
 
     def _up_to(self, round_number: int) -> int | None:
         return max((number for number in self._rounds if number <= round_number), default=None)
 
-    def _path(self, round_number: int) -> Path:
-        return self._folder / f"{self._kind}-{round_number}.safetensors"
+    def _path(self, round_number: int) -> str:
+        return f"{self._prefix}-{round_number}.safetensors"
 
 
 def run_folder(state: Path, run: str) -> Path:

@@ -1,8 +1,10 @@
 """Safetensors files with a versioned JSON header: models, checkpoints and clients' state (docs/formats.md)."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +21,17 @@ _DTYPES = {np.dtype(bool): "BOOL", np.dtype("<c8"): "C64"} | {
     np.dtype(f"<{code}"): f"{code[0].upper()}{8 * int(code[1])}"
     for code in ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
 }
+_dump_strict = json.JSONEncoder(allow_nan=False).encode
+_dump_compact = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def save_arrays(
-    path: Path, version: int, header: dict[str, Any], arrays: Arrays, sync: bool = True, recycled: Path | None = None
+    path: Path | str,
+    version: int,
+    header: dict[str, Any],
+    arrays: Arrays,
+    sync: bool = True,
+    recycled: str | None = None,
 ) -> None:
     """Write named arrays and a header to one file, atomically.
 
@@ -34,23 +43,25 @@ def save_arrays(
         sync: Whether to fsync the file.
         recycled: As for `write_file`.
     """
-    text = json.dumps({"format": version, **header}, allow_nan=False)
-    write_file(path, _safetensors(arrays, {_HEADER: text}), sync=sync, recycled=recycled)
+    order, table = _table(tuple([(name, array.dtype, array.shape) for name, array in arrays.items()]))
+    metadata = _dump_compact(_dump_strict({"format": version, **header}))
+    text = f'{{"__metadata__":{{"{_HEADER}":{metadata}}}{table}}}'.encode()
+    text += b" " * (-len(text) % 8)
+    # The library's `save` would copy the arrays twice.
+    parts = [len(text).to_bytes(8, "little"), text, *[arrays[name].ravel().data for name in order]]
+    write_file(path, parts, sync=sync, recycled=recycled)
 
 
-def _safetensors(arrays: Arrays, metadata: dict[str, str]) -> list[bytes | memoryview]:
-    """The parts of a safetensors file. The library's `save` would copy the arrays twice."""
-    table: dict[str, Any] = {"__metadata__": metadata}
-    parts = []
+@lru_cache(maxsize=16)  # a state has the same arrays in each round, and at each client
+def _table(arrays: tuple[tuple[str, np.dtype, tuple[int, ...]], ...]) -> tuple[list[str], str]:
+    """The stored order of arrays of these names, types and shapes, and their entries in a safetensors header."""
+    table = {}
     end = 0
-    for name in sorted(arrays, key=lambda name: (-arrays[name].itemsize, name)):  # so that each is aligned
-        array = np.asarray(arrays[name])
-        table[name] = {"dtype": _DTYPES[array.dtype], "shape": array.shape, "data_offsets": (end, end + array.nbytes)}
-        parts.append(array.ravel().data)
-        end += array.nbytes
-    header = json.dumps(table, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % 8)
-    return [len(header).to_bytes(8, "little"), header, *parts]
+    for name, dtype, shape in sorted(arrays, key=lambda array: (-array[1].itemsize, array[0])):  # so each is aligned
+        start = end
+        end += math.prod(shape) * dtype.itemsize
+        table[name] = {"dtype": _DTYPES[dtype], "shape": shape, "data_offsets": (start, end)}
+    return list(table), f",{_dump_compact(table)[1:-1]}" if table else ""
 
 
 def load_arrays(path: Path, version: int) -> tuple[dict[str, Any], Arrays]:
@@ -104,4 +115,6 @@ def grouped(groups: Mapping[str, Arrays]) -> Arrays:
 
 def group(arrays: Arrays, name: str) -> Arrays:
     """Return those of `arrays` that `grouped` put under the group `name`, with their original keys."""
-    return {key.removeprefix(f"{name}/"): array for key, array in arrays.items() if key.startswith(f"{name}/")}
+    prefix = f"{name}/"
+    length = len(prefix)
+    return {key[length:]: array for key, array in arrays.items() if key[:length] == prefix}

@@ -1,6 +1,6 @@
 """`Weights`, a module's state as NumPy arrays, and helpers for dictionaries of arrays."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -14,20 +14,36 @@ Arrays = dict[str, np.ndarray]
 def to_arrays(tensors: dict[str, Tensor], share: bool = False) -> Arrays:
     """Copy `tensors` to C-contiguous arrays. With `share`, they use the tensors' memory where they can."""
     convert = np.asarray if share else np.array
-    return {name: convert(tensor.detach().cpu().numpy(), order="C") for name, tensor in tensors.items()}
+    return {name: convert(tensor.numpy(force=True), order="C") for name, tensor in tensors.items()}
 
 
 def to_tensors(arrays: Arrays, device: torch.device, share: bool = False) -> dict[str, Tensor]:
     """Copy `arrays` to tensors on `device`. With `share`, they use the arrays' memory where they can."""
-    return {
-        name: torch.from_numpy(array if share and array.flags.writeable else np.array(array)).to(device)
-        for name, array in arrays.items()
-    }
+    tensors = {name: torch.from_numpy(x if share and x.flags.writeable else np.array(x)) for name, x in arrays.items()}
+    return tensors if device.type == "cpu" else {name: tensor.to(device) for name, tensor in tensors.items()}
+
+
+def _named_parameters(module: nn.Module) -> Iterable[tuple[str, Tensor]]:
+    """`module.named_parameters()`, without its generator for each module."""
+    found: dict[int, tuple[str, Tensor]] = {}
+    waiting: list[tuple[str, nn.Module]] = [("", module)]
+    seen = set()
+    while waiting:
+        prefix, part = waiting.pop()
+        if id(part) in seen:
+            continue
+        seen.add(id(part))
+        for name, parameter in part._parameters.items():
+            if parameter is not None:
+                found.setdefault(id(parameter), (prefix + name, parameter))
+        if part._modules:
+            waiting += [(f"{prefix}{name}.", child) for name, child in part._modules.items() if child is not None][::-1]
+    return found.values()
 
 
 def trained_parameters(module: nn.Module) -> dict[str, Tensor]:
     """Return the parameters of `module` that require a gradient. One that two layers share appears once."""
-    return {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
+    return {name: parameter for name, parameter in _named_parameters(module) if parameter.requires_grad}
 
 
 def flatten(arrays: Arrays, dtype: type = np.float32) -> np.ndarray:
@@ -104,16 +120,17 @@ class Weights:
     def load_into(self, module: nn.Module) -> None:
         """Copy the weights into the tensors of `module`, in place."""
         arrays = self.arrays
-        for name, tensor in named_tensors(module).items() if self.buffers else module.named_parameters():
+        for name, tensor in named_tensors(module).items() if self.buffers else _named_parameters(module):
             if tensor.is_cpu:
-                tensor.detach().numpy()[...] = arrays[name]
+                tensor.numpy(force=True)[...] = arrays[name]
             else:
                 tensor.detach().copy_(torch.from_numpy(np.array(arrays[name])))
 
     def mismatch(self, other: "Weights") -> str | None:
         """Return how `other` differs in names, shapes or dtypes, or None if it can stand in for these weights."""
         for ours, theirs in ((self.parameters, other.parameters), (self.buffers, other.buffers)):
-            if odd := sorted(ours.keys() ^ theirs.keys()):
+            if ours.keys() != theirs.keys():
+                odd = sorted(ours.keys() ^ theirs.keys())
                 return f"the tensor {odd[0]} is {'missing' if odd[0] in ours else 'unknown'}"
             for name, array in ours.items():
                 if (array.shape, array.dtype) != (theirs[name].shape, theirs[name].dtype):

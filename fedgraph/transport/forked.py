@@ -16,7 +16,7 @@ import sys
 import threading
 import warnings
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import NoReturn, Protocol
@@ -30,6 +30,9 @@ _HEADER = struct.Struct("<iQ")  # a tag, and the payload's length
 # A call's tag is its recipient's number. That of an answer is one of these, or a `Fault`.
 _REPLY = 0
 _LOG = -1
+_SHARED = -2  # in place of a call: the bytes that go into each of the next calls, at the `_PLACE` with which it opens
+_PLACE = struct.Struct("<Q")
+_LARGE_BYTES = 1 << 12
 _BUFFER_BYTES = 1 << 22  # so that several models can wait in a socket. The system may grant less.
 _EXIT_SECONDS = 2
 
@@ -102,19 +105,20 @@ class ForkedProcess:
         self._ended = False
         self.started: Future[bytes] = Future()
         self._waiting = deque([self.started])
+        self._shared: list[bytes] = []
         self._sender = DaemonThreadPool(1, f"to process {pid}")
         self._reader = threading.Thread(target=self._read_answers, name=f"from process {pid}", daemon=True)
         self._reader.start()
 
-    def call(self, recipient: int, payload: bytes) -> Future[bytes]:
-        """Queue `payload` for the party with the number `recipient`, and return a future of the reply."""
-        if len(payload) > limits.MESSAGE_BYTES:
-            return failed(Fault.REFUSED, str(oversized(len(payload), "the call")))
+    def call(self, recipient: int, parts: list[bytes]) -> Future[bytes]:
+        """Queue the payload made of `parts` for the party with the number `recipient`. Return a future of the reply."""
+        if (size := sum(map(len, parts))) > limits.MESSAGE_BYTES:
+            return failed(Fault.REFUSED, str(oversized(size, "the call")))
         future: Future[bytes] = Future()
         future.set_running_or_notify_cancel()
         with self._lock:
             self._waiting.append(future)
-            self._sender.submit(_send, self._calls, recipient, payload)
+            self._sender.submit(self._send_call, recipient, parts)
         if self._ended:
             self._fail_waiting()
         return future
@@ -151,6 +155,16 @@ class ForkedProcess:
             os.waitpid(self._pid, 0)
         self._sender.close()
         self._calls.close()
+
+    def _send_call(self, recipient: int, parts: list[bytes]) -> None:
+        """The span of the large parts is mostly the round's model, so it is sent only if the last call had another."""
+        large = [i for i, part in enumerate(parts) if len(part) >= _LARGE_BYTES]
+        start, stop = (large[0], large[-1] + 1) if large else (0, 0)
+        if parts[start:stop] != self._shared:
+            self._shared = parts[start:stop]
+            _send(self._calls, _SHARED, b"".join(self._shared))
+        before = b"".join(parts[:start])
+        _send(self._calls, recipient, b"".join([_PLACE.pack(len(before)), before, *parts[stop:]]))
 
     def _read_answers(self) -> None:
         try:
@@ -225,13 +239,25 @@ def _run_child(service: ForkedService, calls: socket.socket, reports: socket.soc
         os._exit(0)  # none of the parent's clean-up may run here
 
 
+def _calls_from(calls: socket.socket) -> Iterator[tuple[int, bytes]]:
+    """The recipient and the whole payload of each call that `ForkedProcess._send_call` sends."""
+    shared = b""
+    while True:
+        tag, payload = _receive(calls)
+        if tag == _SHARED:
+            shared = payload
+        else:
+            place = _PLACE.size + _PLACE.unpack_from(payload)[0]
+            yield tag, b"".join([payload[_PLACE.size : place], shared, payload[place:]])
+
+
 def _answer_calls(service: ForkedService, calls: socket.socket, answers: _Answers) -> None:
     try:
         service.start()
         answers.send(_REPLY, b"")
-        while True:
+        for recipient, payload in _calls_from(calls):
             try:
-                answers.send(_REPLY, service.answer(*_receive(calls)))
+                answers.send(_REPLY, service.answer(recipient, payload))
             except CallError as error:
                 answers.send(error.fault, str(error).encode())
     except OSError:

@@ -97,6 +97,7 @@ class Session:
         self._method = method_of(request)
         enforcer.check_payload(self._method)
         self._local = self._method._local_names(self.module)
+        self._shared = self.initial_weights.without(self._local)
         self._states = RoundFiles(context.folder, STATE, context.fsync)
         personal = self._method._is_personal(self._local)
         self._own_models = RoundFiles(context.folder, OWN_MODEL, context.fsync) if personal else None
@@ -116,10 +117,9 @@ class Session:
         training = message.metadata.message_type == messages.TRAIN
         if training:
             codec.check_request(message, request)
-        sent = self.check(
-            codec.read_model(content, request.round, self._held), self.initial_weights.without(self._local)
-        )
-        self._held = (request.round, sent.parameters)
+        sent = self.check(codec.read_model(content, request.round, self._held), self._shared)
+        if self._config.compression.model != "none":  # the next message may hold only the change to it
+            self._held = (request.round, sent.parameters)
 
         self.begin(request)
         read_state = self._states.take if training else self._states.at

@@ -3,7 +3,7 @@
 import itertools
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol
@@ -17,6 +17,7 @@ from fedgraph.transport.channel import CallError, Channel
 from fedgraph.transport.wire import WireError
 
 _FIRST_NODE = 2  # Flower reserves 0 and 1
+_GATHERING_SECONDS = 0.015  # replies that are read one after the other take less time than each by itself
 
 
 class ServerChannel(Channel, Protocol):
@@ -31,7 +32,7 @@ class _Sent:
     """A message whose reply has not been pulled. `future` is None while it waits for its client to connect."""
 
     message: Message
-    payload: bytes
+    parts: list[bytes]
     expires: float
     future: Future[bytes] | None = None
 
@@ -49,11 +50,13 @@ class ChannelGrid(Grid):
     Attributes:
         channel: As given.
         node_ids: Flower's id of each client.
+        call: Sends a message, given a client's name and the parts of the payload. By default it uses `channel`.
     """
 
     def __init__(self, channel: ServerChannel, names: Sequence[str], lost_status: int | None = None) -> None:
         self.node_ids = {name: _FIRST_NODE + i for i, name in enumerate(names)}
         self.channel = channel
+        self.call: Callable[[str, list[bytes]], Future[bytes]] = lambda to, parts: channel.call(to, b"".join(parts))
         self._lost_status = lost_status
         self._names = dict(enumerate(names, _FIRST_NODE))
         self._run = serde.begin_run()
@@ -61,6 +64,7 @@ class ChannelGrid(Grid):
         self._in_flight: set[str] = set()  # the ids of those whose call has not ended
         self._numbers = itertools.count()
         self._news = threading.Event()
+        self._all_landed = threading.Event()
 
     def set_run(self, run: serde.Run) -> None:
         self._run = run
@@ -84,7 +88,7 @@ class ChannelGrid(Grid):
         for message in messages:
             serde.set_message_id(message, message_id := f"{next(self._numbers):012}")
             # Serialised in a simulation too, so no client can alter what another was sent.
-            sent = _Sent(message, serde.serialise(message), time.monotonic() + message.metadata.ttl)
+            sent = _Sent(message, serde.serialise_in_parts(message), time.monotonic() + message.metadata.ttl)
             self._sent[message_id] = sent
             self._deliver(sent, connected)
             ids.append(message_id)
@@ -117,17 +121,21 @@ class ChannelGrid(Grid):
         Args:
             seconds: The longest to sleep.
         """
-        self._news.wait(seconds)
+        if self._news.wait(seconds) and self._in_flight:
+            self._all_landed.wait(min(seconds, _GATHERING_SECONDS))
 
     def _deliver(self, sent: _Sent, connected: set[str]) -> None:
         if (name := self._names[sent.message.metadata.dst_node_id]) in connected:
-            sent.future = self.channel.call(name, sent.payload)
+            sent.future = self.call(name, sent.parts)
+            self._all_landed.clear()
             self._in_flight.add(message_id := sent.message.metadata.message_id)
             sent.future.add_done_callback(lambda _: self._land(message_id))
 
     def _land(self, message_id: str) -> None:
         self._in_flight.discard(message_id)
         self._news.set()
+        if not self._in_flight:
+            self._all_landed.set()
 
     def _reply(self, sent: _Sent, connected: set[str]) -> Message | None:
         """The reply or the error, or None if there is neither yet."""
@@ -140,11 +148,10 @@ class ChannelGrid(Grid):
         if sent.future is None or not sent.future.done():
             return None
         try:
-            reply = serde.deserialise(sent.future.result())
+            # The envelope is ours to write: a client cannot answer in another's name.
+            return serde.deserialise(sent.future.result(), reply_to=sent.message)
         except (CallError, WireError) as error:
             if isinstance(error, CallError) and error.retryable:
                 sent.future = None
                 return self._reply(sent, set())  # it expires, or is sent again at the next pull
             return Message(Error(RunError.status, f"The message failed: {error}."), reply_to=sent.message)
-        # The envelope is ours to write: a client cannot answer in another's name.
-        return Message(reply.error if reply.has_error() else reply.content, reply_to=sent.message)

@@ -2,13 +2,20 @@
 
 import io
 import logging
+import math
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from flwr.app.message import make_message
-from flwr.common.serde import message_from_proto, message_to_proto, recorddict_from_proto, recorddict_to_proto
+from flwr.common.serde import (
+    config_record_to_proto,
+    message_from_proto,
+    message_to_proto,
+    recorddict_from_proto,
+    recorddict_to_proto,
+)
 from flwr.common.serde_utils import metadata_from_proto, metadata_to_proto
 from flwr.proto.message_pb2 import Message as MessageProto
 from flwr.proto.recorddict_pb2 import Array as ArrayProto
@@ -24,6 +31,7 @@ __all__ = ["Run"]
 _RUN_ID = 1
 _SERVER_NODE = 1
 _NUMPY = "numpy.ndarray"
+_SCALARS = frozenset({"double", "sint64", "uint64", "bool", "string", "bytes"})  # the kinds of value that are no list
 _NO_RECORDS, _NO_ARRAYS, _NO_CONFIG = RecordDict(), ArrayRecord(), ConfigRecord()
 
 R = TypeVar("R", RecordDict, ArrayRecord, ConfigRecord)
@@ -64,13 +72,13 @@ def set_message_id(message: Message, message_id: str) -> None:
 
 def _entries(record: RecordDict | ArrayRecord | ConfigRecord) -> dict[str, Any]:
     """The dictionary inside a record. Flower's own accessors take microseconds a call, to check and cast."""
-    return vars(record)["_data"]
+    return record.__dict__["_data"]
 
 
 def _like(empty: R, entries: dict[str, Any]) -> R:
     """A record of the type of `empty` that holds `entries`, unchecked."""
     record = object.__new__(type(empty))
-    vars(record).update(vars(empty), _data=entries)
+    record.__dict__.update(empty.__dict__, _data=entries)
     return record
 
 
@@ -83,13 +91,15 @@ def _opening(number: int, length: int) -> bytes:
     return bytes([*opening, length])
 
 
-def _field(number: int, parts: list[bytes]) -> list[bytes]:
-    return [_opening(number, sum(map(len, parts))), *parts]
+def _field(number: int, value: bytes) -> bytes:
+    return _opening(number, len(value)) + value
 
 
-def _item(key: str, number: int, value: list[bytes]) -> list[bytes]:
-    """An entry of a record or of a `RecordDict`, whose value is the field with this `number`."""
-    return _field(1, [*(_field(1, [key.encode()]) if key else ()), *_field(number, value)])
+@lru_cache(maxsize=4096)
+def _before_value(key: str, number: int, length: int) -> bytes:
+    """An entry of a record or of a `RecordDict`, up to the `length` bytes of its value, the field with `number`."""
+    item = (_field(1, key.encode()) if key else b"") + _opening(number, length)
+    return _opening(1, len(item) + length) + item
 
 
 @lru_cache(maxsize=4096)
@@ -97,8 +107,22 @@ def _before_data(key: str, dtype: str, shape: tuple[int, ...], stype: str, lengt
     """An entry of an `ArrayRecord`, up to the `length` bytes of data with which it ends."""
     array = ArrayProto(dtype=dtype, shape=shape, stype=stype).SerializeToString()
     array += _opening(4, length) if length else b""
-    item = b"".join([*(_field(1, [key.encode()]) if key else ()), _opening(2, len(array) + length), array])
-    return _opening(1, len(item) + length) + item
+    return _before_value(key, 2, len(array) + length) + array
+
+
+def _setting(key: str, value: Any) -> bytes:
+    """An entry of a `ConfigRecord`."""
+    if type(value) is str:
+        text = _field(5, value.encode())
+        return _before_value(key, 2, len(text)) + text
+    return (_whole_number if type(value) is int else _by_flower)(key, value)
+
+
+def _by_flower(key: str, value: Any) -> bytes:
+    return config_record_to_proto(ConfigRecord({key: value})).SerializeToString()
+
+
+_whole_number = lru_cache(_by_flower)  # each client is told the same round
 
 
 def _content(content: RecordDict) -> list[bytes]:
@@ -109,11 +133,11 @@ def _content(content: RecordDict) -> list[bytes]:
         if type(record) is ArrayRecord:
             for key, array in _entries(record).items():
                 value += _before_data(key, array.dtype, tuple(array.shape), array.stype, len(array.data)), array.data
-            parts += _item(name, 2, value)
-        elif type(record) is ConfigRecord and all(type(text) is str for text in _entries(record).values()):
-            for key, text in _entries(record).items():
-                value += _item(key, 2, _field(5, [text.encode()]))
-            parts += _item(name, 4, value)
+            parts += _before_value(name, 2, sum(map(len, value))), *value
+        elif type(record) is ConfigRecord:
+            for key, setting in _entries(record).items():
+                value.append(_setting(key, setting))
+            parts += _before_value(name, 4, sum(map(len, value))), *value
         else:
             parts.append(recorddict_to_proto(RecordDict({name: record})).SerializeToString())
     return parts
@@ -125,10 +149,20 @@ def serialise(message: Message) -> bytes:
     Args:
         message: With content or with an error.
     """
+    return b"".join(serialise_in_parts(message))
+
+
+def serialise_in_parts(message: Message) -> list[bytes]:
+    """Return the bytes of `serialise` in parts. Messages that hold the same array share its part.
+
+    Args:
+        message: With content or with an error.
+    """
     if message.has_error():
-        return message_to_proto(message).SerializeToString()
+        return [message_to_proto(message).SerializeToString()]
     metadata = metadata_to_proto(message.metadata).SerializeToString()
-    return b"".join([*_field(1, [metadata]), *_field(2, _content(message.content))])
+    content = _content(message.content)
+    return [_field(1, metadata), _opening(2, sum(map(len, content))), *content]
 
 
 def content_size(message: Message) -> int:
@@ -140,28 +174,42 @@ def content_size(message: Message) -> int:
     return sum(map(len, _content(message.content)))
 
 
-def deserialise(payload: bytes) -> Message:
+def deserialise(payload: bytes, reply_to: Message | None = None) -> Message:
     """Return the message that `serialise` wrote, or raise `WireError`.
 
     Args:
         payload: Bytes from another party.
+        reply_to: The message that it answers. The envelope is then made from that one, whatever the payload says.
     """
     try:
         proto = MessageProto.FromString(payload)
         if proto.HasField("error") or not proto.HasField("content"):
-            return message_from_proto(proto)
-        records = {item.key: _record(item) for item in proto.content.items}
-        return make_message(metadata_from_proto(proto.metadata), record_dict(records))
+            message = message_from_proto(proto)
+            if reply_to is None:
+                return message
+            return Message(message.error if message.has_error() else message.content, reply_to=reply_to)
+        content = _like(_NO_RECORDS, {item.key: _record(item) for item in proto.content.items})
+        if reply_to is None:
+            return make_message(metadata_from_proto(proto.metadata), content)
+        return Message(content, reply_to=reply_to)
     except Exception as error:
         raise WireError(f"the payload is not a Flower message ({type(error).__name__})") from None
 
 
 def _record(item: RecordsProto.Item) -> Any:
+    entries: dict[str, Any] = {}
     if item.HasField("array_record"):
-        values = ((entry.key, entry.value) for entry in item.array_record.items)
-        return _like(_NO_ARRAYS, {key: _Array(of.dtype, tuple(of.shape), of.stype, of.data) for key, of in values})
-    if item.HasField("config_record") and all(entry.value.HasField("string") for entry in item.config_record.items):
-        return text_record({entry.key: entry.value.string for entry in item.config_record.items})
+        for entry in item.array_record.items:
+            array = entry.value
+            entries[entry.key] = _Array(array.dtype, tuple(array.shape[:]), array.stype, array.data)
+        return _like(_NO_ARRAYS, entries)
+    if item.HasField("config_record"):
+        for entry in item.config_record.items:
+            if (kind := entry.value.WhichOneof("value")) not in _SCALARS:
+                break
+            entries[entry.key] = getattr(entry.value, kind)
+        else:
+            return _like(_NO_CONFIG, entries)
     return recorddict_from_proto(RecordsProto(items=[item]))[item.key]
 
 
@@ -180,32 +228,39 @@ def record_in(content: RecordDict, name: str) -> Any:
     return _entries(content).get(name)
 
 
+class _Layout(NamedTuple):
+    """The `.npy` form of the arrays of one type and shape: the type and its name, the header, and the size with it."""
+
+    dtype: np.dtype
+    name: str
+    header: bytes
+    size: int
+
+
 @lru_cache(maxsize=4096)
-def _npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
+def _layout(kind: str | np.dtype, shape: tuple[int, ...]) -> _Layout:
+    dtype = np.dtype(kind)
     buffer = io.BytesIO()
-    np.lib.format.write_array_header_1_0(buffer, {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape})
-    return buffer.getvalue()
+    np.lib.format.write_array_header_1_0(buffer, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+    header = buffer.getvalue()
+    return _Layout(dtype, dtype.name, header, len(header) + math.prod(shape) * dtype.itemsize)
 
 
 class _Array(Array):
     """Made without the base's slow choice among constructors, and read without parsing its header."""
 
     def __init__(self, dtype: str, shape: tuple[int, ...], stype: str, data: bytes) -> None:
-        vars(self).update(dtype=dtype, shape=shape, stype=stype, data=data)
+        self.__dict__.update(dtype=dtype, shape=shape, stype=stype, data=data)
 
     def numpy(self) -> np.ndarray:
         return _view(self).copy()
 
 
 def _view(array: Array) -> np.ndarray:
-    header = _npy_header(array.dtype, tuple(array.shape))
-    dtype = np.dtype(array.dtype)
-    if dtype.kind not in "biuf" or not array.data.startswith(header):
+    dtype, _, header, size = _layout(array.dtype, tuple(array.shape))
+    if dtype.kind not in "biuf" or len(array.data) != size or not array.data.startswith(header):
         raise ValueError(array.dtype)
-    return np.frombuffer(array.data, dtype, offset=len(header)).reshape(array.shape)
-
-
-_dtype_name = lru_cache(lambda dtype: dtype.name)  # NumPy works it out anew each time
+    return np.ndarray(array.shape, dtype, array.data, len(header))
 
 
 def to_record(arrays: Arrays) -> ArrayRecord:
@@ -216,19 +271,12 @@ def to_record(arrays: Arrays) -> ArrayRecord:
     """
     entries = {}
     for name, array in arrays.items():
-        dtype = _dtype_name(array.dtype)
-        entries[name] = _Array(dtype, array.shape, _NUMPY, _npy(_npy_header(dtype, array.shape), array))
+        _, dtype, header, size = _layout(array.dtype, array.shape)
+        data = array.base  # for a view that `from_record` made, the bytes that are wanted
+        if not (type(data) is bytes and len(data) == size and array.flags.c_contiguous and data.startswith(header)):
+            data = b"".join([header, array.ravel().data])
+        entries[name] = _Array(dtype, array.shape, _NUMPY, data)
     return _like(_NO_ARRAYS, entries)
-
-
-def _npy(header: bytes, array: np.ndarray) -> bytes:
-    """An array's header and then its data. For a view that `from_record` made, those are the bytes under it."""
-    flat = array.base
-    if isinstance(flat, np.ndarray) and isinstance(under := flat.base, bytes) and array.flags.c_contiguous:
-        fills = flat.nbytes == array.nbytes == len(under) - len(header)
-        if fills and under.startswith(header):
-            return under
-    return b"".join([header, array.ravel().data])
 
 
 def from_record(record: ArrayRecord) -> Arrays:

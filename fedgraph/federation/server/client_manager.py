@@ -95,6 +95,7 @@ class ClientManager:
         when: str,
         needed: int | None = None,
         whole: Callable[[str], Message] | None = None,
+        on_answer: Callable[[str, Message], None] | None = None,
     ) -> Replies:
         """Send messages, and wait for all the replies or for the deadline.
 
@@ -104,6 +105,7 @@ class ClientManager:
             when: Names the occasion in errors and in the log, such as "Round 3".
             needed: How many must answer, in place of the quorum.
             whole: Makes the message that a client is sent, once, if it cannot use a compressed model.
+            on_answer: Is given each client's name and answer as it comes, while other clients may still be at work.
 
         Raises:
             NoQuorum: Too few answered.
@@ -128,6 +130,8 @@ class ClientManager:
                     waiting |= self._push({name: whole(name)}, replies)
                 else:
                     self._take(replies, name, reply)
+                if on_answer and name in replies.answers:
+                    on_answer(name, reply)
             if waiting:
                 self.wait(min(_POLL_SECONDS, max(0, deadline - time.monotonic())))
         self._overdue |= waiting

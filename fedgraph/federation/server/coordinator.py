@@ -213,7 +213,7 @@ class Coordinator:
         _raise_worst({Party.at(address).name: reply for address, reply in replies.items() if reply.has_error()})
         for address, reply in replies.items():
             try:
-                cost = costs.of_client(messages.read_note(reply.content, RoundStats))
+                cost = costs.of_clients([messages.read_note(reply.content, RoundStats)])
             except WireError as error:
                 raise RunError(f"The reply of {Party.at(address).name} is malformed: {error}") from None
             sent = serde.content_size(Message(content, 0, MESSAGE_TYPE)) + serde.content_size(reply)

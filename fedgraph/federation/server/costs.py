@@ -1,5 +1,6 @@
 """What a round cost and what went wrong in it, in the form of `metrics.jsonl`."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from fedgraph.federation.messages import RoundStats
@@ -20,6 +21,7 @@ _COUNTS = {
     "late_pushes": ("faults", "late_pushes"),
     "dropped_pushes": ("faults", "dropped_pushes"),
 }
+_SECONDS = {name for name in _COUNTS if name.endswith("_seconds")}
 _PACKED = {"packed_batches", *(f"packed_{kind}{end}" for kind in ("node", "edge", "graph") for end in ("s", "_slots"))}
 
 
@@ -39,21 +41,25 @@ def combine(first: Account, second: Account) -> Account:
     return total
 
 
-def of_client(stats: RoundStats) -> Account:
-    """Return what one client's round adds to an account. Counts that the server does not know are left out.
+def of_clients(stats: Iterable[RoundStats]) -> Account:
+    """Return what some clients' rounds add to an account. Counts that the server does not know are left out.
 
     Args:
-        stats: The client's own account of the round.
+        stats: Each client's own account of the round.
     """
+    totals: dict[str, float] = {}
+    for own in stats:
+        for name, count in own.counts.items():
+            totals[name] = totals.get(name, 0) + (count if name in _SECONDS else int(count))
     account: Account = {}
-    for name, count in stats.counts.items():
+    for name, total in totals.items():
         if name.startswith("skipped/"):
-            account = combine(account, {"faults": {"skipped_nodes": {name.removeprefix("skipped/"): int(count)}}})
+            account = combine(account, {"faults": {"skipped_nodes": {name.removeprefix("skipped/"): total}}})
         elif name in _PACKED:
-            account = combine(account, {"packed": {name.removeprefix("packed_"): int(count)}})
+            account = combine(account, {"packed": {name.removeprefix("packed_"): total}})
         elif name in _COUNTS:
             section, key = _COUNTS[name]
-            account = combine(account, {section: {key: count if name.endswith("_seconds") else int(count)}})
+            account = combine(account, {section: {key: total}})
     return account
 
 

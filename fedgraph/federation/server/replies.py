@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from flwr.app import RecordDict
+from flwr.app import Message, RecordDict
 
 from fedgraph.federation import messages
 from fedgraph.federation.server import costs
@@ -56,34 +56,52 @@ class CheckedReplies:
         return reasons and f"{reasons}\nIf training diverged, lower optimizer.lr."
 
 
-def check_replies(
-    replies: Replies, decoders: Mapping[str, Callable[[RecordDict, float], Any]], empty: Sums | None, when: str
-) -> CheckedReplies:
-    """Read a round's replies. What does not fit is dropped, and named in the log.
+@dataclass
+class ReplyChecker:
+    """Reads a round's replies in the order in which they come. What does not fit is dropped, and named in the log.
 
-    Args:
-        replies: As they came.
+    Attributes:
         decoders: For each client that was to train, what gives its update from its reply's content and weight.
         empty: The shape of the metric sums, or None if the round did not evaluate.
-        when: Names the round in the log.
     """
-    checked = CheckedReplies({"bytes": {"model": replies.bytes, "exchange": 0}})
-    checked.add_cost(costs.of_faults("missed", replies.missed))
-    for name, reply in replies.answers.items():
+
+    decoders: Mapping[str, Callable[[RecordDict, float], Any]]
+    empty: Sums | None
+    _read: CheckedReplies = field(default_factory=CheckedReplies)
+
+    def read(self, name: str, reply: Message) -> None:
+        """Check the `reply` of the client `name`."""
+        content = reply.content
         try:
-            checked.stats[name] = stats = messages.read_note(reply.content, messages.RoundStats)
-            checked.add_cost(costs.of_client(stats))
-            if empty is not None:
-                checked.sums[name] = {split: _sums(reply.content, split, empty) for split in HELD_OUT}
-            if name in decoders:
+            self._read.stats[name] = stats = messages.read_note(content, messages.RoundStats)
+            if self.empty is not None:
+                self._read.sums[name] = {split: _sums(content, split, self.empty) for split in HELD_OUT}
+            if name in self.decoders:
                 if not stats.weight:
                     raise WireError("its weight is 0")
-                checked.updates[name] = decoders[name](reply.content, stats.weight)
+                self._read.updates[name] = self.decoders[name](content, stats.weight)
         except WireError as error:
-            log.warning("%s drops the update of %s: %s.", when, name, error)
-            checked.dropped[name] = str(error)
-    checked.add_cost(costs.of_faults("dropped", checked.dropped))
-    return checked
+            self._read.dropped[name] = str(error)
+
+    def finish(self, replies: Replies, when: str) -> CheckedReplies:
+        """Return what was usable, in name order.
+
+        Args:
+            replies: All of them. `read` has been given each answer.
+            when: Names the round in the log.
+        """
+
+        def in_order(by_client: dict[str, Any]) -> dict[str, Any]:
+            return {name: by_client[name] for name in replies.answers if name in by_client}
+
+        parts = (self._read.stats, self._read.updates, self._read.sums, self._read.dropped)
+        checked = CheckedReplies({"bytes": {"model": replies.bytes, "exchange": 0}}, *map(in_order, parts))
+        checked.add_cost(costs.of_faults("missed", replies.missed))
+        checked.add_cost(costs.of_clients(checked.stats.values()))
+        checked.add_cost(costs.of_faults("dropped", checked.dropped))
+        for name, why in checked.dropped.items():
+            log.warning("%s drops the update of %s: %s.", when, name, why)
+        return checked
 
 
 def _sums(content: RecordDict, split: str, empty: Sums) -> Sums:

@@ -7,7 +7,7 @@ copy, so a round's line of metrics is complete when the next round's replies are
 import time
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from fedgraph.federation.server import costs, selection
 from fedgraph.federation.server.checkpoint import Checkpoint, Progress
 from fedgraph.federation.server.client_manager import ClientManager
 from fedgraph.federation.server.collector import Collector
-from fedgraph.federation.server.replies import CheckedReplies, check_replies
+from fedgraph.federation.server.replies import CheckedReplies, ReplyChecker
 from fedgraph.federation.strategies.round_context import Contribution
 from fedgraph.federation.updates import make_codec
 from fedgraph.federation.updates.codec import EVERYONE
@@ -185,25 +185,31 @@ class Rounds:
         """Send the model, and check the replies. `chosen` are the clients that train, with their records for it."""
         node_ids = self._client_manager.node_ids
 
+        @cache
+        def note(last_trained: int, best_round: int) -> Records:
+            return messages.note(replace(request, last_trained=last_trained, best_round=best_round))
+
         def message(name: str, whole: bool = False) -> Message:
             last_trained = progress.last_trained.get(name, 0)
             best_round = progress.best.round_of(name) if progress.best else 0
             records = self._downlink.records(name, whole) | chosen.get(name, {})
             records |= messages.optional_record(messages.LOCAL, {} if last_trained else self._first_local)
             records |= messages.optional_record(messages.PAYLOAD, self._aggregator.payload_for(name, name in chosen))
-            records |= messages.note(replace(request, last_trained=last_trained, best_round=best_round))
+            records |= note(last_trained, best_round)
             kind = messages.TRAIN if name in chosen else messages.EVALUATE
             return Message(record_dict(records), node_ids[name], kind)
 
         evaluators = self._evaluators if request.evaluate else ()
         outgoing = {name: message(name) for name in node_ids if name in chosen or name in evaluators}
         when = f"Round {request.round}" if chosen or request.round <= self._config.rounds else "The last evaluation"
-        replies = self._client_manager.ask(outgoing, request.absent, when, whole=partial(message, whole=True))
-        for name in replies.answers:
-            self._downlink.confirm(name)
         decode = partial(self._codec.decode, is_gradient=self._config.strategy.gradients)
         decoders = {name: partial(decode, sent=self._downlink.model_for(name)) for name in chosen}
-        return check_replies(replies, decoders, self._objective.no_sums if request.evaluate else None, when)
+        checker = ReplyChecker(decoders, self._objective.no_sums if request.evaluate else None)
+        whole = partial(message, whole=True)
+        replies = self._client_manager.ask(outgoing, request.absent, when, whole=whole, on_answer=checker.read)
+        for name in replies.answers:
+            self._downlink.confirm(name)
+        return checker.finish(replies, when)
 
     def _score(self, checkpoint: Checkpoint, replies: CheckedReplies) -> tuple[Checkpoint, dict[str, Any]]:
         """Close the open line with the pooled metrics, and keep the model if it is the best so far."""

@@ -97,7 +97,10 @@ class FlowerMethod(Method):
         is_gradient = bool(config.get(WANTS_GRADIENT))
         slots = to_tensors(group(inputs.state, "optimizer"), inputs.data.device, share=True)
         fit = inputs.loop.fit(inputs.round, None if is_gradient else slots, options)
-        parameters = to_arrays(fit.gradient if is_gradient else trained_parameters(module), share=True)
+        trained = trained_parameters(module)
+        for parameter in trained.values():
+            parameter.grad = None  # a simulation's next client then gets this memory, which is in the cache
+        parameters = to_arrays(fit.gradient if is_gradient else trained, share=True)
         reply = {}
         if CLIPPING_NORM in config:
             parameters, reply[NORM_BIT] = _clipped(parameters, inputs.weights.parameters, float(config[CLIPPING_NORM]))

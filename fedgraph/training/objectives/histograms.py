@@ -16,6 +16,8 @@ import numpy as np
 SIZES, SCORES = KEYS = ("histogram_sizes", "histogram_scores")
 MOST_EXAMPLES = 2**40
 
+_LAST = np.float32(np.inf)
+
 
 class Ranking(NamedTuple):
     """The pooled scores of each column that has any, as distinct scores in descending order, column after column.
@@ -72,12 +74,17 @@ def build(scores: np.ndarray, positive: np.ndarray, negative: np.ndarray) -> dic
         positive: [examples, columns] a mask of the positive entries.
         negative: [examples, columns] a mask of the negative entries. An entry in neither mask is left out.
     """
-    member = np.stack([positive.T, negative.T], axis=1)
-    sizes = member.sum(axis=2, dtype=np.int64)[None]
-    ranked = np.where(member, -scores.T[:, None].astype(np.float32), np.float32(np.inf))
+    examples, columns = scores.shape
+    member = np.empty((columns, 2, examples), bool)
+    member[:, 0] = positive.T
+    member[:, 1] = negative.T
+    sizes = np.add.reduce(member, axis=2, dtype=np.int64)[None]
+    ranked = np.where(member, -scores.T[:, None].astype(np.float32), _LAST)
     ranked.sort(axis=2)
+    if examples <= 2 * resolution(columns):  # each bin holds one
+        return {SIZES: sizes, SCORES: -ranked[np.arange(examples) < sizes[0, :, :, None]]}
     histogram, first, count = _bins(sizes)
-    return {SIZES: sizes, SCORES: -ranked.reshape(sizes.size, len(scores))[histogram, first + count // 2]}
+    return {SIZES: sizes, SCORES: -ranked.reshape(sizes.size, examples)[histogram, first + count // 2]}
 
 
 def is_whole(sums: Mapping[str, np.ndarray]) -> bool:
