@@ -16,7 +16,10 @@ _DEPTH = 128
 def _tile(
     zero: Any, column: int, rows: range, terms: range, a: tuple, b: np.ndarray, out: np.ndarray, adds: bool
 ) -> None:
-    """Six rows at a time, whose sums fill the registers. Beyond the end of `rows`, the last is repeated."""
+    """One vector of columns of `_multiply`, for six rows at a time, whose sums `s0` to `s5` fill the registers.
+
+    Beyond the end of `rows`, the last row is repeated.
+    """
     values, row_step, term_step = a
     width = b.shape[1]
     last = rows.stop - 1
@@ -53,7 +56,11 @@ def _tile(
 
 @kernel
 def _multiply(rows: range, terms: range, a: tuple, b: np.ndarray, out: np.ndarray, adds: bool) -> None:
-    """Some rows of `a @ b`, summed over some terms. `a` is a flat array, with its steps along a column and a row."""
+    """Some rows of `a @ b`, summed over some terms.
+
+    `a` is (values, row step, term step): its entry [i, j] is `values[i * row_step + j * term_step]`. So a transpose
+    needs no copy.
+    """
     for row in range(rows.start, rows.stop, _ROWS):
         block = range(row, min(row + _ROWS, rows.stop))
         for term in range(terms.start, terms.stop, _DEPTH):

@@ -11,7 +11,7 @@ from fedgraph.kernels.vectors import fma, in_tiles, lane_sum, load, store
 
 Shape = tuple[int, ...]
 
-# Which of out, a and b advance along a run.
+# Which of out, a and b advance along a run: all three, or all but b, a or out, which is then a single number.
 _PRODUCT, _A_SCALED, _B_SCALED, _DOT = range(4)
 _MODES = {(True, True, True): _PRODUCT, (True, True, False): _A_SCALED, (True, False, True): _B_SCALED}
 _MODES[False, True, True] = _DOT

@@ -1,6 +1,7 @@
 """The softmax over each target's edges, optionally fused with graph attention's scores.
 
-In the fused form an edge's score is `leaky_relu(sending[source] + receiving[target])`, and is never stored.
+In the fused form an edge's score is `leaky_relu(sending[source] + receiving[target])`, and is never stored. The
+helpers take that form's inputs as `fused`, which is (indices, sending, receiving, slope).
 """
 
 from typing import Any
@@ -12,9 +13,9 @@ from fedgraph.kernels.vectors import fma, in_tiles, load, store, where_greater
 
 
 @inlined
-def _fused_sum(zero: Any, head: int, row: int, edge: int, terms: tuple) -> Any:
+def _fused_sum(zero: Any, head: int, row: int, edge: int, fused: tuple) -> Any:
     """`sending[source] + receiving[target]`, for a vector of heads."""
-    indices, sending, receiving, _ = terms
+    indices, sending, receiving, _ = fused
     heads = sending.shape[1]
     return fma(
         load(receiving, row * heads + head, zero), load(sending, indices[np.uint64(edge)] * heads + head, zero), 1
@@ -22,21 +23,21 @@ def _fused_sum(zero: Any, head: int, row: int, edge: int, terms: tuple) -> Any:
 
 
 @inlined
-def _leaky(zero: Any, sums: Any, values: Any, terms: tuple) -> Any:
+def _leaky(zero: Any, sums: Any, values: Any, fused: tuple) -> Any:
     """`values` times the leaky ReLU's slope at `sums`."""
-    return where_greater(sums, zero, values, fma(zero, values, terms[3]))
+    return where_greater(sums, zero, values, fma(zero, values, fused[3]))
 
 
 @in_tiles
 def _subtract_max(
-    zero: Any, head: int, row: int, edges: range, scores: np.ndarray, terms: tuple, out: np.ndarray
+    zero: Any, head: int, row: int, edges: range, scores: np.ndarray, fused: tuple, out: np.ndarray
 ) -> None:
     heads = out.shape[1]
     peak = zero
     for edge in edges:
-        if len(terms[1]):
-            sums = _fused_sum(zero, head, row, edge, terms)
-            score = _leaky(zero, sums, sums, terms)
+        if len(fused[1]):
+            sums = _fused_sum(zero, head, row, edge, fused)
+            score = _leaky(zero, sums, sums, fused)
         else:
             score = load(scores, edge * heads + head, zero)
         store(out, edge * heads + head, score)
@@ -104,7 +105,7 @@ def _score_gradients(
     edges: range,
     coefficients: np.ndarray,
     grad: np.ndarray,
-    terms: tuple,
+    fused: tuple,
     out: np.ndarray,
 ) -> None:
     heads = out.shape[1]
@@ -114,8 +115,8 @@ def _score_gradients(
     for edge in edges:
         at = edge * heads + head
         result = fma(zero, load(coefficients, at, zero), fma(load(grad, at, zero), mean, -1))
-        if len(terms[1]):
-            result = _leaky(zero, _fused_sum(zero, head, row, edge, terms), result, terms)
+        if len(fused[1]):
+            result = _leaky(zero, _fused_sum(zero, head, row, edge, fused), result, fused)
         store(out, at, result)
 
 
@@ -148,5 +149,5 @@ def score_gradients(
     """
     for row in range(first_row(indptr, part, parts), first_row(indptr, part + 1, parts)):
         edges = range(indptr[row], indptr[row + 1])
-        terms = (indices, sending, receiving, slope)
-        _score_gradients(out, 0, out.shape[1], (row, edges, coefficients, grad, terms, out))
+        fused = (indices, sending, receiving, slope)
+        _score_gradients(out, 0, out.shape[1], (row, edges, coefficients, grad, fused, out))

@@ -3,6 +3,10 @@
 Numba's own vectoriser cannot keep a row's sums in registers while a loop goes over edges, and leaves rows of under 32
 numbers to a scalar loop. LLVM splits a vector that is wider than the processor's into several registers. Positions here
 count elements from the start of a contiguous array.
+
+Start with `in_tiles`, which runs a function once for each vector of a row. That function is given `zero`, a vector of
+zeros, which tells `load` the length to read. All arithmetic is written with `fma`: `fma(zero, a, b)` is `a * b`,
+`fma(a, b, 1)` is `a + b`, and `fma(a, b, -1)` is `a - b`.
 """
 
 from collections.abc import Callable

@@ -2,6 +2,8 @@
 
 They keep the kernels' promise that no row of features is held for each edge. None of them reads a value back from the
 device, so the host never waits for one. They run on any device, which lets the tests compare them with the kernels.
+
+On a GPU, `contract` and `softmax` add in no fixed order, so their last bits can differ between runs.
 """
 
 import math

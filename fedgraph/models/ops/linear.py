@@ -21,6 +21,7 @@ from fedgraph.models.ops.by_torch import dropout_mask
 from fedgraph.models.ops.spmm import CSR, add_flops, array, fresh, multiply_array, on_kernels, product, run, tensor
 
 LARGE = 2**20  # numbers in a result, from which its memory matters more than a call into Python
+# With NUMBA_CPU_NAME set, the kernels are compiled for that processor, which may lack AVX-512.
 _WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512" and not numba.config.CPU_NAME
 _SLAB = 1024  # the fewest rows whose part of a weight's gradient is summed apart
 _MOST_SLABS = 32
@@ -100,7 +101,7 @@ class _Linear(torch.autograd.Function):
 
 
 def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
-    """`grad.T @ x`."""
+    """`grad.T @ x`. For many rows, threads each sum some slabs of them, and the slabs' sums are added in order."""
     slabs = min(len(x) // max(_SLAB, 8 * x.shape[1]), _MOST_SLABS)
     if slabs < 2 or torch.is_grad_enabled() or not _on_dense_kernels(x, grad.shape[1]):
         return grad.T @ x

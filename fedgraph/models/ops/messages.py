@@ -154,7 +154,7 @@ _WORK_PER_SCORE = 8
 
 
 class _Softmax(torch.autograd.Function):
-    """Edge softmax of given scores, or of GAT's. Either `scores` has no rows, or the other two have none."""
+    """Edge softmax on the kernels, of `scores` or of GAT's `sending` and `receiving`. The unused ones have no rows."""
 
     @staticmethod
     def forward(ctx: Any, csr: CSR, scores: Tensor, sending: Tensor, receiving: Tensor, slope: float) -> Tensor:

@@ -310,6 +310,8 @@ class _Product(torch.autograd.Function):
 
 
 class _MeanAndHead(torch.autograd.Function):
+    """`mean_and_head` with autograd. The head of `x` is its first rows, and has nothing to do with attention."""
+
     @staticmethod
     def forward(ctx: Any, csr: CSR, x: Tensor) -> tuple[Tensor, Tensor]:
         ctx.csr = csr
