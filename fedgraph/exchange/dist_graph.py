@@ -45,6 +45,7 @@ class DistGraph:
         self.peers = peers
         self.directory = NodeDirectory(partition, peers)
         self._fetcher = fetcher(partition, peers, columns, cache_bytes)
+        self._has_node_times = any(TIME in columns for columns in partition.schema.nodes.values())
         self._by_node_time = _NodeTimeSampler(partition, peers)
 
     def for_columns(self, columns: Sequence[str]) -> "DistGraph":
@@ -64,6 +65,8 @@ class DistGraph:
         Returns:
             The neighbours by edge type, in the order of `nodes`, and the places of the nodes whose owner was skipped.
         """
+        if not self._has_node_times:
+            return sample_neighbors(self.partition, self.peers, nodes, draws, context)
         timed = {
             name: draw
             for name, draw in draws.items()

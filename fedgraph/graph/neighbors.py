@@ -61,6 +61,8 @@ class DrawContext(NamedTuple):
 
     def at(self, places: Mapping[str, np.ndarray]) -> "DrawContext":
         """Return the context of the target nodes at `places`, which are positions by node type."""
+        if self.streams is None and self.times is None:
+            return self
         streams = self.streams and {name: self.streams[name][at] for name, at in places.items()}
         times = self.times and {name: self.times[name][at] for name, at in places.items()}
         return DrawContext(streams, times, self.among)

@@ -77,7 +77,8 @@ def combine(keys: np.ndarray, others: np.ndarray | np.uint64) -> np.ndarray:
         keys: [n] integers.
         others: [n] integers, or one seed for all keys.
     """
-    partners = np.broadcast_to(np.asarray(others).astype(np.int64), keys.shape)
+    partners = np.empty(keys.shape, np.int64)
+    partners[...] = np.asarray(others).astype(np.int64, copy=False)
     return _combine(frozen(keys, np.int64), frozen(partners))
 
 
@@ -98,7 +99,7 @@ def shuffled(keys: np.ndarray, seed: np.uint64) -> np.ndarray:
         keys: [n] integers.
         seed: A seed from `stream`.
     """
-    return np.argsort(combine(keys, seed), kind="stable")
+    return combine(keys, seed).argsort(kind="stable")
 
 
 @kernel
@@ -125,6 +126,8 @@ def hash_text(data: np.ndarray, indptr: np.ndarray, salt: np.uint64) -> np.ndarr
 
 _BLOCK = 256  # keys whose memory is asked for together, before any of them is searched for
 _AT_ONCE = 2**20  # room is made for so many keys at a time, since most of a long list may be repeats
+_FIRST_ROOM = 128  # so that a small table never has to grow
+_NO_SLOTS = np.full(2 * _FIRST_ROOM, -1, np.int32)
 
 
 @inlined
@@ -203,8 +206,8 @@ class KeyTable:
     """
 
     def __init__(self, keys: np.ndarray | None = None) -> None:
-        self._slots = np.full(2, -1, np.int32)
-        self._known = np.empty(1, np.int64)
+        self._slots = _NO_SLOTS.copy()
+        self._known = np.empty(_FIRST_ROOM, np.int64)
         self._size = 0
         if keys is not None:
             self.add(keys)
@@ -237,7 +240,8 @@ class KeyTable:
         if needed > len(self._known):
             earlier = self.keys
             capacity = 1 << (needed - 1).bit_length()
-            self._slots = np.full(2 * capacity, -1, np.int32)
+            self._slots = np.empty(2 * capacity, np.int32)
+            self._slots.fill(-1)
             self._known = np.empty(capacity, np.int64)
             self._size = 0
             self.add(earlier)

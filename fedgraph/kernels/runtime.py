@@ -57,7 +57,7 @@ def frozen(array: np.ndarray, dtype: Any = None) -> np.ndarray:
         dtype: The type to convert to, if any.
     """
     view = np.ascontiguousarray(array, dtype).view()
-    view.flags.writeable = False
+    view.setflags(False)  # write
     return view
 
 

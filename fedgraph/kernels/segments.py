@@ -13,7 +13,7 @@ def offsets(lengths: np.ndarray) -> np.ndarray:
         lengths: Each row's length.
     """
     indptr = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=indptr[1:])
+    np.add.accumulate(lengths, dtype=np.int64, out=indptr[1:])
     return indptr
 
 
@@ -141,5 +141,5 @@ def copy_segments(
     # Bytes, so that one compilation serves every dtype.
     read = frozen(source, out.dtype).reshape(-1).view(np.uint8)
     write = out.reshape(-1).view(np.uint8)
-    starts, lengths, places = (frozen(array, np.int64) for array in (starts, lengths, places))
-    _copy(read, starts, lengths, write, places, out.nbytes // len(out))
+    size = out.nbytes // len(out)
+    _copy(read, frozen(starts, np.int64), frozen(lengths, np.int64), write, frozen(places, np.int64), size)

@@ -5,6 +5,7 @@ to a `SubgraphBuilder`. That source is usually the client's `DistGraph`, which s
 `fetch_columns` then fills in the nodes' feature rows.
 """
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol, Self
@@ -154,7 +155,7 @@ class NodeSetBuilder:
             lost[numbers] = True
         within = self.ends[1:] if layered else [self.ends[1]] + [len(self)] * (len(self.ends) - 2)
         times = None if times is None else times[self._groups]
-        counts = tuple(np.diff(self.ends).tolist())
+        counts = tuple(map(operator.sub, self.ends[1:], self.ends))
         return SampledNodes(self._keys, self._owners, tuple(within), lost, {}, self._groups, times, counts)
 
 

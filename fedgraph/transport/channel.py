@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import partial
+from functools import lru_cache, partial
 from typing import Literal, NamedTuple, Protocol, get_args
 
 from fedgraph.errors import FedgraphError, InputError
@@ -50,6 +50,7 @@ class Party(NamedTuple):
         return self.name if self == Party(self.name) else _SEPARATOR.join(map(str, self))
 
     @classmethod
+    @lru_cache(maxsize=4096)
     def at(cls, address: str) -> "Party":
         """The party that has this `address`."""
         if _SEPARATOR not in address:

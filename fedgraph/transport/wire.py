@@ -4,13 +4,16 @@ import json
 import math
 import struct
 from dataclasses import dataclass, field
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 _LENGTH = struct.Struct("<I")
 _ALIGNMENT = 8
 _HEADER_BYTES = 1 << 20
+_SHORT_HEADER_BYTES = 512
+_PADDING = [bytes(size) for size in range(_ALIGNMENT)]
 _DTYPES = {
     name: np.dtype(name).newbyteorder("<")
     for name in ("bool", "float16", "float32", "float64", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)))
@@ -68,15 +71,20 @@ def narrow(counts: np.ndarray) -> np.ndarray:
 
 def encode(packet: Packet) -> bytes:
     """Serialise `packet`. Each array starts at a multiple of 8 bytes, so that `decode` need not copy it."""
-    table = [[name, _NAMES[array.dtype], array.shape] for name, array in packet.arrays.items()]
-    header = dump_json([packet.fields, table]).encode()
+    table = _table(tuple([(name, array.dtype, array.shape) for name, array in packet.arrays.items()]))
+    header = f"[{dump_json(packet.fields) if packet.fields else '{}'},{table}]".encode()
     parts: list[Any] = [_LENGTH.pack(len(header)), header]
     size = _LENGTH.size + len(header)
     for array in packet.arrays.values():
         padding = -size % _ALIGNMENT
-        parts += [bytes(padding), array.ravel().data]
+        parts += _PADDING[padding], array.ravel()
         size += padding + array.nbytes
     return b"".join(parts)
+
+
+@lru_cache(maxsize=1024)  # it costs more than the data of small arrays, whose shapes recur
+def _table(arrays: tuple[tuple[str, np.dtype, tuple[int, ...]], ...]) -> str:
+    return dump_json([[name, _NAMES[dtype], shape] for name, dtype, shape in arrays])
 
 
 def load_json(data: bytes | str) -> Any:
@@ -88,32 +96,50 @@ def load_json(data: bytes | str) -> Any:
 
 
 def decode(payload: bytes) -> Packet:
-    """Parse a packet, whose arrays are read-only views of `payload`. It raises `WireError` and nothing else."""
+    """Parse a packet, whose arrays are read-only views of `payload`. It raises `WireError` and nothing else.
+
+    Packets with the same header may share the values of their fields, so do not change those.
+    """
     if len(payload) < _LENGTH.size:
         raise WireError("the payload is truncated")
     at = _LENGTH.size + _LENGTH.unpack_from(payload)[0]
     if at > min(len(payload), _HEADER_BYTES):
         raise WireError("the header is truncated or too long")
-    match load_json(payload[_LENGTH.size : at]):
-        case [dict() as fields, list() as table]:
-            packet = Packet(fields)
+    read = _read_short_header if at <= _SHORT_HEADER_BYTES else _read_header
+    fields, table, size = read(bytes(payload[_LENGTH.size : at]))
+    if size != len(payload):
+        raise WireError(f"the payload is {'truncated' if size > len(payload) else 'longer than its header says'}")
+    arrays = {name: np.ndarray(shape, dtype, payload, start) for name, shape, dtype, start in table}
+    return Packet(dict(fields), arrays)
+
+
+class _Header(NamedTuple):
+    """A packet's fields, each array's name, shape, type and position, and the size of the payload."""
+
+    fields: dict[str, Any]
+    table: list[tuple[str, list[int], np.dtype, int]]
+    size: int
+
+
+def _read_header(text: bytes) -> _Header:
+    match load_json(text):
+        case [dict() as fields, list() as entries]:
+            at = _LENGTH.size + len(text)
         case _:
             raise WireError("the header is malformed")
-    for entry in table:
+    table = []
+    for entry in entries:
         match entry:
             case [str() as name, str() as dtype, list() as shape] if dtype in _DTYPES and _is_shape(shape):
                 at += -at % _ALIGNMENT
             case _:
                 raise WireError("the header describes an array wrongly")
-        count = math.prod(shape)
-        end = at + count * _DTYPES[dtype].itemsize
-        if end > len(payload):
-            raise WireError("the payload is truncated")
-        packet.arrays[name] = np.frombuffer(payload, _DTYPES[dtype], count, at).reshape(shape)
-        at = end
-    if at != len(payload):
-        raise WireError("the payload is longer than its header says")
-    return packet
+        table.append((name, shape, _DTYPES[dtype], at))
+        at += math.prod(shape) * _DTYPES[dtype].itemsize
+    return _Header(fields, table, at)
+
+
+_read_short_header = lru_cache(maxsize=1024)(_read_header)
 
 
 def _is_shape(shape: list[Any]) -> bool:

@@ -80,7 +80,8 @@ class Policy(Settings):
 
     def admits(self, setting: str, name: str) -> bool:
         """Whether the list in the field `setting` lets `name` through."""
-        return (names := self.listed(setting)) is None or name in names
+        names = getattr(self, setting)
+        return names is None or (name == names if isinstance(names, str) else name in names)
 
     @property
     def demands(self) -> tuple[str, ...]:
@@ -197,7 +198,8 @@ class Gate:
 
     def admit(self, kind: str, peer: Party) -> None:
         """Check that a payload of the kind `kind` may go to `peer` at all, in the current run."""
-        self.require(*CONSENT[kind])
+        if CONSENT[kind][0] not in self.allowed:
+            self.require(*CONSENT[kind])
         run = self.run
         if run.refusal is not None:
             raise CallError(*run.refusal)
@@ -207,8 +209,8 @@ class Gate:
             raise CallError(Fault.BUSY, why)
         if peer in run.parties and kind == SHARES:  # the owner has held them to `policy.parties`
             return
-        known = peer.role == "client" if self.members is None else Party(peer.name, peer.role) in self.members
-        if not known:
+        first_worker = peer._replace(rank=0) if peer.rank else peer
+        if not (peer.role == "client" if self.members is None else first_worker in self.members):
             raise CallError(Fault.FORBIDDEN, f"{peer} is not among the clients that {self.name}'s partition names.")
         if not self.policy.admits("peers", peer.name):
             raise self._withheld(f"does not deal with {peer} (policy.peers)")
@@ -221,7 +223,7 @@ class Gate:
         """Check a payload that draws on own nodes of `node_type` and on `columns`, but tells about no single node."""
         if node_type is not None and not self.policy.admits("node_types", node_type):
             raise self._withheld(f"tells nothing about its nodes of the type {node_type} (policy.node_types)")
-        if withheld := [name for name in columns if name in self.withheld_columns]:
+        if columns and (withheld := [name for name in columns if name in self.withheld_columns]):
             raise self._withheld(f"does not serve its column {min(withheld)} (policy.columns)")
 
     def disclose_rows(self, kind: str, peer: Party, node_type: str, rows: np.ndarray, columns: Sequence[str]) -> None:

@@ -42,7 +42,7 @@ class _NodeSet:
     def add(self, node_type: str, rows: np.ndarray) -> None:
         if node_type not in self._bits:
             self._bits[node_type] = np.zeros(self._nodes[node_type].own // 8 + 1, np.uint8)
-        np.bitwise_or.at(self._bits[node_type], rows >> 3, np.left_shift(1, rows & 7).astype(np.uint8))
+        mark(self._bits[node_type], rows)
 
     def add_keys(self, nodes: dict[str, np.ndarray]) -> None:
         for node_type, keys in nodes.items():
@@ -168,19 +168,10 @@ class Ledger:
             if (key := (address[0], node_type, *columns)) not in self._names:
                 self._names[key] = table_columns(self.partition.schema, address[0], node_type, columns, self.listed)
             names = self._names[key]
-            new = self._nodes[address].lacking(node_type, rows)
-            if not len(new) and entry.columns.issuperset(names):
-                return True
-            unseen = new[:0] if self.cap is None else np.unique(self._ever_told.lacking(node_type, new))
-            if self.cap is not None and len(unseen):
-                if self._count + len(unseen) > self.cap:
-                    return False
-                self._ever_told.add(node_type, unseen)
-                self._count += len(unseen)
-            if self.write_ahead:
-                keys = self.partition.nodes[node_type].book.keys[new]
-                self._append(address, LedgerEntry(columns=set(names), nodes={node_type: keys}), sync=len(unseen) > 0)
-            self._nodes[address].add(node_type, new)
+            is_checked = self.write_ahead or self.cap is not None
+            if is_checked and not self._admit(address, node_type, rows, names):
+                return False
+            self._nodes[address].add(node_type, rows)
             entry.columns.update(names)
             return True
 
@@ -278,6 +269,22 @@ class Ledger:
         if records:
             with self._lock:
                 self._add(ledger_file.load(Path(self.partition.name), records))
+
+    def _admit(self, address: Address, node_type: str, rows: np.ndarray, names: frozenset[str]) -> bool:
+        """Count the new nodes among `rows` towards the cap, and write them ahead. False if they would pass the cap."""
+        new = self._nodes[address].lacking(node_type, rows)
+        if not len(new) and self._entries[address].columns.issuperset(names):
+            return True
+        unseen = new[:0] if self.cap is None else np.unique(self._ever_told.lacking(node_type, new))
+        if self.cap is not None and len(unseen):
+            if self._count + len(unseen) > self.cap:
+                return False
+            self._ever_told.add(node_type, unseen)
+            self._count += len(unseen)
+        if self.write_ahead:
+            keys = self.partition.nodes[node_type].book.keys[new]
+            self._append(address, LedgerEntry(columns=set(names), nodes={node_type: keys}), sync=len(unseen) > 0)
+        return True
 
     def _tests(self, peer: str) -> dict[str, int]:
         """The size of each batch that counts towards the cap of `peer`, by its digest."""

@@ -263,9 +263,12 @@ class RpcClient:
         """
         by_owner: dict[int, Places] = {}
         for node_type, places in wanted.items():
-            held_by = owners[node_type][places]
-            for owner in np.flatnonzero(np.bincount(held_by)):
-                by_owner.setdefault(int(owner), {})[node_type] = places[held_by == owner]
+            if len(places):
+                held_by = owners[node_type][places]
+                for owner in np.bincount(held_by).nonzero()[0].tolist():
+                    by_owner.setdefault(owner, {})[node_type] = places[held_by == owner]
+        if not by_owner:
+            return iter(())
         portions = [[(owner, places) for places in _portions(by_owner[owner], limit)] for owner in sorted(by_owner)]
         # A wave has one request for each owner, and is sent only when the one before has been read.
         waves = (

@@ -6,7 +6,6 @@ It needs to know no run, so it answers between rounds and straight after a resta
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -24,8 +23,7 @@ from fedgraph.transport.channel import CallError, Fault, Party, oversized
 from fedgraph.transport.wire import Packet, WireError, decode, encode
 
 
-@dataclass(frozen=True)
-class RequestContext:
+class RequestContext(NamedTuple):
     """What a service may use to answer one request.
 
     Attributes:
@@ -51,8 +49,10 @@ class RequestContext:
 
     def own_rows(self, request: Packet) -> dict[str, np.ndarray]:
         """Return, by node type, the local ids of the nodes in a `request` that `request_for` made."""
-        types = enumerate(self.partition.schema.nodes)
-        keys = {name: request.integers(str(i)) for i, name in types if str(i) in request.arrays}
+        keys = {}
+        for i, name in enumerate(self.partition.schema.nodes):
+            if str(i) in request.arrays:
+                keys[name] = request.integers(str(i))
         check_count(sum(map(len, keys.values())))
         return {name: self.find(name, of_type) for name, of_type in keys.items()}
 
@@ -69,7 +69,7 @@ class RequestContext:
             # One answer, whether the ids exist or not.
             why = f"{self.partition.name} answers only for ends of its cut edges with {self.peer} (policy.confirm_ids)"
             raise CallError(Fault.WITHHELD, why)
-        if strays := np.count_nonzero((found < 0) | (found >= nodes.own)):
+        if strays := np.count_nonzero(found.view(np.uint64) >= nodes.own):  # -1 is then huge
             raise WireError(f"{strays} of the ids are not among the nodes of {self.partition.name}")
         return found
 
@@ -188,6 +188,8 @@ class RpcServer:
 
     def viewed(self, view: View) -> Partition:
         """Return the served partition in `view`. The latest view is cached."""
+        if view is WHOLE:
+            return self._partition
         with self._lock:
             if view != WHOLE and self._viewed[0] != view:
                 self._viewed = (view, view.of(self._partition))

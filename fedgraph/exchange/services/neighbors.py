@@ -4,7 +4,7 @@ All that is unpacked came from another party, and is checked.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -25,6 +25,7 @@ from fedgraph.transport.wire import Packet, WireError, narrow
 SAMPLE = "sample"
 
 _BYTES_A_NEIGHBOUR = 10
+_SORTED_UP_TO = 1024  # so few edges are sorted by target in less time than a copy for each owner takes
 
 Draws = Mapping[EdgeType, DrawOptions]
 
@@ -43,7 +44,7 @@ def _draw_of(edges: EdgeSchema, given: Any) -> DrawOptions:
     if not -1 <= fanout <= limits.FANOUT:
         raise WireError(f"the fan-out is {fanout}, and the limit is {limits.FANOUT}")
     columns = names if weight is None else [*names, weight]
-    if len(names) > len(SERVED) or not all(name in SERVED and name in edges.columns for name in columns):
+    if columns and (len(names) > len(SERVED) or not all(name in SERVED and name in edges.columns for name in columns)):
         raise WireError(f"only the edge columns {', '.join(SERVED)} are served, where the edges have them")
     if weight is not None and math.prod(edges.columns[weight].shape) != 1:
         raise WireError("a weight must be one number an edge")
@@ -59,6 +60,9 @@ def _draws_of(schema: Schema, request: Packet) -> dict[EdgeType, DrawOptions]:
 
 
 def _context_of(schema: Schema, request: Packet, rows: Mapping[str, np.ndarray]) -> DrawContext:
+    if len(request.arrays) == len(rows):  # it has only the nodes' keys
+        return PLAIN
+
     def has(name: str) -> bool:
         return any(key.endswith(f".{name}") for key in request.arrays)
 
@@ -77,9 +81,15 @@ def _pack(schema: Schema, found: Mapping[EdgeType, Neighbors]) -> Packet:
     arrays: dict[str, np.ndarray] = {}
     for i, edges in enumerate(schema.edges):
         if (of_type := found.get(edges.type)) is not None:
-            numbers = {name: getattr(of_type, name) for name in ("counts", "owners", "degrees", "ids")}
-            arrays |= {f"{i}.{name}": narrow(array) for name, array in numbers.items() if array is not None}
-            arrays |= {f"{i}.keys": of_type.keys} | {f"{i}.{name}": array for name, array in of_type.columns.items()}
+            arrays[f"{i}.counts"] = narrow(of_type.counts)
+            arrays[f"{i}.owners"] = narrow(of_type.owners)
+            if of_type.degrees is not None:
+                arrays[f"{i}.degrees"] = narrow(of_type.degrees)
+            if of_type.ids is not None:
+                arrays[f"{i}.ids"] = narrow(of_type.ids)
+            arrays[f"{i}.keys"] = of_type.keys
+            for name, column in of_type.columns.items():
+                arrays[f"{i}.{name}"] = column
     return Packet({}, arrays)
 
 
@@ -88,15 +98,18 @@ def _unpack(partition: Partition, draws: Draws, reply: Packet, asked: Places) ->
     for i, edges in enumerate(partition.schema.edges):
         if edges.type.target in asked and (draw := draws.get(edges.type)):
             counts = reply.integers(f"{i}.counts", len(asked[edges.type.target]), below=2**31)
-            keys = reply.integers(f"{i}.keys", int(counts.sum()))
-            specs = {name: edges.columns[name] for name in draw.columns}
+            keys = reply.integers(f"{i}.keys", int(np.add.reduce(counts)))
+            columns = {}
+            for name in draw.columns:
+                spec = edges.columns[name]
+                columns[name] = array_in(reply, f"{i}.{name}", spec.dtype, len(keys), *spec.shape)
             found[edges.type] = Neighbors(
                 counts,
                 keys,
                 reply.integers(f"{i}.owners", len(keys), len(partition.clients)),
                 reply.integers(f"{i}.degrees", len(counts), below=2**62),
                 reply.integers(f"{i}.ids", len(keys), below=2**62) if draw.ids else None,
-                {name: array_in(reply, f"{i}.{name}", of.dtype, len(keys), *of.shape) for name, of in specs.items()},
+                columns,
             )
     return found
 
@@ -127,8 +140,10 @@ def _serve(context: RequestContext, request: Packet) -> Packet:
             raise WireError("a weight of its edges is negative, infinite or missing") from None
         choice = order.choice(asked, draw_context.times[edge_type.target] if draw_context.times else None, draw)
         specs = partition.schema.edge_columns[edge_type]
-        width = _BYTES_A_NEIGHBOUR + 8 * draw.ids + sum(8 * math.prod(specs[name].shape) for name in draw.columns)
-        size += width * int(choice.counts.sum())
+        width = _BYTES_A_NEIGHBOUR + 8 * draw.ids
+        for name in draw.columns:
+            width += 8 * math.prod(specs[name].shape)
+        size += width * int(np.add.reduce(choice.counts))
         check_size(size)
         show = partial(context.show_edges, edge_type)
         found[edge_type] = sample_local_neighbors(partition, edge_type, asked, draw, draw_context, order, choice, show)
@@ -137,15 +152,19 @@ def _serve(context: RequestContext, request: Packet) -> Packet:
     return _pack(partition.schema, found)
 
 
-def _request(
-    schema: Schema, nodes: Mapping[str, NodeRefs], draws: Draws, context: DrawContext, places: Places
-) -> Packet:
-    # A plain draw goes as its first three fields.
+def _listed(schema: Schema, draws: Draws) -> list[Any]:
+    """The draws as a request gives them. A plain one goes as its first three fields."""
     listed = [draws.get(edges.type) for edges in schema.edges]
-    sent = [draw[:3] if draw and not any(draw[3:]) else draw for draw in listed]
-    packet = request_for(schema, nodes, places, kind=SAMPLE, draws=sent)
-    for field, arrays in context.at(places)._asdict().items():
-        packet.arrays |= {f"{i}.{field}": arrays[name] for i, name in enumerate(schema.nodes) if name in (arrays or ())}
+    return [draw[:3] if draw and not any(draw[3:]) else draw for draw in listed]
+
+
+def _request(
+    schema: Schema, nodes: Mapping[str, NodeRefs], draws: list[Any], context: DrawContext, places: Places
+) -> Packet:
+    packet = request_for(schema, nodes, places, kind=SAMPLE, draws=draws)
+    for field, arrays in zip(DrawContext._fields, context.at(places), strict=True):
+        if arrays:
+            packet.arrays |= {f"{i}.{field}": arrays[name] for i, name in enumerate(schema.nodes) if name in arrays}
     return packet
 
 
@@ -160,7 +179,8 @@ def _stored_rows(
         for edge_type, draw in draws.items()
         if edge_type.target == node_type
     ):
-        return np.where(rows < part.own, rows, -1)
+        rows[rows >= part.own] = -1
+        return rows
     stored = np.flatnonzero(rows >= 0)
     rows[stored[part.hops[rows[stored]] >= partition.halo_hops]] = -1
     return rows
@@ -188,28 +208,34 @@ def sample_neighbors(
     Returns:
         The neighbours by edge type, in the order of `nodes`, and the places of the nodes whose owner was skipped.
     """
-    rows = {
-        node_type: _stored_rows(partition, node_type, nodes[node_type].keys, draws, context)
-        for node_type in dict.fromkeys(edge_type.target for edge_type in draws)
-    }
-    local = {node_type: np.flatnonzero(of_type >= 0) for node_type, of_type in rows.items()}
-    remote = {node_type: np.flatnonzero(of_type < 0) for node_type, of_type in rows.items()}
-    owners = {node_type: refs.owners for node_type, refs in nodes.items()}
-    request = partial(_request, partition.schema, nodes, draws, context)
-    unpack = partial(_unpack, partition, draws)
+    rows: Places = {}
+    local: Places = {}
+    remote: Places = {}
+    for edge_type in draws:
+        if (name := edge_type.target) not in rows:
+            stored = _stored_rows(partition, name, nodes[name].keys, draws, context)
+            local[name] = (stored >= 0).nonzero()[0]
+            rows[name] = stored
+            if len(local[name]) < len(stored):
+                rows[name] = stored[local[name]]
+                remote[name] = (stored < 0).nonzero()[0]
     lost: Places = {}
-    replies = peers.ask(owners, remote, limits.IDS_PER_REQUEST, request, unpack, lost) if peers else ()
+    replies: Iterable[tuple[Places, dict[EdgeType, Neighbors]]] = ()
+    if peers and remote:
+        owners = {node_type: refs.owners for node_type, refs in nodes.items()}
+        request = partial(_request, partition.schema, nodes, _listed(partition.schema, draws), context)
+        replies = peers.ask(owners, remote, limits.IDS_PER_REQUEST, request, partial(_unpack, partition, draws), lost)
 
     # The owners draw their part meanwhile.
     here = context.at(local)
     found = {
-        name: sample_local_neighbors(partition, name, rows[name.target][local[name.target]], draw, here)
-        for name, draw in draws.items()
+        name: sample_local_neighbors(partition, name, rows[name.target], draw, here) for name, draw in draws.items()
     }
     answered = list(replies)
     for edge_type, own in found.items():
-        pieces = [(asked[edge_type.target], reply[edge_type]) for asked, reply in answered if edge_type in reply]
-        found[edge_type] = in_order(len(nodes[edge_type.target].keys), [(local[edge_type.target], own), *pieces])
+        if (name := edge_type.target) in remote:
+            pieces = [(asked[name], reply[edge_type]) for asked, reply in answered if edge_type in reply]
+            found[edge_type] = in_order(len(nodes[name].keys), [(local[name], own), *pieces])
     return found, lost
 
 
@@ -226,17 +252,9 @@ def in_order(count: int, pieces: list[tuple[np.ndarray, Neighbors]]) -> Neighbor
     counts, degrees = np.zeros((2, count), np.int64)
     for places, part in pieces:
         counts[places] = part.counts
-        degrees[places] = np.asarray(part.degrees)
-    indptr = offsets(counts)
-    moves = [(offsets(part.counts)[:-1], part.counts, indptr[places]) for places, part in pieces]
-
-    def merged(arrays: list[Any]) -> np.ndarray:
-        out = np.empty((indptr[-1], *arrays[0].shape[1:]), arrays[0].dtype)
-        for array, (starts, lengths, places) in zip(arrays, moves, strict=True):
-            copy_segments(array, starts, lengths, out, places)
-        return out
-
+        degrees[places] = part.degrees
     parts = [part for _, part in pieces]
+    merged = _merging(counts, pieces)
     return Neighbors(
         counts,
         merged([part.keys for part in parts]),
@@ -246,3 +264,21 @@ def in_order(count: int, pieces: list[tuple[np.ndarray, Neighbors]]) -> Neighbor
         {name: merged([part.columns[name] for part in parts]) for name in first.columns},
         any(part.short for part in parts),
     )
+
+
+def _merging(counts: np.ndarray, pieces: list[tuple[np.ndarray, Neighbors]]) -> Callable[[list[Any]], np.ndarray]:
+    """A function that merges an array over each piece's edges into one over the edges of targets with `counts`."""
+    indptr = offsets(counts)
+    if indptr[-1] <= _SORTED_UP_TO:
+        targets = np.concatenate([places for places, _ in pieces])
+        order = targets.repeat(counts[targets]).argsort(kind="stable")
+        return lambda arrays: np.concatenate(arrays, dtype=arrays[0].dtype, casting="unsafe").take(order, axis=0)
+    moves = [(offsets(part.counts)[:-1], part.counts, indptr[places]) for places, part in pieces]
+
+    def merged(arrays: list[Any]) -> np.ndarray:
+        out = np.empty((indptr[-1], *arrays[0].shape[1:]), arrays[0].dtype)
+        for array, (starts, lengths, places) in zip(arrays, moves, strict=True):
+            copy_segments(array, starts, lengths, out, places)
+        return out
+
+    return merged

@@ -85,7 +85,7 @@ class _NeighborLoader(SeedLoader[Neighbor, SampledData]):
     def split(self, epoch: np.ndarray, draw: int) -> list[np.ndarray]:
         if self.trainer.balance:
             epoch = epoch[balanced(self.data.labels[epoch], draw)]
-        return np.split(epoch, range(self.batch_size, len(epoch), self.batch_size))
+        return [epoch[start : start + self.batch_size] for start in range(0, len(epoch) or 1, self.batch_size)]
 
     def batches(self, round_number: int, steps: int) -> Generator[TrainBatch, None, None]:
         fanout = self.data.run.model.per_hop(self.trainer.fanout, "trainer.fanout", self.data.hops)
