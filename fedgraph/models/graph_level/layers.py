@@ -165,6 +165,10 @@ class PackAttention(nn.Module):
             biases: [packs, heads, nodes, nodes] from `PairEncoder`, which confine the attention to each graph.
         """
         packs, heads, size, _ = biases.shape
-        queries, keys, values = self.inner(self.norm(x)).view(packs, size, 3, heads, -1).permute(2, 0, 3, 1, 4)
+        # The keys' bias cancels in the softmax. Its gradient would be rounding alone, which Adam turns into full steps.
+        of_queries, of_keys, of_values = self.inner.bias.chunk(3)
+        bias = torch.cat([of_queries, torch.zeros_like(of_keys), of_values])
+        rows = nn.functional.linear(self.norm(x), self.inner.weight, bias)
+        queries, keys, values = rows.view(packs, size, 3, heads, -1).permute(2, 0, 3, 1, 4)
         alpha = torch.softmax(queries * queries.shape[-1] ** -0.5 @ keys.mT + biases, dim=-1)
         return self.outer((alpha @ values).transpose(1, 2).reshape(x.shape))

@@ -100,6 +100,13 @@ def test_packed_is_unpacked_with_attention_and_every_regulariser(model):
     assert all(found[name].any() for name, _ in data.network.module.named_parameters())
 
 
+def test_the_bias_of_attentions_keys_has_no_gradient_for_adam_to_magnify():
+    data = task_data_of(some_graphs(), run_config_of("model=gps", *ONE_BATCH))
+    (batch,) = data.loader().batches(1, 1)
+    of_queries, of_keys, of_values = step(data, batch)["attentions.0.inner.bias"].chunk(3)
+    assert of_queries.any() and of_values.any() and not of_keys.any()
+
+
 def test_a_graphs_output_does_not_depend_on_its_neighbours_in_the_pack():
     graphs = some_graphs()
     module = task_data_of(graphs, run_config_of("model=gps", EVERY_INPUT, *NOISE)).network.module.eval()
