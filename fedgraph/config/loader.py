@@ -214,9 +214,7 @@ class CommandLoader(ConfigLoaderImpl):
             root = root_of(key)
             users_group = self.repository.group_exists(root) and not (CONF / root).is_dir() and root != "hydra"
             if not (root in known or root in own or is_hydras(key) or users_group):
-                hint = suggest(root, sorted(known))
-                if root == "workers":
-                    hint = " Only `fedgraph client` has workers. A simulation spreads its clients with processes=."
+                hint = _hint_on_cores(known) if root in ("workers", "processes") else suggest(root, sorted(known))
                 raise InputError(f"Unknown setting {key} for `fedgraph {self.command}`.{hint} --help lists them.")
             if override.is_delete() and key in keys(self.command) - {"experiment"}:
                 raise InputError(f"`fedgraph {self.command}` needs {key}, so it cannot be deleted. Set it instead.")
@@ -348,6 +346,16 @@ class _Merger(ConfigLoaderImpl):
             is_option = self._presets.option_of(path) is not None
             self.configured |= {key: value for key, value in values.items() if is_hydras(key) or not is_option}
         return file
+
+
+def _hint_on_cores(known: set[str]) -> str:
+    """How a command with the `known` settings uses several cores, for a user who named another command's way."""
+    if "workers" in known:
+        return " A client's processes are its workers=."
+    if "processes" in known:
+        return " Only `fedgraph client` has workers. A simulation spreads its clients with processes=."
+    threads = " This command takes threads=." if "threads" in known else ""
+    return f" `fedgraph client` has workers, and a simulation has processes.{threads}"
 
 
 def _variables(config: DictConfig) -> set[str]:

@@ -91,6 +91,8 @@ def test_mistaken_launches_are_refused(command, monkeypatch, two_parts):
     client = ("client", f"folder={two_parts / 'client-0'}", "insecure=true")
     assert "workers=0" in command(*client, "workers=0", status=2)
     assert "processes=" in command("simulate", "workers=2", status=2)
+    assert "workers=" in command(*client, "processes=2", status=2)
+    assert "threads=" in command("predict", "workers=2", status=2)
     launched = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
     for name, value in (launched | {"TORCHELASTIC_RUN_ID": "a"}).items():
         monkeypatch.setenv(name, value)
