@@ -24,7 +24,7 @@ from fedgraph.distributed.group import Placement
 from fedgraph.distributed.leader import Leader
 from fedgraph.distributed.rendezvous import join_workers, launched_placement
 from fedgraph.errors import FedgraphError, InputError, RunError
-from fedgraph.federation.client.workers import FollowingSession
+from fedgraph.federation.client.workers import CommandHandler
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.storage import MANIFEST, open_partition
 from fedgraph.kernels.runtime import use_one_heap
@@ -66,6 +66,7 @@ def _launched(job: Job) -> Placement | None:
 
 
 def _join(config: _WorkerConfig, placement: Placement, file: str | None, wait: float, check: Callable[[], None]) -> Any:
+    """Return this worker's `Leader` or `Follower`. The other arguments are those of `join_workers`."""
     manifest = b"" if config.stay else (Path(config.folder).expanduser() / MANIFEST).read_bytes()
     device = config.for_worker(placement.local_rank).torch_device()
     return join_workers(placement, file, device, hashlib.sha256(manifest).hexdigest(), wait, check)
@@ -167,7 +168,7 @@ def _follow(
     logging.getLogger("fedgraph").setLevel(logging.WARNING)  # the leader logs the progress
     mapped = None if config.stay else open_partition(Path(config.folder).expanduser())
     follower: Follower = _join(config, placement, file, wait, check)
-    return follower.follow(FollowingSession(follower, config, mapped).perform)
+    return follower.follow(CommandHandler(follower, config, mapped).perform)
 
 
 def _follow_parent() -> int:

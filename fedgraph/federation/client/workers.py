@@ -4,7 +4,7 @@
 and each follower's `FollowingSession` then does the same. So a follower keeps nothing but caches between commands.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -40,6 +40,7 @@ from fedgraph.training.weights import Weights
 from fedgraph.transport.wire import load_json
 
 _PAIR_TEXTS = ("sources", "targets", "source_owners", "target_owners")
+_VALUES = "values"  # the array that holds a command's plain values, as JSON
 
 
 def check_exchange(config: ClientRunConfig, name: str) -> None:
@@ -51,9 +52,9 @@ def check_exchange(config: ClientRunConfig, name: str) -> None:
         )
 
 
-def _command(leader: Leader, name: str, groups: dict[str, Arrays], **plain: Any) -> AbstractContextManager[None]:
-    """The command for the method `name` of `FollowingSession`, which gets the groups' arrays and the plain values."""
-    return leader.command(name, grouped(groups) | {"plain": as_json_array(plain)})
+def _command(leader: Leader, name: str, groups: dict[str, Arrays], **values: Any) -> AbstractContextManager[None]:
+    """Have each follower's `CommandHandler` do the work `name`, with these arrays and values, during the block."""
+    return leader.command(name, grouped(groups) | {_VALUES: as_json_array(values)})
 
 
 def _hardware_of(workers: Leader | Follower, hardware: Hardware, clients: int) -> Hardware:
@@ -63,7 +64,7 @@ def _hardware_of(workers: Leader | Follower, hardware: Hardware, clients: int) -
 
 
 class LeadingSession(Session):
-    """The session of a client with several workers, at the first.
+    """The session of a client with several workers, at the leader.
 
     Args:
         request: As for `Session`.
@@ -102,7 +103,7 @@ class LeadingSession(Session):
 
     def begin(self, request: RoundRequest) -> None:
         with _command(self._leader, "begin_round", {}, number=request.round, absent=request.absent):
-            pass
+            pass  # the leader's part is in `Session.begin`, which sends a command of its own
         super().begin(request)
 
     def _make_loop(self) -> TrainLoop:
@@ -147,16 +148,16 @@ class _LeadingLoop(TrainLoop):
             return super().predict(val, embed, mark_incomplete)
 
     @contextmanager
-    def _together(self, name: str, **plain: Any) -> Iterator[None]:
+    def _together(self, name: str, **values: Any) -> Iterator[None]:
         if self._data.recording is not None:
             yield
             return
-        with _command(self._leader, name, {"weights": Weights.of(self._module).arrays}, **plain):
+        with _command(self._leader, name, {"weights": Weights.of(self._module).arrays}, **values):
             yield
 
 
-class FollowingSession:
-    """A follower's copy of its client's session. Each command of the leader names one of its private methods.
+class CommandHandler:
+    """Carries out the leader's commands at a follower. `open` starts a `FollowingSession`, and `close` drops it.
 
     Args:
         follower: This worker.
@@ -168,12 +169,68 @@ class FollowingSession:
         self._follower = follower
         self._hardware = hardware
         self._mapped = mapped
+        self._session: FollowingSession | None = None
 
     def perform(self, name: str, arrays: Arrays) -> None:
         """Carry out the command `name`, which came with these `arrays`."""
-        commands: dict[str, Any] = {
-            "open": self._open,
-            "close": self._close,
+        values = load_json(arrays[_VALUES].tobytes())
+        if name in ("open", "close"):
+            self._session = None  # so that two are never in memory together
+            if name == "open":
+                self._session = self._open(arrays, values)
+        else:
+            assert self._session is not None
+            self._session.commands()[name](arrays, **values)
+
+    def _open(self, arrays: Arrays, values: dict[str, Any]) -> "FollowingSession":
+        """The counterpart of `LeadingSession.__init__`. Peers are called through the leader, and are never served."""
+        follower = self._follower
+        partition = receive_partition(follower, self._mapped)
+        request = parse(RoundRequest, values["request"])
+        config = parse(ClientRunConfig, request.plan)
+        gate = FollowerGate(partition, (), parse(Policy, values["policy"]))
+        peers = None
+        if isinstance(config.exchange, CallingExchange):
+            view = config.task.view(config, partition.schema)
+            half = config.compression.features == "half"
+            peers = RpcClient(
+                follower, gate, partition.clients, config.exchange, follower.counters, follower.stopping, view, half
+            )
+        pairs = values["pairs"] and _pair_list(values["pairs"], group(arrays, "pairs"))
+        context = ClientContext(
+            partition=partition,
+            owner=RpcServer(partition, gate),
+            peers=peers,
+            counters=follower.counters,
+            hardware=_hardware_of(follower, replace(self._hardware, **values["hardware"]), len(partition.clients)),
+            folder=Path(values["folder"]),
+            fsync=False,
+            stopping=follower.stopping,
+            label_sums=request.label_sums,
+            query=LinkQuery(pairs, values["top"]),
+            unshown=request.unshown or 0,
+            workers=follower,
+        )
+        return FollowingSession(request, config, context)
+
+
+class FollowingSession:
+    """A follower's copy of its client's session. It computes its part, and leaves the results to the leader.
+
+    Args:
+        request: As for `Session`.
+        config: As for `Session`.
+        context: As for `Session`.
+    """
+
+    def __init__(self, request: RoundRequest, config: ClientRunConfig, context: ClientContext) -> None:
+        self._data = config.task_data(context)
+        self._loop = TrainLoop(self._data, config.objective(context.partition.schema, request.label_sums))
+        self._method = method_of(request)
+
+    def commands(self) -> dict[str, Callable[..., None]]:
+        """Return the method for each command. It takes the command's arrays, and its plain values by name."""
+        return {
             "begin_round": self._begin_round,
             "begin_data": self._begin_data,
             "train": self._train,
@@ -181,42 +238,6 @@ class FollowingSession:
             "evaluate": self._evaluate,
             "predict": self._predict,
         }
-        commands[name](arrays, **load_json(arrays["plain"].tobytes()))
-
-    def _open(self, arrays: Arrays, **given: Any) -> None:
-        self._close(arrays)
-        follower = self._follower
-        partition = receive_partition(follower, self._mapped)
-        request = parse(RoundRequest, given["request"])
-        config = parse(ClientRunConfig, request.plan)
-        gate = FollowerGate(partition, (), parse(Policy, given["policy"]))
-        peers = None
-        if isinstance(config.exchange, CallingExchange):
-            view = config.task.view(config, partition.schema)
-            half = config.compression.features == "half"
-            parts = (gate, partition.clients, config.exchange, follower.counters, follower.stopping, view, half)
-            peers = RpcClient(follower, *parts)
-        context = ClientContext(
-            partition,
-            RpcServer(partition, gate),
-            peers,
-            follower.counters,
-            _hardware_of(follower, replace(self._hardware, **given["hardware"]), len(partition.clients)),
-            Path(given["folder"]),
-            False,
-            follower.stopping,
-            request.label_sums,
-            LinkQuery(given["pairs"] and _pair_list(given["pairs"], group(arrays, "pairs")), given["top"]),
-            unshown=request.unshown or 0,
-            workers=follower,
-        )
-        self._data = config.task_data(context)
-        self._loop = TrainLoop(self._data, config.objective(partition.schema, request.label_sums))
-        self._method = method_of(request)
-
-    def _close(self, arrays: Arrays) -> None:
-        vars(self).pop("_data", None)
-        vars(self).pop("_loop", None)
 
     def _begin_round(self, arrays: Arrays, number: int, absent: list[str]) -> None:
         if (peers := self._data.context.peers) is not None:
@@ -225,20 +246,21 @@ class FollowingSession:
     def _begin_data(self, arrays: Arrays, round_number: int, best_round: int) -> None:
         self._data.begin(round_number, best_round)
 
-    def _train(self, arrays: Arrays, **given: Any) -> None:
-        self._method._local_update(self._inputs(arrays, **given), self._method._local_names(self._data.network.module))
+    def _train(self, arrays: Arrays, round_number: int, train_config: dict[str, Any]) -> None:
+        inputs = self._inputs(arrays, round_number, train_config)
+        self._method._local_update(inputs, self._method._local_names(self._data.network.module))
         self._data.end_training()
 
-    def _personalise(self, arrays: Arrays, **given: Any) -> None:
-        self._method._at_client(self._method.personalise, self._inputs(arrays, **given))
+    def _personalise(self, arrays: Arrays, round_number: int, train_config: dict[str, Any]) -> None:
+        self._method._at_client(self._method.personalise, self._inputs(arrays, round_number, train_config))
 
     def _evaluate(self, arrays: Arrays) -> None:
         self._load(arrays)
         self._loop.evaluate()
 
-    def _predict(self, arrays: Arrays, **given: Any) -> None:
+    def _predict(self, arrays: Arrays, val: dict[str, Any], embed: bool, mark_incomplete: bool) -> None:
         self._load(arrays)
-        self._loop.predict(**given)
+        self._loop.predict(val, embed, mark_incomplete)
 
     def _inputs(self, arrays: Arrays, round_number: int, train_config: dict[str, Any]) -> ClientInputs:
         state, payload = group(arrays, "state"), group(arrays, "payload")
