@@ -1,20 +1,21 @@
-"""Gives the followers the partition that the leader trains on.
+"""Gives the followers the partition that the leader trains on, and any columns that the leader computes for it.
 
 Each worker maps the stored folder. Only what differs from that is sent: the arrays that joining has made of imported
 tables, and columns that the owner withholds. The followers of one machine keep one copy of those.
 """
 
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from fedgraph.distributed.group import WorkerGroup
 from fedgraph.distributed.shared_file import SharedFile
-from fedgraph.graph.array_files import Arrays
-from fedgraph.graph.columns import Text, to_arrays
+from fedgraph.graph.array_files import Arrays, group, grouped
+from fedgraph.graph.columns import Column, Text, from_arrays, spec_of, to_arrays
 from fedgraph.graph.partition import Partition
-from fedgraph.graph.schema import Schema
+from fedgraph.graph.schema import ColumnSpec, Schema
 from fedgraph.graph.storage import assemble_partition, partition_arrays
 from fedgraph.settings import parse
 from fedgraph.transport.wire import Packet, decode, encode, load_json
@@ -51,6 +52,16 @@ def receive_partition(workers: WorkerGroup, mapped: Partition | None) -> Partiti
         for i, (name, part) in enumerate(partition.nodes.items())
     }
     return replace(partition, nodes=nodes)
+
+
+def share_columns(workers: WorkerGroup, columns: Mapping[str, Column]) -> dict[str, Column]:
+    """Return the leader's `columns` at each of the `workers`. Those of the followers are not read."""
+    specs = as_json_array({name: spec_of(column).plain() for name, column in columns.items()})
+    arrays = _shared(workers, grouped({name: to_arrays(column) for name, column in columns.items()}) | {"specs": specs})
+    return {
+        name: from_arrays(parse(ColumnSpec, spec), group(arrays, name))
+        for name, spec in load_json(arrays["specs"].tobytes()).items()
+    }
 
 
 def _shared(workers: WorkerGroup, arrays: Arrays) -> Arrays:

@@ -45,6 +45,15 @@ def test_workers_split_each_batch_and_fetch_each_row_once(command, processes, tw
     assert summary_of("deployed")["bytes"]["exchange"] > summary_of("simulated")["bytes"]["exchange"]
 
 
+def test_only_the_leader_fetches_and_counts_aggregates(command, processes, two_parts):
+    settings = (*SAMPLED, "exchange=aggregates", "exchange.min_group=3")
+    deploy(processes, two_parts, settings)
+    assert_as_one_worker(command, two_parts, *settings)
+    found, expected = summary_of("deployed"), summary_of("simulated")
+    assert found["aggregates"]["withheld_edges"] == expected["aggregates"]["withheld_edges"] > 0
+    assert found["bytes"]["exchange"] == expected["bytes"]["exchange"]
+
+
 def test_typed_links_with_learned_embeddings(command, processes):
     parts = rating_parts(command, "task=link")
     settings = (*SAMPLED, "task=link", "trainer.batch_size=128", "optimizer=sgd")
@@ -65,13 +74,13 @@ def test_imported_tables_with_a_withheld_column_and_a_methods_loss(command, proc
     assert_same_predictions(command, ["id"], client="a")
 
 
-def test_packed_graphs_with_batch_norm_and_an_auxiliary_loss(command, processes):
+def test_packed_graphs_with_attention_batch_norm_and_an_auxiliary_loss(command, processes):
     random = np.random.default_rng(0)
     molecules = ["".join(random.choice(list("CCNO"), random.integers(2, 20))) for _ in range(200)]
     Path("assay.csv").write_text("smiles,label\n" + "".join(f"{one},{one.count('N') % 2}\n" for one in molecules))
     command("partition", "data=smiles", "data.file=assay.csv", "clients=2", "out=parts")
     model = ("model.hidden=16", "model.dropout=0.2", "model.noisy_nodes=0.1")
-    settings = ("rounds=2", "task=graph", *model, "trainer.batch_size=16", "trainer.accumulate=2")
+    settings = ("rounds=2", "task=graph", "model=gps", *model, "trainer.batch_size=16", "trainer.accumulate=2")
     deploy(processes, "parts", settings)
     assert_as_one_worker(command, "parts", *settings)
     assert_same_predictions(command, ["id"])

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedgraph.distributed.partitions import share_columns
 from fedgraph.errors import InputError
 from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.privacy.gate import Policy
@@ -88,7 +89,8 @@ def _first_layer_inputs(partition: Partition, received: Iterable[PeerSums], norm
 class _PreaggregatedData(NodeData):
     """Node examples whose features are replaced by the first layer's aggregates before the first round.
 
-    The sums are fetched once, so a peer that is skipped then is missing from every round, and counted in each.
+    The sums are fetched once, so a peer that is skipped then is missing from every round, and counted in each. Of
+    several workers, only the leader fetches and counts.
     """
 
     _skipped: list[PeerSums] | None = None
@@ -97,12 +99,15 @@ class _PreaggregatedData(NodeData):
         super().begin(round_number, best_round)
         assert self.context.peers is not None
         if self._skipped is None:
-            self._skipped = self._fetch_sums()
+            workers = self.workers
+            columns, skipped = self._fetch_sums() if workers is None or workers.rank == 0 else ({}, [])
+            self._use_columns(columns if workers is None else share_columns(workers, columns))
+            self._skipped = skipped
         for part in self._skipped:
             self.context.peers.skipped(part.peer, len(part.rows))
 
-    def _fetch_sums(self) -> list[PeerSums]:
-        """Put the first layer's inputs in place of the features, and return what was skipped."""
+    def _fetch_sums(self) -> tuple[dict[str, Column], list[PeerSums]]:
+        """Return the node columns that hold the first layer's inputs, and what was skipped."""
         config = self.run.exchange
         assert isinstance(config, AggregateExchange) and self.context.peers is not None
         normalised = aggregates.normalises(self.run.model.name)
@@ -118,17 +123,21 @@ class _PreaggregatedData(NodeData):
 
         replies = aggregates.ask_sums(self.partition, self.context.peers, options)
         columns = {FEATURES: _first_layer_inputs(self.partition, received(replies), normalised)}
-        local = self.dist_graph.partition
-        nodes = local.nodes[self.node_type]
         if skipped:  # predictions that read these nodes are flagged
+            nodes = self.dist_graph.partition.nodes[self.node_type]
             marks = np.array(nodes.columns.get(UNRESOLVED, np.zeros(nodes.own, bool)))
             marks[np.concatenate([part.rows for part in skipped])] = True
             columns[UNRESOLVED] = marks
+        return columns, skipped
+
+    def _use_columns(self, columns: dict[str, Column]) -> None:
+        """From now on, train on the own nodes with these `columns` in place of the stored ones."""
+        local = self.dist_graph.partition
+        nodes = local.nodes[self.node_type]
         specs = local.schema.nodes[self.node_type] | {name: spec_of(column) for name, column in columns.items()}
         schema = replace(local.schema, nodes={self.node_type: specs})
         local = replace(local, nodes={self.node_type: replace(nodes, columns=nodes.columns | columns)}, schema=schema)
         self.dist_graph = DistGraph(local, None, self.network.columns, 0)
-        return skipped
 
 
 @register_exchange("aggregates")
