@@ -31,6 +31,7 @@ class DistGraph:
 
     Attributes:
         directory: Finds and draws nodes among those of all owners.
+        is_alone: Whether only own nodes have edges to sample, so that there is nobody to ask.
     """
 
     def __init__(
@@ -44,6 +45,8 @@ class DistGraph:
         self.partition = partition
         self.peers = peers
         self.directory = NodeDirectory(partition, peers)
+        has_halo = any(len(nodes.book) > nodes.own for nodes in partition.nodes.values())
+        self.is_alone = not has_halo or (peers is None and partition.halo_hops == 1)
         self._fetcher = fetcher(partition, peers, columns, cache_bytes)
         self._has_node_times = any(TIME in columns for columns in partition.schema.nodes.values())
         self._by_node_time = _NodeTimeSampler(partition, peers)

@@ -3,7 +3,7 @@
 The functions here take a column of any layout, so that their callers need not tell the three apart.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal, NamedTuple, Self, TypeVar
@@ -16,6 +16,7 @@ from fedgraph.settings import Natural, Settings
 
 # Up to this share of non-zeros, indices and values take less room than the dense matrix.
 SPARSE_BELOW = 0.4
+_SCATTERED_FROM = 2**23  # bytes of a matrix, from which it pays to put off merging it
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,6 +186,96 @@ def merge(count: int, pieces: Sequence[Piece]) -> Column:
     return from_arrays(spec_of(first), {"indptr": indptr, **merged})
 
 
+class ScatteredRows:
+    """A dense float32 matrix whose rows are left where they are stored: in a partition, a cache and peers' replies.
+
+    Copying a large batch's rows together takes longer than the first layer's sums over them, and more memory.
+
+    Row i is the `shape[1]` numbers from `origin[starts[i]]` on. Most starts are beyond the ends of `origin`, in another
+    of the arrays, so only a kernel can follow them. This object keeps all the arrays alive.
+
+    Args:
+        count: The number of rows.
+        pieces: Contiguous, aligned float32 matrices that together fill every row.
+
+    Attributes:
+        shape: The numbers of rows and columns.
+        origin: The largest of the arrays, flattened.
+        starts: [rows] where each row begins, counted in numbers from the beginning of `origin`.
+    """
+
+    def __init__(self, count: int, pieces: Sequence[Piece]) -> None:
+        self._locate(count, pieces)
+
+    def _locate(self, count: int, pieces: Sequence[Piece]) -> None:
+        self._arrays = [np.asarray(piece.column) for piece in pieces]
+        self.shape = (count, self._arrays[0].shape[1])
+        self.origin = max(self._arrays, key=len).reshape(-1)
+        self.starts = np.empty(count, np.int64)
+        for array, piece in zip(self._arrays, pieces, strict=True):
+            first = (array.ctypes.data - self.origin.ctypes.data) // array.itemsize
+            self.starts[piece.places] = first + piece.rows * self.shape[1]
+
+    def take(self, rows: np.ndarray | slice, out: np.ndarray | None = None) -> np.ndarray:
+        """Return a copy of some `rows` as one matrix. It is written to `out`, a contiguous array, if that is given."""
+        starts = self.starts[rows]
+        width = self.shape[1]
+        out = allocate((len(starts), width), np.float32) if out is None else out
+        places = np.arange(len(starts)) * width
+        copy_segments(self.origin, starts, np.full(len(starts), width), out.reshape(-1), places)
+        return out
+
+    def merge(self) -> np.ndarray:
+        """Return all rows as one matrix, in which they lie from now on. So a hook that changes it is heeded."""
+        matrix = self.take(slice(None))
+        rows = np.arange(len(matrix))
+        self._locate(len(matrix), [Piece(matrix, rows, rows)])
+        return matrix
+
+
+class _LazyColumns(Mapping[str, Column]):
+    """Columns by name, of which the scattered ones are merged when they are first read."""
+
+    def __init__(self, stored: dict[str, Column | ScatteredRows]) -> None:
+        self.stored = stored
+
+    def __getitem__(self, name: str) -> Column:
+        if isinstance(column := self.stored[name], ScatteredRows):
+            column = self.stored[name] = column.merge()
+        return column
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.stored
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.stored)
+
+    def __len__(self) -> int:
+        return len(self.stored)
+
+
+def _can_stay(count: int, pieces: Sequence[Piece]) -> bool:
+    first = pieces[0].column
+    if not isinstance(first, np.ndarray) or first.ndim != 2 or 4 * count * first.shape[1] < _SCATTERED_FROM:
+        return False
+    arrays = [np.asarray(piece.column) for piece in pieces]
+    is_plain = all(x.dtype == np.float32 and x.flags.c_contiguous and x.flags.aligned for x in arrays)
+    return is_plain and _covers(count, pieces)
+
+
+def merge_columns(count: int, pieces: Mapping[str, Sequence[Piece]]) -> Mapping[str, Column]:
+    """Return the `merge` of each name's `pieces` into `count` rows. A large matrix is merged when it is first read."""
+    stored: dict[str, Column | ScatteredRows] = {}
+    for name, parts in pieces.items():
+        stored[name] = ScatteredRows(count, parts) if _can_stay(count, parts) else merge(count, parts)
+    return _LazyColumns(stored)
+
+
+def as_stored(columns: Mapping[str, Column]) -> Mapping[str, Column | ScatteredRows]:
+    """Return `columns` without merging those that `merge_columns` has left scattered."""
+    return columns.stored if isinstance(columns, _LazyColumns) else columns
+
+
 def concatenate(columns: Sequence[Column]) -> Column:
     """Join `columns`, which have one layout, end to end."""
     if len(columns) == 1:
@@ -196,8 +287,10 @@ def concatenate(columns: Sequence[Column]) -> Column:
     return from_arrays(spec_of(columns[0]), joined)
 
 
-def take(column: AnyColumn, rows: np.ndarray) -> AnyColumn:
+def take(column: AnyColumn | ScatteredRows, rows: np.ndarray) -> AnyColumn:
     """Return a copy of the given `rows` of `column`, in the same layout."""
+    if isinstance(column, ScatteredRows):
+        return column.take(rows)  # type: ignore[return-value]
     if isinstance(column, np.ndarray):
         return np.take(column, rows, axis=0)  # type: ignore[return-value]
     return merge(len(rows), [Piece(column, rows, np.arange(len(rows)))])  # type: ignore[return-value]

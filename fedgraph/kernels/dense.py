@@ -56,11 +56,7 @@ def _tile(
 
 @kernel
 def _multiply(rows: range, terms: range, a: tuple, b: np.ndarray, out: np.ndarray, adds: bool) -> None:
-    """Some rows of `a @ b`, summed over some terms.
-
-    `a` is (values, row step, term step): its entry [i, j] is `values[i * row_step + j * term_step]`. So a transpose
-    needs no copy.
-    """
+    """Some rows of `a @ b`, summed over some terms. `a` is a flat array, with its steps along a column and a row."""
     for row in range(rows.start, rows.stop, _ROWS):
         block = range(row, min(row + _ROWS, rows.stop))
         for term in range(terms.start, terms.stop, _DEPTH):
@@ -68,34 +64,60 @@ def _multiply(rows: range, terms: range, a: tuple, b: np.ndarray, out: np.ndarra
             _tile(b, 0, b.shape[1], (block, depth, a, b, out, adds or term > terms.start))
 
 
+@in_tiles
+def _add_to_rows(zero: Any, column: int, rows: range, bias: np.ndarray, out: np.ndarray) -> None:
+    term = load(bias, column, zero)
+    for row in rows:
+        at = row * out.shape[1] + column
+        store(out, at, fma(load(out, at, zero), term, 1))
+
+
+@in_tiles
+def _add_up_rows(zero: Any, column: int, rows: range, x: np.ndarray, out: np.ndarray) -> None:
+    total = zero
+    for row in rows:
+        total = fma(total, load(x, row * x.shape[1] + column, zero), 1)
+    store(out, column, fma(load(out, column, zero), total, 1))
+
+
 @kernel
-def product(part: int, parts: int, a: np.ndarray, b: np.ndarray, adds: bool, out: np.ndarray) -> None:
-    """Compute `out = a @ b`, or `out += a @ b`.
+def product(part: int, parts: int, a: np.ndarray, b: np.ndarray, bias: np.ndarray, adds: bool, out: np.ndarray) -> None:
+    """Compute `out = a @ b + bias`, or add that to `out`.
 
     Args:
         part: This thread's part of the rows.
         parts: The number of parts.
         a: [rows, terms], with at least one term.
         b: [terms, width].
+        bias: [width], or empty for none. It is added while the rows are in the cache.
         adds: Whether to add to `out`.
         out: [rows, width] result.
     """
-    rows = range(len(a) * part // parts, len(a) * (part + 1) // parts)
-    _multiply(rows, range(len(b)), (a.reshape(-1), a.shape[1], 1), b, out, adds)
+    stop = len(a) * (part + 1) // parts
+    for start in range(len(a) * part // parts, stop, _ROWS):
+        rows = range(start, min(start + _ROWS, stop))
+        _multiply(rows, range(len(b)), (a.reshape(-1), a.shape[1], 1), b, out, adds)
+        _add_to_rows(b, 0, len(bias), (rows, bias, out))
 
 
 @kernel
 def transposed_product(part: int, parts: int, a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
-    """Compute `a.T @ b` for slabs of rows. The sum of `out` over the slabs is the same for any number of threads.
+    """Compute `a.T @ b` and the sum of `b`'s rows, which are a linear map's gradients, for slabs of rows.
+
+    The sum of `out` over the slabs is the same for any number of threads.
 
     Args:
         part: This thread's part of the slabs.
         parts: The number of parts.
         a: [rows, height].
         b: [rows, width].
-        out: [slabs, height, width] result, with no more slabs than rows.
+        out: [slabs, height + 1, width] result, with no more slabs than rows. A slab's last row is the sum.
     """
     slabs = len(out)
     for slab in range(slabs * part // parts, slabs * (part + 1) // parts):
-        terms = range(len(a) * slab // slabs, len(a) * (slab + 1) // slabs)
-        _multiply(range(a.shape[1]), terms, (a.reshape(-1), 1, a.shape[1]), b, out[slab], False)
+        first, stop = len(a) * slab // slabs, len(a) * (slab + 1) // slabs
+        out[slab, -1] = 0
+        for start in range(first, stop, _DEPTH):
+            terms = range(start, min(start + _DEPTH, stop))
+            _multiply(range(a.shape[1]), terms, (a.reshape(-1), 1, a.shape[1]), b, out[slab], start > first)
+            _add_up_rows(b, 0, b.shape[1], (terms, b, out[slab, -1]))

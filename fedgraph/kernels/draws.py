@@ -68,7 +68,10 @@ def sample_counts(degrees: np.ndarray, fanout: int, replace: bool) -> np.ndarray
 
 @kernel
 def _floyd(bases: np.ndarray, degrees: np.ndarray, counts: np.ndarray, drawn: np.ndarray) -> None:
-    """Draw distinct edges for a block of rows by Floyd's method. Draw j of row i goes to `drawn[j, i]`."""
+    """Draw distinct edges for a block of rows by Floyd's method. Draw j of row i goes to `drawn[j, i]`.
+
+    All rows make as many draws as the one that needs most, so that no loop branches. The surplus is never read.
+    """
     rows = len(degrees)
     most = 0
     for i in range(rows):

@@ -175,25 +175,25 @@ def _find(slots: np.ndarray, known: np.ndarray, keys: np.ndarray, numbers: np.nd
 
     The keys of a block each try one slot, and those that met another key then try their next, so none waits for memory.
     """
-    at = np.empty(_BLOCK, np.uint64)
+    next_slots = np.empty(_BLOCK, np.uint64)
     searching = np.empty(_BLOCK, np.uint64)
     for start in range(0, len(keys), _BLOCK):
         block = keys[start : start + _BLOCK]
-        _first_slots(slots, known, block, at)
+        _first_slots(slots, known, block, next_slots)
         count = len(block)
         for i in range(count):
             searching[i] = start + i
         while count:
-            left = 0
+            unsettled = 0
             for i in range(count):
-                place = searching[i]
-                found = numbers[place] = slots[at[i]]
-                searching[np.uint64(left)] = place
-                at[np.uint64(left)] = (at[i] + np.uint64(1)) & np.uint64(len(slots) - 1)
-                left += (found >= 0) & (known[np.uint64(max(found, 0))] != keys[place])
-            count = left
+                position = searching[i]
+                found = numbers[position] = slots[next_slots[i]]
+                searching[np.uint64(unsettled)] = position
+                next_slots[np.uint64(unsettled)] = (next_slots[i] + np.uint64(1)) & np.uint64(len(slots) - 1)
+                unsettled += (found >= 0) & (known[np.uint64(max(found, 0))] != keys[position])
+            count = unsettled
             for i in range(count):
-                prefetch(known, slots[at[i]], 1)
+                prefetch(known, slots[next_slots[i]], 1)
 
 
 class KeyTable:

@@ -4,6 +4,8 @@ No kernel uses Numba's threading layer, which can abort the process beside torch
 enter it at once. A kernel that takes `(part, parts)` first is spread over threads by `in_parts`. Each part writes rows
 of its own and adds to them in the order of the edges, so the result is the same for any number of threads.
 
+An index in a hot loop is cast to `np.uint64`, which spares it Numba's test for a negative one.
+
 Large results reuse memory, because a page that is new to the process costs a fault, which can take longer than the work
 done on it.
 """
@@ -80,28 +82,38 @@ WORK_PER_THREAD = 2**21
 _pool = DaemonThreadPool(os.cpu_count() or 1, "kernels")
 
 
-def in_parts(threads: int, work: int, job: Callable[..., None], *arguments: Any) -> None:
+def in_parts(threads: int, work: int, job: Callable[..., None], *arguments: Any, parts_each: int = 8) -> None:
     """Run a kernel on several threads, and return when all parts are done.
 
-    All callers share one pool, and a caller itself runs the parts that the pool has not begun.
+    Each thread takes the next part when it is free, so one that shares its core with a sampler holds nobody up. All
+    callers share one pool, and a caller itself runs the parts that the pool has not begun.
 
     Args:
-        threads: The most parts to make.
+        threads: The most threads to use, the caller's included.
         work: The number of multiplications in all. Small jobs stay on the calling thread.
         job: The kernel, called as `job(part, parts, *arguments)`.
         *arguments: Its other arguments.
+        parts_each: The most parts for each thread. Give 1 if every part reads all of the input.
     """
-    parts = min(threads, work // WORK_PER_THREAD)
-    if parts < 2:
+    most = work // WORK_PER_THREAD
+    threads = min(threads, most)
+    if threads < 2:
         job(0, 1, *arguments)
         return
-    others = {part: _pool.submit(job, part, parts, *arguments) for part in range(1, parts)}
-    job(0, parts, *arguments)
-    for part, future in reversed(others.items()):
-        if future.cancel():
-            job(part, parts, *arguments)
-        else:
+    parts = threads * min(parts_each, most // threads)
+    waiting = iter(range(parts))
+    inputs = list(arguments)
+
+    def take_parts() -> None:
+        for part in waiting:
+            job(part, parts, *inputs)
+
+    others = [_pool.submit(take_parts) for _ in range(threads - 1)]
+    take_parts()
+    for future in others:
+        if not future.cancel():
             future.result()
+    inputs.clear()  # a cancelled job stays in the pool's queue for a while, and must not keep the arrays alive
 
 
 @kernel

@@ -40,7 +40,7 @@ def _gather(
         _ask_ahead(x, indices, edge, column, size(zero))
         source = load(x, indices[np.uint64(edge)] * x.shape[1] + column, zero)
         total = fma(total, source, _weight(weights, edge, head))
-    store(out, row * x.shape[1] + column, fma(zero, total, scale))
+    store(out, row * out.shape[1] + column, fma(zero, total, scale))
 
 
 @kernel
@@ -63,10 +63,10 @@ def gather_rows(
         indices: [entries] columns of A.
         weights: [entries, heads] values of A. An array without rows stands for ones.
         mean: Whether to divide each row of A by its number of entries.
-        x: [columns, width] input.
+        x: [columns, width] input. Or it has one column, and each of `indices` is where a row of the input begins.
         out: [rows, width] result.
     """
-    span = x.shape[1] // weights.shape[1]
+    span = out.shape[1] // weights.shape[1]
     for row in range(first_row(indptr, part, parts), first_row(indptr, part + 1, parts)):
         scale = 1 / max(indptr[row + 1] - indptr[row], 1) if mean else 1.0
         for head in range(weights.shape[1]):
@@ -127,18 +127,18 @@ def scatter_rows(
         out: [columns, width] sums to add to.
     """
     span = x.shape[1] // weights.shape[1]
-    degrees = indptr
+    whole = indptr
     if parts > 1:
         indptr, indices, weights = _entries_of_part(part, parts, indptr, indices, weights)
     for row in range(len(indptr) - 1):
-        scale = 1 / max(degrees[row + 1] - degrees[row], 1) if mean else 1.0
+        scale = 1 / max(whole[row + 1] - whole[row], 1) if mean else 1.0
         for head in range(weights.shape[1]):
             _scatter(x, head * span, (head + 1) * span, (row, head, (indptr, indices, weights), scale, x, out))
 
 
 @in_tiles
-def _dot(zero: Any, column: int, row: int, head: int, matrix: tuple, sources: np.ndarray, targets: np.ndarray) -> None:
-    indptr, indices, out = matrix
+def _dot(zero: Any, column: int, row: int, head: int, result: tuple, sources: np.ndarray, targets: np.ndarray) -> None:
+    indptr, indices, out = result
     target = load(targets, row * targets.shape[1] + column, zero)
     for edge in range(indptr[row], indptr[row + 1]):
         _ask_ahead(sources, indices, edge, column, size(zero))

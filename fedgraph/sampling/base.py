@@ -45,7 +45,7 @@ class SampledNodes:
     owners: np.ndarray
     within: tuple[int, ...]
     lost: np.ndarray
-    columns: dict[str, Column] = field(default_factory=dict)
+    columns: Mapping[str, Column] = field(default_factory=dict)
     batch: np.ndarray | None = None
     times: np.ndarray | None = None
     counts: tuple[int, ...] = ()

@@ -8,11 +8,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fedgraph.exchange.dist_graph import DistGraph
 from fedgraph.exchange.services.neighbors import Draws
 from fedgraph.graph.columns import dense, take
 from fedgraph.graph.neighbors import DrawOptions, EdgeOrder
-from fedgraph.graph.partition import EdgePart, PartitionBook
+from fedgraph.graph.partition import EdgePart, Partition, PartitionBook
 from fedgraph.graph.schema import EdgeType
 from fedgraph.kernels.draws import relabel
 from fedgraph.kernels.runtime import frozen
@@ -64,20 +63,16 @@ class _NodeSet:
 
 
 def sample_locally(
-    graph: DistGraph, seeds: Mapping[str, Seeds], hops: Sequence[Draws], fanout: tuple[int, ...]
+    partition: Partition, seeds: Mapping[str, Seeds], hops: Sequence[Draws], fanout: tuple[int, ...]
 ) -> MiniBatch | None:
     """Sample a directional subgraph that is not disjoint, or return None if this shortcut does not apply.
 
     Args:
-        graph: The client's graph.
+        partition: That of a `DistGraph` that `is_alone`.
         seeds: The seed nodes by type, without times.
         hops: For each hop, how to draw each edge type.
         fanout: The batch's `fanout`.
     """
-    partition = graph.partition
-    has_halo = any(len(part.book) > part.own for part in partition.nodes.values())
-    if has_halo and (graph.peers is not None or partition.halo_hops > 1):
-        return None
     if sum(len(part.book) for part in partition.nodes.values()) > _MOST_NODES:
         return None
     if any(draw.last or draw.weight for draws in hops for draw in draws.values()):

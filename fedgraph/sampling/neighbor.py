@@ -316,8 +316,8 @@ def sample_from(
         for hop in range(options.hops)
     ]
     largest = tuple(-1 if -1 in counts else int(max(counts)) for counts in zip(*fanouts.values(), strict=True))
-    is_plain = options.subgraph == "directional" and not disjoint
-    if is_plain and isinstance(graph, DistGraph) and (batch := sample_locally(graph, seeds, hops, largest)):
+    has_shortcut = isinstance(graph, DistGraph) and graph.is_alone and options.subgraph == "directional"
+    if has_shortcut and not disjoint and (batch := sample_locally(graph.partition, seeds, hops, largest)):
         return batch
     builder = SubgraphBuilder(graph, seeds, disjoint, options.independent)
     for draws in hops:

@@ -25,7 +25,6 @@ from fedgraph.models.base import Model, Network
 from fedgraph.models.conv.hetero import RelationalNetwork
 from fedgraph.models.conv.sign import Sign
 from fedgraph.models.conv.stack import Block, LayeredModel, LayeredNetwork
-from fedgraph.models.ops.linear import as_input
 from fedgraph.sampling.base import MiniBatch, SamplerOptions, Seeds
 from fedgraph.sampling.neighbor import BatchNeighborSource, NeighborSource, fetch_columns, sample, sample_from
 from fedgraph.sampling.neighborhood import sample_neighborhood
@@ -204,13 +203,11 @@ class LayerwiseInference:
                     if layer == 0:
                         fetched, missing = self._rows.rows({self._type: nodes.refs(rows)})
                         lost[rows[missing.get(self._type, [])]] = True
-                        x = as_input(fetched[self._type][FEATURES], data.device)
                         if degrees is not None:
                             degrees[rows] = np.asarray(fetched[self._type][DEGREE])
-                    else:
-                        x = layers[-2].take(rows).to(data.device)
                     chunk = chunk.without(lost[rows]) if lost[rows].any() else chunk
                     block = Block(chunk, nodes.keys[rows], None if degrees is None else degrees[rows], data.device)
+                    x = layers[-2].take(rows).to(data.device) if layer else network.features(fetched[self._type], block)
                     layers[-1].append(network.layer(layer, x, block))
                 if layer:
                     hidden = layers[-2].take(seeds) if embed and not hop else None

@@ -3,6 +3,7 @@
 `own_graph` and `batch_as_pyg` hand out copies, and call no peer. `task_data_on` takes a method's own graph in.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -200,7 +201,7 @@ def _specs(columns: dict[str, Column]) -> dict[str, Any]:
     return {name: spec_of(column) for name, column in columns.items()}
 
 
-def _attributes(columns: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+def _attributes(columns: Mapping[str, Any], names: dict[str, str]) -> dict[str, Any]:
     """The columns under PyG's names. Edges that are split get a mask for each split."""
     found = {name: dense(columns[key]) for key, name in names.items() if key in columns}
     if SPLIT in columns and names is _EDGE_NAMES:

@@ -8,7 +8,7 @@ import json
 import struct
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, TypeVar
 
@@ -44,20 +44,32 @@ class Frame:
         payload: The bytes that it carries.
         party: The recipient's address on the way to the relay, and the sender's on the way from it.
         call: The number that pairs a call with its answer.
+        rest: The chunks that follow `payload`, in a frame that the relay passes on without joining them.
     """
 
     kind: Kind
     payload: bytes
     party: str = SERVER
     call: int = 0
+    rest: tuple[bytes, ...] = ()
+
+    @property
+    def size(self) -> int:
+        """The number of bytes that it carries."""
+        return len(self.payload) + sum(map(len, self.rest))
+
+    def joined(self) -> "Frame":
+        """Return the frame with all its bytes in `payload`."""
+        return replace(self, payload=b"".join([self.payload, *self.rest]), rest=()) if self.rest else self
 
     def chunks(self) -> Iterator[bytes]:
         """Yield the frame as gRPC messages. The first one starts with the header."""
         name = self.party.encode()
-        size = len(self.payload)
-        yield _HEADER.pack(self.kind, self.call, size, len(name)) + name + self.payload[: limits.CHUNK_BYTES]
-        for start in range(limits.CHUNK_BYTES, size, limits.CHUNK_BYTES):
+        header = _HEADER.pack(self.kind, self.call, self.size, len(name))
+        yield b"".join([header, name, memoryview(self.payload)[: limits.CHUNK_BYTES]])
+        for start in range(limits.CHUNK_BYTES, len(self.payload), limits.CHUNK_BYTES):
             yield self.payload[start : start + limits.CHUNK_BYTES]
+        yield from self.rest
 
     def answer(self, outcome: Future[bytes] | CallError) -> "Frame":
         """Return the REPLY or FAULT frame that answers this call, given its `outcome`: a finished future or error."""
@@ -79,39 +91,45 @@ class Frame:
         return decode_control(kind, self.payload, f"a {self.kind.name} frame")
 
 
-def read_frames(chunks: Iterable[bytes], first_limit: int = limits.MESSAGE_BYTES) -> Iterator[Frame]:
+def read_frames(chunks: Iterable[bytes], first_limit: int = limits.MESSAGE_BYTES, join: bool = True) -> Iterator[Frame]:
     """Reassemble frames from gRPC messages. One that is too large is refused on its header, before its payload comes.
 
     Args:
         chunks: The messages of a stream.
         first_limit: The size limit of the first frame, which arrives before its sender is admitted.
+        join: Whether to join each frame's chunks. Otherwise all but the first are its `rest`.
 
     Raises:
         WireError: If a frame is malformed, truncated or too large.
     """
     chunks = iter(chunks)
     limit = first_limit
-    for chunk in chunks:
-        if len(chunk) < _HEADER.size:
-            raise WireError("a frame's header is truncated")
-        kind, call, size, name_length = _HEADER.unpack_from(chunk)
-        start = _HEADER.size + name_length
-        if kind not in list(Kind) or start > len(chunk):
-            raise WireError("a frame's header is malformed")
-        if size > limit:
-            raise WireError(f"a frame has {size} bytes, and the limit is {limit}")
-        parts = [chunk[start:]]
-        for at in range(0, max(size, 1), limits.CHUNK_BYTES):
-            if at:
-                parts.append(next(chunks, b""))
-            if len(parts[-1]) != min(size - at, limits.CHUNK_BYTES):
-                raise WireError("a frame is truncated, or longer than its header says")
-        try:
-            party = chunk[_HEADER.size : start].decode()
-        except UnicodeDecodeError:
-            raise WireError("a frame's name is not UTF-8") from None
-        yield Frame(Kind(kind), b"".join(parts), party, call)
+    for first in chunks:
+        # No variable holds the frame, which may be large, while the next one is awaited.
+        yield _read_frame(first, chunks, limit).joined() if join else _read_frame(first, chunks, limit)
         limit = limits.MESSAGE_BYTES
+
+
+def _read_frame(first: bytes, chunks: Iterator[bytes], limit: int) -> Frame:
+    if len(first) < _HEADER.size:
+        raise WireError("a frame's header is truncated")
+    kind, call, size, name_length = _HEADER.unpack_from(first)
+    start = _HEADER.size + name_length
+    if kind not in list(Kind) or start > len(first):
+        raise WireError("a frame's header is malformed")
+    if size > limit:
+        raise WireError(f"a frame has {size} bytes, and the limit is {limit}")
+    parts = [first[start:]]
+    for at in range(0, max(size, 1), limits.CHUNK_BYTES):
+        if at:
+            parts.append(next(chunks, b""))
+        if len(parts[-1]) != min(size - at, limits.CHUNK_BYTES):
+            raise WireError("a frame is truncated, or longer than its header says")
+    try:
+        party = first[_HEADER.size : start].decode()
+    except UnicodeDecodeError:
+        raise WireError("a frame's name is not UTF-8") from None
+    return Frame(Kind(kind), parts[0], party, call, tuple(parts[1:]))
 
 
 class Hello(Settings):

@@ -36,9 +36,9 @@ class Outbox:
     def put(self, frame: Frame) -> bool:
         """Queue `frame`. Return False if the connection has closed or is too far behind."""
         with self._lock:
-            if self._closed or self._backlog + len(frame.payload) > limits.BACKLOG_BYTES:
+            if self._closed or self._backlog + frame.size > limits.BACKLOG_BYTES:
                 return False
-            self._backlog += len(frame.payload) + _FRAME_OVERHEAD
+            self._backlog += frame.size + _FRAME_OVERHEAD
             self._frames.put(frame)
             return True
 
@@ -55,7 +55,8 @@ class Outbox:
         while (frame := self._frames.get()) is not None:
             yield from frame.chunks()
             with self._lock:
-                self._backlog -= len(frame.payload) + _FRAME_OVERHEAD
+                self._backlog -= frame.size + _FRAME_OVERHEAD
+            del frame  # it may be large, and the next one far off
 
 
 class PendingCalls:

@@ -60,7 +60,7 @@ class _Shortcut(Outbox):
         self._deliver = deliver
 
     def put(self, frame: Frame) -> bool:
-        self._deliver(frame)
+        self._deliver(frame.joined())
         return True
 
 
@@ -199,16 +199,17 @@ class Relay:
 
     def _read(self, connection: _Connection, chunks: Iterator[bytes]) -> None:
         """Admit a client, then route its frames until the stream ends."""
-        frames = read_frames(chunks, limits.GREETING_BYTES)
+        frames = read_frames(chunks, limits.GREETING_BYTES, join=False)
         timer = threading.Timer(_GREETING_SECONDS, connection.context.cancel)
         timer.daemon = True
         timer.start()
         try:
             greeting = next(frames, None)
             timer.cancel()
-            if greeting is not None and self._greet(connection, greeting):
+            if greeting is not None and self._greet(connection, greeting.joined()):
                 for frame in frames:
                     self._route(connection, frame)
+                    del frame  # it may be large, and the next one far off
         except (InputError, WireError) as error:
             self._refuse(connection, str(error))
         except grpc.RpcError:
@@ -272,7 +273,7 @@ class Relay:
         if self._members.get(sender) is not connection:
             return
         if frame.party == SERVER:
-            self._calls.settle(sender, frame)
+            self._calls.settle(sender, frame.joined())
             return
         recipient = self._members.get(frame.party)
         if recipient is not None and recipient.outbox.put(replace(frame, party=sender)):

@@ -197,6 +197,7 @@ class RelayClient:
                     if frame.kind == Kind.END or self._ending:
                         return self._ending or frame.notice(End)
                     self._receive(frame, outbox, dispatcher)
+                    del frame  # it may be large, and the next one far off
             except WireError as error:
                 log.warning("%s refused a frame from the server: %s", self._party, error)
             except grpc.RpcError as error:

@@ -13,7 +13,19 @@ import numpy as np
 from fedgraph.exchange.kvstore.registry import TensorRegistry
 from fedgraph.exchange.rpc.client import NodeRefs, Places, RpcClient, request_for
 from fedgraph.exchange.rpc.server import RequestContext, array_in, check_size, service
-from fedgraph.graph.columns import Column, ColumnSpec, Piece, SparseRows, from_arrays, merge, spec_of, take, to_arrays
+from fedgraph.graph.columns import (
+    Column,
+    ColumnSpec,
+    Piece,
+    ScatteredRows,
+    SparseRows,
+    as_stored,
+    from_arrays,
+    merge_columns,
+    spec_of,
+    take,
+    to_arrays,
+)
 from fedgraph.graph.edge_statistics import edge_statistics, statistics_spec
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import DEGREE, EDGE_STATISTICS, FEATURES, TIME, UNRESOLVED, Schema
@@ -32,7 +44,8 @@ PULL = "pull"
 SERVED = (FEATURES, DEGREE, TIME, UNRESOLVED, EDGE_STATISTICS)
 
 
-Rows = dict[str, dict[str, Column]]  # node type -> column name -> one row for each key
+Rows = dict[str, Mapping[str, Column]]  # node type -> column name -> one row for each key
+StoredColumns = Mapping[str, Column | ScatteredRows]
 
 
 def rows_that_fit(row_bytes: int) -> int:
@@ -100,7 +113,7 @@ def _pack(schema: Schema, rows: Rows, half: bool) -> Packet:
 
 
 def _unpack(schema: Schema, reply: Packet, asked: Places, columns: Sequence[str], half: bool) -> Rows:
-    rows: Rows = {node_type: {} for node_type in schema.nodes if node_type in asked}
+    rows: dict[str, Any] = {node_type: {} for node_type in schema.nodes if node_type in asked}
     for i, node_type in enumerate(schema.nodes):
         for name, spec in served_specs(schema, node_type, columns if node_type in asked else ()).items():
             count = len(asked[node_type])
@@ -128,7 +141,7 @@ def _serve(context: RequestContext, request: Packet) -> Packet:
     names = request.fields.get("columns")
     if not isinstance(names, list) or not all(name in SERVED for name in names):
         return _serve_tensor(context, request, names)
-    found = {}
+    found: Rows = {}
     size = 0
     for node_type, rows in context.own_rows(request).items():
         columns = _local_columns(partition, node_type, names)
@@ -160,7 +173,10 @@ class _GrowingColumn:
         self._arrays = {name: np.zeros((1, *part.shape[1:]), part.dtype) for name, part in to_arrays(like).items()}
         self._used = {name: int(name == "indptr") for name in self._arrays}
 
-    def append(self, column: Column, rows: np.ndarray) -> None:
+    def append(self, column: Column | ScatteredRows, rows: np.ndarray) -> None:
+        if isinstance(column, ScatteredRows):
+            column.take(rows, out=self._room("values", len(rows)))
+            return
         if isinstance(column, np.ndarray):
             room = self._room("values", len(rows))
             copy_segments(column, rows, np.ones(len(rows), np.int64), room, np.arange(len(rows)))
@@ -185,7 +201,9 @@ class _GrowingColumn:
         return from_arrays(self._spec, {name: array[: self._used[name]] for name, array in self._arrays.items()})
 
 
-def _cached_bytes(column: Column, rows: np.ndarray) -> np.ndarray | int:
+def _cached_bytes(column: Column | ScatteredRows, rows: np.ndarray) -> np.ndarray | int:
+    if isinstance(column, ScatteredRows):
+        return column.shape[1] * column.origin.itemsize
     if isinstance(column, SparseRows):
         counts = column.indptr[rows + 1] - column.indptr[rows]
         return counts * (column.values.itemsize + column.indices.itemsize) + column.indptr.itemsize
@@ -219,7 +237,7 @@ class RowCache:
         """Return the cached columns of `node_type` by name."""
         return {name: growing.column for name, growing in self._columns.get(node_type, {}).items()}
 
-    def add(self, node_type: str, keys: np.ndarray, columns: dict[str, Column], rows: np.ndarray) -> None:
+    def add(self, node_type: str, keys: np.ndarray, columns: StoredColumns, rows: np.ndarray) -> None:
         """Keep as many of some rows as fit, in their order.
 
         Args:
@@ -232,13 +250,14 @@ class RowCache:
         if not len(rows):
             return
         if node_type not in self._columns:
-            self._columns[node_type] = {name: _GrowingColumn(column, self._limit) for name, column in columns.items()}
+            empty = {name: take(column, rows[:0]) for name, column in columns.items()}
+            self._columns[node_type] = {name: _GrowingColumn(column, self._limit) for name, column in empty.items()}
         for name, column in columns.items():
             self._columns[node_type][name].append(column, rows)
         self._keys.setdefault(node_type, KeyTable()).add(keys[rows])
         self.bytes += size
 
-    def fitting(self, columns: dict[str, Column], rows: np.ndarray) -> tuple[np.ndarray, int]:
+    def fitting(self, columns: StoredColumns, rows: np.ndarray) -> tuple[np.ndarray, int]:
         """Return as many of the first `rows` of `columns` as there is room for, and the bytes that they take."""
         rows = rows[: (self._limit - self.bytes) // _BYTES_A_KEY]
         each = sum((_cached_bytes(column, rows) for column in columns.values()), np.full(len(rows), _BYTES_A_KEY))
@@ -283,8 +302,8 @@ class RowFetcher:
                     pieces[node_type][name].append(Piece(column, np.arange(len(places)), places))
         found: Rows = {}
         for node_type, refs in nodes.items():
-            found[node_type] = {name: merge(len(refs.keys), parts) for name, parts in pieces[node_type].items()}
-            self._cache.add(node_type, refs.keys, found[node_type], np.flatnonzero(fetched[node_type]))
+            found[node_type] = merge_columns(len(refs.keys), pieces[node_type])
+            self._cache.add(node_type, refs.keys, as_stored(found[node_type]), np.flatnonzero(fetched[node_type]))
         return found, lost
 
     def _at_hand(self, node_type: str, refs: NodeRefs) -> tuple[dict[str, list[Piece]], np.ndarray]:

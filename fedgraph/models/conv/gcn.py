@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from fedgraph.errors import InputError
+from fedgraph.graph.columns import ScatteredRows
 from fedgraph.graph.schema import DEGREE, FEATURES
 from fedgraph.models.base import models
 from fedgraph.models.conv.stack import Block, Conv, LayeredModel, glorot_linear
-from fedgraph.models.ops.linear import Dropout, Input, aggregate_projected, project
+from fedgraph.models.ops.linear import Dropout, Input, aggregate_projected, aggregates_first, project
 
 
 class GcnConv(Conv):
@@ -29,6 +30,9 @@ class GcnConv(Conv):
 
     def upload(self, block: Block) -> object:
         return super().upload(block), block.gcn_weights
+
+    def sums_first(self, x: ScatteredRows, block: Block) -> bool:
+        return aggregates_first(block.looped, x, self.lin.weight)
 
     def message(self, x: Input, block: Block) -> Tensor:
         return project(x, self.lin.weight) * block.degree_norm

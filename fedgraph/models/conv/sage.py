@@ -2,9 +2,18 @@
 
 from torch import Tensor, nn
 
+from fedgraph.graph.columns import ScatteredRows
 from fedgraph.models.base import models
 from fedgraph.models.conv.stack import Block, Conv, LayeredModel
-from fedgraph.models.ops.linear import Dropout, Input, aggregate_projected, aggregates_first, head, project
+from fedgraph.models.ops.linear import (
+    Dropout,
+    Input,
+    SparseMatrix,
+    aggregate_projected,
+    aggregates_first,
+    head,
+    project,
+)
 from fedgraph.models.ops.spmm import mean_and_head
 
 
@@ -21,6 +30,9 @@ class SageConv(Conv):
         self.lin_l = nn.Linear(inputs, outputs)
         self.lin_r = nn.Linear(inputs, outputs, bias=False)
 
+    def sums_first(self, x: ScatteredRows, block: Block) -> bool:
+        return aggregates_first(block.csr, x, self.lin_l.weight)
+
     def message(self, x: Input, block: Block) -> Tensor:
         return project(x, self.lin_l.weight)
 
@@ -30,9 +42,9 @@ class SageConv(Conv):
     def forward(self, x: Input, block: Block, dropout: Dropout) -> Tensor:
         # Fused, so that the mean comes before the projection where that is cheaper.
         weights = None if block.edges.scales is None and block.mask is None else block.mean_weights
-        if weights is None and isinstance(x, Tensor) and aggregates_first(block.csr, x, self.lin_l.weight):
+        if weights is None and not isinstance(x, SparseMatrix) and aggregates_first(block.csr, x, self.lin_l.weight):
             means, own = mean_and_head(block.csr, x)
-            return project(own, self.lin_r.weight, onto=project(means, self.lin_l.weight)).add_(self.lin_l.bias)
+            return project(own, self.lin_r.weight, onto=project(means, self.lin_l.weight), bias=self.lin_l.bias)
         neighbours = aggregate_projected(block.csr, weights, x, self.lin_l.weight, weights is None, self.lin_l.bias)
         return project(head(x, block.targets), self.lin_r.weight, onto=neighbours)
 

@@ -5,6 +5,7 @@ have the names and shapes of PyG's `GCN`, `GraphSAGE` and `GAT`, so weights load
 no such twin, and loads into a module of PyG's layers.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from fedgraph.errors import InputError
+from fedgraph.graph.columns import Column, ScatteredRows, as_stored
 from fedgraph.graph.schema import DEGREE, FEATURES
 from fedgraph.kernels.hashing import combine
 from fedgraph.kernels.segments import filter_offsets, segment_ids
@@ -154,6 +156,10 @@ class Conv(nn.Module):
     def upload(self, block: Block) -> object:
         """Derive what `forward` reads of a `block`, on its device. A GPU has this done during prefetching."""
         return (block.looped if self.self_loops else block.csr).on_device
+
+    def sums_first(self, x: ScatteredRows, block: Block) -> bool:
+        """Return whether `forward` sums the rows `x` over the edges of `block` before it projects them."""
+        return False
 
     def message(self, x: Input, block: Block) -> Tensor:
         """Return the row that each source sends along all its edges. By default it is the source's row through `lin`.
@@ -322,7 +328,19 @@ class LayeredNetwork(Network):
         for conv, block in zip(self._convs, blocks, strict=True):
             if device.type != "cpu" and isinstance(conv, Conv):
                 conv.upload(block)
-        return LayeredInputs(as_input(nodes.columns[FEATURES], device), blocks)
+        return LayeredInputs(self.features(nodes.columns, blocks[0]), blocks)
+
+    def features(self, columns: Mapping[str, Column], block: Block) -> Input:
+        """Return the input of the first layer, which reads `block`, from its sources' `columns`.
+
+        Scattered rows stay so if that layer only sums most of them.
+        """
+        x = as_stored(columns)[FEATURES]
+        conv = self._convs[0]
+        may_stay = block.device.type == "cpu" and 2 * block.targets <= len(block.keys)
+        if may_stay and isinstance(x, ScatteredRows) and isinstance(conv, Conv) and conv.sums_first(x, block):
+            return x
+        return as_input(columns[FEATURES], block.device)
 
     def forward(self, inputs: LayeredInputs, step_seed: int) -> Tensor:
         x = self.layer(0, inputs.features, inputs.blocks[0], step_seed)

@@ -1,6 +1,7 @@
 """What a layer does to its input rows: project them, aggregate them over edges, and drop some of their entries.
 
-The input of a first layer may be sparse. It is never made dense, but multiplied as it is.
+The input of a first layer may be sparse. It is never made dense, but multiplied as it is. Or its rows may be
+scattered, and are then summed where they lie.
 """
 
 from typing import Any, NamedTuple
@@ -11,14 +12,25 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fedgraph.graph.columns import Column, SparseRows
+from fedgraph.graph.columns import Column, ScatteredRows, SparseRows
 from fedgraph.kernels import dense
 from fedgraph.kernels.draws import drop, where_positive
 from fedgraph.kernels.hashing import stream
 from fedgraph.kernels.runtime import frozen
 from fedgraph.kernels.spmm import transposed
 from fedgraph.models.ops.by_torch import dropout_mask
-from fedgraph.models.ops.spmm import CSR, add_flops, array, fresh, multiply_array, on_kernels, product, run, tensor
+from fedgraph.models.ops.spmm import (
+    CSR,
+    add_flops,
+    array,
+    first_rows,
+    fresh,
+    multiply_array,
+    on_kernels,
+    product,
+    run,
+    tensor,
+)
 
 LARGE = 2**20  # numbers in a result, from which its memory matters more than a call into Python
 # With NUMBA_CPU_NAME set, the kernels are compiled for that processor, which may lack AVX-512.
@@ -41,7 +53,7 @@ class SparseMatrix(NamedTuple):
     mean: bool = False
 
 
-Input = Tensor | SparseMatrix
+Input = Tensor | SparseMatrix | ScatteredRows
 
 
 def as_input(features: Column, device: torch.device) -> Input:
@@ -66,6 +78,8 @@ def head(x: Input, count: int) -> Input:
     """
     if isinstance(x, Tensor):
         return x[:count]
+    if isinstance(x, ScatteredRows):
+        return first_rows(x, count)
     indptr = x.csr.indptr[: count + 1]
     csr = CSR(indptr, x.csr.indices[: indptr[-1]], x.csr.width, x.csr.device)
     return SparseMatrix(csr, None if x.values is None else x.values[: indptr[-1]], x.mean)
@@ -77,39 +91,48 @@ def _on_dense_kernels(x: Tensor, width: int) -> bool:
 
 
 class _Linear(torch.autograd.Function):
-    """`x @ weight.T` for many rows, added to `onto` or else in reused memory. Torch would take new pages every step."""
+    """`project` for many rows, onto a tensor or else in reused memory. Torch would take new pages every step."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, onto: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, onto: Tensor | None, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
         out = torch.from_numpy(fresh(x, len(x), len(weight))) if onto is None else onto
         if onto is not None:
             ctx.mark_dirty(onto)
         if _on_dense_kernels(x, len(weight)):
             work = len(x) * weight.numel()
-            run(dense.product, work, array(x), transposed(array(weight)), onto is not None, array(out))
+            offset = np.empty(0, np.float32) if bias is None else array(bias)
+            run(dense.product, work, array(x), transposed(array(weight)), offset, onto is not None, array(out))
             add_flops(2 * work)
             return out
-        return torch.mm(x, weight.T, out=out) if onto is None else out.addmm_(x, weight.T)
+        out = torch.mm(x, weight.T, out=out) if onto is None else out.addmm_(x, weight.T)
+        return out if bias is None else out.add_(bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        needs_x, needs_weight, needs_onto = ctx.needs_input_grad
-        grad_x = _Linear.apply(grad, weight.T, None) if needs_x else None
-        return grad_x, _weight_gradient(x, grad) if needs_weight else None, grad if needs_onto else None
+        needs_x, needs_weight, needs_onto, needs_bias = ctx.needs_input_grad
+        grad_x = _Linear.apply(grad, weight.T, None, None) if needs_x else None
+        grad_weight, grad_bias = _weight_gradient(x, grad) if needs_weight else (None, None)
+        if needs_bias and grad_bias is None:
+            grad_bias = grad.sum(0)
+        return grad_x, grad_weight, grad if needs_onto else None, grad_bias if needs_bias else None
 
 
-def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
-    """`grad.T @ x`. For many rows, threads each sum some slabs of them, and the slabs' sums are added in order."""
+def _weight_gradient(x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+    """`grad.T @ x`, and `grad.sum(0)` where the same pass gives it.
+
+    For many rows, threads each sum some slabs of them, and the slabs' sums are added in order.
+    """
     slabs = min(len(x) // max(_SLAB, 8 * x.shape[1]), _MOST_SLABS)
     if slabs < 2 or torch.is_grad_enabled() or not _on_dense_kernels(x, grad.shape[1]):
-        return grad.T @ x
-    sums = fresh(x, slabs, x.shape[1], grad.shape[1])
+        return grad.T @ x, None
+    sums = fresh(x, slabs, x.shape[1] + 1, grad.shape[1])
     work = x.numel() * grad.shape[1]
     run(dense.transposed_product, work, array(x), array(grad), sums)
     add_flops(2 * work)
-    return torch.from_numpy(transposed(sums.sum(0)))
+    total = sums.sum(0)
+    return torch.from_numpy(transposed(total[:-1])), torch.from_numpy(total[-1].copy())
 
 
 class _SparseLinear(torch.autograd.Function):
@@ -151,28 +174,34 @@ def _sparse_linear(factors: tuple[SparseMatrix, ...], weight: Tensor, bias: Tens
     return rows if bias is None else rows + bias
 
 
-def _fit_together(x: Tensor, weight: Tensor, onto: Tensor | None) -> bool:
+def _fit_together(x: Tensor, weight: Tensor, onto: Tensor | None, bias: Tensor | None) -> bool:
     """Whether the operands of `project` are as a kernel, which checks nothing, assumes."""
-    if weight.dtype != x.dtype or weight.shape[1] != x.shape[1]:
+    if x.dim() != 2 or not on_kernels(x) or weight.dtype != x.dtype or weight.shape[1] != x.shape[1]:
+        return False
+    if bias is not None and (bias.dtype != x.dtype or bias.shape != (len(weight),)):
         return False
     return onto is None or (onto.dtype == x.dtype and onto.shape == (len(x), len(weight)) and onto.is_contiguous())
 
 
-def project(x: Input, weight: Tensor, onto: Tensor | None = None) -> Tensor:
-    """Return `x @ weight.T`.
+def project(x: Input, weight: Tensor, onto: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+    """Return `x @ weight.T + bias`.
 
     Args:
         x: [rows, inputs], dense or sparse.
         weight: [outputs, inputs].
-        onto: A tensor to add the product to, in place. It must be a result that no gradient needs.
+        onto: A tensor to add the result to, in place. It must be a result that no gradient needs.
+        bias: [outputs], if any.
     """
+    if isinstance(x, ScatteredRows):
+        x = first_rows(x, x.shape[0])
     if isinstance(x, SparseMatrix):
-        projected = _sparse_linear((x,), weight)
-        return projected if onto is None else onto.add_(projected)
-    large = x.shape[0] * max(weight.shape) >= LARGE and x.dim() == 2 and on_kernels(x)
-    if large and _fit_together(x, weight, onto):
-        return _Linear.apply(x, weight, onto)
-    return torch.nn.functional.linear(x, weight) if onto is None else onto.addmm_(x, weight.T)
+        out = _sparse_linear((x,), weight)
+        out = out if onto is None else onto.add_(out)
+    elif x.shape[0] * max(weight.shape) >= LARGE and _fit_together(x, weight, onto, bias):
+        return _Linear.apply(x, weight, onto, bias)
+    else:
+        out = torch.nn.functional.linear(x, weight) if onto is None else onto.addmm_(x, weight.T)
+    return out if bias is None else out.add_(bias)
 
 
 def aggregates_first(csr: CSR, x: Input, weight: Tensor) -> bool:
@@ -186,7 +215,7 @@ def aggregates_first(csr: CSR, x: Input, weight: Tensor) -> bool:
     outputs, inputs = weight.shape
     before = (len(csr.indices) + len(csr) * outputs) * inputs
     after = (len(csr.indices) + csr.width * inputs) * outputs
-    return isinstance(x, Tensor) and before < after
+    return not isinstance(x, SparseMatrix) and before < after
 
 
 def aggregate_projected(
@@ -205,9 +234,8 @@ def aggregate_projected(
     if isinstance(x, SparseMatrix):
         return _sparse_linear((SparseMatrix(csr, values, mean), x), weight, bias)
     if aggregates_first(csr, x, weight):
-        out = project(product(csr, values, x, mean), weight)
-    else:
-        out = product(csr, values, project(x, weight), mean)
+        return project(product(csr, values, x, mean), weight, bias=bias)
+    out = product(csr, values, project(x, weight), mean)
     return out if bias is None else out.add_(bias)
 
 

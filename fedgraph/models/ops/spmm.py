@@ -19,9 +19,11 @@ from torch.autograd.function import once_differentiable
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+from fedgraph.graph.columns import ScatteredRows
 from fedgraph.kernels import edgewise, spmm
 from fedgraph.kernels.edgewise import Shape
 from fedgraph.kernels.runtime import allocate, frozen, in_parts
+from fedgraph.kernels.segments import pick
 from fedgraph.models.ops.by_torch import DeviceCSR, Place
 from fedgraph.models.ops.transfers import upload
 
@@ -73,15 +75,16 @@ def fresh(like: Tensor, *shape: int, zeroed: bool = False) -> np.ndarray:
     return allocate(shape, _NUMBERS[like.dtype], zeroed)
 
 
-def run(job: Callable[..., None], work: int, *arguments: Any) -> None:
+def run(job: Callable[..., None], work: int, *arguments: Any, **options: int) -> None:
     """Call a kernel on no more threads than torch may use.
 
     Args:
         job: A kernel that takes `(part, parts)` first.
         work: The number of multiplications in all.
         *arguments: The kernel's other arguments.
+        **options: As for `in_parts`.
     """
-    in_parts(torch.get_num_threads(), work, job, *arguments)
+    in_parts(torch.get_num_threads(), work, job, *arguments, **options)
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,7 +135,7 @@ class CSR:
             return self.width
         return len(self.indices) if place == "edge" else len(self)
 
-    def check_rows(self, x: Tensor, place: Place) -> None:
+    def check_rows(self, x: Tensor | ScatteredRows, place: Place) -> None:
         """Raise ValueError unless a tensor has one row for each source, edge or target.
 
         Args:
@@ -168,7 +171,7 @@ class Role(NamedTuple):
 def _scatter(work: int, csr: CSR, weights: np.ndarray, mean: bool, x: np.ndarray, out: np.ndarray) -> None:
     """Run `scatter_rows`. Each thread first picks out its edges, which pays only for wide rows or beyond the cache."""
     pays = out.shape[1] >= 256 or out.size >= 2**21
-    run(spmm.scatter_rows, work if pays else 0, *csr.arrays, weights, mean, x, out)
+    run(spmm.scatter_rows, work if pays else 0, *csr.arrays, weights, mean, x, out, parts_each=1)
 
 
 def _heads(roles: tuple[Role, ...]) -> int:
@@ -207,7 +210,7 @@ def _by_kernel(csr: CSR, roles: tuple[Role, ...], a: Tensor, b: Tensor | None, o
         strides[2] = (0, 0, 0)
     runs = edgewise.runs_of(*(role.shape for role in roles))
     flat = (array(x).reshape(-1) for x in (a, b, out))
-    run(edgewise.contract, work, *csr.arrays, tuple(strides), *runs, *flat)
+    run(edgewise.contract, work, *csr.arrays, tuple(strides), *runs, *flat, parts_each=1)
 
 
 def _by_torch(csr: CSR, roles: tuple[Role, ...], a: Tensor, b: Tensor | None, out: Tensor) -> None:
@@ -325,20 +328,39 @@ class _MeanAndHead(torch.autograd.Function):
         return None, grad
 
 
-def mean_and_head(csr: CSR, x: Tensor) -> tuple[Tensor, Tensor]:
+def mean_and_head(csr: CSR, x: Tensor | ScatteredRows) -> tuple[Tensor, Tensor]:
     """Return the mean of each target's sources, and the targets' own rows. The two share one gradient array.
 
     Args:
         csr: The edges, whose targets are the first of their sources.
         x: [sources, F] rows.
     """
+    if isinstance(x, ScatteredRows):
+        return product(csr, None, x, True), first_rows(x, len(csr))
     if not x.requires_grad:
         return product(csr, None, x, True), x[: len(csr)]
     csr.check_rows(x, "source")
     return _MeanAndHead.apply(csr, x)
 
 
-def product(csr: CSR, values: Tensor | None, x: Tensor, mean: bool = False) -> Tensor:
+def _sum_scattered(
+    indptr: np.ndarray, starts: np.ndarray, values: Tensor | None, mean: bool, x: ScatteredRows
+) -> Tensor:
+    """`product`, where each entry of the matrix is given by the start of its row of `x`."""
+    out = allocate((len(indptr) - 1, x.shape[1]), np.float32)
+    weights = np.empty((0, 1), np.float32) if values is None else array(values.float()).reshape(-1, 1)
+    memory = frozen(x.origin).reshape(-1, 1)
+    run(spmm.gather_rows, len(starts) * x.shape[1], frozen(indptr), frozen(starts), weights, mean, memory, out)
+    return torch.from_numpy(out)
+
+
+def first_rows(x: ScatteredRows, count: int) -> Tensor:
+    """Return a copy of the first `count` rows of `x`, made on all threads."""
+    starts = x.starts[:count]
+    return _sum_scattered(np.arange(len(starts) + 1), starts, None, False, x)
+
+
+def product(csr: CSR, values: Tensor | None, x: Tensor | ScatteredRows, mean: bool = False) -> Tensor:
     """Multiply a sparse matrix by dense rows, giving [targets, F].
 
     Args:
@@ -350,7 +372,14 @@ def product(csr: CSR, values: Tensor | None, x: Tensor, mean: bool = False) -> T
     csr.check_rows(x, "source")
     if values is not None:
         csr.check_rows(values, "edge")
-        values = values if values.dtype == x.dtype else values.to(x.dtype)
+    if isinstance(x, ScatteredRows):
+        if values is None or not values.requires_grad:
+            indptr, indices = csr.arrays
+            add_flops(2 * len(indices) * x.shape[1])
+            return _sum_scattered(indptr, pick(x.starts, indices), values, mean, x)
+        x = first_rows(x, x.shape[0])
+    if values is not None and values.dtype != x.dtype:
+        values = values.to(x.dtype)
     if x.is_floating_point() and (values is None or not values.requires_grad):
         multiply: Any = _Product.apply if x.requires_grad and torch.is_grad_enabled() else _multiply
         return multiply(csr, values, mean, x, False)

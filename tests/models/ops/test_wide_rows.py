@@ -52,12 +52,18 @@ def test_attention_and_means(monkeypatch, heads, width):
     check(monkeypatch, lambda x: spmm(csr, x, reduce="mean"), lambda x: summed(x[sources]) / degrees, inputs[0])
 
 
+@pytest.mark.parametrize("on_kernels", [False, True])
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(7001, 131, WIDTH), (6605, WIDTH, 17)])
-def test_dense_products_on_any_processor(monkeypatch, rows, inputs, outputs):
-    monkeypatch.setattr("fedgraph.models.ops.linear._WIDE_VECTORS", True)
+def test_dense_products_on_any_processor(monkeypatch, rows, inputs, outputs, on_kernels):
+    monkeypatch.setattr("fedgraph.models.ops.linear._WIDE_VECTORS", on_kernels)
     x, weight, onto = random(rows, inputs), random(outputs, inputs), random(rows, outputs)
     check(monkeypatch, project, lambda x, weight: x @ weight.T, x, weight)
-    check(monkeypatch, lambda x, w, onto: project(x, w, onto * 1), lambda x, w, onto: x @ w.T + onto, x, weight, onto)
+    check(
+        monkeypatch,
+        lambda x, weight, onto, bias: project(x, weight, onto * 1, bias),
+        lambda x, weight, onto, bias: x @ weight.T + onto + bias,
+        *(x, weight, onto, random(outputs)),
+    )
     assert count_flops(lambda: with_gradients(project, x, weight)) == 3 * 2 * rows * inputs * outputs
     with pytest.raises(RuntimeError):
         project(x, weight[:, 1:])
