@@ -13,7 +13,8 @@ The method of each row:
 - Row 3 multiplies the whole graph at width 64, against a CSR matrix. Result and gradient norms agree. Torch transposes
   the matrix in every backward pass. In row 3k the peer has a backward pass of its own, with a transpose made once.
 - Row 4 is one run over 8% of the nodes on a random partition, with a cold cache, over the TLS relay. Batch sizes agree
-  within 5%. It excludes start-up, which takes each process some seconds. The peer has its best setting of row 2.
+  within 5%. It excludes start-up, which takes each process some seconds. The peer has its best setting of row 2,
+  and one batch to warm up. Row 4w is the second epoch of another run, with the cache and the heaps of the first.
 - Row 6 uses 2 layers, width 64, 4 heads and equal weights. Loss and gradient norms agree. Memory is the rise in peak
   resident size.
 - Row 7 is wall time with compiled kernels. The run has 3,000 small steps, 1,000 evaluations and 2,000 messages.

@@ -185,8 +185,8 @@ class Bench:
         """And row 5, which counts the calls of the same epoch."""
         quarter = self.graph["nodes"] * (CLIENTS - 1) / CLIENTS / 4 * (4 * self.graph["features"] + 32) / 2**20
 
-        def epoch(*client: str) -> processes.Epoch:
-            return processes.deployed_epoch(self.folder / "parts", ["eval.fanout=0"], ["threads=1", *client])
+        def epoch(*client: str, rounds: int = 1) -> processes.Epoch:
+            return processes.deployed_epoch(self.folder / "parts", ["eval.fanout=0"], ["threads=1", *client], rounds)
 
         default = epoch()
         with self.worker("peer", "epoch", 1, self.step.best) as turn:
@@ -194,12 +194,14 @@ class Bench:
         small = epoch(f"cache_mb={quarter:.1f}")
         for number, work, found, target in (
             ("4", f"an epoch, {CLIENTS} client processes", default, 2.5),
-            ("4q", "the same, a quarter of the remote rows cached", small, None),
+            ("4w", "the epoch after it", epoch(rounds=2), None),
+            ("4q", "row 4, with a quarter of the remote rows cached", small, None),
         ):
             require_alike("seeds", found.sizes[:1], peer["sizes"][:1], 0)
             require_alike("epoch's nodes and edges", found.sizes, peer["sizes"], 0.05)
             ratio, sent = peer["seconds"] / found.cpu, found.line["bytes"]["exchange"] / 1e6
-            times = (f"{found.cpu:.1f} s, {sent:,.0f} MB", f"{peer['seconds']:.1f} s, the loop of row 2")
+            mine = f"{found.cpu:.1f} s ({found.system:.1f} in the system), {sent:,.0f} MB"
+            times = (mine, f"{peer['seconds']:.1f} s, the loop of row 2")
             yield Row(
                 number, work, *times, f"{ratio:.1f}x less", f"{target}x" if target else "", target and ratio >= target
             )

@@ -24,19 +24,22 @@ def sizes_of(batch: Any) -> tuple[int, int, int]:
 
 @fedgraph.register_hook("marks")
 class Marks(fedgraph.Hook):
-    """Every client waits at both ends of its epoch, still answering its peers, until the clocks have been read."""
+    """Every client waits at both ends of the round `BENCH_ROUND`, still answering its peers, until clocks are read."""
 
     def on_round_start(self, state: Any) -> None:
         self.sizes: list[tuple[int, int, int]] = []
-        self.pause("begin", state.client)
+        self.pause("begin", state)
 
     def on_batch_end(self, state: Any) -> None:
         self.sizes.append(sizes_of(state.batch))
 
     def on_round_end(self, state: Any) -> None:
-        self.pause("end", state.client)
+        self.pause("end", state)
 
-    def pause(self, mark: str, client: str) -> None:
+    def pause(self, mark: str, state: Any) -> None:
+        if state.round != int(os.environ["BENCH_ROUND"]):
+            return
+        client = state.client
         folder, deadline = Path(os.environ["BENCH_MARKS"]), time.monotonic() + DEADLINE
         (folder / client).write_text(json.dumps(np.sum(self.sizes, 0).tolist()))
         (folder / client).replace(folder / f"{mark}-{client}")

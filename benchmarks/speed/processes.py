@@ -53,8 +53,9 @@ class Process:
                 raise SystemExit(f"python {' '.join(self.words)} failed.")
         return self.usage is not None
 
-    def cpu(self) -> float:
-        return sum(psutil.Process(self.child.pid).cpu_times()[:2])
+    def cpu(self) -> tuple[float, float]:
+        """Its user time and its system time so far."""
+        return psutil.Process(self.child.pid).cpu_times()[:2]
 
 
 def wait_until(done: Callable[[], bool], pause: float = 0.1) -> None:
@@ -77,9 +78,10 @@ def fedgraph(*arguments: object) -> Usage:
 
 
 class Epoch(NamedTuple):
-    """`cpu` and `wall` are the epoch's alone, for all processes. `usages` are whole lives, the server's first."""
+    """The times are the epoch's alone, for all processes. `usages` are whole lives, the server's first."""
 
     cpu: float
+    system: float
     wall: float
     sizes: list[int]
     line: dict[str, Any]
@@ -87,8 +89,8 @@ class Epoch(NamedTuple):
     usages: list[Usage]
 
 
-def deployed_epoch(parts: Path, server: Sequence[str] = (), client: Sequence[str] = ()) -> Epoch:
-    """One round of a server and its clients, from a cold start, over mutual TLS through the relay."""
+def deployed_epoch(parts: Path, server: Sequence[str] = (), client: Sequence[str] = (), rounds: int = 1) -> Epoch:
+    """The last of some `rounds` of a server and its clients, over mutual TLS through the relay."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"address=127.0.0.1:{probe.getsockname()[1]}"
     names = [f"client-{i}" for i in range(CLIENTS)]
@@ -96,13 +98,16 @@ def deployed_epoch(parts: Path, server: Sequence[str] = (), client: Sequence[str
         folder = Path(scratch)
         fedgraph("certs", f"names=[{','.join(names)}]", "hosts=[127.0.0.1]", f"out={folder}/certs")
         common = (address, f"certs={folder}/certs", f"plugins=[{hooks.__file__}]")
-        run = (*hooks.TRAINING, "rounds=1", "hooks=[marks]", f"round.timeout={hooks.DEADLINE}", f"out={folder}/run")
-        commands = [("server", *run, f"exchange.timeout={hooks.DEADLINE}", *server)] + [
+        run = (*hooks.TRAINING, f"rounds={rounds}", "hooks=[marks]", f"out={folder}/run")
+        deadlines = (f"round.timeout={hooks.DEADLINE}", f"exchange.timeout={hooks.DEADLINE}")
+        commands = [("server", *run, *deadlines, *server)] + [
             ("client", f"folder={parts / name}", "allow=features", f"out={folder}/state/{name}", *client)
             for name in names
         ]
         started = [
-            stack.enter_context(Process("-m", "fedgraph", *command, *common, BENCH_MARKS=scratch))
+            stack.enter_context(
+                Process("-m", "fedgraph", *command, *common, BENCH_MARKS=scratch, BENCH_ROUND=str(rounds))
+            )
             for command in commands
         ]
 
@@ -113,14 +118,16 @@ def deployed_epoch(parts: Path, server: Sequence[str] = (), client: Sequence[str
                 return all((folder / f"{mark}-{name}").exists() for name in names)
 
             wait_until(reached)
-            clocks = np.array([sum(process.cpu() for process in started), time.perf_counter()])
+            clocks = np.array([*np.sum([process.cpu() for process in started], 0), time.perf_counter()])
             (folder / mark).touch()
             return clocks
 
         before = read_clocks("begin")
-        cpu, wall = read_clocks("end") - before
+        user, system, wall = read_clocks("end") - before
         for process in started:
             wait_until(process.ended)
         sizes = np.sum([json.loads((folder / f"end-{name}").read_text()) for name in names], 0).tolist()
-        line, summary = (json.loads((folder / "run" / name).read_text()) for name in ("metrics.jsonl", "summary.json"))
-        return Epoch(cpu, wall, sizes, line, summary, [process.usage for process in started if process.usage])
+        line = json.loads((folder / "run/metrics.jsonl").read_text().splitlines()[-1])
+        summary = json.loads((folder / "run/summary.json").read_text())
+        usages = [process.usage for process in started if process.usage]
+        return Epoch(user + system, system, wall, sizes, line, summary, usages)

@@ -217,7 +217,8 @@ def allocate(shape: tuple[int, ...], dtype: Any, zeroed: bool = False) -> np.nda
     with _lock:
         _collect_returned()
         fitting = [i for i, block in enumerate(_spare) if size + 64 <= len(block) <= 1.5 * size]
-        block = _spare.pop(fitting[-1]) if fitting else np.empty(size + size // 8, np.uint8)
+        smallest = min(fitting, key=lambda i: len(_spare[i]), default=None)
+        block = np.empty(size + size // 8, np.uint8) if smallest is None else _spare.pop(smallest)
     start = -block.ctypes.data % 64
     # Views of an array over a foreign buffer keep that array alive, and not only the block.
     array = np.frombuffer(block.data[start : start + size], dtype)
