@@ -10,7 +10,7 @@ import numpy as np
 from fedgraph.distributed.group import WorkerGroup
 from fedgraph.distributed.shared_file import SharedFile
 from fedgraph.exchange.rpc.client import NodeRefs, Places, RpcClient
-from fedgraph.exchange.services.features import RowCache, RowFetcher, Rows, served_specs
+from fedgraph.exchange.services.features import RowCache, RowFetcher, Rows, StoredColumns, served_specs
 from fedgraph.graph.columns import Column, from_arrays, take, to_arrays
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import Schema
@@ -78,7 +78,7 @@ class SharedRowCache(RowCache):
             return {}
         return {name: from_arrays(spec, self._filled(node_type, name)) for name, spec in self._specs[node_type].items()}
 
-    def add(self, node_type: str, keys: np.ndarray, columns: dict[str, Column], rows: np.ndarray) -> None:
+    def add(self, node_type: str, keys: np.ndarray, columns: StoredColumns, rows: np.ndarray) -> None:
         if self.full or not len(rows):
             return
         kept, size = self.fitting(columns, rows)
