@@ -257,8 +257,8 @@ class SamplerOptions:
             edges among the sampled nodes (`induced`).
         edge_columns: The edge columns to fetch. Each type gives those that it has.
         edge_ids: Whether to fetch the edges' positions in the input.
-        independent: Whether disjoint subgraphs draw independently. If not, a node's draw depends on nothing but its
-            key and the seed time, and so not on which seeds share a subgraph.
+        independent: Whether hops and disjoint subgraphs draw independently. If not, a node's draw depends on nothing
+            but its key, the seed time and the fan-out, and so not on which seeds share a subgraph.
     """
 
     fanout: Sequence[int] | Mapping[Any, Sequence[int]]

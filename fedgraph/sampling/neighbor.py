@@ -308,9 +308,11 @@ def sample_from(
     disjoint = options.disjoint or timed
     # An induced subgraph discards the hops' edges, so their columns and ids are not fetched.
     hop_options = replace(options, edge_columns=(), edge_ids=False) if options.subgraph == "induced" else options
+    # The hop that first reaches a node depends on the other seeds, so shared draws use one stream at every hop.
+    streams = range(options.hops) if options.independent else [0] * options.hops
     hops = [
         {
-            name: hop_options.draw(schema, name, fanout[hop], stream("sample", seed, step, hop, name, 0))
+            name: hop_options.draw(schema, name, fanout[hop], stream("sample", seed, step, streams[hop], name, 0))
             for name, fanout in fanouts.items()
         }
         for hop in range(options.hops)

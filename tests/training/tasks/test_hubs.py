@@ -39,6 +39,23 @@ def test_one_owner_predicts_the_scores_that_three_reported_around_a_hub(tmp_path
     assert not summary["estimate"]
 
 
+@pytest.mark.slow
+def test_scores_around_a_hub_do_not_depend_on_the_chunks(tmp_path):
+    """Transfers share days, so the hub is a seed in some chunks and only a neighbour in others."""
+    random = np.random.default_rng(0)
+    ends = {"source": random.integers(1, 80, 600), "target": random.integers(80, 160, 600) * (random.random(600) < 0.5)}
+    columns = {"day": random.integers(0, 8, 600), "amount": random.random(600), "fraud": random.integers(0, 2, 600)}
+    pl.DataFrame(ends | columns).write_csv(tmp_path / "edges.csv")
+    data = (f"data.edges={tmp_path}/edges.csv", "data.time=day", "data.label=fraud")
+    settings = ("model.layers=2", "model.hidden=8", "trainer.steps=1", "trainer.batch_size=8")
+    fedgraph.simulate("tables", *data, *settings, task="edge", clients=1, rounds=1, out=tmp_path / "run", quiet=True)
+    scores = []
+    for size in (256, 0.1):
+        fedgraph.predict(run=tmp_path / "run", eval={"chunk_mb": size}, out=tmp_path / f"{size}.csv", quiet=True)
+        scores.append(pl.read_csv(tmp_path / f"{size}.csv").select(pl.col("^probability_.*$")).to_numpy())
+    np.testing.assert_allclose(*scores, atol=1e-5)
+
+
 def test_a_long_round_shows_its_progress(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("fedgraph.workers.PROGRESS_SECONDS", 0)
     write_transfers(tmp_path / "edges.csv", 500)
