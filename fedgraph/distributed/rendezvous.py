@@ -73,6 +73,8 @@ def join_workers(
             )
         network = _network(placement)
         if all(store.get(f"gpu/{other}") == b"True" for other in range(size)):
+            if placement.local_size == size:  # by default NCCL listens on any interface but loopback
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             torch.cuda.set_device(device)
             timeout = timedelta(seconds=LAG_SECONDS)
             dist.init_process_group("nccl", store=store, rank=rank, world_size=size, timeout=timeout, device_id=device)
