@@ -63,15 +63,23 @@ def without_defaults(values: dict[str, Any], defaults: dict[str, Any]) -> dict[s
     return {key: value for key, value in values.items() if key not in defaults or value != defaults[key]}
 
 
+_SCALARS = frozenset({type(None), int, float, str, bool})
+
+
 def _plain(value: Any) -> Any:
-    if value is None or type(value) in (int, float, str, bool):  # most are, in each round's checkpoint
+    if type(value) in _SCALARS:
         return value
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        values = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        value = without_defaults(values, later_defaults(value))
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+    if type(value) is not dict and dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names, defaults = _fields_of(type(value))
+        value = without_defaults({name: getattr(value, name) for name in names}, defaults)
+    if isinstance(value, dict):  # most items are scalars, in each round's checkpoint
+        return {key: item if type(item) in _SCALARS else _plain(item) for key, item in value.items()}
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+@cache
+def _fields_of(kind: Any) -> tuple[list[str], dict[str, Any]]:
+    return [field.name for field in dataclasses.fields(kind)], later_defaults(kind)
 
 
 _adapter: Any = cache(TypeAdapter)

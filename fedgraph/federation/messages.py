@@ -5,6 +5,7 @@ The server's note is a `RoundRequest`. A client answers with `PartitionStats` or
 """
 
 from dataclasses import field
+from functools import lru_cache
 from typing import Any, Literal, TypeVar
 
 from flwr.app import ArrayRecord, ConfigRecord, RecordDict
@@ -272,9 +273,14 @@ def read_note(content: RecordDict, kind: type[S], name: str = NOTE) -> S:
     if not isinstance(record, ConfigRecord) or not isinstance(text := record.get("json"), str):
         raise WireError("the message has no note")
     try:
-        return parse(kind, load_json(text))
+        return _parsed_request(text) if kind is RoundRequest else parse(kind, load_json(text))
     except InputError as error:
         raise WireError(f"the message's note is malformed: {error}") from None
+
+
+@lru_cache(maxsize=4)  # most of a simulation's clients are sent the same text
+def _parsed_request(text: str) -> Any:
+    return parse(RoundRequest, load_json(text))
 
 
 def recount_wish() -> Records:

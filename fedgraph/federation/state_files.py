@@ -68,11 +68,11 @@ class RoundFiles:
         kept = {round_number, self._up_to(needed)}
         if not arrays and not self._rounds:
             return
-        if not self._folder.is_dir():
-            make_folder(self._folder)
         stale = [self._path(number) for number in self._rounds - kept]
         self._rounds &= kept
         recycled = stale.pop() if stale and not self._fsync else None
+        if recycled is None and not self._folder.is_dir():
+            make_folder(self._folder)
         save_arrays(self._path(round_number), FORMAT, {"round": round_number}, arrays, self._fsync, recycled)
         self._rounds.add(round_number)
         self._latest = (round_number, arrays)

@@ -23,7 +23,7 @@ from fedgraph.training.interfaces import TaskData
 from fedgraph.training.objectives.base import Objective, Sums
 from fedgraph.training.optimizers import Tensors
 from fedgraph.training.prediction import Predictions
-from fedgraph.training.weights import Weights, trained_parameters
+from fedgraph.training.weights import Weights, set_training, trained_parameters
 from fedgraph.workers import SlowProgress
 
 
@@ -248,7 +248,7 @@ class TrainLoop:
             for hook in (*options.hooks, *self._hooks):
                 getattr(hook, event)(state)
 
-        self._module.train()
+        set_training(self._module, True)
         parameters = trained_parameters(self._module) | {f"extra:{name}": x for name, x in options.extra.items()}
         gradients: Tensors = {}
         total_loss = total_share = 0.0
@@ -303,7 +303,7 @@ class TrainLoop:
     @torch.no_grad()
     def evaluate(self) -> dict[str, Sums]:
         """The objective's sums for each split of `HELD_OUT`. They are empty where the client has no examples."""
-        self._module.eval()
+        set_training(self._module, False)
         sums = {split: self._objective.sums(*output) for split, output in self._data.evaluate().items()}
         return {split: sums.get(split) or self._objective.empty_sums() for split in HELD_OUT}
 

@@ -23,22 +23,34 @@ def to_tensors(arrays: Arrays, device: torch.device, share: bool = False) -> dic
     return tensors if device.type == "cpu" else {name: tensor.to(device) for name, tensor in tensors.items()}
 
 
+def _named_modules(module: nn.Module, prefix: str, found: dict[int, tuple[str, nn.Module]]) -> None:
+    """Add what `module.named_modules()` yields to `found`, by id. Torch's generators take several times as long."""
+    found[id(module)] = (prefix, module)
+    for name, child in module._modules.items():
+        if child is not None and id(child) not in found:
+            _named_modules(child, f"{prefix}{name}.", found)
+
+
 def _named_parameters(module: nn.Module) -> Iterable[tuple[str, Tensor]]:
-    """`module.named_parameters()`, without its generator for each module."""
+    parts: dict[int, tuple[str, nn.Module]] = {}
+    _named_modules(module, "", parts)
     found: dict[int, tuple[str, Tensor]] = {}
-    waiting: list[tuple[str, nn.Module]] = [("", module)]
-    seen = set()
-    while waiting:
-        prefix, part = waiting.pop()
-        if id(part) in seen:
-            continue
-        seen.add(id(part))
+    for prefix, part in parts.values():
         for name, parameter in part._parameters.items():
             if parameter is not None:
                 found.setdefault(id(parameter), (prefix + name, parameter))
-        if part._modules:
-            waiting += [(f"{prefix}{name}.", child) for name, child in part._modules.items() if child is not None][::-1]
     return found.values()
+
+
+def set_training(module: nn.Module, training: bool) -> None:
+    """Do `module.train(training)`, without torch's slow `__setattr__` unless a class has a `train` of its own."""
+    if type(module).train is not nn.Module.train or "train" in vars(module) or "training" not in vars(module):
+        module.train(training)
+        return
+    vars(module)["training"] = training
+    for child in module._modules.values():
+        if child is not None:
+            set_training(child, training)
 
 
 def trained_parameters(module: nn.Module) -> dict[str, Tensor]:

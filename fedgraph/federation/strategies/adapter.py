@@ -11,11 +11,11 @@ from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import numpy as np
-from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import ConfigRecord, Message, MetricRecord
 from flwr.serverapp.strategy import Strategy
 
 from fedgraph.federation import messages
-from fedgraph.federation.flower.serde import to_record
+from fedgraph.federation.flower.serde import record_dict, to_record
 from fedgraph.federation.strategies.base import Aggregator, Method
 from fedgraph.federation.strategies.payloads import pack
 from fedgraph.federation.strategies.round_context import ClientInputs, Contribution, LocalUpdate
@@ -175,4 +175,4 @@ def _reply(update: Contribution) -> Message:
     """An update in the form of a Flower client's reply."""
     arrays = to_record(update.weights.parameters)
     metrics = MetricRecord({"num-examples": update.weight})
-    return Message(RecordDict({messages.PARAMETERS: arrays, "metrics": metrics}), 1, messages.TRAIN)
+    return Message(record_dict({messages.PARAMETERS: arrays, "metrics": metrics}), 1, messages.TRAIN)

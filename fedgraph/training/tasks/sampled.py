@@ -199,6 +199,7 @@ class SampledData(TaskData):
         self.embeddings = run.task.embeddings(run, context)
         self._steps = 0
         self._held_out = np.union1d(*(self.examples[split] for split in HELD_OUT))
+        self._splits: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # rows among `_held_out`, and their labels
         self._evaluator: Callable[[], Any] | None = None
         if self.embeddings is not None:
             assert isinstance(encoder, RelationalNetwork | PygNetwork)
@@ -280,10 +281,13 @@ class SampledData(TaskData):
     def evaluate(self) -> dict[str, EvalOutput]:
         if not len(self._held_out):
             return {}
-        self._evaluator = self._evaluator or self.evaluator(self._held_out)
-        outputs = self._evaluator().outputs
+        if self._evaluator is None:
+            self._evaluator = self.evaluator(self._held_out)
+            for split in HELD_OUT:
+                if len(rows := self.examples[split]):
+                    self._splits[split] = (np.searchsorted(self._held_out, rows), self.labels[rows])
+        outputs = self._evaluator().outputs.numpy(force=True)
         return {
-            split: EvalOutput(outputs[np.searchsorted(self._held_out, rows)], torch.from_numpy(self.labels[rows]))
-            for split in HELD_OUT
-            if len(rows := self.examples[split])
+            split: EvalOutput(torch.from_numpy(outputs.take(places, axis=0)), torch.from_numpy(labels))
+            for split, (places, labels) in self._splits.items()
         }
