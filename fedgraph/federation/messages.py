@@ -5,7 +5,7 @@ The server's note is a `RoundRequest`. A client answers with `PartitionStats` or
 """
 
 from dataclasses import field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeVar
 
 from flwr.app import ArrayRecord, ConfigRecord, RecordDict
@@ -223,6 +223,11 @@ class PartitionStats(Settings):
     listed_from: dict[str, Natural] | None = None
     recounts: bool | None = None
     edges: Natural | None = None
+
+    @cached_property
+    def stored(self) -> dict[str, Any]:
+        """All fields, as each checkpoint holds them. It must not be changed."""
+        return super().plain()
 
     def plain(self) -> dict[str, Any]:
         """Return the fields that are set."""

@@ -190,7 +190,7 @@ class Client:
             # The other messages have replies that a run on shares must not give.
             if config.exchange.on_shares != (message.metadata.message_type == steps.MESSAGE_TYPE):
                 raise InputError(f"{self.name} answers no such message under exchange={config.exchange.name}.")
-            return Message(serde.record_dict(handler(message, request, config)), reply_to=message)
+            return serde.reply(serde.record_dict(handler(message, request, config)), message)
         except (FedgraphError, CallError, WireError) as error:
             self.failure = error
             failure = Error(error.status if isinstance(error, FedgraphError) else InputError.status, str(error))

@@ -3,12 +3,12 @@
 import io
 import logging
 import math
+import time
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, RecordDict
-from flwr.app.message import make_message
+from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, Metadata, RecordDict
 from flwr.common.serde import (
     config_record_to_proto,
     message_from_proto,
@@ -16,8 +16,9 @@ from flwr.common.serde import (
     recorddict_from_proto,
     recorddict_to_proto,
 )
-from flwr.common.serde_utils import metadata_from_proto, metadata_to_proto
+from flwr.common.serde_utils import metadata_from_proto
 from flwr.proto.message_pb2 import Message as MessageProto
+from flwr.proto.message_pb2 import Metadata as MetadataProto
 from flwr.proto.recorddict_pb2 import Array as ArrayProto
 from flwr.proto.recorddict_pb2 import RecordDict as RecordsProto
 from flwr.supercore.run import Run
@@ -68,6 +69,37 @@ def set_message_id(message: Message, message_id: str) -> None:
         message_id: What its reply will name.
     """
     message.metadata.__dict__["_message_id"] = message_id
+
+
+def reply(content: RecordDict, to: Message) -> Message:
+    """Return `Message(content, reply_to=to)`, made without its checks.
+
+    Args:
+        content: The reply's records.
+        to: The message that it answers.
+    """
+    asked = to.metadata.__dict__
+    metadata = object.__new__(Metadata)
+    now = time.time()
+    metadata.__dict__.update(
+        asked,
+        _message_id="",
+        _reply_to_message_id=asked["_message_id"],
+        _src_node_id=asked["_dst_node_id"],
+        _dst_node_id=asked["_src_node_id"],
+        _src_task_id=asked["_dst_task_id"],
+        _dst_task_id=asked["_src_task_id"],
+        _created_at=now,
+        _ttl=asked["_created_at"] + asked["_ttl"] - now,
+    )
+    return _message(metadata, content)
+
+
+def _message(metadata: Metadata, content: RecordDict) -> Message:
+    message = object.__new__(Message)
+    metadata.__dict__["_delivered_at"] = ""
+    message.__dict__.update(_metadata=metadata, _content=content, _error=None)
+    return message
 
 
 def _entries(record: RecordDict | ArrayRecord | ConfigRecord) -> dict[str, Any]:
@@ -160,7 +192,8 @@ def serialise_in_parts(message: Message) -> list[bytes]:
     """
     if message.has_error():
         return [message_to_proto(message).SerializeToString()]
-    metadata = metadata_to_proto(message.metadata).SerializeToString()
+    fields = {name[1:]: value for name, value in message.metadata.__dict__.items() if name != "_delivered_at"}
+    metadata = MetadataProto(**fields).SerializeToString()
     content = _content(message.content)
     return [_field(1, metadata), _opening(2, sum(map(len, content))), *content]
 
@@ -190,8 +223,8 @@ def deserialise(payload: bytes, reply_to: Message | None = None) -> Message:
             return Message(message.error if message.has_error() else message.content, reply_to=reply_to)
         content = _like(_NO_RECORDS, {item.key: _record(item) for item in proto.content.items})
         if reply_to is None:
-            return make_message(metadata_from_proto(proto.metadata), content)
-        return Message(content, reply_to=reply_to)
+            return _message(metadata_from_proto(proto.metadata), content)
+        return reply(content, reply_to)
     except Exception as error:
         raise WireError(f"the payload is not a Flower message ({type(error).__name__})") from None
 

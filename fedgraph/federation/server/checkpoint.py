@@ -1,6 +1,7 @@
 """Everything that the server needs to go on with a run, in one file that is replaced after each round."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -32,6 +33,11 @@ class Best(Settings):
     clients: dict[str, Any]
     without: tuple[str, ...]
     rounds: dict[str, int] | None = None
+
+    @cached_property
+    def stored(self) -> dict[str, Any]:
+        """The fields as each checkpoint holds them. It must not be changed."""
+        return self.plain()
 
     def round_of(self, client: str) -> int:
         """Return a client's best round.
@@ -112,6 +118,16 @@ class Progress(Settings):
             flops={},
             delivery=None,
         )
+
+    def plain(self) -> dict[str, Any]:
+        """Return the fields as plain data, without converting again what is plain or has not changed."""
+        rest = replace(self, descriptions={}, best=None, flops={})
+        unchanged = {name: stats.stored for name, stats in self.descriptions.items()}
+        return Settings.plain(rest) | {
+            "descriptions": unchanged,
+            "best": self.best and self.best.stored,
+            "flops": self.flops,
+        }
 
     @property
     def lines(self) -> int:

@@ -145,7 +145,10 @@ class _FlowerAggregator(Aggregator):
         return first.content.config_records[messages.CONFIG]
 
     def aggregate(self, updates: Mapping[str, Contribution]) -> None:
-        record, _ = self._strategy.aggregate_train(self.round, [_reply(update) for update in updates.values()])
+        given = list(updates.values())
+        if self.method.averages:  # Flower's checks of a reply take longer than adding it to the mean
+            given = [_mean(given)]
+        record, _ = self._strategy.aggregate_train(self.round, [_reply(update) for update in given])
         assert record is not None
         old = self.weights
         self.weights = Weights(
@@ -169,6 +172,19 @@ def _clipped(trained: Arrays, sent: Arrays, norm: float) -> tuple[Arrays, int]:
     if length <= norm:
         return trained, 0
     return {name: np.asarray(sent[name] + change * (norm / length)) for name, change in changes.items()}, 1
+
+
+def _mean(updates: Sequence[Contribution]) -> Contribution:
+    """The weighted mean of the parameters, with the roundings of Flower's own, as one update."""
+    total = sum(update.weight for update in updates)
+    first, *others = updates
+    means = {}
+    for name, array in first.weights.parameters.items():
+        means[name] = mean = np.asarray(array * (first.weight / total))
+        term = np.empty_like(mean)
+        for update in others:
+            mean += np.multiply(update.weights.parameters[name], update.weight / total, out=term)
+    return Contribution(Weights(means, {}), total)
 
 
 def _reply(update: Contribution) -> Message:

@@ -3,6 +3,7 @@
 A client never reports its examples' outputs. It reports `Sums`: totals that add up, and histograms that concatenate.
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -40,10 +41,13 @@ def why_invalid(sums: Sums, empty: Sums) -> str | None:
     for name, array in sums.items():
         if array.dtype != empty[name].dtype or (name != histograms.SCORES and array.shape != empty[name].shape):
             return "have the wrong shape"
-        if array.dtype.kind == "f" and not np.isfinite(array).all():
+        if not array.size:
+            continue
+        low, high = array.item(array.argmin()), array.item(array.argmax())  # NaN, if there is one
+        if not (math.isfinite(low) and math.isfinite(high)):
             return "hold NaN or infinity"
         largest = _LARGEST_REAL if array.dtype.kind == "f" else histograms.MOST_EXAMPLES
-        if name != histograms.SCORES and (array.min() < 0 or array.max() > largest):
+        if name != histograms.SCORES and (low < 0 or high > largest):
             return "hold a negative or impossibly large total"
     if histograms.SCORES in sums and not histograms.is_whole(sums):
         return "hold a histogram that does not fit its counts"

@@ -30,15 +30,15 @@ def _log_odds(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     top = logits.argmax(axis=1)
     shifted = logits - logits[rows, top, None]
     shares = np.exp(shifted)
-    total = shares.sum(axis=1, keepdims=True)
+    total = np.add.reduce(shares, axis=1, keepdims=True)
     shares[rows, top] = 0
     odds = shifted - np.log(total - shares)
     if logits.shape[1] > 1:
         # The total less the top class's share would cancel, so the rest are summed around the runner-up.
         rest = shifted.copy()
         rest[rows, top] = -np.inf
-        second = rest.max(axis=1)
-        odds[rows, top] = -second - np.log(np.exp(rest - second[:, None]).sum(axis=1))
+        second = np.maximum.reduce(rest, axis=1)
+        odds[rows, top] = -second - np.log(np.add.reduce(np.exp(rest - second[:, None]), axis=1))
     return odds, shifted - np.log(total)
 
 

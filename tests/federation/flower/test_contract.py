@@ -34,6 +34,20 @@ def test_a_message_survives_the_wire_and_its_reply_names_it():
     assert (reply.reply_to_message_id, reply.src_node_id) == ("42", 5)
 
 
+def test_our_reply_has_the_envelope_of_flowers():
+    serde.begin_run()
+    message = Message(RecordDict(), 5, "query.keys", ttl=60, group_id="7")
+    serde.set_message_id(message, "42")
+    flowers = Message(RecordDict(), reply_to=message)
+    forged = serde.serialise(Message(RecordDict(), 9, "train"))
+    for ours in (serde.reply(RecordDict(), message), serde.deserialise(forged, reply_to=message)):
+        assert vars(ours).keys() == vars(flowers).keys()
+        assert vars(ours.metadata) == pytest.approx(vars(flowers.metadata), abs=30)
+        assert ours.metadata.created_at + ours.metadata.ttl == pytest.approx(message.metadata.created_at + 60, abs=1e-3)
+        assert (ours.metadata.src_node_id, ours.metadata.dst_node_id) == (5, message.metadata.src_node_id)
+        assert serde.serialise(ours) == message_to_proto(ours).SerializeToString()
+
+
 @pytest.mark.parametrize("size", [0, 1, 127, 128, 16_383, 16_384, 2**21])
 def test_records_of_any_kind_and_size_have_flowers_bytes(size):
     serde.begin_run()
@@ -43,6 +57,7 @@ def test_records_of_any_kind_and_size_have_flowers_bytes(size):
         "texts": serde.text_record({"json": "ü" * size, "": ""}),
         "nothing": ConfigRecord(),
         "mixed": ConfigRecord({"text": "a", "list": ["b"], "number": 0.5}),
+        "scalars": ConfigRecord({"one": 1, "yes": True, "below": -size, "huge": 2**63, "real": 1.0, "raw": b"a"}),
         "metrics": MetricRecord({"n": size}),
     }
     message = Message(serde.record_dict(records), 5, "train")
