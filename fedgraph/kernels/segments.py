@@ -63,6 +63,27 @@ def filter_offsets(indptr: np.ndarray, keep: np.ndarray) -> np.ndarray:
 
 
 @kernel
+def rises_to(indptr: np.ndarray, end: int) -> bool:
+    """Return whether `indptr` holds offsets from 0 to `end` that never fall."""
+    falls = False
+    for row in range(len(indptr) - 1):
+        falls |= indptr[row + 1] < indptr[row]
+    return len(indptr) > 0 and indptr[0] == 0 and indptr[-1] == end and not falls
+
+
+@kernel
+def all_below(numbers: np.ndarray, bound: int) -> bool:
+    """Return whether all `numbers` are in [0, `bound`)."""
+    if not len(numbers):
+        return True
+    low = high = numbers[0]
+    for i in range(len(numbers)):
+        low = min(low, numbers[i])
+        high = max(high, numbers[i])
+    return low >= 0 and high < bound
+
+
+@kernel
 def _copy(
     source: np.ndarray, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray, places: np.ndarray, size: int
 ) -> None:

@@ -1,14 +1,14 @@
 """The products behind a message-passing layer: a CSR matrix A, or its transpose, times dense rows.
 
 No row is held per edge. With attention heads, an entry of A has a value for each head, which weighs that head's share
-of a row's columns. `transposed` lays a layer's weights out as such dense rows.
+of a row's columns.
 """
 
 from typing import Any
 
 import numpy as np
 
-from fedgraph.kernels.runtime import allocate, first_row, inlined, kernel, part_of
+from fedgraph.kernels.runtime import first_row, inlined, kernel, part_of
 from fedgraph.kernels.vectors import fma, in_tiles, lane_sum, load, prefetch, size, store
 
 _AHEAD = 24  # edges between asking for a row and using it
@@ -171,23 +171,3 @@ def dot_rows(
     for row in range(first_row(indptr, part, parts), first_row(indptr, part + 1, parts)):
         for head in range(out.shape[1]):
             _dot(sources, head * span, (head + 1) * span, (row, head, (indptr, indices, out), sources, targets))
-
-
-@kernel
-def _transpose(x: np.ndarray, out: np.ndarray) -> None:
-    rows, columns = x.shape
-    for start in range(0, rows, 16):
-        for column in range(columns):
-            for row in range(np.uint64(start), np.uint64(min(start + 16, rows))):
-                out[column, row] = x[row, column]
-
-
-def transposed(x: np.ndarray) -> np.ndarray:
-    """Return a contiguous transpose. For a layer's weights it is several times as fast as torch's copy.
-
-    Args:
-        x: A matrix. It is read in strips whose rows stay in the cache.
-    """
-    out = allocate(x.shape[::-1], x.dtype)
-    _transpose(x, out)
-    return out

@@ -17,7 +17,7 @@ from fedgraph.kernels import dense
 from fedgraph.kernels.draws import drop, where_positive
 from fedgraph.kernels.hashing import stream
 from fedgraph.kernels.runtime import frozen
-from fedgraph.kernels.spmm import transposed
+from fedgraph.kernels.transposing import transposed
 from fedgraph.models.ops.by_torch import dropout_mask
 from fedgraph.models.ops.spmm import (
     CSR,
@@ -80,9 +80,8 @@ def head(x: Input, count: int) -> Input:
         return x[:count]
     if isinstance(x, ScatteredRows):
         return first_rows(x, count)
-    indptr = x.csr.indptr[: count + 1]
-    csr = CSR(indptr, x.csr.indices[: indptr[-1]], x.csr.width, x.csr.device)
-    return SparseMatrix(csr, None if x.values is None else x.values[: indptr[-1]], x.mean)
+    csr = x.csr.head(count)
+    return SparseMatrix(csr, None if x.values is None else x.values[: len(csr.indices)], x.mean)
 
 
 def _on_dense_kernels(x: Tensor, width: int) -> bool:
@@ -135,18 +134,22 @@ def _weight_gradient(x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor | None]:
     return torch.from_numpy(transposed(total[:-1])), torch.from_numpy(total[-1].copy())
 
 
+def _times_factors(factors: tuple[SparseMatrix, ...], weight: Tensor, bias: Tensor | None) -> Tensor:
+    rows = transposed(array(weight))
+    for csr, values, mean in reversed(factors):
+        rows = multiply_array(csr, values, mean, rows, False)
+    if bias is not None:
+        rows += array(bias)
+    return torch.from_numpy(rows)
+
+
 class _SparseLinear(torch.autograd.Function):
     """Sparse matrices, the last first, times `weight.T`. On a small graph a call costs more than its arithmetic."""
 
     @staticmethod
     def forward(ctx: Any, factors: tuple[SparseMatrix, ...], weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.factors = factors
-        rows = transposed(array(weight))
-        for csr, values, mean in reversed(factors):
-            rows = multiply_array(csr, values, mean, rows, False)
-        if bias is not None:
-            rows += array(bias)
-        return torch.from_numpy(rows)
+        return _times_factors(factors, weight, bias)
 
     @staticmethod
     @once_differentiable
@@ -158,16 +161,22 @@ class _SparseLinear(torch.autograd.Function):
         return None, torch.from_numpy(transposed(rows)), grad_bias
 
 
+def _suit_kernels(factors: tuple[SparseMatrix, ...], weight: Tensor) -> bool:
+    """Whether the operands of `_sparse_linear` fit together, are of one type, and only `weight` needs a gradient."""
+    height = weight.shape[1]
+    for csr, values, _ in reversed(factors):
+        if csr.width != height or (values is not None and (values.dtype != weight.dtype or values.requires_grad)):
+            return False
+        if values is not None:
+            csr.check_rows(values, "edge")
+        height = len(csr)
+    return on_kernels(weight)
+
+
 def _sparse_linear(factors: tuple[SparseMatrix, ...], weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """The product of `factors` and `weight.T`, plus `bias`: in one autograd call where the kernels take them."""
-    given = [factor.values for factor in factors if factor.values is not None]
-    heights = [*(len(factor.csr) for factor in factors[1:]), weight.shape[1]]
-    fitting = [factor.csr.width for factor in factors] == heights
-    if fitting and on_kernels(weight) and all(x.dtype == weight.dtype and not x.requires_grad for x in given):
-        for factor in factors:
-            if factor.values is not None:
-                factor.csr.check_rows(factor.values, "edge")
-        return _SparseLinear.apply(factors, weight, bias)
+    if _suit_kernels(factors, weight):
+        return (_SparseLinear.apply if torch.is_grad_enabled() else _times_factors)(factors, weight, bias)
     rows = weight.T
     for csr, values, mean in reversed(factors):
         rows = product(csr, values, rows, mean)

@@ -23,7 +23,7 @@ from fedgraph.graph.columns import ScatteredRows
 from fedgraph.kernels import edgewise, spmm
 from fedgraph.kernels.edgewise import Shape
 from fedgraph.kernels.runtime import allocate, frozen, in_parts
-from fedgraph.kernels.segments import pick
+from fedgraph.kernels.segments import all_below, pick, rises_to
 from fedgraph.models.ops.by_torch import DeviceCSR, Place
 from fedgraph.models.ops.transfers import upload
 
@@ -118,12 +118,21 @@ class CSR:
     @cached_property
     def arrays(self) -> tuple[np.ndarray, np.ndarray]:
         """`indptr` and `indices` for the kernels, validated here because those check no bounds."""
-        indptr, indices = self.indptr, self.indices
-        if indptr[0] != 0 or indptr[-1] != len(indices) or (indptr[1:] < indptr[:-1]).any():
+        indptr = frozen(self.indptr, np.int64)
+        indices = frozen(self.indices, np.int32 if self.indices.dtype == np.int32 else np.int64)
+        if not rises_to(indptr, len(indices)):
             raise ValueError(f"indptr must rise from 0 to {len(indices)}, the number of entries")
-        if len(indices) and not 0 <= indices.min() <= indices.max() < self.width:
+        if not all_below(indices, self.width):
             raise ValueError(f"the indices must be at least 0 and below the width, {self.width}")
-        return frozen(indptr, np.int64), frozen(indices, np.int32 if self.width < 2**31 else np.int64)
+        narrow = np.int32 if self.width < 2**31 else np.int64
+        return indptr, indices if indices.dtype == narrow else frozen(indices, narrow)
+
+    def head(self, count: int) -> "CSR":
+        """Return the first `count` rows. The last result is kept, since evaluation asks for it in each round."""
+        if (kept := vars(self).get("_head")) is None or len(kept) != count:
+            indptr = self.indptr[: count + 1]
+            kept = vars(self)["_head"] = CSR(indptr, self.indices[: indptr[-1]], self.width, self.device)
+        return kept
 
     def count(self, place: Place) -> int:
         """Return the number of sources, edges or targets.
