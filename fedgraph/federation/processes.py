@@ -66,6 +66,7 @@ class _Copy:
     """The simulation in a forked process. It implements `ForkedService`, with a client's position as its number."""
 
     clients: Sequence[Client]
+    interleaves: bool
 
     def start(self) -> None:
         for client in self.clients:
@@ -75,6 +76,7 @@ class _Copy:
         torch.ones((), requires_grad=True).mul(2).backward()
 
     def answer(self, recipient: int, payload: bytes) -> bytes:
+        torch.get_num_threads()  # only this gives a new thread the number that was set
         return self._dispatchers[recipient].answer(SERVER, payload)
 
     def report(self) -> list[bytes]:
@@ -121,9 +123,10 @@ class ClientProcesses:
         """
         if (count := self._count(self._config.rounds - progress.round)) < 2:
             return
+        interleaves = not _runs_users_code(self._config)  # which might hold a lock while it trains
         try:
             for _ in range(count):
-                self._processes.append(ForkedProcess(_Copy(self._clients), _log_here))
+                self._processes.append(ForkedProcess(_Copy(self._clients, interleaves), _log_here))
             for process in self._processes:
                 process.started.result(_PATIENCE_SECONDS)
         except (CallError, OSError) as error:

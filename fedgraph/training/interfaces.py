@@ -25,6 +25,7 @@ from fedgraph.exchange.rpc.client import RpcClient
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import KEEPS_OUTSIDE, LABEL, SPLIT, SPLITS, Schema, Target
 from fedgraph.graph.views import WHOLE, View
+from fedgraph.lockstep import end_stage
 from fedgraph.models.base import Model, Network, models
 from fedgraph.models.ops.spmm import tensor
 from fedgraph.models.pyg.model import PygModel
@@ -136,6 +137,7 @@ class TaskData:
         values = []
         for outputs, labels, auxiliary, _ in self.passes(batch, step_seed):
             value = loss(outputs, labels) + auxiliary if isinstance(auxiliary, Tensor) else loss(outputs, labels)
+            end_stage()
             value.backward()
             values.append(value.detach())
         return sum(values[1:], values[0])

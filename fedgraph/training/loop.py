@@ -14,6 +14,7 @@ from fedgraph.distributed.gradients import summing_gradients
 from fedgraph.errors import InputError, RunError
 from fedgraph.graph.schema import HELD_OUT
 from fedgraph.kernels.hashing import stream
+from fedgraph.lockstep import end_stage
 from fedgraph.models.ops.spmm import count_flops
 from fedgraph.models.pyg.probing import has_batch_norm
 from fedgraph.sampling.base import MiniBatch
@@ -255,11 +256,13 @@ class TrainLoop:
         progress = SlowProgress(f"Round {round_number}: {data.partition.name} has taken %d of {steps} steps.")
         draw = round_number + options.repeat * 2**32  # no run has so many rounds
         call_hooks("on_round_start")
+        end_stage()
         with closing(loader.batches(draw, steps)) as batches, _summing(data, parameters, steps) as add_up:
             for step, batch in enumerate(batches):
                 if data.context.stopping.is_set():
                     raise RunError(f"{data.partition.name} is shutting down.")
                 progress.at(step)
+                end_stage()
                 state.step = step
                 state.epoch = step // per_epoch
                 self.batch = batch
@@ -284,6 +287,7 @@ class TrainLoop:
                     loss = float(backward(options))
                 state.loss = add_up(loss)
                 call_hooks("on_gradients")
+                end_stage()
 
                 if optimizer_state is None:
                     _accumulate(gradients, parameters, share)
@@ -304,7 +308,9 @@ class TrainLoop:
     def evaluate(self) -> dict[str, Sums]:
         """The objective's sums for each split of `HELD_OUT`. They are empty where the client has no examples."""
         set_training(self._module, False)
-        sums = {split: self._objective.sums(*output) for split, output in self._data.evaluate().items()}
+        outputs = self._data.evaluate()
+        end_stage()
+        sums = {split: self._objective.sums(*output) for split, output in outputs.items()}
         return {split: sums.get(split) or self._objective.empty_sums() for split in HELD_OUT}
 
     @torch.no_grad()

@@ -2,13 +2,14 @@
 
 Two socket pairs join it to its parent. The first carries calls, which are answered in order, and the child's log. The
 second carries requests for a report, which are answered even while a call is under way. The child ends when that one
-closes, so it does not outlive its parent.
+closes, so it does not outlive its parent. Brief calls that come together run in `Lockstep`.
 """
 
 import gc
 import json
 import logging
 import os
+import select
 import signal
 import socket
 import struct
@@ -19,9 +20,11 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn, Protocol
 from weakref import WeakSet
 
+from fedgraph.lockstep import Lockstep, own_clock
 from fedgraph.transport import limits
 from fedgraph.transport.channel import CallError, Fault, failed, oversized
 from fedgraph.workers import DaemonThreadPool
@@ -35,12 +38,22 @@ _PLACE = struct.Struct("<Q")
 _LARGE_BYTES = 1 << 12
 _BUFFER_BYTES = 1 << 22  # so that several models can wait in a socket. The system may grant less.
 _EXIT_SECONDS = 2
+# Calls run in lockstep if their recipients' last took less than this. Longer ones would gain nothing, and need memory.
+_BRIEF_SECONDS = 0.05
+_GROUP = 16
+_NEXT_CALL_SECONDS = 0.002  # how long a group waits for each further call
 
 _parents_ends: WeakSet[socket.socket] = WeakSet()  # a later child must not hold them open
 
 
 class ForkedService(Protocol):
-    """What a forked process does. Its methods run only there."""
+    """What a forked process does. Its methods run only there.
+
+    Attributes:
+        interleaves: Whether the calls to different recipients may run in `Lockstep`.
+    """
+
+    interleaves: bool
 
     def start(self) -> None:
         """Make ready for calls, or raise if that cannot be done."""
@@ -251,15 +264,66 @@ def _calls_from(calls: socket.socket) -> Iterator[tuple[int, bytes]]:
             yield tag, b"".join([payload[_PLACE.size : place], shared, payload[place:]])
 
 
+def _groups_from(calls: socket.socket, brief: set[int]) -> Iterator[dict[int, bytes]]:
+    """Runs of calls that come together for distinct recipients in `brief`, by recipient. Any other call is alone."""
+    waiting = select.poll()
+    waiting.register(calls, select.POLLIN)
+    group: dict[int, bytes] = {}
+    for recipient, payload in _calls_from(calls):
+        if group and (recipient in group or recipient not in brief):
+            yield group
+            group = {}
+        group[recipient] = payload
+        has_room = recipient in brief and len(group) < min(_GROUP, len(brief))
+        if not (has_room and waiting.poll(1000 * _NEXT_CALL_SECONDS)):
+            yield group
+            group = {}
+
+
+class _Answering:
+    """Answers a service's calls in their order.
+
+    Attributes:
+        brief: The recipients whose next calls may run in lockstep.
+    """
+
+    def __init__(self, service: ForkedService, answers: _Answers) -> None:
+        self._service = service
+        self._answers = answers
+        self._lockstep = Lockstep(_GROUP)
+        self._unsent: deque[int] = deque()
+        self._outcomes: dict[int, tuple[int, bytes]] = {}
+        self.brief: set[int] = set()
+
+    def answer(self, group: dict[int, bytes]) -> None:
+        self._unsent.extend(group)
+        jobs = [partial(self._answer_one, *call) for call in group.items()]
+        if len(jobs) == 1:
+            jobs[0]()
+        else:
+            self._lockstep.run(jobs)
+
+    def _answer_one(self, recipient: int, payload: bytes) -> None:
+        began = own_clock()
+        try:
+            self._outcomes[recipient] = (_REPLY, self._service.answer(recipient, payload))
+        except CallError as error:
+            self._outcomes[recipient] = (error.fault, str(error).encode())
+        if self._service.interleaves and own_clock() - began < _BRIEF_SECONDS:
+            self.brief.add(recipient)
+        else:
+            self.brief.discard(recipient)
+        while self._unsent and self._unsent[0] in self._outcomes:
+            self._answers.send(*self._outcomes.pop(self._unsent.popleft()))
+
+
 def _answer_calls(service: ForkedService, calls: socket.socket, answers: _Answers) -> None:
     try:
         service.start()
         answers.send(_REPLY, b"")
-        for recipient, payload in _calls_from(calls):
-            try:
-                answers.send(_REPLY, service.answer(recipient, payload))
-            except CallError as error:
-                answers.send(error.fault, str(error).encode())
+        answering = _Answering(service, answers)
+        for group in _groups_from(calls, answering.brief):
+            answering.answer(group)
     except OSError:
         pass
     except BaseException as error:

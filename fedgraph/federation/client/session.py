@@ -2,7 +2,6 @@
 
 import logging
 import math
-import time
 
 from flwr.app import ConfigRecord, Message
 
@@ -22,6 +21,7 @@ from fedgraph.federation.updates import make_codec
 from fedgraph.federation.updates.codec import Outgoing
 from fedgraph.federation.updates.secure import Masker
 from fedgraph.graph.array_files import group
+from fedgraph.lockstep import end_stage, own_clock
 from fedgraph.settings import require_inert
 from fedgraph.training.context import ClientContext
 from fedgraph.training.loop import FitResult, TrainLoop
@@ -132,12 +132,14 @@ class Session:
         train_config = found if isinstance(found := serde.record_in(content, messages.CONFIG), ConfigRecord) else {}
         inputs = ClientInputs(self.data, self.loop, request.round, weights, state, payload, train_config)
 
+        end_stage()
         records = self._evaluate(inputs, request) if request.evaluate else {}
         if not training:
             return records | messages.note(RoundStats(counts=counters.take()))
 
-        began = time.perf_counter()
+        began = own_clock()
         update = self._train(inputs)
+        end_stage()
         if self._tamper is not None:
             update = self._tamper(update, sent, request.round)
         weight = self._enforcer.weight(self.loop.weight, self.data)
@@ -147,7 +149,7 @@ class Session:
             log.warning("Round %d: %s has no state from round %d.", request.round, name, request.last_trained)
             counters.add("lost_states")
         self._states.save(request.round, update.state, request.last_trained)
-        counters.add("training_seconds", time.perf_counter() - began)
+        counters.add("training_seconds", own_clock() - began)
         return records | messages.note(self._training_stats(update.fits, weight, request.round))
 
     def begin(self, request: RoundRequest) -> None:
@@ -188,7 +190,7 @@ class Session:
 
     def _evaluate(self, inputs: ClientInputs, request: RoundRequest) -> Records:
         """The metric sums of the model that the last round made, by split. A personal model is also stored."""
-        began = time.perf_counter()
+        began = own_clock()
         inputs.weights.load_into(self.module)
         if self._method._overrides("personalise"):
             self._personalise(inputs)
@@ -196,7 +198,7 @@ class Session:
         if self._own_models is not None:
             self._own_models.save(request.round - 1, state_of(self.module, Weights.of(self.module)), request.best_round)
         shown = self._enforcer.evaluation(self.loop.evaluate(), self.objective)
-        self._context.counters.add("evaluation_seconds", time.perf_counter() - began)
+        self._context.counters.add("evaluation_seconds", own_clock() - began)
         return {split: serde.to_record(sums) for split, sums in shown.items()}
 
     def _training_stats(self, fits: list[FitResult], weight: float, round_number: int) -> RoundStats:

@@ -7,6 +7,7 @@ import numpy as np
 
 from fedgraph.errors import InputError
 from fedgraph.graph.schema import Target
+from fedgraph.lockstep import end_stage
 from fedgraph.models.ops.spmm import tensor
 from fedgraph.sampling.base import SamplerOptions, TypedFanout
 from fedgraph.settings import Count
@@ -103,6 +104,7 @@ class _NeighborLoader(SeedLoader[Neighbor, SampledData]):
     def _prepare(self, drawn: _Drawn) -> TrainBatch:
         """An example that was drawn several times is computed once, and its label counts that many times."""
         structure, examples, repeats, part = drawn
+        end_stage()
         batch = self.data.prepare(structure)._replace(part=part)
         if repeats is None:
             return batch
