@@ -48,7 +48,8 @@ def save_arrays(
     text = f'{{"__metadata__":{{"{_HEADER}":{metadata}}}{table}}}'.encode()
     text += b" " * (-len(text) % 8)
     # The library's `save` would copy the arrays twice.
-    parts = [len(text).to_bytes(8, "little"), text, *[arrays[name].ravel().data for name in order]]
+    parts: list[bytes | memoryview] = [len(text).to_bytes(8, "little"), text]
+    parts += [arrays[name].ravel().data for name in order]
     write_file(path, parts, sync=sync, recycled=recycled)
 
 

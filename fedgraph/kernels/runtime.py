@@ -59,7 +59,7 @@ def frozen(array: np.ndarray, dtype: Any = None) -> np.ndarray:
         dtype: The type to convert to, if any.
     """
     view = np.ascontiguousarray(array, dtype).view()
-    view.setflags(False)  # write
+    view.setflags(False)  # type: ignore[call-arg]  # `write`, whose keyword would triple the time
     return view
 
 

@@ -252,7 +252,7 @@ def in_order(count: int, pieces: list[tuple[np.ndarray, Neighbors]]) -> Neighbor
     counts, degrees = np.zeros((2, count), np.int64)
     for places, part in pieces:
         counts[places] = part.counts
-        degrees[places] = part.degrees
+        degrees[places] = np.asarray(part.degrees)
     parts = [part for _, part in pieces]
     merged = _merging(counts, pieces)
     return Neighbors(

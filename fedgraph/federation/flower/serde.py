@@ -159,7 +159,7 @@ _whole_number = lru_cache(_by_flower)  # each client is told the same round
 
 def _content(content: RecordDict) -> list[bytes]:
     """The bytes of `recorddict_to_proto(content)`, in parts. No array is copied."""
-    parts = []
+    parts: list[bytes] = []
     for name, record in _entries(content).items():
         value: list[bytes] = []
         if type(record) is ArrayRecord:
@@ -305,7 +305,7 @@ def to_record(arrays: Arrays) -> ArrayRecord:
     entries = {}
     for name, array in arrays.items():
         _, dtype, header, size = _layout(array.dtype, array.shape)
-        data = array.base  # for a view that `from_record` made, the bytes that are wanted
+        data: Any = array.base  # for a view that `from_record` made, the bytes that are wanted
         if not (type(data) is bytes and len(data) == size and array.flags.c_contiguous and data.startswith(header)):
             data = b"".join([header, array.ravel().data])
         entries[name] = _Array(dtype, array.shape, _NUMPY, data)
