@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from fedgraph.lockstep import Lockstep, end_stage
+from fedgraph.workers import Lockstep, end_stage
 
 
 def staged(log, name, stages, error=None):

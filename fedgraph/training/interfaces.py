@@ -25,7 +25,6 @@ from fedgraph.exchange.rpc.client import RpcClient
 from fedgraph.graph.partition import Partition
 from fedgraph.graph.schema import KEEPS_OUTSIDE, LABEL, SPLIT, SPLITS, Schema, Target
 from fedgraph.graph.views import WHOLE, View
-from fedgraph.lockstep import end_stage
 from fedgraph.models.base import Model, Network, models
 from fedgraph.models.ops.spmm import tensor
 from fedgraph.models.pyg.model import PygModel
@@ -43,6 +42,7 @@ from fedgraph.training.objectives.margins import Margins
 from fedgraph.training.optimizers import Optimizer, optimizers
 from fedgraph.training.prediction import Predictions
 from fedgraph.training.recording import Recording
+from fedgraph.workers import end_stage
 
 
 class TaskData:

@@ -14,7 +14,6 @@ from fedgraph.distributed.gradients import summing_gradients
 from fedgraph.errors import InputError, RunError
 from fedgraph.graph.schema import HELD_OUT
 from fedgraph.kernels.hashing import stream
-from fedgraph.lockstep import end_stage
 from fedgraph.models.ops.spmm import count_flops
 from fedgraph.models.pyg.probing import has_batch_norm
 from fedgraph.sampling.base import MiniBatch
@@ -25,7 +24,7 @@ from fedgraph.training.objectives.base import Objective, Sums
 from fedgraph.training.optimizers import Tensors
 from fedgraph.training.prediction import Predictions
 from fedgraph.training.weights import Weights, set_training, trained_parameters
-from fedgraph.workers import SlowProgress
+from fedgraph.workers import SlowProgress, end_stage
 
 
 @dataclass

@@ -43,7 +43,7 @@ def _named_parameters(module: nn.Module) -> Iterable[tuple[str, Tensor]]:
 
 
 def set_training(module: nn.Module, training: bool) -> None:
-    """Do `module.train(training)`, without torch's slow `__setattr__` unless a class has a `train` of its own."""
+    """Set whether `module` is `training`, as its `train` does, but without torch's slow `__setattr__` if possible."""
     if type(module).train is not nn.Module.train or "train" in vars(module) or "training" not in vars(module):
         module.train(training)
         return

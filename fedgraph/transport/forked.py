@@ -24,10 +24,9 @@ from functools import partial
 from typing import NoReturn, Protocol
 from weakref import WeakSet
 
-from fedgraph.lockstep import Lockstep, own_clock
 from fedgraph.transport import limits
 from fedgraph.transport.channel import CallError, Fault, failed, oversized
-from fedgraph.workers import DaemonThreadPool
+from fedgraph.workers import DaemonThreadPool, Lockstep, own_clock
 
 _HEADER = struct.Struct("<iQ")  # a tag, and the payload's length
 # A call's tag is its recipient's number. That of an answer is one of these, or a `Fault`.

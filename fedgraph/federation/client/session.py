@@ -21,11 +21,11 @@ from fedgraph.federation.updates import make_codec
 from fedgraph.federation.updates.codec import Outgoing
 from fedgraph.federation.updates.secure import Masker
 from fedgraph.graph.array_files import group
-from fedgraph.lockstep import end_stage, own_clock
 from fedgraph.settings import require_inert
 from fedgraph.training.context import ClientContext
 from fedgraph.training.loop import FitResult, TrainLoop
 from fedgraph.training.weights import Arrays, Weights
+from fedgraph.workers import end_stage, own_clock
 
 log = logging.getLogger(__name__)
 

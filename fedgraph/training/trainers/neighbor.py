@@ -7,7 +7,6 @@ import numpy as np
 
 from fedgraph.errors import InputError
 from fedgraph.graph.schema import Target
-from fedgraph.lockstep import end_stage
 from fedgraph.models.ops.spmm import tensor
 from fedgraph.sampling.base import SamplerOptions, TypedFanout
 from fedgraph.settings import Count
@@ -15,7 +14,7 @@ from fedgraph.training.batches import BatchLoader, BatchPart, TrainBatch
 from fedgraph.training.interfaces import TaskData, TrainConfig, Trainer, trainers
 from fedgraph.training.tasks.sampled import SampledData
 from fedgraph.training.trainers.base import Prefetch, SeedLoader
-from fedgraph.workers import prefetched
+from fedgraph.workers import end_stage, prefetched
 
 
 @trainers.register("neighbor")
