@@ -13,6 +13,7 @@ from fedgraph.kernels.vectors import fma, in_tiles, lane_sum, load, prefetch, si
 
 _AHEAD = 24  # edges between asking for a row and using it
 _CACHED = 2**18  # a matrix of fewer numbers stays in the cache without being prefetched for
+_ROWS_AT_ONCE = 2048  # whose entries a thread picks out, into arrays that stay in the cache
 
 
 @inlined
@@ -87,10 +88,13 @@ def _scatter(
 
 @kernel
 def _entries_of_part(part: int, parts: int, indptr: np.ndarray, indices: np.ndarray, weights: np.ndarray) -> tuple:
-    """The matrix of those entries whose column is in one part. Each is copied before it is tested, to save a branch."""
+    """The rows at `indptr`, with only the entries whose column is in one part.
+
+    Each entry is copied before it is tested, to save a branch.
+    """
     own_indptr = np.zeros_like(indptr)
-    own_indices = np.empty_like(indices)
-    own_weights = np.empty_like(weights)
+    own_indices = np.empty_like(indices[indptr[0] : indptr[-1]])
+    own_weights = np.empty_like(weights[indptr[0] : indptr[-1]])
     heads = weights.shape[1] if len(weights) else 0
     count = 0
     for row in range(len(indptr) - 1):
@@ -127,13 +131,16 @@ def scatter_rows(
         out: [columns, width] sums to add to.
     """
     span = x.shape[1] // weights.shape[1]
-    whole = indptr
-    if parts > 1:
-        indptr, indices, weights = _entries_of_part(part, parts, indptr, indices, weights)
-    for row in range(len(indptr) - 1):
-        scale = 1 / max(whole[row + 1] - whole[row], 1) if mean else 1.0
-        for head in range(weights.shape[1]):
-            _scatter(x, head * span, (head + 1) * span, (row, head, (indptr, indices, weights), scale, x, out))
+    for first in range(0, len(indptr) - 1, _ROWS_AT_ONCE):
+        offsets = indptr[first : first + _ROWS_AT_ONCE + 1]
+        starts, columns, values = offsets, indices, weights
+        if parts > 1:
+            starts, columns, values = _entries_of_part(part, parts, offsets, indices, weights)
+        rows = x[first:]
+        for row in range(len(offsets) - 1):
+            scale = 1 / max(offsets[row + 1] - offsets[row], 1) if mean else 1.0
+            for head in range(weights.shape[1]):
+                _scatter(x, head * span, (head + 1) * span, (row, head, (starts, columns, values), scale, rows, out))
 
 
 @in_tiles

@@ -7,7 +7,7 @@ import torch
 from fedgraph.kernels import runtime
 from fedgraph.models.ops.linear import project
 from fedgraph.models.ops.messages import attention, spmm
-from fedgraph.models.ops.spmm import CSR, count_flops
+from fedgraph.models.ops.spmm import CSR, count_flops, product
 
 WIDTH = 2 * 64 + 16 + 8 + 4 + 3
 
@@ -67,3 +67,17 @@ def test_dense_products_on_any_processor(monkeypatch, rows, inputs, outputs, on_
     assert count_flops(lambda: with_gradients(project, x, weight)) == 3 * 2 * rows * inputs * outputs
     with pytest.raises(RuntimeError):
         project(x, weight[:, 1:])
+
+
+def test_threads_share_the_gradient_of_a_matrix_with_many_rows(monkeypatch):
+    generator = np.random.default_rng(0)
+    counts = generator.integers(0, 4, 5000)
+    sources, targets = generator.integers(0, 100, counts.sum()), torch.tensor(np.repeat(range(5000), counts))
+    csr = CSR(np.r_[0, counts.cumsum()], sources, 100, torch.device("cpu"))
+    values = random(len(sources))
+
+    def weighted_means(x):
+        sums = x.new_zeros(5000, 256).index_add(0, targets, x[sources] * values.detach().unsqueeze(1))
+        return sums / torch.tensor(counts.clip(1)).unsqueeze(1)
+
+    check(monkeypatch, lambda x: product(csr, values.detach(), x, mean=True), weighted_means, random(100, 256))
