@@ -83,3 +83,9 @@ def test_the_safetensors_library_reads_arrays_of_every_type_and_layout(tmp_path)
     assert loaded.keys() == arrays.keys()
     for name, array in arrays.items():
         np.testing.assert_array_equal(loaded[name], array, strict=True)
+
+
+def test_more_parts_than_one_system_call_takes_are_all_written(tmp_path):
+    parts = [memoryview(bytes([number % 256] * 4 * (number % 3))).cast("I") for number in range(3000)]
+    write_file(tmp_path / "parts", parts)
+    assert (tmp_path / "parts").read_bytes() == b"".join(parts)

@@ -69,6 +69,7 @@ def process_ids(summary):
     [
         "trainer.batch_size=8",
         "task=link trainer=full_batch",
+        "strategy=scaffold optimizer=sgd strategy.fraction=0.5 model.hidden=512",  # large parts, not all the same
         "strategy=scaffold optimizer=sgd strategy.fraction=0.5 compression.model=int8",
         "privacy.secure_aggregation=true policy.show_labels=false policy_of=client-0",
     ],

@@ -17,7 +17,6 @@ from fedgraph.transport.channel import CallError, Channel
 from fedgraph.transport.wire import WireError
 
 _FIRST_NODE = 2  # Flower reserves 0 and 1
-_GATHERING_SECONDS = 0.015  # replies that are read one after the other take less time than each by itself
 
 
 class ServerChannel(Channel, Protocol):
@@ -64,7 +63,6 @@ class ChannelGrid(Grid):
         self._in_flight: set[str] = set()  # the ids of those whose call has not ended
         self._numbers = itertools.count()
         self._news = threading.Event()
-        self._all_landed = threading.Event()
 
     def set_run(self, run: serde.Run) -> None:
         self._run = run
@@ -121,21 +119,17 @@ class ChannelGrid(Grid):
         Args:
             seconds: The longest to sleep.
         """
-        if self._news.wait(seconds) and self._in_flight:
-            self._all_landed.wait(min(seconds, _GATHERING_SECONDS))
+        self._news.wait(seconds)
 
     def _deliver(self, sent: _Sent, connected: set[str]) -> None:
         if (name := self._names[sent.message.metadata.dst_node_id]) in connected:
             sent.future = self.call(name, sent.parts)
-            self._all_landed.clear()
             self._in_flight.add(message_id := sent.message.metadata.message_id)
             sent.future.add_done_callback(lambda _: self._land(message_id))
 
     def _land(self, message_id: str) -> None:
         self._in_flight.discard(message_id)
         self._news.set()
-        if not self._in_flight:
-            self._all_landed.set()
 
     def _reply(self, sent: _Sent, connected: set[str]) -> Message | None:
         """The reply or the error, or None if there is neither yet."""

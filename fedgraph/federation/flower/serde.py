@@ -296,6 +296,14 @@ def _view(array: Array) -> np.ndarray:
     return np.ndarray(array.shape, dtype, array.data, len(header))
 
 
+def values_of(array: Array) -> np.ndarray:
+    """Return the values of an `array` that a strategy made, as a read-only view if they are laid out as ours."""
+    try:
+        return _view(array)
+    except ValueError:
+        return array.numpy()
+
+
 def to_record(arrays: Arrays) -> ArrayRecord:
     """Return a copy of arrays as an `ArrayRecord`, with the bytes that Flower's own `Array` would hold.
 

@@ -15,7 +15,7 @@ from flwr.app import ConfigRecord, Message, MetricRecord
 from flwr.serverapp.strategy import Strategy
 
 from fedgraph.federation import messages
-from fedgraph.federation.flower.serde import record_dict, to_record
+from fedgraph.federation.flower.serde import record_dict, to_record, values_of
 from fedgraph.federation.strategies.base import Aggregator, Method
 from fedgraph.federation.strategies.payloads import pack
 from fedgraph.federation.strategies.round_context import ClientInputs, Contribution, LocalUpdate
@@ -152,7 +152,7 @@ class _FlowerAggregator(Aggregator):
         assert record is not None
         old = self.weights
         self.weights = Weights(
-            {name: record[name].numpy().astype(array.dtype, copy=False) for name, array in old.parameters.items()},
+            {name: values_of(record[name]).astype(array.dtype, copy=False) for name, array in old.parameters.items()},
             averaged_buffers(old, updates),
         )
         self.state = self.method.state(self._strategy)

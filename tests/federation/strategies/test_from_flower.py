@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+from flwr.app import Message, MetricRecord, RecordDict
+from flwr.serverapp.strategy import FedAvg
 from safetensors.numpy import load_file
 
 from fedgraph.config.compose import expand
@@ -51,6 +53,24 @@ def test_a_strategy_steps_the_parameters_and_only_averages_the_buffers(name):
     assert weights.mismatch(result) is None
     np.testing.assert_allclose(result.parameters["w"], EXPECTED[name], rtol=1e-5)
     assert result.buffers["variance"] == pytest.approx(0.065) and result.buffers["batches"] == 6
+
+
+def test_the_mean_has_the_bits_of_flowers_own():
+    (job,) = expand("simulate", ["strategy=fedavg"])
+    config = pick(RunConfig, job.config)
+    serde.begin_run()
+    random = np.random.default_rng(0)
+    models = [{"w": random.normal(size=(9, 5)).astype(np.float32), "s": np.array(random.normal())} for _ in range(7)]
+    shares = random.uniform(1, 50, len(models)).tolist()
+    aggregator = config.strategy._aggregator_class()(config.strategy, 0, None, {}, 1, Weights(models[0], {}), {})
+    aggregator.aggregate({str(i): Contribution(Weights(model, {}), shares[i]) for i, model in enumerate(models)})
+    records = [
+        RecordDict({"arrays": serde.to_record(model), "metrics": MetricRecord({"num-examples": share})})
+        for model, share in zip(models, shares, strict=True)
+    ]
+    flowers, _ = FedAvg().aggregate_train(1, [Message(record, 1, "train") for record in records])
+    for name, array in aggregator.weights.parameters.items():
+        assert array.tobytes() == flowers[name].numpy().tobytes()
 
 
 @pytest.mark.slow
