@@ -16,7 +16,7 @@ epoch over 8% of the nodes has 7,813 batches, or 1,953 per client.
 
 A batch makes 9 RPCs in 3 waves, and reaches up to 938,000 nodes, three quarters of them remote. A 1 GB cache holds only
 3% of the remote rows, so we ignore it. At 408 bytes per row and about 11 per neighbour, a batch fetches 287 MB of rows
-and 8 MB of structure. We assume 3 s of CPU time per batch, scaled from the measured 1.9 s.
+and 8 MB of structure. We assume 3 s of CPU time per batch, about three times that in row 4q of `make bench`.
 
 | an epoch | float32 | `compression.features=half` |
 | --- | --- | --- |
