@@ -3,10 +3,10 @@
 The functions here take a column of any layout, so that their callers need not tell the three apart.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal, NamedTuple, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -232,8 +232,13 @@ class ScatteredRows:
         self._locate(len(matrix), [Piece(matrix, rows, rows)])
         return matrix
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle holds the rows themselves, since `starts` is right only for these very arrays."""
+        rows = np.arange(self.shape[0])
+        return ScatteredRows, (len(rows), [Piece(self.take(rows), rows, rows)])
 
-class _LazyColumns(Mapping[str, Column]):
+
+class _LazyColumns(MutableMapping[str, Column]):
     """Columns by name, of which the scattered ones are merged when they are first read."""
 
     def __init__(self, stored: dict[str, Column | ScatteredRows]) -> None:
@@ -243,6 +248,12 @@ class _LazyColumns(Mapping[str, Column]):
         if isinstance(column := self.stored[name], ScatteredRows):
             column = self.stored[name] = column.merge()
         return column
+
+    def __setitem__(self, name: str, column: Column) -> None:
+        self.stored[name] = column
+
+    def __delitem__(self, name: str) -> None:
+        del self.stored[name]
 
     def __contains__(self, name: object) -> bool:
         return name in self.stored

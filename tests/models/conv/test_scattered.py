@@ -1,5 +1,7 @@
 """A large batch's rows are summed where they are stored. The oracle is the same batch with its rows merged."""
 
+import copy
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -60,3 +62,16 @@ def test_a_hook_that_changes_a_batchs_rows_is_heeded():
     batch.nodes[NODE].columns["x"][:] = 0
     zeros = inputs._replace(features=torch.zeros(inputs.features.shape))
     assert torch.equal(data.network.forward(inputs, 0), data.network.forward(zeros, 0))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda batch: pickle.loads(pickle.dumps(batch))])
+def test_a_copy_of_a_batch_has_its_rows_and_can_be_changed(duplicate):
+    graph = random_graph(np.random.default_rng(0), 400, 4000)
+    with Network(partitions_of(graph, np.arange(400) % 3)) as clients:
+        batch = fetch_columns(clients.dist_graphs[0], sample(clients.dist_graphs[0], NODE, np.arange(5), [4, 4]))
+    nodes = duplicate(batch).nodes[NODE]
+    x = graph.nodes[NODE].columns["x"][[graph.keys[NODE].tolist().index(key) for key in nodes.keys]]
+    assert np.array_equal(nodes.columns["x"], x)
+    nodes.columns["x"] = 2 * x
+    assert np.array_equal(nodes.columns["x"], 2 * x)
+    assert np.array_equal(batch.nodes[NODE].columns["x"], x)
