@@ -123,7 +123,9 @@ class ClientProcesses:
         """
         if (count := self._count(self._config.rounds - progress.round)) < 2:
             return
-        interleaves = not _runs_users_code(self._config)  # which might hold a lock while it trains
+        # A user's code might hold a lock while it trains. And after a brief exchange of keys any client would pass for
+        # small, so that a group of large ones would need all their memory at once.
+        interleaves = not (_runs_users_code(self._config) or self._config.privacy.secure_aggregation)
         try:
             for _ in range(count):
                 self._processes.append(ForkedProcess(_Copy(self._clients, interleaves), _log_here))

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -80,6 +81,22 @@ def test_weights_bytes_and_ledgers_do_not_depend_on_the_processes(settings, tmp_
     alone = outcome(tmp_path / "1")
     assert any(entry[4] for entry in alone[2].values())
     assert outcome(tmp_path / "3") == alone
+
+
+@pytest.mark.slow
+def test_a_brief_exchange_of_keys_does_not_have_clients_train_in_lockstep(tmp_path):
+    def note_thread(*_):
+        sys.setprofile(None)
+        (tmp_path / f"{os.getpid()}-{threading.current_thread().name}.thread").touch()
+
+    threading.setprofile(note_thread)
+    try:
+        run(tmp_path / "out", "privacy.secure_aggregation=true", "clients=8", "rounds=2", "processes=2")
+    finally:
+        threading.setprofile(None)
+    threads = [path.stem.split("-", 1) for path in tmp_path.glob("*.thread")]
+    assert len({process for process, _ in threads}) == 3
+    assert "lockstep" not in {name for _, name in threads}
 
 
 @pytest.mark.slow
