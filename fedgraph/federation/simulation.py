@@ -3,6 +3,7 @@
 The clients are threads of this process, unless `processes.py` forks some processes for them before the first round.
 """
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -41,6 +42,8 @@ from fedgraph.machine import cores
 from fedgraph.training.hardware import Hardware
 from fedgraph.training.modes.secure import SecureExchange
 from fedgraph.transport.channel import SERVER, SERVER_PARTY, Dispatcher, LocalChannel, LocalDispatcher, Party
+
+log = logging.getLogger(__name__)
 
 # Work shorter than this is mostly Python, and a second thread would only fight the first for the GIL.
 _BRIEF_SECONDS = 0.05
@@ -197,6 +200,13 @@ class _SimulationJournal:
         self.journal.begin(checkpoint)
         for client in self.clients:
             client.enforcer.ledger.begin(checkpoint.progress.run)
+        if (saved := max(client.enforcer.ledger.last_round() for client in self.clients)) < checkpoint.progress.round:
+            log.warning(
+                "The ledgers lack rounds %d to %d, which were not saved before the run was stopped. The audit will "
+                "understate what the clients sent. For a whole one, start anew with overwrite=true.",
+                saved + 1,
+                checkpoint.progress.round,
+            )
         self._save_due = time.monotonic() + _pause_after(_SECONDS_A_LEDGER * len(self.clients))
 
     def record(self, checkpoint: Checkpoint, lines: list[dict[str, Any]]) -> None:

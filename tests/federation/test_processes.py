@@ -107,6 +107,17 @@ def test_a_run_resumes_with_another_number_of_processes(tmp_path):
     assert outcome(tmp_path / "mixed") == outcome(tmp_path / "one")
 
 
+def test_a_resumed_run_says_which_rounds_its_ledgers_lack(tmp_path, capsys):
+    run(tmp_path, "rounds=1")
+    saved = {path: path.read_bytes() for path in tmp_path.glob("clients/*/ledger/*")}
+    run(tmp_path, "rounds=4", "resume=true")
+    assert "ledgers lack" not in capsys.readouterr().err
+    for path, content in saved.items():  # as after a kill
+        path.write_bytes(content)
+    run(tmp_path, "rounds=5", "resume=true")
+    assert "ledgers lack rounds 3 to 4" in capsys.readouterr().err
+
+
 def test_each_client_stays_in_one_process_whose_log_reaches_the_run(tmp_path):
     found = process_ids(run(tmp_path, "hooks=[name_process]", "rounds=3", "processes=2"))
     assert len(found) == 4 and [found.count(pid) for pid in found] == [2, 2, 2, 2]

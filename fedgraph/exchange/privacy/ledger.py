@@ -235,6 +235,11 @@ class Ledger:
         with self._lock:
             return {address: entry.bytes for address, entry in self._entries.items() if entry.payloads}
 
+    def last_round(self) -> int:
+        """Return the last round of this run in which anything was recorded, or 0."""
+        with self._lock:
+            return max((max(entry.rounds, default=0) for entry in self._entries.values()), default=0)
+
     def flush(self) -> None:
         """Sync the appended records, or write the file anew if that is due. Called after each message of the server."""
         with self._lock:
