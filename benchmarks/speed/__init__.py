@@ -9,7 +9,7 @@ The method of each row:
 - Row 1 compares with `pyg_lib.sampler.neighbor_sample` without edge ids, on the same seeds. Batch sizes agree within
   3%. Like the peer, it has the whole graph and relabels local ids. Row 1k hashes the nodes' keys, but makes no RPC.
 - Row 2 times sampling, features, forward, backward and Adam inside `fedgraph simulate`. On our first batch and weights,
-  both sides' loss and gradient norms agree within 0.1%.
+  both sides' loss and gradient norms agree within 0.1%. In row 2s, our side on one thread and on two take 15 turns.
 - Row 3 multiplies the whole graph at width 64, against a CSR matrix. Result and gradient norms agree. Torch transposes
   the matrix in every backward pass. In row 3k the peer has a backward pass of its own, with a transpose made once.
 - Row 4 is one run over 8% of the nodes on a random partition, with a cold cache, over the TLS relay. Batch sizes agree

@@ -167,9 +167,10 @@ class Bench:
     def row_2(self) -> Iterator[Row]:
         peer = "`NeighborLoader`, trimmed"
         yield self.faster("2", "a training step, one client", self.step, peer, 4)
-        race = self.race("step", threads=2)
-        yield self.faster("2t", "that step on two threads", race, peer, None)
-        one, two = median(self.step.ours), median(race.ours)
+        yield self.faster("2t", "that step on two threads", self.race("step", threads=2), peer, None)
+        with self.worker("ours", "step", 1) as on_one, self.worker("ours", "step", 2) as on_two:
+            pairs = [(on_one(), on_two()) for _ in range(1 + 3 * self.options.turns)]
+        one, two = (median(list(answers)) for answers in zip(*pairs, strict=True))
         times = (f"{1000 * two:,.1f} ms", f"{1000 * one:,.1f} ms, fedgraph on one")
         yield Row("2s", "the gain from the second thread", *times, f"{one / two:.1f}x faster", "1.6x", one >= 1.6 * two)
 

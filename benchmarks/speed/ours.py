@@ -99,7 +99,8 @@ def step(folder: Path) -> None:
             turns.answer(seconds=seconds, sizes=np.sum(self.sizes, 0).tolist(), **self.check)
 
     run = {"rounds": 1000, "eval.every": 1000, "trainer.steps": BATCHES, "threads": torch.get_num_threads()}
-    run |= {"data.root": folder / "pooled", "hooks": ["turns"], "out": folder / "step", "overwrite": True}
+    out = folder / f"step-{torch.get_num_threads()}"
+    run |= {"data.root": folder / "pooled", "hooks": ["turns"], "out": out, "overwrite": True}
     fedgraph.simulate("partitions", *TRAINING, quiet=True, **run)
 
 
